@@ -1,0 +1,1 @@
+"""Generate with and score autoregressive language models."""

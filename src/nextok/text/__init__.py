@@ -1,0 +1,1 @@
+"""Text in and out: files, tokenizers and chat templates."""
