@@ -1,0 +1,155 @@
+"""What every tokenizer offers."""
+
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from functools import cached_property
+from typing import SupportsIndex
+
+from nextok.errors import NextokError
+
+Span = tuple[int, int]
+
+
+class Tokenizer(ABC):
+    """Turns text into token ids and back. Threads may share one.
+
+    A subclass sets `size` and whichever other attributes apply, and writes `_split` and `_token`.
+    """
+
+    size: int  # the highest id + 1
+    leading: tuple[int, ...] = ()  # what `encode` puts before a text
+    trailing: tuple[int, ...] = ()  # and after it
+    bos: int | None = None  # whether or not `encode` adds it
+    eos: int | None = None
+    unknown: int | None = None  # None where no text can produce it
+    mask: int | None = None
+    special: frozenset[int] = frozenset()
+    strips_leading_space: bool = False  # a text's first piece has a space that is no part of it
+
+    def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
+        """The token ids of a text, between the special tokens that the model expects."""
+        ids = self._ids(checked_text(text))
+        return [*self.leading, *ids, *self.trailing] if add_special_tokens else ids
+
+    def decode(self, ids: Iterable[SupportsIndex], *, skip_special_tokens: bool = True) -> str:
+        """The text of token ids. Bytes that make no whole character become U+FFFD."""
+        checked = self._checked_ids(ids)
+        if skip_special_tokens:
+            checked = [token_id for token_id in checked if token_id not in self.special]
+        text = self._join(checked)
+        return text.removeprefix(" ") if self.strips_leading_space else text
+
+    def encode_chat(self, messages: object) -> list[int]:
+        """The ids of a conversation, ready for the assistant's next turn."""
+        raise NextokError("This model has no chat template; pass a plain prompt, not messages.")
+
+    def spans(self, text: str, *, target: bool = False) -> tuple[list[int], list[Span]]:
+        """A text's ids, with nothing added, and where each lies in the string.
+
+        A token's span includes the white space before it. `target` reads the text as a
+        translation model's output, for the models that split the two languages differently.
+        """
+        ids, spans = self._split(checked_text(text), target)
+        # Tokenizers skip what they normalise away. Skipped white space goes to the next token,
+        # and anything before it, such as a stripped accent, to the last one.
+        covered = 0
+        for index, (start, end) in enumerate(spans):
+            if start > covered:
+                if index:
+                    covered = _next_space(text, covered, start)
+                    spans[index - 1] = (spans[index - 1][0], covered)
+                if covered < start and self.piece(ids[index]) == b" " and index + 1 < len(ids):
+                    end = min(end, max(start, spans[index + 1][0]))
+                spans[index] = (covered, end)
+            covered = max(covered, end)
+        if spans:
+            spans[-1] = (spans[-1][0], _next_space(text, covered, len(text)))
+        return ids, spans
+
+    def piece(self, token_id: int) -> bytes:
+        """The bytes that a token adds to running text: none for a special or missing id."""
+        token = None if token_id in self.special else self._find(token_id)
+        return b"" if token is None else self._spell(token_id, token)
+
+    @cached_property
+    def pieces(self) -> list[bytes]:
+        return [self.piece(token_id) for token_id in range(self.size)]
+
+    def label(self, token_id: int) -> str:
+        """One token for display, with any part of a character as byte escapes."""
+        token = self._find(token_id)
+        if token is None:
+            return f"<id {token_id}>"
+        if token_id in self.special:
+            return token
+        return self.piece(token_id).decode(errors="backslashreplace")
+
+    def missing(self, vocab_size: int) -> list[int]:
+        """The ids below a model's vocabulary size that name no token."""
+        return [token_id for token_id in range(vocab_size) if self._find(token_id) is None]
+
+    @abstractmethod
+    def _split(self, text: str, target: bool) -> tuple[list[int], list[Span]]:
+        """A text's ids, and the characters that each came from."""
+
+    @abstractmethod
+    def _token(self, token_id: int) -> str | None:
+        """The vocabulary's entry for an id below `size`, or None for a gap."""
+
+    def _spell(self, token_id: int, token: str) -> bytes:
+        """The bytes that a vocabulary entry stands for."""
+        return token.encode()
+
+    def _ids(self, text: str) -> list[int]:
+        return self._split(text, False)[0]
+
+    def _join(self, ids: list[int]) -> str:
+        spelled = {
+            token_id: self.label(token_id).encode()
+            if token_id in self.special
+            else self.piece(token_id)
+            for token_id in set(ids)
+        }
+        return b"".join(spelled[token_id] for token_id in ids).decode(errors="replace")
+
+    def _find(self, token_id: int) -> str | None:
+        return self._token(token_id) if 0 <= token_id < self.size else None
+
+    def _checked_ids(self, ids: Iterable[SupportsIndex]) -> list[int]:
+        values = ids.tolist() if hasattr(ids, "tolist") else ids
+        if isinstance(values, str | bytes) or not isinstance(values, Iterable):
+            raise NextokError(f"Token ids come as a list of integers, not {type(ids).__name__}.")
+        checked = []
+        for value in values:
+            if isinstance(value, bool) or not hasattr(value, "__index__"):
+                raise NextokError(
+                    f"Token ids are a flat list of integers, but one is {value!r:.40}."
+                )
+            token_id = operator.index(value)
+            if self._find(token_id) is None:
+                raise NextokError(
+                    f"The tokenizer has no token {token_id} (its ids lie between 0 and "
+                    f"{self.size - 1}); pass ids that this model made."
+                )
+            checked.append(token_id)
+        return checked
+
+
+def checked_text(text: object) -> str:
+    """The text, if it is a string that UTF-8 can hold."""
+    if not isinstance(text, str):
+        raise NextokError(f"Text must be a string, not {type(text).__name__}.")
+    try:
+        text.encode()
+    except UnicodeEncodeError as error:
+        raise NextokError(
+            f"The text holds a lone surrogate, U+{ord(text[error.start]):04X}, after "
+            f"{text[max(error.start - 20, 0) : error.start]!r}; remove it, or read the text "
+            "again in its true encoding."
+        ) from None
+    return text
+
+
+def _next_space(text: str, start: int, end: int) -> int:
+    return next((index for index in range(start, end) if text[index].isspace()), end)

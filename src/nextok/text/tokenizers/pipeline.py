@@ -1,0 +1,185 @@
+"""A tokenizer that the `tokenizers` library runs."""
+
+import os
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+
+import tokenizers
+from tokenizers import AddedToken, pre_tokenizers
+
+from nextok.errors import NextokError
+from nextok.text.chat import ChatTemplate, Segment
+from nextok.text.tokenizers.base import Span, Tokenizer, checked_text
+from nextok.text.tokenizers.spelling import ByteLevel, WordPiece, spelling_of
+
+_GAP_PROBE = 1024
+_UNHEARD_OF = "\U0010fffd"  # a private-use character that no vocabulary holds
+
+
+class PipelineTokenizer(Tokenizer):
+    def __init__(
+        self,
+        backend: tokenizers.Tokenizer,
+        named: Mapping[str, str],
+        frame: tuple[list[int], list[int]],
+        chat_template: str | None,
+    ) -> None:
+        """`backend` adds no tokens itself: `frame` holds those before and after a text."""
+        self._backend = backend
+        self._named = named
+        self._chat_template = chat_template
+        self._added: dict[int, AddedToken] = backend.get_added_tokens_decoder()
+        self._spelling = spelling_of(backend)
+        self._gapless, model_size = _extent(backend)
+
+        self.size = max(model_size, max(self._added, default=0) + 1)
+        self.leading, self.trailing = tuple(frame[0]), tuple(frame[1])
+        self.bos, self.eos, self.mask = (
+            backend.token_to_id(named[role]) if role in named else None
+            for role in ("bos_token", "eos_token", "mask_token")
+        )
+        self.unknown = self._find_unknown()
+        flagged = (token_id for token_id, token in self._added.items() if token.special)
+        self.special = frozenset([*flagged, *self.leading, *self.trailing])
+        self.strips_leading_space = self._adds_leading_space()
+
+    def encode_chat(self, messages: object) -> list[int]:
+        if self._chat_template is None:
+            return super().encode_chat(messages)
+        template, encoder = self._chat
+        segments = template.render(messages)
+        for segment in segments:
+            checked_text(segment.text)
+        return encoder.encode(segments)
+
+    def label(self, token_id: int) -> str:
+        bare = isinstance(self._spelling, WordPiece) and self._find(token_id)
+        return bare or super().label(token_id)
+
+    def missing(self, vocab_size: int) -> list[int]:
+        return [i for i in range(self._gapless, vocab_size) if self._find(i) is None]
+
+    def _ids(self, text: str) -> list[int]:
+        ids: list[int] = _run(self._backend, text).ids
+        return ids
+
+    def _split(self, text: str, target: bool) -> tuple[list[int], list[Span]]:
+        encoding = _run(self._backend, text)
+        return encoding.ids, encoding.offsets
+
+    def _token(self, token_id: int) -> str | None:
+        added = self._added.get(token_id)
+        token: str | None = added.content if added else self._backend.id_to_token(token_id)
+        return token
+
+    def _spell(self, token_id: int, token: str) -> bytes:
+        verbatim = token_id in self._added and isinstance(self._spelling, ByteLevel)
+        return token.encode() if verbatim else self._spelling(token)
+
+    def _join(self, ids: list[int]) -> str:
+        if isinstance(self._spelling, WordPiece):
+            return self._spelling.join(map(self.label, ids))
+        return super()._join(ids)
+
+    @cached_property
+    def _chat(self) -> tuple[ChatTemplate, "_SegmentEncoder"]:
+        special = [token.content for token in self._added.values() if token.special]
+        template = ChatTemplate(self._chat_template or "", self._named, special)
+        return template, _SegmentEncoder(self._backend, self.unknown)
+
+    def _find_unknown(self) -> int | None:
+        model = self._backend.model
+        alphabet = pre_tokenizers.ByteLevel.alphabet()
+        if isinstance(self._spelling, ByteLevel) and None not in map(model.token_to_id, alphabet):
+            return None
+        try:
+            tokens = model.tokenize(_UNHEARD_OF)
+        except Exception:  # it has no such token, and refuses unknown text
+            return None
+        return tokens[0].id if len(tokens) == 1 else None  # several are the character's bytes
+
+    def _adds_leading_space(self) -> bool:
+        word = "a"
+        if self._backend.normalizer is not None:
+            word = self._backend.normalizer.normalize_str(word)
+        if self._backend.pre_tokenizer is not None:
+            word = "".join(part for part, _ in self._backend.pre_tokenizer.pre_tokenize_str(word))
+        return self._spelling(word).startswith(b" ")
+
+
+class _SegmentEncoder:
+    """Encodes a prompt in which only the segments marked special are special tokens.
+
+    Encoding segments one by one would give each the leading space of a text's start, and ignore
+    the tokens that swallow white space. So the whole prompt goes through a twin of the tokenizer
+    that knows its special tokens only under names that nobody can guess.
+    """
+
+    def __init__(self, backend: tokenizers.Tokenizer, unknown: int | None) -> None:
+        added = backend.get_added_tokens_decoder()
+        secret = os.urandom(16).hex()
+        self._aliases = {
+            token.content: f"<{secret}:{token_id}>"
+            for token_id, token in added.items()
+            if token.special
+        }
+        twins = {
+            token_id: AddedToken(
+                self._aliases[token.content],
+                lstrip=token.lstrip,
+                rstrip=token.rstrip,
+                normalized=False,
+            )
+            if token.special
+            else token
+            for token_id, token in added.items()
+        }
+        self._twin = bare_copy(backend)
+        self._twin.add_tokens(list(twins.values()))
+        self._true_ids = {self._twin.token_to_id(t.content): i for i, t in twins.items()}
+        self._reserved = {i: t.content for i, t in added.items() if t.special and i != unknown}
+
+    def encode(self, segments: Iterable[Segment]) -> list[int]:
+        prompt = "".join(self._aliases[text] if special else text for text, special in segments)
+        ids = []
+        for token_id in _run(self._twin, prompt).ids:
+            if token_id in self._true_ids:
+                ids.append(self._true_ids[token_id])
+            elif token_id in self._reserved:
+                # Some vocabularies also list a special token as an ordinary entry: spell it out.
+                letters = map(self._twin.model.tokenize, self._reserved[token_id])
+                ids += [token.id for tokens in letters for token in tokens]
+            else:
+                ids.append(token_id)
+        return ids
+
+
+def bare_copy(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
+    """Shares the vocabulary and steps, without added tokens, framing, truncation or padding."""
+    copy = tokenizers.Tokenizer(backend.model)
+    copy.normalizer = backend.normalizer
+    copy.pre_tokenizer = backend.pre_tokenizer
+    copy.decoder = backend.decoder
+    return copy
+
+
+def _run(backend: tokenizers.Tokenizer, text: str) -> tokenizers.Encoding:
+    # The batch methods start a thread pool, which makes the library complain after a fork.
+    try:
+        return backend.encode(text, add_special_tokens=False)
+    except Exception as error:
+        raise NextokError(
+            f"The model's tokenizer cannot encode this text ({error}); "
+            "remove the characters that its vocabulary lacks."
+        ) from error
+
+
+def _extent(backend: tokenizers.Tokenizer) -> tuple[int, int]:
+    """How many of the vocabulary's first ids are known to be in use, and its highest id + 1."""
+    # Listing a vocabulary is slow. A gap pushes ids past the count of entries, so look there.
+    count = backend.get_vocab_size(with_added_tokens=False)
+    token_of = backend.model.id_to_token
+    beyond = map(token_of, range(count, count + _GAP_PROBE))
+    if token_of(count - 1) is not None and not any(beyond):
+        return count, count
+    return 0, max(backend.get_vocab(with_added_tokens=False).values()) + 1

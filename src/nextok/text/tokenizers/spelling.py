@@ -1,0 +1,125 @@
+"""How a vocabulary's entries are written out as bytes.
+
+The `tokenizers` library decodes only whole sequences, to whole characters. Streaming and bans
+need each token's own bytes, so its decoders are restated here for one token at a time.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from nextok.errors import NextokError
+from nextok.text.words import is_chinese, is_chinese_punctuation
+
+SPACE_MARK = "▁"
+
+# Byte-level vocabularies write a visible Latin-1 byte as itself, and the rest from U+0100 on.
+_HIDDEN_BYTES = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
+_TO_LATIN_1 = {0x100 + rank: byte for rank, byte in enumerate(_HIDDEN_BYTES)}
+_BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
+_SHARED_PUNCTUATION = "“”‘’…—·"  # Chinese when it stands beside Chinese
+
+
+@dataclass(frozen=True)
+class ByteLevel:
+    def __call__(self, token: str) -> bytes:
+        try:
+            return token.translate(_TO_LATIN_1).encode("latin-1")
+        except UnicodeEncodeError:  # an entry outside the byte alphabet is ordinary text
+            return token.encode()
+
+
+@dataclass(frozen=True)
+class Substituted:
+    """SentencePiece's way: a mark for a space, and perhaps entries like <0xE9> for bytes."""
+
+    replacements: tuple[tuple[str, str], ...] = ((SPACE_MARK, " "),)
+    byte_fallback: bool = False
+
+    def __call__(self, token: str) -> bytes:
+        if self.byte_fallback and (match := _BYTE_TOKEN.fullmatch(token)):
+            return bytes.fromhex(match[1])
+        for old, new in self.replacements:
+            token = token.replace(old, new)
+        return token.encode()
+
+
+@dataclass(frozen=True)
+class WordPiece:
+    """An entry starts a word, after a space, unless it has the prefix."""
+
+    prefix: str | None = "##"
+
+    def __call__(self, token: str) -> bytes:
+        # Chinese takes no space, so that it streams unbroken and bans can match it.
+        return (token if is_chinese(token[:1]) else self._spaced(token)).encode()
+
+    def join(self, tokens: Iterable[str]) -> str:
+        """Running text. Unlike a single piece, this can see both sides of each space."""
+        return re.sub("(?<=(.)) (?=(.))", _space_between, "".join(map(self._spaced, tokens)))
+
+    def _spaced(self, token: str) -> str:
+        if self.prefix and token.startswith(self.prefix):
+            return token.removeprefix(self.prefix)
+        return token if token.startswith((".", ",", "?", "!")) else " " + token
+
+
+Spelling = ByteLevel | Substituted | WordPiece
+
+
+def _space_between(match: re.Match[str]) -> str:
+    sides = match.groups()
+    chinese = all(is_chinese(side) or side in _SHARED_PUNCTUATION for side in sides)
+    inside_quotes = sides[0] == "“" or sides[1] == "”"
+    return "" if chinese or inside_quotes or any(map(is_chinese_punctuation, sides)) else " "
+
+
+def steps(component: Any) -> list[dict[str, Any]]:
+    """The settings of a `tokenizers` normalizer, pre-tokenizer or decoder, step by step."""
+
+    def flatten(step: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        if step["type"] != "Sequence":
+            yield step
+            return
+        for child in next(value for value in step.values() if isinstance(value, list)):
+            yield from flatten(child)
+
+    return [] if component is None else list(flatten(json.loads(component.__getstate__())))
+
+
+def spelling_of(backend: Any) -> Spelling:
+    """The spelling that a `tokenizers.Tokenizer`'s decoder describes."""
+    # A file without a decoder still shows, in its pre-tokenizer, how it writes spaces.
+    decoder = steps(backend.decoder) or [
+        step for step in steps(backend.pre_tokenizer) if step["type"] in ("ByteLevel", "Metaspace")
+    ]
+    match decoder:
+        case []:
+            return WordPiece(getattr(backend.model, "continuing_subword_prefix", None))
+        case [{"type": "ByteLevel"}]:
+            return ByteLevel()
+        case [{"type": "WordPiece", "prefix": prefix}]:
+            return WordPiece(prefix)
+
+    replacements = []
+    byte_fallback = fused = False
+    for step in decoder:
+        match step:
+            case {"type": "Metaspace", "replacement": mark}:
+                replacements.append((mark, " "))
+            case {"type": "Replace", "pattern": {"String": old}, "content": new}:
+                replacements.append((old, new))
+            case {"type": "ByteFallback"}:
+                byte_fallback = True
+            case {"type": "Fuse"}:
+                fused = True
+            case {"type": "Strip", "content": " ", "start": 0 | 1, "stop": 0} if fused:
+                pass  # the text's first space, which `Tokenizer.decode` removes
+            case _:
+                raise NextokError(
+                    f"The tokenizer's {step['type']} decoder is not supported; use a checkpoint "
+                    "with a byte-level, SentencePiece or WordPiece tokenizer."
+                )
+    return Substituted(tuple(replacements), byte_fallback)
