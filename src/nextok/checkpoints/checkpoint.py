@@ -1,0 +1,35 @@
+"""A checkpoint folder, opened: its spec, its tensors under the spec's names, and its settings."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from nextok.checkpoints.binding import bind
+from nextok.checkpoints.families import read_config
+from nextok.checkpoints.generation import read_generation
+from nextok.checkpoints.tensors import Tensor
+from nextok.checkpoints.weights import read_weights
+from nextok.errors import notices
+from nextok.spec import Transformer
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: Path
+    family: str
+    spec: Transformer
+    tensors: dict[str, Tensor]  # exactly the names and shapes of `tensor_shapes(spec)`
+    generation: dict[str, Any]  # "eos_token_id" is always there, and always a list
+
+
+def open_checkpoint(folder: Path) -> Checkpoint:
+    """Check the config against the files' headers. The weights stay on disk until they are read."""
+    family, config = read_config(folder)
+    if config.get("auto_map"):
+        notices.warning(
+            "%s comes with its own code, which nextok never runs; loading it as plain %s.",
+            folder,
+            family.name,
+        )
+    spec, tensors = bind(folder, family, config, read_weights(folder))
+    return Checkpoint(folder, family.name, spec, tensors, read_generation(config))

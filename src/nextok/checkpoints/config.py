@@ -1,0 +1,98 @@
+"""Typed access to config.json. A value that is wrong or unsupported is an error that names it."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self, TypeVar
+
+from nextok.errors import NextokError
+from nextok.spec import Activation
+
+T = TypeVar("T")
+
+ACTIVATIONS: dict[str, Activation] = {
+    "relu": "relu",
+    "relu2": "relu_squared",
+    "gelu": "gelu",
+    "gelu_python": "gelu",
+    "gelu_new": "gelu_tanh",
+    "gelu_fast": "gelu_tanh",
+    "gelu_accurate": "gelu_tanh",
+    "gelu_pytorch_tanh": "gelu_tanh",
+    "gelu_python_tanh": "gelu_tanh",
+    "silu": "silu",
+    "swish": "silu",
+}
+_MAX_SIZE = 2**31 - 1
+
+
+@dataclass(frozen=True)
+class Config:
+    """Where a method takes a `default`, it stands for a value that is absent or null."""
+
+    path: Path
+    values: Mapping[str, Any]
+
+    def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
+        """Fill in absent keys. An explicit null stays."""
+        return replace(self, values={**defaults, **self.values})
+
+    def get(self, key: str, default: Any = None) -> Any:
+        value = self.values.get(key)
+        return default if value is None else value
+
+    def size(self, key: str, default: int | None = None) -> int:
+        value = self.get(key, default)
+        if type(value) is not int or not 0 < value <= _MAX_SIZE:
+            raise self.invalid(key, f"a whole number from 1 to {_MAX_SIZE:,}")
+        return value
+
+    def number(self, key: str, default: float | None = None) -> float:
+        value = self.get(key, default)
+        if type(value) not in (int, float) or not 1e-37 < value < 1e38:
+            raise self.invalid(key, "a positive number that float32 can hold")
+        return float(value)
+
+    def flag(self, key: str, default: bool = False) -> bool:
+        value = self.get(key, default)
+        if not isinstance(value, bool):
+            raise self.invalid(key, "true or false")
+        return value
+
+    def section(self, key: str) -> dict[str, Any]:
+        value = self.get(key, {})
+        if not isinstance(value, dict):
+            raise self.invalid(key, "an object")
+        return value
+
+    def choice(self, key: str, options: Mapping[str, T]) -> T:
+        value = self.get(key)
+        if not isinstance(value, str) or value not in options:
+            raise self.unsupported(key, f"one of {', '.join(options)}")
+        return options[value]
+
+    def quotient(self, key: str, divisor_key: str) -> int:
+        quotient, remainder = divmod(self.size(key), self.size(divisor_key))
+        if remainder:
+            raise self.invalid(key, f"a multiple of {divisor_key} ({self.size(divisor_key)})")
+        return quotient
+
+    def require(self, **settings: object) -> None:
+        """Refuse any other value of settings for which nextok implements only one."""
+        for key, supported in settings.items():
+            if self.get(key, supported) != supported:
+                raise self.unsupported(key, json.dumps(supported))
+
+    def invalid(self, key: str, expected: str) -> NextokError:
+        return NextokError(f"{self._setting(key)}, but it must be {expected}; correct the file.")
+
+    def unsupported(self, key: str, supported: str) -> NextokError:
+        return NextokError(
+            f"{self._setting(key)}, which nextok does not support; "
+            f"choose a checkpoint where it is {supported}."
+        )
+
+    def _setting(self, key: str) -> str:
+        value = json.dumps(self.values[key])[:80] if key in self.values else "missing"
+        return f"In {self.path}, {key} is {value}"

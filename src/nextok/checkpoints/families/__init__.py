@@ -1,0 +1,38 @@
+"""The checkpoint families: one module each, which translates a config and names to the spec."""
+
+from pathlib import Path
+
+from nextok.checkpoints.config import Config
+from nextok.checkpoints.families import bart, bert, gpt2, llama, marian, qwen2, qwen3, t5
+from nextok.checkpoints.families.family import Family
+from nextok.checkpoints.files import read_json
+from nextok.errors import NextokError
+
+FAMILIES: dict[str, Family] = {
+    module.FAMILY.name: module.FAMILY
+    for module in (gpt2, llama, qwen2, qwen3, t5, bart, marian, bert)
+}
+
+
+def read_config(folder: Path) -> tuple[Family, Config]:
+    """A folder's family, and its config with that family's defaults."""
+    path = folder / "config.json"
+    if not path.exists():
+        raise NextokError(
+            f"{folder} has no config.json; name the folder that holds the config and the weights."
+        )
+    config = Config(path, read_json(path))
+    model_type = config.get("model_type")
+    if config.get("auto_map") and str(model_type) not in FAMILIES:
+        raise NextokError(
+            f"In {path}, the model_type {model_type!r} needs the checkpoint's own code (auto_map), "
+            f"which nextok never runs; choose one of the families {', '.join(FAMILIES)}."
+        )
+    family = config.choice("model_type", FAMILIES)
+    if config.get("quantization_config"):
+        raise NextokError(
+            f"{path} has a quantization_config, and nextok does not read quantised checkpoints; "
+            'load the original model with precision="int8".'
+        )
+    aliased = {key: config.get(alias) for alias, key in family.aliases.items() if config.get(alias)}
+    return family, config.with_defaults({**family.defaults, **aliased})

@@ -1,0 +1,82 @@
+"""What describes a family. Its names are data, so they serve for writing as well as for reading."""
+
+import re
+from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from nextok.checkpoints.config import Config
+from nextok.checkpoints.tensors import Tensor
+from nextok.spec import Shape, Transformer
+
+
+@dataclass(frozen=True)
+class Source:
+    """Where and how a checkpoint stores one of the spec's tensors."""
+
+    name: str
+    transposed: bool = False  # inputs x outputs
+    part: int = 0  # which of `parts` equal shares of the outputs
+    parts: int = 1
+    row: bool = False  # a vector stored as a matrix of one row
+
+    def stored_shape(self, shape: Shape) -> Shape:
+        shape = (shape[0] * self.parts, *shape[1:])
+        if self.row:
+            return (1, *shape)
+        return shape[::-1] if self.transposed else shape
+
+    def extract(self, stored: Tensor) -> Tensor:
+        tensor = stored.first_row() if self.row else stored
+        tensor = tensor.transposed() if self.transposed else tensor
+        outputs = tensor.shape[0] // self.parts
+        return tensor.rows(self.part * outputs, outputs)
+
+
+# The spec's names to the checkpoint's, with {} for a layer's number. An entry is for one tensor,
+# or for a module, whose ".weight" and ".bias" follow from it.
+Names = Mapping[str, str | Source]
+
+
+@dataclass(frozen=True)
+class Family:
+    name: str  # the config's model_type
+    read_spec: Callable[[Config, Container[str]], Transformer]  # also given the stored names
+    defaults: Mapping[str, Any]  # transformers' values for absent keys
+    names: Names
+    prefix: str = ""  # what names lose when a model is saved without its head
+    gated_names: Names = field(default_factory=dict)  # replacements, if the feed-forward is gated
+    # The modules that use a tied tensor. Each may store a copy of its own, which then prevails.
+    copies: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    ignored: tuple[str, ...] = ()  # patterns of plain names that a language model has no use for
+    aliases: Mapping[str, str] = field(default_factory=dict)  # other spellings of config keys
+
+    def source(self, spec: Transformer, name: str) -> Source:
+        """Where the tensor that `tensor_shapes(spec)` calls `name` is stored."""
+        gated = any(stack.feed_forward.gated for stack in spec.stacks.values())
+        names = {**self.names, **self.gated_names} if gated else self.names
+        key, suffix = re.sub(r"\d+", "{}", name), ""
+        if key not in names:
+            key, _, leaf = key.rpartition(".")
+            suffix = f".{leaf}"
+        entry = names[key]
+        source = Source(entry) if isinstance(entry, str) else entry
+        return replace(source, name=source.name.format(*re.findall(r"\d+", name)) + suffix)
+
+    def plain(self, stored_name: str) -> str:
+        """A stored name without the prefix, and without TensorFlow's words for a norm's tensors."""
+        name = stored_name.removeprefix(self.prefix)
+        return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
+
+    def ignores(self, stored_name: str) -> bool:
+        return any(re.fullmatch(pattern, self.plain(stored_name)) for pattern in self.ignored)
+
+
+def nested(ours: str, theirs: str, names: Names) -> dict[str, str | Source]:
+    """A table with a prefix added on each side."""
+    return {
+        f"{ours}.{key}": f"{theirs}.{entry}"
+        if isinstance(entry, str)
+        else replace(entry, name=f"{theirs}.{entry.name}")
+        for key, entry in names.items()
+    }

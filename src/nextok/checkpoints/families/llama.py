@@ -1,0 +1,97 @@
+"""Llama, and the many models that share its model_type, such as SmolLM2."""
+
+from collections.abc import Container
+
+from nextok.checkpoints.config import ACTIVATIONS, Config
+from nextok.checkpoints.families.family import Family, nested
+from nextok.checkpoints.families.rotary import read_rotary
+from nextok.spec import Attention, FeedForward, Head, Norm, Stack, Transformer
+
+_LAYER = {
+    "attention.norm": "input_layernorm",
+    "attention.query": "self_attn.q_proj",
+    "attention.key": "self_attn.k_proj",
+    "attention.value": "self_attn.v_proj",
+    "attention.output": "self_attn.o_proj",
+    "attention.query_norm": "self_attn.q_norm",
+    "attention.key_norm": "self_attn.k_norm",
+    "feed_forward.norm": "post_attention_layernorm",
+    "feed_forward.gate": "mlp.gate_proj",
+    "feed_forward.up": "mlp.up_proj",
+    "feed_forward.down": "mlp.down_proj",
+}
+
+
+def read_spec(config: Config, stored: Container[str]) -> Transformer:
+    bias = config.flag("attention_bias")
+    return llama_like(config, qkv_bias=bias, output_bias=bias, mlp_bias=config.flag("mlp_bias"))
+
+
+def llama_like(
+    config: Config,
+    *,
+    qkv_bias: bool,
+    output_bias: bool,
+    mlp_bias: bool = False,
+    qk_norm: bool = False,
+) -> Transformer:
+    config.require(is_causal=True)
+    heads = config.size("num_attention_heads")
+    kv_heads = config.size("num_key_value_heads", heads)
+    if heads % kv_heads:
+        raise config.invalid("num_key_value_heads", f"a divisor of num_attention_heads ({heads})")
+    if config.get("head_dim") is None:
+        head_width = config.quotient("hidden_size", "num_attention_heads")
+        if head_width % 2:
+            raise config.invalid(
+                "hidden_size", f"an even multiple of num_attention_heads ({heads})"
+            )
+    elif (head_width := config.size("head_dim")) % 2:
+        raise config.invalid("head_dim", "even, as rotary positions turn pairs of numbers")
+    decoder = Stack(
+        layers=config.size("num_hidden_layers"),
+        attention=Attention(
+            heads, kv_heads, head_width, head_width**-0.5, qkv_bias, output_bias, qk_norm
+        ),
+        feed_forward=FeedForward(
+            width=config.size("intermediate_size"),
+            activation=config.choice("hidden_act", ACTIVATIONS),
+            gated=True,
+            bias=mlp_bias,
+        ),
+        positions=read_rotary(config),
+        norm=Norm("rms", config.number("rms_norm_eps")),
+        norm_first=True,
+    )
+    return Transformer(
+        vocab_size=config.size("vocab_size"),
+        width=config.size("hidden_size"),
+        context_length=config.size("max_position_embeddings"),
+        encoder=None,
+        decoder=decoder,
+        head=Head(tied=config.flag("tie_word_embeddings")),
+    )
+
+
+FAMILY = Family(
+    name="llama",
+    read_spec=read_spec,
+    defaults={
+        "vocab_size": 32000,
+        "hidden_size": 4096,
+        "intermediate_size": 11008,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "hidden_act": "silu",
+        "max_position_embeddings": 2048,
+        "rms_norm_eps": 1e-6,
+    },
+    prefix="model.",
+    names={
+        "tokens": "model.embed_tokens.weight",
+        **nested("decoder.{}", "model.layers.{}", _LAYER),
+        "decoder.final_norm": "model.norm",
+        "head.weight": "lm_head.weight",
+    },
+    ignored=(r"(layers\.\d+\.self_attn\.)?rotary_emb\.inv_freq",),  # follows from the config
+)

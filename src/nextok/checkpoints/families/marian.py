@@ -1,0 +1,32 @@
+"""Marian (OPUS-MT): BART with sinusoidal positions and no norm on the embedding."""
+
+from collections.abc import Container
+from dataclasses import replace
+
+from nextok.checkpoints.config import Config
+from nextok.checkpoints.families import bart
+from nextok.spec import LearnedPositions, Positions, SinusoidalPositions, Transformer
+
+
+def read_spec(config: Config, stored: Container[str]) -> Transformer:
+    config.require(share_encoder_decoder_embeddings=True)
+
+    def positions(stack: str) -> Positions:
+        # A stored table may have been rounded to 16 bits, and transformers uses it as it is.
+        if f"model.{stack}.embed_positions.weight" in stored:
+            return LearnedPositions()
+        if config.size("d_model") % 2:
+            raise config.unsupported("d_model", "even")
+        return SinusoidalPositions(interleaved=False)
+
+    return bart.bart_like(
+        config, stored, positions("encoder"), positions("decoder"), embedding_norm=False
+    )
+
+
+FAMILY = replace(
+    bart.FAMILY,
+    name="marian",
+    read_spec=read_spec,
+    defaults={**bart.FAMILY.defaults, "vocab_size": 58101, "decoder_start_token_id": 58100},
+)

@@ -1,0 +1,120 @@
+"""T5, and T5 1.1 and Flan-T5, which have a gated feed-forward and a head of their own."""
+
+from collections.abc import Container
+from dataclasses import replace
+
+from nextok.checkpoints.config import ACTIVATIONS, Config
+from nextok.checkpoints.families.family import Family, nested
+from nextok.spec import Attention, FeedForward, Head, Norm, RelativePositions, Stack, Transformer
+
+_PROJECTIONS = {"query": "q", "key": "k", "value": "v", "output": "o"}
+_FEED_FORWARD = {"norm": "layer_norm", "up": "DenseReluDense.wi", "down": "DenseReluDense.wo"}
+_GATED = {"gate": "DenseReluDense.wi_0", "up": "DenseReluDense.wi_1"}
+_RELATIVE_BIAS = "block.0.layer.0.SelfAttention.relative_attention_bias.weight"
+
+# Each feed_forward_proj as its activation and whether it is gated.
+_FEED_FORWARD_KINDS = {
+    **{name: (name, False) for name in ACTIVATIONS},
+    **{f"gated-{name}": (name, True) for name in ACTIVATIONS},
+    "gated-gelu": ("gelu_new", True),
+}
+
+
+def read_spec(config: Config, stored: Container[str]) -> Transformer:
+    width, heads = config.size("d_model"), config.size("num_heads")
+    encoder = Stack(
+        layers=config.size("num_layers"),
+        attention=Attention(
+            heads, heads, config.size("d_kv"), scale=1.0, qkv_bias=False, output_bias=False
+        ),
+        feed_forward=_feed_forward(config),
+        positions=_positions(config),
+        norm=Norm("rms", config.number("layer_norm_epsilon")),
+        norm_first=True,
+    )
+    # Before transformers 5, tie_word_embeddings also said whether to scale. Since then it is always
+    # saved as true, and only the stored values tell whether the head is tied.
+    tied = config.flag("tie_word_embeddings", True)
+    return Transformer(
+        vocab_size=config.size("vocab_size"),
+        width=width,
+        context_length=config.size("n_positions", 512),
+        encoder=encoder,
+        decoder=replace(encoder, layers=config.size("num_decoder_layers", encoder.layers)),
+        head=Head(
+            tied=tied or "lm_head.weight" not in stored,
+            scale=width**-0.5 if config.flag("scale_decoder_outputs", tied) else 1.0,
+        ),
+    )
+
+
+def _feed_forward(config: Config) -> FeedForward:
+    activation, gated = config.choice("feed_forward_proj", _FEED_FORWARD_KINDS)
+    config = config.with_defaults({"dense_act_fn": activation})
+    return FeedForward(
+        width=config.size("d_ff"),
+        activation=config.choice("dense_act_fn", ACTIVATIONS),
+        gated=config.flag("is_gated_act", gated),
+        bias=False,
+    )
+
+
+def _positions(config: Config) -> RelativePositions:
+    buckets = config.size("relative_attention_num_buckets")
+    max_distance = config.size("relative_attention_max_distance")
+    # Each direction needs exact buckets and logarithmic ones, which begin at half the count.
+    if buckets < 4:
+        raise config.invalid("relative_attention_num_buckets", "at least 4")
+    if max_distance <= buckets // 2:
+        raise config.invalid("relative_attention_max_distance", f"above {buckets // 2}")
+    return RelativePositions(buckets, max_distance)
+
+
+FAMILY = Family(
+    name="t5",
+    read_spec=read_spec,
+    defaults={
+        "vocab_size": 32128,
+        "d_model": 512,
+        "d_kv": 64,
+        "d_ff": 2048,
+        "num_layers": 6,
+        "num_heads": 8,
+        "relative_attention_num_buckets": 32,
+        "relative_attention_max_distance": 128,
+        "layer_norm_epsilon": 1e-6,
+        "feed_forward_proj": "relu",
+        "decoder_start_token_id": 0,  # T5 starts from its padding token
+    },
+    aliases={
+        "hidden_size": "d_model",
+        "num_attention_heads": "num_heads",
+        "num_hidden_layers": "num_layers",
+        "head_dim": "d_kv",
+    },
+    names={
+        "tokens": "shared.weight",
+        "encoder.relative_bias": f"encoder.{_RELATIVE_BIAS}",
+        "encoder.{}.attention.norm": "encoder.block.{}.layer.0.layer_norm",
+        **nested("encoder.{}.attention", "encoder.block.{}.layer.0.SelfAttention", _PROJECTIONS),
+        **nested("encoder.{}.feed_forward", "encoder.block.{}.layer.1", _FEED_FORWARD),
+        "encoder.final_norm": "encoder.final_layer_norm",
+        "decoder.relative_bias": f"decoder.{_RELATIVE_BIAS}",
+        "decoder.{}.attention.norm": "decoder.block.{}.layer.0.layer_norm",
+        **nested("decoder.{}.attention", "decoder.block.{}.layer.0.SelfAttention", _PROJECTIONS),
+        "decoder.{}.cross_attention.norm": "decoder.block.{}.layer.1.layer_norm",
+        **nested(
+            "decoder.{}.cross_attention", "decoder.block.{}.layer.1.EncDecAttention", _PROJECTIONS
+        ),
+        **nested("decoder.{}.feed_forward", "decoder.block.{}.layer.2", _FEED_FORWARD),
+        "decoder.final_norm": "decoder.final_layer_norm",
+        "head.weight": "lm_head.weight",
+    },
+    gated_names={
+        **nested("encoder.{}.feed_forward", "encoder.block.{}.layer.1", _GATED),
+        **nested("decoder.{}.feed_forward", "decoder.block.{}.layer.2", _GATED),
+    },
+    copies={"tokens": ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")},
+    # Early conversions stored a bias for cross-attention, which was never trained or used.
+    ignored=(r"decoder\.block\.0\.layer\.1\.EncDecAttention\.relative_attention_bias\.weight",),
+)

@@ -1,0 +1,122 @@
+"""Finds a model's folder: on disk, in the Hugging Face cache, or by downloading it.
+
+Importing huggingface_hub's client takes longer than loading a small model, so a cached model is
+found by reading the cache's layout directly.
+"""
+
+import os
+import re
+from contextlib import suppress
+from pathlib import Path
+
+from nextok.checkpoints.files import read_json
+from nextok.checkpoints.weights import choose_entry, file_names, weight_files
+from nextok.errors import NextokError, notices
+
+_HUB_NAME = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
+_COMMIT = re.compile(r"[0-9a-f]{40}")
+
+# A model runs without these, but differently, so it matters whether its repository has them.
+_SETTINGS = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja")
+_VOCABULARIES = (  # any one of these makes a tokenizer
+    ("tokenizer.json",),
+    ("vocab.json", "merges.txt"),
+    ("vocab.json", "source.spm", "target.spm"),
+    ("spiece.model",),
+    ("tokenizer.model",),
+    ("vocab.txt",),
+)
+# In the order of download: a vocabulary that is whole shows that the files before it arrived.
+_SMALL_FILES = (
+    *_SETTINGS,
+    *("special_tokens_map.json", "added_tokens.json"),
+    *dict.fromkeys(name for files in _VOCABULARIES for name in files),
+)
+
+
+def locate(name: str | os.PathLike[str], revision: str | None = None) -> Path:
+    """The local folder of a path or a Hub name. A folder wins over a name that is spelt alike."""
+    if not isinstance(name, str | os.PathLike) or not os.fspath(name):
+        raise NextokError(f"{name!r} is not a model; give a folder or a Hub name.")
+    folder = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises for an unknown user)
+    if os.path.isdir(folder):  # noqa: PTH112 (Path's raises for a name that is too long)
+        if revision is not None:
+            raise NextokError(f"{name} is a folder, which has no revisions; leave revision out.")
+        return folder.absolute()
+    if os.path.isfile(folder):  # noqa: PTH113
+        raise NextokError(f"{name} is a file; name the folder that holds it and config.json.")
+    if not isinstance(name, str) or not _HUB_NAME.fullmatch(name) or re.search(r"--|\.\.", name):
+        raise NextokError(
+            f"There is no folder {os.fspath(name)!r}; "
+            "check the path, or give a Hub name such as openai-community/gpt2."
+        )
+    revision = "main" if revision is None else revision
+    if not isinstance(revision, str) or not re.fullmatch(r"(?!.*\.\.)\w[\w.+@/-]{0,199}", revision):
+        raise NextokError(f"{revision!r} is not a revision; give a branch, a tag or a commit hash.")
+    return _from_hub(name, revision)
+
+
+def _from_hub(name: str, revision: str) -> Path:
+    cache = _cache_folder()
+    snapshot = _usable_snapshot(cache / f"models--{name.replace('/', '--')}", revision)
+    if snapshot is None:
+        return _download(name, revision, cache)
+    if unknown := _unknown_settings(snapshot):
+        try:
+            return _download(name, snapshot.name, cache)
+        except NextokError:
+            notices.warning(
+                "Using the cached %s as it is: the Hub could not say whether it also has %s.",
+                name,
+                " or ".join(unknown),
+            )
+    return snapshot
+
+
+def _download(name: str, revision: str, cache: Path) -> Path:
+    from nextok.checkpoints.download import download
+
+    snapshot, absent = download(name, revision, cache, _SMALL_FILES)
+    with suppress(OSError):  # without the record, the next load only has to ask again
+        _absences(snapshot).mkdir(parents=True, exist_ok=True)
+        for file in absent.intersection(_SETTINGS):
+            (_absences(snapshot) / file).touch()
+    return snapshot
+
+
+def _cache_folder() -> Path:
+    """Where huggingface_hub keeps models."""
+    variable = os.environ.get
+    home = variable("HF_HOME") or f"{variable('XDG_CACHE_HOME') or '~/.cache'}/huggingface"
+    cache = variable("HF_HUB_CACHE") or variable("HUGGINGFACE_HUB_CACHE") or f"{home}/hub"
+    return Path(os.path.expandvars(cache)).expanduser().absolute()
+
+
+def _usable_snapshot(repository: Path, revision: str) -> Path | None:
+    """The cached folder of a revision, if it has a config, a vocabulary and all its weights."""
+    with suppress(OSError, ValueError, NextokError):
+        if not _COMMIT.fullmatch(revision):
+            revision = (repository / "refs" / revision).read_text("ascii").strip()
+        snapshot = repository / "snapshots" / revision
+        files = file_names(snapshot)
+        weights = weight_files(snapshot / choose_entry(snapshot, files))
+        if files >= {"config.json", *(path.name for path in weights)} and any(
+            files.issuperset(vocabulary) for vocabulary in _VOCABULARIES
+        ):
+            return snapshot
+    return None
+
+
+def _unknown_settings(snapshot: Path) -> list[str]:
+    """The settings files that are neither cached nor known to be absent from the repository."""
+    known = file_names(snapshot) | file_names(_absences(snapshot))
+    unknown = [file for file in _SETTINGS if file not in known]
+    with suppress(NextokError, KeyError, TypeError):  # only some downloads leave a listing
+        listing = read_json(snapshot.parents[1] / "trees" / f"{snapshot.name}.json")["files"]
+        return [file for file in unknown if file in listing]
+    return unknown
+
+
+def _absences(snapshot: Path) -> Path:
+    """Where the cache keeps an empty file for each name that a commit is known to lack."""
+    return snapshot.parents[1] / ".no_exist" / snapshot.name

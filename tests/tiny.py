@@ -1,0 +1,430 @@
+"""Tiny random checkpoints of every family and layout, each with a small real tokenizer.
+
+`build(name, folder)` writes one and returns what transformers loads from it. Sizes are awkward on
+purpose, and weights are large enough that attention and logits are far from uniform.
+"""
+
+import functools
+import io
+import json
+import zlib
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import safetensors.torch
+import sentencepiece
+import tokenizers
+import torch
+import transformers
+
+CONTEXT = 320
+SENTENCES = [
+    "The quick brown fox jumps over the lazy dog.",
+    "I am a student, and the cat sat on the mat in the other room.",
+    "What is the capital of France? It is Paris!",
+    "Translate this to German: we have 1234567890 good reasons (or none).",
+    "Hello there, she said; then they went home in the rain.",
+    "北京是中国的首都。",
+    "我住在北京，我喜欢学习中文。",
+    "他说：今天天气很好，你好吗？",
+]
+CHATML = (
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' + message['role'] + '\\n' + message['content'] + '<|im_end|>\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+
+
+def write_json(path, content):
+    path.write_text(json.dumps(content, ensure_ascii=False), encoding="utf-8")
+
+
+def edit_json(path, **changes):
+    """Set keys of a JSON file. `...` removes a key."""
+    content = json.loads(path.read_text(encoding="utf-8")) | changes
+    write_json(path, {key: value for key, value in content.items() if value is not ...})
+
+
+# Tokenizers
+
+
+@functools.cache
+def _byte_pairs(*special_tokens):
+    """The vocabulary and merges of a byte-level BPE of 301 tokens, the special ones first."""
+    tokenizer = tokenizers.ByteLevelBPETokenizer()
+    tokenizer.train_from_iterator(
+        SENTENCES, vocab_size=301, special_tokens=list(special_tokens), show_progress=False
+    )
+    model = json.loads(tokenizer.to_str())["model"]
+    return model["vocab"], [tuple(pair) for pair in model["merges"]]
+
+
+@functools.cache
+def _sentencepiece(size):
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(SENTENCES),
+        model_writer=model,
+        vocab_size=size,
+        hard_vocab_limit=False,
+        character_coverage=1.0,
+        pad_id=0,
+        eos_id=1,
+        unk_id=2,
+        bos_id=-1,
+        num_threads=1,
+        minloglevel=2,
+    )
+    return model.getvalue()
+
+
+def _pieces(model):
+    processor = sentencepiece.SentencePieceProcessor(model_proto=model)
+    return [(processor.id_to_piece(i), processor.get_score(i)) for i in range(len(processor))]
+
+
+def _chat_tokenizer(family, folder):
+    special = "<|endoftext|>", "<|im_start|>", "<|im_end|>"
+    vocab, merges = _byte_pairs(*special)
+    options = {"eos_token": special[2], "extra_special_tokens": [special[1]]}
+    if family == "gpt2":
+        tokenizer = transformers.GPT2Tokenizer(vocab=dict(vocab), merges=list(merges), **options)
+    elif family == "llama":
+        backend = tokenizers.ByteLevelBPETokenizer(vocab, merges)
+        backend.post_processor = tokenizers.processors.TemplateProcessing(
+            single=f"{special[0]} $A", special_tokens=[(special[0], 0)]
+        )
+        tokenizer = transformers.PreTrainedTokenizerFast(
+            tokenizer_object=tokenizers.Tokenizer.from_str(backend.to_str()),
+            bos_token=special[0],
+            **options,
+        )
+    else:
+        tokenizer = transformers.Qwen2Tokenizer(vocab=dict(vocab), merges=list(merges), **options)
+    tokenizer.chat_template = CHATML
+    return tokenizer
+
+
+def _t5_tokenizer(family, folder):
+    model = _sentencepiece(120)
+    (folder / "spiece.model").write_bytes(model)
+    sentinels = [(f"<extra_id_{i}>", 0.0) for i in reversed(range(4))]
+    return transformers.T5Tokenizer(vocab=_pieces(model) + sentinels, extra_ids=4)
+
+
+def _bart_tokenizer(family, folder):
+    vocab, merges = _byte_pairs("<s>", "<pad>", "</s>", "<unk>", "<mask>")
+    return transformers.BartTokenizer(vocab=dict(vocab), merges=list(merges))
+
+
+def _marian_tokenizer(family, folder):
+    """As in OPUS-MT, ids come from vocab.json and differ from SentencePiece's own."""
+    models = {"source.spm": _sentencepiece(120), "target.spm": _sentencepiece(90)}
+    pieces = {piece for model in models.values() for piece, _ in _pieces(model)[3:]}
+    tokens = ["</s>", "<unk>", *sorted(pieces), ">>deu<<", "<pad>"]
+    write_json(folder / "vocab.json", {token: index for index, token in enumerate(tokens)})
+    for name, model in models.items():
+        (folder / name).write_bytes(model)
+    return transformers.MarianTokenizer(*(str(folder / name) for name in [*models, "vocab.json"]))
+
+
+def _bert_tokenizer(family, folder):
+    text = " ".join(SENTENCES).lower()
+    letters = sorted(set(text) - {" "})
+    words = sorted({word for word in text.split() if word.isascii() and word.isalpha()})
+    endings = [f"##{letter}" for letter in letters if letter.isascii() and letter.isalnum()]
+    special = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]"]
+    tokens = dict.fromkeys([*special, *letters, *endings, "##ing", "##ed", *words])
+    (folder / "vocab.txt").write_text("".join(f"{token}\n" for token in tokens), encoding="utf-8")
+    return transformers.BertTokenizer(vocab={token: index for index, token in enumerate(tokens)})
+
+
+_TOKENIZERS = {
+    "t5": _t5_tokenizer,
+    "bart": _bart_tokenizer,
+    "marian": _marian_tokenizer,
+    "bert": _bert_tokenizer,
+}
+
+
+# Layouts
+
+
+@dataclass(frozen=True)
+class Layout:
+    architecture: str  # the transformers class
+    config: dict
+    saved_config: dict = field(default_factory=dict)  # edits to config.json; `...` removes a key
+    dtype: torch.dtype = torch.float32
+    format: str = "safetensors"  # or "zip" or "legacy", the two kinds of pytorch_model.bin
+    shards: int = 1
+    tied_names: slice = field(default_factory=lambda: slice(1))  # which of them are stored
+    edit: Callable[[dict], dict] = dict  # last changes to the stored tensors
+    spare_tokens: int = 0  # how many more the model has than its tokenizer
+
+    def vary(self, config=None, **changes):
+        return replace(self, config=self.config | (config or {}), **changes)
+
+
+def _random_like(tensor):
+    return (torch.randn(tensor.shape) * tensor.float().std()).to(tensor.dtype)
+
+
+def _own_head(tensors):
+    return tensors | {"lm_head.weight": _random_like(tensors["lm_head.weight"])}
+
+
+def _original_gpt2(tensors):
+    masks = {f"h.{i}.attn.bias": torch.ones(1, 1, CONTEXT, CONTEXT).tril() for i in range(2)}
+    return {name.removeprefix("transformer."): value for name, value in tensors.items()} | masks
+
+
+def _with_frequencies(tensors):
+    frequencies = 5000.0 ** -(torch.arange(0, 10, 2) / 10)
+    names = [f"model.layers.{i}.self_attn.rotary_emb.inv_freq" for i in range(2)]
+    return tensors | dict.fromkeys(names, frequencies)
+
+
+def _without_positions(tensors):
+    return {name: value for name, value in tensors.items() if "embed_positions" not in name}
+
+
+def _bare_bart(tensors):
+    del tensors["final_logits_bias"]
+    return {name.removeprefix("model."): value for name, value in tensors.items()}
+
+
+def _original_bert(tensors):
+    renamed = {
+        name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): value
+        for name, value in tensors.items()
+    }
+    return renamed | {
+        "bert.embeddings.position_ids": torch.arange(CONTEXT).expand(1, -1),
+        "bert.pooler.dense.weight": torch.randn(40, 40),
+        "bert.pooler.dense.bias": torch.randn(40),
+        "cls.seq_relationship.weight": torch.randn(2, 40),
+        "cls.seq_relationship.bias": torch.randn(2),
+    }
+
+
+_ALL, _LAST = slice(None), slice(-1, None)
+_UNTIED = {"tie_word_embeddings": False}
+_LLAMA3 = {
+    "rope_type": "llama3",
+    "factor": 8.0,
+    "low_freq_factor": 1.0,
+    "high_freq_factor": 4.0,
+    "original_max_position_embeddings": 64,
+}
+_SIZES = {
+    "hidden_size": 40,
+    "intermediate_size": 72,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "max_position_embeddings": CONTEXT,
+}
+_ROTARY = _SIZES | {
+    "num_key_value_heads": 2,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 5000.0},
+    "rms_norm_eps": 1e-5,
+    "tie_word_embeddings": True,
+}
+_TWO_STACKS = {
+    "d_model": 40,
+    "encoder_layers": 2,
+    "encoder_attention_heads": 4,
+    "encoder_ffn_dim": 72,
+    "decoder_layers": 2,
+    "decoder_attention_heads": 4,
+    "decoder_ffn_dim": 56,
+    "max_position_embeddings": CONTEXT,
+}
+
+_gpt2 = Layout("GPT2LMHeadModel", {"n_embd": 40, "n_layer": 2, "n_head": 4, "n_positions": CONTEXT})
+_llama = Layout("LlamaForCausalLM", _ROTARY)
+_qwen2 = Layout(
+    "Qwen2ForCausalLM", _ROTARY | {"hidden_size": 72, "num_attention_heads": 6}, spare_tokens=10
+)
+_qwen3 = Layout("Qwen3ForCausalLM", _ROTARY | {"head_dim": 24})
+_t5 = Layout(
+    "T5ForConditionalGeneration",
+    {"d_model": 40, "d_kv": 24, "d_ff": 72, "num_layers": 2, "num_heads": 3}
+    | {"n_positions": CONTEXT, "decoder_start_token_id": 0},
+    saved_config={"scale_decoder_outputs": ..., "tie_word_embeddings": ...},
+)
+_flan = _t5.vary(
+    _UNTIED | {"feed_forward_proj": "gated-gelu"},
+    saved_config=_UNTIED | {"scale_decoder_outputs": ..., "dense_act_fn": ..., "is_gated_act": ...},
+    tied_names=_ALL,
+    edit=_own_head,
+    spare_tokens=6,
+)
+_bart = Layout("BartForConditionalGeneration", _TWO_STACKS)
+_marian = Layout(
+    "MarianMTModel",
+    _TWO_STACKS | {"activation_function": "swish", "scale_embedding": True},
+    edit=_without_positions,
+)
+_bert = Layout("BertForMaskedLM", _SIZES)
+
+_DECODERS = {
+    "gpt2": _gpt2,
+    "gpt2-original": _gpt2.vary(edit=_original_gpt2),
+    "gpt2-float16": _gpt2.vary(dtype=torch.float16),
+    "gpt2-legacy-bin": _gpt2.vary(format="legacy", tied_names=_ALL),
+    "gpt2-untied": _gpt2.vary(_UNTIED | {"n_inner": 56, "activation_function": "relu2"}),
+    "gpt2-unscaled": _gpt2.vary({"scale_attn_weights": False, "activation_function": "gelu"}),
+    "llama": _llama,
+    "llama-bfloat16": _llama.vary(dtype=torch.bfloat16),
+    "llama-float16": _llama.vary(dtype=torch.float16),
+    "llama-sharded": _llama.vary(shards=3),
+    "llama-sharded-bin": _llama.vary(
+        format="zip", shards=2, dtype=torch.bfloat16, edit=_with_frequencies
+    ),
+    "llama-untied": _llama.vary(_UNTIED | {"num_key_value_heads": 4}),
+    "llama-head-only": _llama.vary(tied_names=_LAST),
+    "llama-stored-twice": _llama.vary(tied_names=_ALL),
+    "llama-copies-differ": _llama.vary(tied_names=_ALL, edit=_own_head),
+    "llama-biases": _llama.vary(
+        {"attention_bias": True, "mlp_bias": True, "head_dim": 24, "num_key_value_heads": 1}
+    ),
+    "llama-old-rotary": _llama.vary(
+        saved_config={"rope_parameters": ..., "rope_theta": 700, "rope_scaling": None}
+    ),
+    "llama-linear": _llama.vary(
+        saved_config={"rope_parameters": ..., "rope_scaling": {"type": "linear", "factor": 2.5}}
+    ),
+    "llama3": _llama.vary({"head_dim": 24, "rope_parameters": _LLAMA3 | {"rope_theta": 900.0}}),
+    "llama3-old-rotary": _llama.vary(
+        saved_config={"rope_parameters": ..., "rope_theta": 900.0, "rope_scaling": _LLAMA3}
+    ),
+    "qwen2": _qwen2,
+    "qwen2-untied": _qwen2.vary(
+        _UNTIED, dtype=torch.bfloat16, saved_config={"layer_types": ..., "sliding_window": 32}
+    ),
+    "qwen3": _qwen3,
+    "qwen3-biases": _qwen3.vary({"attention_bias": True}, tied_names=_ALL),
+}
+_ENCODER_DECODERS = {
+    "t5": _t5,
+    "t5-bin": _t5.vary(
+        {"num_decoder_layers": 3}
+        | {"relative_attention_num_buckets": 12, "relative_attention_max_distance": 50},
+        format="zip",
+        tied_names=_ALL,
+    ),
+    "t5-v5": _t5.vary(saved_config={}),
+    "flan-t5": _flan,
+    "flan-t5-v5": _flan.vary(saved_config={}, dtype=torch.bfloat16),
+    "flan-t5-v5-tied": _flan.vary(saved_config={}, tied_names=slice(1), edit=dict),
+    "bart": _bart,
+    "bart-bare": _bart.vary({"scale_embedding": True}, edit=_bare_bart),
+    "bart-uneven": _bart.vary(
+        {"decoder_layers": 1, "decoder_attention_heads": 2}, tied_names=slice(2, 3)
+    ),
+    "marian": _marian,
+    "marian-legacy-bin": _marian.vary(format="legacy", tied_names=_ALL, edit=dict),
+    "marian-float16": _marian.vary(dtype=torch.float16, edit=dict),
+}
+_ENCODERS = {
+    "bert": _bert,
+    "bert-original": _bert.vary(edit=_original_bert),
+    "bert-bin": _bert.vary(format="zip", tied_names=_ALL, edit=_original_bert),
+    "bert-untied": _bert.vary(_UNTIED | {"hidden_act": "relu"}),
+    "bert-bare": _bert.vary(architecture="BertModel"),  # has hidden states, but no logits
+}
+LAYOUTS = _DECODERS | _ENCODER_DECODERS | _ENCODERS
+DECODERS, ENCODER_DECODERS, ENCODERS = map(tuple, (_DECODERS, _ENCODER_DECODERS, _ENCODERS))
+
+
+def build(name, folder):
+    """Write a checkpoint, and return it as transformers loads it: float32, with eager attention."""
+    layout, folder = LAYOUTS[name], Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    architecture = getattr(transformers, layout.architecture)
+    family = architecture.config_class.model_type
+    tokenizer = _TOKENIZERS.get(family, _chat_tokenizer)(family, folder)
+    tokenizer.save_pretrained(folder)
+    settings = {
+        f"{kind}_token_id": getattr(tokenizer, f"{kind}_token_id") for kind in ("bos", "eos", "pad")
+    }
+    if family == "marian":
+        settings["decoder_start_token_id"] = tokenizer.pad_token_id
+    settings["vocab_size"] = len(tokenizer) + layout.spare_tokens
+    config = architecture.config_class(**settings, **json.loads(json.dumps(layout.config)))
+    config.architectures = [layout.architecture]
+
+    transformers.logging.disable_progress_bar()
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.manual_seed(zlib.crc32(name.encode()))
+        model = architecture(config)
+        _randomise(model)
+        _write_weights(folder, layout.edit(_stored(model, layout)), layout)
+    config.save_pretrained(folder)
+    edit_json(folder / "config.json", **layout.saved_config)
+    if model.can_generate():
+        model.generation_config.save_pretrained(folder)
+    return architecture.from_pretrained(folder, dtype=torch.float32, attn_implementation="eager")
+
+
+def _randomise(model):
+    family = model.config.model_type
+    for name, tensor in [*model.named_parameters(), *model.named_buffers()]:
+        is_buffer = not isinstance(tensor, torch.nn.Parameter)
+        if name == "final_logits_bias" or name.endswith(".bias"):
+            tensor.normal_(0, 0.1)
+        elif is_buffer or (family == "marian" and "embed_positions" in name):
+            continue
+        elif tensor.ndim == 1:
+            tensor.normal_(1, 0.2)
+        elif "relative_attention_bias" in name:
+            tensor.normal_(0, 1)
+        elif len(tensor) == model.config.vocab_size:
+            scaled_head = getattr(model.config, "scale_decoder_outputs", False)
+            tensor.normal_(0, 1 if scaled_head else 0.3)
+        else:
+            inputs = tensor.shape[0 if ".c_" in name else 1]  # GPT-2's matrices are transposed
+            tensor.normal_(0, _gain(name) * inputs**-0.5)
+
+
+def _gain(name):
+    if name.endswith(".q.weight"):  # T5 does not scale its scores
+        return 0.3
+    # Where the norm comes last, strong attention would make every position predict the same token.
+    if name.endswith(("out_proj.weight", "attention.output.dense.weight")):
+        return 0.5
+    return 1.4
+
+
+def _stored(model, layout):
+    tied = {}
+    for name, tensor in model.state_dict().items():
+        tied.setdefault(tensor.data_ptr(), (tensor.to(layout.dtype), []))[1].append(name)
+    return {
+        name: tensor
+        for tensor, names in tied.values()
+        for name in (names[layout.tied_names] if len(names) > 1 else names)
+    }
+
+
+def _write_weights(folder, tensors, layout):
+    safe = layout.format == "safetensors"
+    stem, suffix = ("model", "safetensors") if safe else ("pytorch_model", "bin")
+    weight_map = {}
+    for index in range(layout.shards):
+        part = f"-{index + 1:05}-of-{layout.shards:05}" if layout.shards > 1 else ""
+        path = folder / f"{stem}{part}.{suffix}"
+        shard = dict(list(tensors.items())[index :: layout.shards])
+        weight_map |= dict.fromkeys(shard, path.name)
+        if safe:
+            copies = {name: tensor.clone().contiguous() for name, tensor in shard.items()}
+            safetensors.torch.save_file(copies, path, metadata={"format": "pt"})
+        else:
+            torch.save(shard, path, _use_new_zipfile_serialization=layout.format == "zip")
+    if layout.shards > 1:
+        write_json(
+            folder / f"{stem}.{suffix}.index.json", {"metadata": {}, "weight_map": weight_map}
+        )
