@@ -13,8 +13,10 @@ from nextok.text.tokenizers.pipeline import PipelineTokenizer, bare_copy
 from nextok.text.tokenizers.sentencepiece_model import read_sentencepiece
 from nextok.text.tokenizers.settings import Settings, reading
 
+_MOST_SENTINELS = 100_000
 _VOCABULARY_FILES = (  # in order of preference
     "source.spm",
+    "target.spm",
     "tokenizer.json",
     "vocab.json",
     "vocab.txt",
@@ -34,7 +36,7 @@ def load_tokenizer(folder: Path) -> Tokenizer:
     settings = Settings(folder)
     # Each vocabulary file answers for its own faults; any other is a setting of the wrong shape.
     with reading(folder / "tokenizer_config.json"):
-        if path.name == "source.spm":
+        if path.suffix == ".spm":
             from nextok.text.tokenizers.marian import MarianTokenizer
 
             return MarianTokenizer(folder, settings)
@@ -44,6 +46,8 @@ def load_tokenizer(folder: Path) -> Tokenizer:
 def _load_pipeline(path: Path, settings: Settings) -> Tokenizer:
     is_t5 = settings.class_name == "T5Tokenizer" or settings.model_type == "t5"
     count = settings.get("extra_ids", 100) if is_t5 else 0
+    if not isinstance(count, int) or count > _MOST_SENTINELS:
+        raise ValueError(f"extra_ids is not a number up to {_MOST_SENTINELS}")
     sentinels = [f"<extra_id_{number}>" for number in reversed(range(count))]
     with reading(path):
         stored, fallback = _read_vocabulary(path, sentinels)

@@ -176,10 +176,10 @@ def _run(backend: tokenizers.Tokenizer, text: str) -> tokenizers.Encoding:
 
 def _extent(backend: tokenizers.Tokenizer) -> tuple[int, int]:
     """How many of the vocabulary's first ids are known to be in use, and its highest id + 1."""
-    # Listing a vocabulary is slow. A gap pushes ids past the count of entries, so look there.
+    # Listing a large vocabulary is slow. A gap pushes ids past the count of entries: look there.
     count = backend.get_vocab_size(with_added_tokens=False)
     token_of = backend.model.id_to_token
     beyond = map(token_of, range(count, count + _GAP_PROBE))
-    if token_of(count - 1) is not None and not any(beyond):
+    if count > _GAP_PROBE and token_of(count - 1) is not None and not any(beyond):
         return count, count
     return 0, max(backend.get_vocab(with_added_tokens=False).values()) + 1

@@ -61,7 +61,8 @@ class Settings:
         return {
             name: _token(value, special=True)
             for name, value in values.items()
-            if name.endswith("_token") and value and isinstance(value, str | dict)
+            if value not in (None, "")
+            and (name in _ROLES or (name.endswith("_token") and isinstance(value, str)))
         }
 
     def extra_tokens(self) -> list[AddedToken]:
@@ -100,5 +101,7 @@ class Settings:
 
 def _token(value: str | dict[str, Any], **overrides: bool) -> AddedToken:
     fields = {"content": value} if isinstance(value, str) else value
+    if not isinstance(fields, dict) or not isinstance(fields.get("content"), str):
+        raise ValueError(f"{value!r:.40} is not a token")
     flags = {flag: fields[flag] for flag in _FLAGS if flag in fields}
     return AddedToken(fields["content"], **flags | overrides)
