@@ -69,12 +69,16 @@ def _explain(error: BaseException, name: str, revision: str, hub: str, cache: Pa
                 f"{hub} refused access to {name} (403); "
                 "check your token's permissions, and that your proxy or mirror allows this model."
             )
-        case errors.RepositoryNotFoundError() | errors.HFValidationError():
-            return _no_such_model(name, hub)
-        case errors.HfHubHTTPError() if error.response.status_code == 404:  # a mirror's plain 404
-            return _no_such_model(name, hub)
-        case errors.HfHubHTTPError() if error.response.status_code == 401:
-            return f"{hub} rejected your token (401); run `hf auth login` or correct HF_TOKEN."
+        case errors.HfHubHTTPError() if "Invalid credentials" in str(error.server_message):
+            return f"{hub} rejected your token; run `hf auth login` or correct HF_TOKEN."
+        # The Hub answers 401 for a missing model, so as not to reveal which private ones exist.
+        case errors.HfHubHTTPError() if error.response.status_code in (401, 404):
+            return (
+                f"{name} is neither a folder nor a model at {hub}; "
+                "check the spelling, or run `hf auth login` if it is private."
+            )
+        case errors.HFValidationError():
+            return f"{name} is neither a folder nor a valid Hub name; check the spelling."
         case errors.HfHubHTTPError():
             return f"{hub} answered {error.response.status_code} for {name}; try again later."
         case OSError(errno=int()) if not isinstance(error, ConnectionError | TimeoutError):
@@ -86,11 +90,4 @@ def _explain(error: BaseException, name: str, revision: str, hub: str, cache: Pa
     return (
         f"{name} is not a folder or fully cached, and cannot be downloaded from {hub} ({reason}); "
         "check the network, or set HF_ENDPOINT to a mirror."
-    )
-
-
-def _no_such_model(name: str, hub: str) -> str:
-    return (
-        f"{name} is neither a folder nor a model at {hub}; "
-        "check the spelling, or run `hf auth login` if it is private."
     )

@@ -55,10 +55,10 @@ _Extents = dict[str, tuple[int, int]]  # each storage's offset in the file and i
 def read_torch(path: Path) -> StoredTensors:
     with reading(path) as file:
         zipped = file.read(len(_ZIP_MAGIC)) == _ZIP_MAGIC
-        if zipped and not zipfile.is_zipfile(file):  # an archive's directory comes last
-            raise truncated(path)
-        file.seek(0)
         try:
+            if zipped and not zipfile.is_zipfile(file):  # an archive's directory comes last
+                raise truncated(path)
+            file.seek(0)
             views, extents = _read_zip(file) if zipped else _read_legacy(file)
             if any(offset + size > path.stat().st_size for offset, size in extents.values()):
                 raise truncated(path)
@@ -70,7 +70,7 @@ def read_torch(path: Path) -> StoredTensors:
             ) from error
         except (
             *(ValueError, TypeError, LookupError, MemoryError, NotImplementedError),
-            *(struct.error, zipfile.BadZipFile),
+            *(OverflowError, struct.error, zipfile.BadZipFile),
         ) as error:
             if not zipped and not file.read(1):
                 raise truncated(path) from error
