@@ -1,0 +1,176 @@
+// The private module nextok.engines._native. Its types are described in _native.pyi.
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/variant.h>
+#include <nanobind/stl/vector.h>
+
+#include <climits>
+
+#include "common.h"
+#include "dispatch.h"
+#include "selection.h"
+#include "transformer.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+using namespace nextok;
+
+namespace {
+
+template <class T, size_t Dimensions>
+using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
+using Floats = Array<const float, 1>;
+using Unlocked = nb::call_guard<nb::gil_scoped_release>;
+
+std::vector<float> copy(const Floats& values) {
+  return {values.data(), values.data() + values.size()};
+}
+
+void pack(Matrix& matrix, const nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu>& rows,
+          Format format, const Array<const int32_t, 1>& outputs) {
+  require(rows.dtype() == (format == Format::float32 ? nb::dtype<float>() : nb::dtype<uint16_t>()),
+          "rows must be float32, or the bits of a 16-bit format");
+  require(rows.shape(0) == outputs.size() && rows.shape(1) == size_t(matrix.inputs()),
+          "rows do not fit their matrix");
+  auto* row = static_cast<const std::byte*>(rows.data());
+  for (int64_t i = 0; i < int64_t(outputs.size()); i++) {
+    matrix.pack(outputs(i), row + i * rows.stride(0) * int64_t(rows.itemsize()), format,
+                rows.stride(1));
+  }
+}
+
+// Room for a result for each wanted row.
+Rows<float> rows_of(const Array<float, 2>& array, const Batch& batch, int width) {
+  require(array.shape(0) == batch.wanted.size() && array.shape(1) == size_t(width),
+          "the array for the result has the wrong shape");
+  return {array.data(), array.shape(1)};
+}
+
+std::span<double> span_of(const Array<double, 1>& array, const Batch& batch) {
+  require(array.size() == batch.wanted.size(), "the array for the result has the wrong shape");
+  return {array.data(), array.size()};
+}
+
+auto view(const std::vector<float>& values) {
+  return nb::ndarray<nb::numpy, const float, nb::ndim<1>>(values.data(), {values.size()});
+}
+
+void bind_layers(nb::module_& m) {
+  nb::enum_<Format>(m, "Format")
+      .value("float32", Format::float32)
+      .value("float16", Format::float16)
+      .value("bfloat16", Format::bfloat16)
+      .value("int8", Format::int8);
+  nb::enum_<Activation>(m, "Activation")
+      .value("none", Activation::none)
+      .value("relu", Activation::relu)
+      .value("relu_squared", Activation::relu_squared)
+      .value("gelu", Activation::gelu)
+      .value("gelu_tanh", Activation::gelu_tanh)
+      .value("silu", Activation::silu);
+  nb::class_<Arena>(m, "Arena").def(nb::init<>());
+  nb::class_<Matrix>(m, "Matrix")
+      .def("__init__",
+           [](Matrix* self, Arena& arena, int outputs, int inputs, Format format, Floats bias) {
+             new (self) Matrix(arena, outputs, inputs, format, copy(bias));
+           })
+      .def("pack", pack, Unlocked())
+      .def_prop_ro("bytes", &Matrix::bytes);
+  nb::class_<Norm>(m, "Norm").def("__init__",
+                                  [](Norm* self, Floats weight, Floats bias, float epsilon) {
+                                    new (self) Norm{copy(weight), copy(bias), epsilon};
+                                  });
+  nb::class_<Positions>(m, "Positions")
+      .def("__init__", [](Positions* self, Floats added, Floats frequencies, Floats bias) {
+        new (self) Positions{copy(added), copy(frequencies), copy(bias)};
+      });
+  using MaybeNorm = std::optional<Norm>;
+  using MaybeMatrix = std::optional<Matrix>;
+  nb::class_<Attention>(m, "Attention")
+      .def(nb::init<Matrix, MaybeMatrix, Matrix, MaybeNorm, MaybeNorm>(), "input"_a,
+           "across"_a.none(), "output"_a, "query_norm"_a.none(), "key_norm"_a.none());
+  nb::class_<FeedForward>(m, "FeedForward").def(nb::init<Matrix, Matrix, Activation, bool>());
+  nb::class_<Sublayer>(m, "Sublayer")
+      .def(nb::init<Norm, Attention>())
+      .def(nb::init<Norm, FeedForward>());
+  nb::class_<Heads>(m, "Heads").def(nb::init<int, int, int, float>());
+  nb::class_<Stack>(m, "Stack")
+      .def(nb::init<float, Positions, MaybeNorm, Heads, std::vector<Sublayer>, MaybeNorm>(),
+           "embedding_scale"_a, "positions"_a, "embedding_norm"_a.none(), "heads"_a, "sublayers"_a,
+           "final_norm"_a.none());
+  nb::class_<Head>(m, "Head").def(nb::init<Matrix, float, MaybeMatrix, Activation, MaybeNorm>(),
+                                  "output"_a, "scale"_a, "transform"_a.none(), "activation"_a,
+                                  "norm"_a.none());
+}
+
+void bind_transformer(nb::module_& m) {
+  nb::class_<Sequence>(m, "Sequence")
+      .def(
+          "fork",
+          [](Sequence copy, std::optional<int> length) {
+            copy.history.truncate(length.value_or(copy.history.length));
+            return copy;
+          },
+          "length"_a = nb::none())
+      .def("close", [](Sequence& self) { self = {}; });
+  nb::class_<Observation>(m, "Observation")
+      .def_ro("rows", &Observation::rows)
+      .def_ro("keys", &Observation::keys)
+      .def_prop_ro("output", [](const Observation& self) { return view(self.output); })
+      .def_prop_ro("weights", [](const Observation& self) { return view(self.weights); });
+
+  using Sequences = std::vector<Sequence*>;
+  using Tokens = std::vector<std::vector<int>>;
+  using Ints = std::vector<int>;
+  nb::class_<Transformer>(m, "Transformer")
+      .def(nb::init<Matrix, std::optional<Stack>, std::optional<Stack>, std::optional<Head>, int,
+                    bool, int>(),
+           "tokens"_a, "encoder"_a.none(), "decoder"_a.none(), "head"_a.none(), "context_length"_a,
+           "half_cache"_a, "threads"_a)
+      .def("open", &Transformer::open)
+      .def(
+          "embed",
+          [](Transformer& self, Sequences sequences, Tokens tokens, Ints wanted,
+             const Array<float, 2>& vectors, bool observe) {
+            Batch batch{std::move(sequences), std::move(tokens), std::move(wanted)};
+            Trace trace;
+            self.embed(batch, rows_of(vectors, batch, self.width()), observe ? &trace : nullptr);
+            return trace;
+          },
+          Unlocked())
+      .def(
+          "predict",
+          [](Transformer& self, Sequences sequences, Tokens tokens, Ints wanted,
+             const Array<float, 2>& logits, const Array<double, 1>& normalisers) {
+            Batch batch{std::move(sequences), std::move(tokens), std::move(wanted)};
+            self.predict(batch, rows_of(logits, batch, round_up(self.vocab_size(), kPanel)),
+                         span_of(normalisers, batch));
+          },
+          Unlocked())
+      .def(
+          "score",
+          [](Transformer& self, Sequences sequences, Tokens tokens, Ints wanted, Ints targets,
+             const Array<double, 1>& logprobs) {
+            Batch batch{std::move(sequences), std::move(tokens), std::move(wanted)};
+            self.score(batch, targets, span_of(logprobs, batch));
+          },
+          Unlocked())
+      .def_prop_ro("cache_bytes_in_use", &Transformer::cache_bytes_in_use)
+      .def_prop_ro("cache_bytes_per_token", &Transformer::cache_bytes_per_token);
+}
+
+}  // namespace
+
+NB_MODULE(_native, m) {
+  nb::set_leak_warnings(false);  // a model may rightly live until the interpreter ends
+  m.attr("LANES") = kLanes;
+  m.attr("PANEL") = kPanel;
+  m.def("instruction_set", [] { return kernels().name; });
+  m.def("highest_indices", [](const Floats& values, size_t count) {
+    require(values.size() < INT_MAX - kLanes, "too many values");
+    return highest_indices({values.data(), values.size()}, count);
+  });
+  bind_layers(m);
+  bind_transformer(m);
+}

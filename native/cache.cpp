@@ -1,0 +1,73 @@
+#include "cache.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "common.h"
+#include "kernels.h"
+
+namespace nextok {
+namespace {
+
+#ifdef NEXTOK_SANITIZE
+constexpr size_t kSlabBytes = 0;  // a slab for each page, so that an overrun is seen
+#else
+constexpr size_t kSlabBytes = 8 << 20;
+#endif
+constexpr size_t kSpareBytes = 32 << 20;  // free pages kept for the next request
+
+}  // namespace
+
+PagePool::PagePool(size_t heads, int head_width, bool half)
+    : head_width(head_width),
+      half(half),
+      head_bytes((head_width + round_up(head_width, kPanel)) * kPanel * (half ? 2 : 4)),
+      page_bytes(std::max<size_t>(1, heads) * head_bytes),
+      pages_per_slab_(std::max<size_t>(1, kSlabBytes / page_bytes)) {}
+
+Memory PagePool::take() {
+  std::unique_lock lock(mutex_);
+  auto slab = std::ranges::find_if(slabs_, [](const Slab& each) { return !each.free.empty(); });
+  if (slab == slabs_.end()) {
+    Slab fresh{allocate(pages_per_slab_ * page_bytes), {}};
+    for (size_t i = pages_per_slab_; i-- > 0;) {
+      fresh.free.push_back(fresh.memory.get() + i * page_bytes);
+    }
+    slab = slabs_.insert(slabs_.end(), std::move(fresh));
+  }
+  std::byte* page = slab->free.back();
+  slab->free.pop_back();
+  in_use_++;
+  lock.unlock();
+  return {page, [pool = shared_from_this(), slab](std::byte* p) { pool->give_back(slab, p); }};
+}
+
+void PagePool::give_back(std::list<Slab>::iterator slab, std::byte* page) {
+  std::lock_guard lock(mutex_);
+  slab->free.push_back(page);
+  in_use_--;
+  size_t spare = (slabs_.size() * pages_per_slab_ - in_use_) * page_bytes;
+  if (slab->free.size() == pages_per_slab_ && spare > kSpareBytes) slabs_.erase(slab);
+}
+
+size_t PagePool::bytes_in_use() {
+  std::lock_guard lock(mutex_);
+  return in_use_ * page_bytes;
+}
+
+void History::reserve(int count) {
+  if (length % kPanel && pages[length / kPanel].use_count() > 1) {
+    Memory copy = pool->take();
+    std::memcpy(copy.get(), pages[length / kPanel].get(), pool->page_bytes);
+    pages[length / kPanel] = std::move(copy);
+  }
+  while (std::ssize(pages) * kPanel < length + count) pages.push_back(pool->take());
+}
+
+void History::truncate(int new_length) {
+  require(new_length >= 0 && new_length <= length, "a sequence cannot be cut to that length");
+  length = new_length;
+  pages.resize(divide_up(length, kPanel));
+}
+
+}  // namespace nextok

@@ -1,0 +1,91 @@
+// The arithmetic, as a table of functions for each instruction set.
+//
+// Every sum in a kernel runs in an order that depends only on the row that it belongs to. That is
+// why results are the same, bit for bit, in any batch and on any number of threads.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace nextok {
+
+enum class Format { float32, float16, bfloat16, int8 };
+enum class Activation { none, relu, relu_squared, gelu, gelu_tanh, silu };
+
+constexpr int kLanes = 8;           // floats in a vector
+constexpr int kPanel = 2 * kLanes;  // outputs in a weight panel, and positions in a cache page
+constexpr int kBlock = 64;          // int8 weights that share a scale
+constexpr int kBlockBytes = kPanel * (kBlock + 2);  // a panel's block, then its bfloat16 scales
+constexpr int kMostTileRows = 6;
+
+// A matrix as panels of 16 outputs, each of which is read strictly in order:
+//   float32, float16  [input][output]
+//   bfloat16          [input][output % 8][output / 8], so that a shift and a mask widen a pair
+//   int8              [block] of { [input / 2][output][input % 2], scales }
+struct Panels {
+  std::byte* data;
+  size_t panel_bytes;
+  Format format;
+  int inputs;
+};
+
+// y = activation(x * weights + bias), stored in whole vectors: rows of y are padded to a panel.
+struct Product {
+  Panels weights;
+  const float* bias;  // may be null
+  Activation activation;
+  bool gated;       // a panel holds 8 gates, then the 8 values that they multiply
+  bool accumulate;  // add to y
+  const void* x;    // float32; for int8 weights, int16 in whole blocks
+  size_t x_stride;
+  const float* x_scales;  // one for each int16 row
+  float* y;
+  size_t y_stride;
+};
+
+// The keys and values of one head, at the same offset in each page of a sequence:
+//   keys    [width][position], which is a weight panel
+//   values  [width / 16][position][width % 16]
+struct HeadCache {
+  std::byte* const* pages;
+  size_t offset;
+  int width;
+  bool half;  // float16 rather than float32
+};
+
+struct Query {
+  const float* vector;
+  float* output;
+  int position;
+  int visible;        // how many keys it sees
+  const float* bias;  // by key position less query position, from -reach to reach; may be null
+  int reach;
+  float* weights;  // receives the attention weights; may be null
+};
+
+struct Kernels {
+  const char* name;
+
+  // Rows of weights arrive in any float format, `stride` elements from one input to the next.
+  void (*pack)(const Panels&, int output, const void* row, Format row_format, ptrdiff_t stride);
+  void (*unpack)(const Panels&, int output, float* row);
+  // Rounds to int16, fills the last block with zeros, and returns the scale.
+  float (*quantise)(const float* x, int count, int16_t* rounded);
+  void (*multiply)(const Product&, int first_row, int last_row, int first_panel, int last_panel);
+
+  // A layer norm if there is a bias, else an RMS norm.
+  void (*normalise)(const float* x, float* y, int count, const float* weight, const float* bias,
+                    float epsilon);
+
+  void (*rotate)(float* x, int pairs, const float* cosines, const float* sines);
+  void (*remember)(const HeadCache&, int position, const float* key, const float* value);
+  // `scratch` holds kMostTileRows rows of as many whole pages as any query sees.
+  void (*attend)(const HeadCache&, const Query*, int count, float scale, float* scratch);
+
+  // NaN unless every value is finite.
+  double (*log_sum_exp)(const float* x, int count);
+  // The first index from `start` whose value exceeds `threshold`, or `count`.
+  int (*find_above)(const float* x, int start, int count, float threshold);
+};
+
+}  // namespace nextok

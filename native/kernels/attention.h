@@ -1,0 +1,151 @@
+// Attention over a paged cache. Scores and the mixing of values both use the tile of a product.
+#pragma once
+
+#include "kernels/tile.h"
+
+namespace nextok::NEXTOK_ISA {
+
+inline void rotate(float* x, int pairs, const float* cosines, const float* sines) {
+  for (int i = 0; i < pairs; i += kLanes) {
+    int left = pairs - i;
+    Floats a = load_some(x + i, left), b = load_some(x + pairs + i, left);
+    Floats cosine = load_some(cosines + i, left), sine = load_some(sines + i, left);
+    store_some(x + i, left, a * cosine - b * sine);
+    store_some(x + pairs + i, left, b * cosine + a * sine);
+  }
+}
+
+template <class Stored>
+struct Pages {
+  const HeadCache& cache;
+
+  Stored* keys(int page) const {
+    return reinterpret_cast<Stored*>(cache.pages[page] + cache.offset);
+  }
+  // The panel of values that starts at dimension `first`.
+  Stored* values(int page, int first) const { return keys(page) + (cache.width + first) * kPanel; }
+  static Prefetcher towards(const Stored* panel) {
+    return {reinterpret_cast<uintptr_t>(panel), kPanel * sizeof(Stored)};
+  }
+};
+
+NEXTOK_INLINE void store_in_range(float* p, Floats x) { store(p, x); }
+NEXTOK_INLINE void store_in_range(Half* p, Floats x) {
+  store(p, min(splat(65504), max(splat(-65504), x)));
+}
+
+template <class Stored>
+void remember_in(Pages<Stored> pages, int position, const float* key, const float* value) {
+  int page = position / kPanel, slot = position % kPanel, width = pages.cache.width;
+  Stored* keys = pages.keys(page) + slot;
+  for (int i = 0; i < width; i += kLanes) {
+    Stored lanes[kLanes];
+    store_in_range(lanes, load_some(key + i, width - i));
+    for (int j = 0; j < smaller(kLanes, width - i); j++) keys[(i + j) * kPanel] = lanes[j];
+  }
+  for (int first = 0; first < width; first += kPanel) {
+    Stored* values = pages.values(page, first) + slot * kPanel;
+    store_in_range(values, load_some(value + first, width - first));
+    int second = smaller(width, first + kLanes);
+    store_in_range(values + kLanes, load_some(value + second, width - second));
+  }
+}
+
+inline void remember(const HeadCache& cache, int position, const float* key, const float* value) {
+  if (cache.half) return remember_in(Pages<Half>{cache}, position, key, value);
+  remember_in(Pages<float>{cache}, position, key, value);
+}
+
+// Turns a row of scores into e^(score - highest), zero for hidden keys, and returns their sum.
+inline float exponentiate(const Query& query, float* scores, int padded) {
+  if (query.bias) {
+    for (int key = 0; key < query.visible; key++) {
+      int distance = smaller(query.reach, larger(-query.reach, key - query.position));
+      scores[key] += query.bias[distance];
+    }
+  }
+  for (int key = query.visible; key < padded; key++) scores[key] = -INFINITY;
+  Floats left = splat(-INFINITY), right = left, sum = splat(0);
+  for (int i = 0; i < padded; i += kPanel) {
+    left = max(left, load(scores + i));
+    right = max(right, load(scores + i + kLanes));
+  }
+  Floats peak = splat(highest(max(left, right)));
+  for (int i = 0; i < padded; i += kLanes) {
+    Floats weights = exp(load(scores + i) - peak);
+    store(scores + i, weights);
+    sum = sum + weights;
+  }
+  return total(sum);
+}
+
+// A query gives the keys that only its neighbours see a weight of exactly 0, which changes no sum.
+template <int Rows, class Stored>
+NEXTOK_NOINLINE void attend_tile(Pages<Stored> pages, const Query* queries, float scale,
+                                 float* scratch) {
+  int width = pages.cache.width, visible = 0;
+  for (int r = 0; r < Rows; r++) visible = larger(visible, queries[r].visible);
+  int page_count = groups_of(kPanel, visible), padded = page_count * kPanel;
+  const float *vectors[Rows], *weights[Rows];
+  for (int r = 0; r < Rows; r++) vectors[r] = queries[r].vector, weights[r] = scratch + r * padded;
+
+  for (int page = 0; page < page_count; page++) {
+    Prefetcher ahead =
+        pages.towards(page + 1 < page_count ? pages.keys(page + 1) : pages.values(0, 0));
+    Tile<Rows> tile;
+    tile.add(vectors, 0, width, pages.keys(page), ahead);
+    NEXTOK_UNROLL
+    for (int r = 0; r < Rows; r++) {
+      float* scores = scratch + r * padded + page * kPanel;
+      store(scores, tile.sums[r][0] * splat(scale));
+      store(scores + kLanes, tile.sums[r][1] * splat(scale));
+    }
+  }
+
+  float inverses[Rows];
+  for (int r = 0; r < Rows; r++) {
+    const Query& query = queries[r];
+    inverses[r] = 1 / exponentiate(query, scratch + r * padded, padded);
+    if (!query.weights) continue;
+    for (int key = 0; key < query.visible; key++)
+      query.weights[key] = weights[r][key] * inverses[r];
+  }
+
+  // A few pages at a time, so that each is fetched once however many panels wide the head is.
+  constexpr int kPagesAtOnce = 4;
+  for (int start = 0; start < page_count; start += kPagesAtOnce) {
+    int end = smaller(page_count, start + kPagesAtOnce);
+    for (int first = 0; first < width; first += kPanel) {
+      int second = smaller(width, first + kLanes);
+      Tile<Rows> tile;
+      NEXTOK_UNROLL
+      for (int r = 0; r < Rows && start > 0; r++) {
+        tile.sums[r][0] = load_some(queries[r].output + first, width - first);
+        tile.sums[r][1] = load_some(queries[r].output + second, width - second);
+      }
+      for (int page = start; page < end; page++) {
+        Prefetcher ahead =
+            pages.towards(pages.values(smaller(page + kPagesAtOnce, page_count - 1), first));
+        int position = page * kPanel;
+        tile.add(weights, position, smaller(kPanel, visible - position), pages.values(page, first),
+                 ahead);
+      }
+      NEXTOK_UNROLL
+      for (int r = 0; r < Rows; r++) {
+        Floats factor = splat(end == page_count ? inverses[r] : 1);
+        store_some(queries[r].output + first, width - first, tile.sums[r][0] * factor);
+        store_some(queries[r].output + second, width - second, tile.sums[r][1] * factor);
+      }
+    }
+  }
+}
+
+inline void attend(const HeadCache& cache, const Query* queries, int count, float scale,
+                   float* scratch) {
+  for_each_tile<kFloatRows>(count, [&]<int Rows>(int first) {
+    if (cache.half) return attend_tile<Rows>(Pages<Half>{cache}, queries + first, scale, scratch);
+    attend_tile<Rows>(Pages<float>{cache}, queries + first, scale, scratch);
+  });
+}
+
+}  // namespace nextok::NEXTOK_ISA

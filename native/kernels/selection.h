@@ -1,0 +1,35 @@
+// Passes over a row of logits.
+#pragma once
+
+#include "kernels/functions.h"
+
+namespace nextok::NEXTOK_ISA {
+
+inline double log_sum_exp(const float* x, int count) {
+  Floats largest = splat(x[0]), faults = splat(0);
+  for (int i = 0; i < count; i += kLanes) {
+    Floats values = load_some(x + i, count - i, x[0]);
+    largest = max(largest, values);
+    faults = faults + (values - values);
+  }
+  float peak = highest(largest);
+  double sum = total(faults);
+  constexpr int kStretch = 1024;  // float32 would drop small terms from a longer sum
+  for (int first = 0; first < count; first += kStretch) {
+    Floats terms = splat(0);
+    for (int i = first; i < smaller(count, first + kStretch); i += kLanes) {
+      terms = terms + exp(load_some(x + i, count - i, -INFINITY) - splat(peak));
+    }
+    sum += total(terms);
+  }
+  return peak + log(sum);
+}
+
+inline int find_above(const float* x, int start, int count, float threshold) {
+  int i = start;
+  while (i + kLanes <= count && !any_above(load(x + i), splat(threshold))) i += kLanes;
+  while (i < count && !(x[i] > threshold)) i++;
+  return i;
+}
+
+}  // namespace nextok::NEXTOK_ISA

@@ -1,0 +1,28 @@
+// Compiled once for each instruction set. The kernels call no templates of the standard library,
+// whose copies the linker would share between instruction sets.
+#include "kernels/attention.h"
+#include "kernels/linear.h"
+#include "kernels/norm.h"
+#include "kernels/packing.h"
+#include "kernels/selection.h"
+
+#define NEXTOK_QUOTE(name) #name
+#define NEXTOK_NAME(name) NEXTOK_QUOTE(name)
+
+namespace nextok::NEXTOK_ISA {
+
+extern const Kernels table = {
+    .name = NEXTOK_NAME(NEXTOK_ISA),
+    .pack = pack,
+    .unpack = unpack,
+    .quantise = quantise,
+    .multiply = multiply,
+    .normalise = normalise,
+    .rotate = rotate,
+    .remember = remember,
+    .attend = attend,
+    .log_sum_exp = log_sum_exp,
+    .find_above = find_above,
+};
+
+}  // namespace nextok::NEXTOK_ISA

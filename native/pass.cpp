@@ -1,0 +1,328 @@
+#include "pass.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "common.h"
+#include "dispatch.h"
+
+namespace nextok {
+namespace {
+
+constexpr int kRowsPerTask = 8;
+constexpr int kQueriesPerTask = 4 * kMostTileRows;
+// Inputs that stay in a core's second-level cache while the panels pass over them.
+constexpr size_t kInputBytes = 192 << 10;
+// Multiplications in a task: about two microseconds' worth when weights come from memory.
+constexpr size_t kTaskWork = 16 << 10;
+
+void apply(const Norm& norm, const float* x, float* y) {
+  kernels().normalise(x, y, static_cast<int>(norm.weight.size()), norm.weight.data(),
+                      norm.bias.empty() ? nullptr : norm.bias.data(), norm.epsilon);
+}
+
+// A history's pages as the kernels take them.
+class PageTable {
+ public:
+  explicit PageTable(const History* history) {
+    if (!history) return;
+    pool_ = history->pool.get();
+    for (const Memory& page : history->pages) pages_.push_back(page.get());
+  }
+
+  HeadCache head(int index) const {
+    return {pages_.data(), index * pool_->head_bytes, pool_->head_width, pool_->half};
+  }
+
+ private:
+  const PagePool* pool_ = nullptr;
+  std::vector<std::byte*> pages_;
+};
+
+}  // namespace
+
+template <class Function>
+void Workspace::for_each_row(int count, const Function& function) {
+  pool_.for_each(divide_up(count, kRowsPerTask), [&](int task, int) {
+    int last = std::min(count, (task + 1) * kRowsPerTask);
+    for (int row = task * kRowsPerTask; row < last; row++) function(row);
+  });
+}
+
+void Workspace::normalise(const Norm& norm, Rows<float> x, int count) {
+  for_each_row(count, [&](int row) { apply(norm, x[row], x[row]); });
+}
+
+void Workspace::multiply(const Matrix& matrix, const Norm* norm, Rows<float> x, int count,
+                         Rows<float> y, Finish finish) {
+  if (count == 0) return;
+  int inputs = matrix.inputs();
+  bool quantised = matrix.panels().format == Format::int8;
+  Rows<float> normalised = norm ? normalised_.rows(count, inputs) : x;
+  Rows<int16_t> rounded = rounded_.rows(quantised ? count : 0, inputs);
+  float* scales = quantised ? scales_.rows(1, count).data : nullptr;
+  if (norm || quantised) {
+    for_each_row(count, [&](int row) {
+      if (norm) apply(*norm, x[row], normalised[row]);
+      if (quantised) scales[row] = kernels().quantise(normalised[row], inputs, rounded[row]);
+    });
+  }
+  Product product{.weights = matrix.panels(),
+                  .bias = matrix.bias(),
+                  .activation = finish.activation,
+                  .gated = finish.gated,
+                  .accumulate = finish.accumulate,
+                  .x = quantised ? static_cast<void*>(rounded.data) : normalised.data,
+                  .x_stride = quantised ? rounded.stride : normalised.stride,
+                  .x_scales = scales,
+                  .y = y.data,
+                  .y_stride = y.stride};
+
+  // Bands of rows are a multiple of every tile size. A task is a band times a run of panels.
+  int most_rows = std::max<int>(24, kInputBytes / (inputs * (quantised ? 2 : 4)));
+  int band = round_up(divide_up(count, divide_up(count, most_rows)), 12);
+  int run = divide_up<size_t>(kTaskWork, kPanel * inputs);
+  int runs = divide_up(matrix.panel_count(), run);
+  pool_.for_each(divide_up(count, band) * runs, [&](int task, int) {
+    int row = task / runs * band, panel = task % runs * run;
+    kernels().multiply(product, row, std::min(count, row + band), panel,
+                       std::min(matrix.panel_count(), panel + run));
+  });
+}
+
+void Workspace::remember_sources(const Stack& decoder, Rows<float> encoded,
+                                 std::span<const Segment> sources) {
+  std::vector<PageTable> tables;
+  std::vector<int> first_rows{0};
+  for (const Segment& source : sources) {
+    tables.emplace_back(source.history);
+    first_rows.push_back(first_rows.back() + static_cast<int>(source.tokens.size()));
+  }
+  int heads = decoder.heads.keys, width = decoder.heads.width, first_head = 0;
+  for (const Sublayer& sublayer : decoder.sublayers) {
+    const auto* attention = std::get_if<Attention>(&sublayer.body);
+    if (!attention || !attention->across) continue;
+    Rows<float> projected = projected_.rows(first_rows.back(), attention->across->outputs());
+    multiply(*attention->across, nullptr, encoded, first_rows.back(), projected);
+    pool_.for_each(static_cast<int>(sources.size()) * heads, [&](int task, int) {
+      int source = task / heads, head = task % heads;
+      for (int row = first_rows[source]; row < first_rows[source + 1]; row++) {
+        float* key = projected[row] + head * width;
+        if (attention->key_norm) apply(*attention->key_norm, key, key);
+        kernels().remember(tables[source].head(first_head + head), row - first_rows[source], key,
+                           key + heads * width);
+      }
+    });
+    first_head += heads;
+  }
+}
+
+class Workspace::Pass {
+ public:
+  Pass(Workspace& space, const Stack& stack, int width, bool causal,
+       std::span<const Segment> segments, Trace* trace)
+      : space_(space),
+        stack_(stack),
+        heads_(stack.heads),
+        width_(width),
+        causal_(causal),
+        trace_(trace) {
+    int group = heads_.queries / heads_.keys;
+    for (const Segment& segment : segments) {
+      int count = static_cast<int>(segment.tokens.size()), start = segment.history->length;
+      int source_length = segment.source ? segment.source->length : 0;
+      for (int head = 0; head < heads_.keys; head++) {
+        for (int first = 0; first < count * group; first += kQueriesPerTask) {
+          tasks_.push_back({static_cast<int>(runs_.size()), head, first,
+                            std::min(kQueriesPerTask, count * group - first)});
+        }
+      }
+      runs_.push_back({segment.tokens, rows_, count, start, source_length,
+                       PageTable(segment.history), PageTable(segment.source)});
+      for (int i = 0; i < count; i++) positions_.push_back(start + i);
+      rows_ += count;
+      most_keys_ = std::max({most_keys_, start + count, source_length});
+    }
+    x_ = space_.residual_.rows(rows_, width);
+  }
+
+  Rows<float> run(const Matrix& tokens, std::span<const int> wanted) {
+    embed(tokens);
+    observe();
+    for (const Sublayer& sublayer : stack_.sublayers) {
+      const Norm* before = stack_.final_norm ? &sublayer.norm : nullptr;
+      if (const auto* attention = std::get_if<Attention>(&sublayer.body)) {
+        attend(*attention, before);
+      } else {
+        // Nothing looks at the other rows after the last attention.
+        if (&sublayer == &stack_.sublayers.back() && !trace_) keep(wanted);
+        feed_forward(std::get<FeedForward>(sublayer.body), before);
+      }
+      if (!before) space_.normalise(sublayer.norm, x_, rows_);
+      observe();
+    }
+    keep(wanted);
+    if (stack_.final_norm) space_.normalise(*stack_.final_norm, x_, rows_);
+    return x_;
+  }
+
+ private:
+  struct Run {
+    std::span<const int> tokens;
+    int first_row, count, start, source_length;
+    PageTable history, source;
+  };
+  // Queries that share a key head, counted by row and then by head within the group.
+  struct Task {
+    int run, key_head, first, count;
+  };
+
+  void embed(const Matrix& table) {
+    std::vector<int> tokens;
+    for (const Run& run : runs_) tokens.insert(tokens.end(), run.tokens.begin(), run.tokens.end());
+    const Positions& positions = stack_.positions;
+    size_t pairs = positions.frequencies.size();
+    rotations_ = space_.rotations_.rows(rows_, 2 * pairs);
+    space_.for_each_row(rows_, [&](int row) {
+      float* x = x_[row];
+      kernels().unpack(table.panels(), tokens[row], x);
+      for (int i = 0; i < width_; i++) x[i] *= stack_.embedding_scale;
+      if (!positions.added.empty()) {
+        const float* added = &positions.added[size_t{1} * positions_[row] * width_];
+        for (int i = 0; i < width_; i++) x[i] += added[i];
+      }
+      if (stack_.embedding_norm) apply(*stack_.embedding_norm, x, x);
+      for (size_t i = 0; i < pairs; i++) {
+        float angle = static_cast<float>(positions_[row]) * positions.frequencies[i];
+        rotations_[row][i] = std::cos(angle), rotations_[row][pairs + i] = std::sin(angle);
+      }
+    });
+  }
+
+  void feed_forward(const FeedForward& layer, const Norm* norm) {
+    Rows<float> inner = space_.projected_.rows(rows_, layer.down.inputs());
+    space_.multiply(layer.up, norm, x_, rows_, inner, {layer.activation, layer.gated});
+    space_.multiply(layer.down, nullptr, inner, rows_, x_, {.accumulate = true});
+  }
+
+  void attend(const Attention& layer, const Norm* norm) {
+    bool cross = layer.across.has_value();
+    projected_ = space_.projected_.rows(rows_, layer.input.outputs());
+    mixed_ = space_.mixed_.rows(rows_, layer.output.inputs());
+    space_.multiply(layer.input, norm, x_, rows_, projected_);
+
+    // When each task needs only keys of its own, one parallel loop serves for both.
+    int key_tasks = static_cast<int>(runs_.size()) * heads_.keys;
+    bool together = key_tasks == std::ssize(tasks_);
+    if (!cross && !together) {
+      space_.pool_.for_each(key_tasks, [&](int task, int) {
+        remember(layer, runs_[task / heads_.keys], task % heads_.keys);
+      });
+    }
+    if (trace_) {
+      seen_.keys = cross ? runs_[0].source_length : runs_[0].start + rows_;
+      seen_.weights.resize(size_t{1} * heads_.queries * rows_ * seen_.keys);
+    }
+    Rows<float> scores =
+        space_.scores_.rows(space_.pool_.threads(), kMostTileRows * round_up(most_keys_, kPanel));
+    space_.pool_.for_each(static_cast<int>(tasks_.size()), [&](int index, int thread) {
+      const Task& task = tasks_[index];
+      if (!cross && together) remember(layer, runs_[task.run], task.key_head);
+      mix(layer, task, scores[thread]);
+    });
+    if (cross || causal_) (cross ? source_head_ : history_head_) += heads_.keys;
+    space_.multiply(layer.output, nullptr, mixed_, rows_, x_, {.accumulate = true});
+  }
+
+  void remember(const Attention& layer, const Run& run, int head) {
+    for (int row = run.first_row; row < run.first_row + run.count; row++) {
+      float* key = projected_[row] + (heads_.queries + head) * heads_.width;
+      if (layer.key_norm) apply(*layer.key_norm, key, key);
+      rotate(key, row);
+      kernels().remember(run.history.head(history_head_ + head), positions_[row], key,
+                         key + heads_.keys * heads_.width);
+    }
+  }
+
+  void mix(const Attention& layer, const Task& task, float* scores) {
+    const Run& run = runs_[task.run];
+    bool cross = layer.across.has_value();
+    const std::vector<float>& bias = stack_.positions.bias;
+    int group = heads_.queries / heads_.keys;
+    int distances = cross ? 0 : static_cast<int>(bias.size()) / heads_.queries;
+    Query queries[kQueriesPerTask];
+    for (int i = 0; i < task.count; i++) {
+      int row = run.first_row + (task.first + i) / group, position = positions_[row];
+      int head = task.key_head * group + (task.first + i) % group;
+      float* vector = projected_[row] + head * heads_.width;
+      if (layer.query_norm) apply(*layer.query_norm, vector, vector);
+      if (!cross) rotate(vector, row);
+      queries[i] = {.vector = vector,
+                    .output = mixed_[row] + head * heads_.width,
+                    .position = position,
+                    .visible = cross ? run.source_length : (causal_ ? position + 1 : run.count),
+                    .bias = distances ? &bias[head * distances + distances / 2] : nullptr,
+                    .reach = distances / 2,
+                    .weights = trace_
+                                   ? &seen_.weights[(size_t{1} * head * rows_ + row) * seen_.keys]
+                                   : nullptr};
+    }
+    HeadCache cache = cross ? run.source.head(source_head_ + task.key_head)
+                            : run.history.head(history_head_ + task.key_head);
+    kernels().attend(cache, queries, task.count, heads_.scale, scores);
+  }
+
+  void rotate(float* vector, int row) const {
+    int pairs = static_cast<int>(stack_.positions.frequencies.size());
+    if (pairs) kernels().rotate(vector, pairs, rotations_[row], rotations_[row] + pairs);
+  }
+
+  void keep(std::span<const int> wanted) {
+    if (rows_ == std::ssize(wanted)) return;
+    rows_ = static_cast<int>(wanted.size());
+    for (int row = 0; row < rows_; row++) {
+      if (wanted[row] != row) std::copy_n(x_[wanted[row]], width_, x_[row]);
+    }
+  }
+
+  void observe() {
+    if (!trace_) return;
+    seen_.rows = rows_;
+    for (int row = 0; row < rows_; row++) {
+      seen_.output.insert(seen_.output.end(), x_[row], x_[row] + width_);
+    }
+    trace_->push_back(std::exchange(seen_, {}));
+  }
+
+  Workspace& space_;
+  const Stack& stack_;
+  const Heads& heads_;
+  const int width_;
+  const bool causal_;
+  Trace* const trace_;
+
+  std::vector<Run> runs_;
+  std::vector<Task> tasks_;
+  std::vector<int> positions_;  // of each row
+  int rows_ = 0, most_keys_ = 0;
+  int history_head_ = 0, source_head_ = 0;  // where the current layer's heads lie in a page
+  Rows<float> x_{}, projected_{}, mixed_{}, rotations_{};
+  Observation seen_{};
+};
+
+Rows<float> Workspace::run(const Stack& stack, const Matrix& tokens, bool causal,
+                           std::span<const Segment> segments, std::span<const int> wanted,
+                           Trace* trace) {
+  for (const Segment& segment : segments) {
+    segment.history->reserve(static_cast<int>(segment.tokens.size()));
+  }
+  Rows<float> result =
+      Pass(*this, stack, tokens.inputs(), causal, segments, trace).run(tokens, wanted);
+  for (const Segment& segment : segments) {
+    if (causal) segment.history->length += static_cast<int>(segment.tokens.size());
+  }
+  return result;
+}
+
+}  // namespace nextok

@@ -1,0 +1,67 @@
+// One pass of a flat batch of tokens through a stack.
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "cache.h"
+#include "layers.h"
+#include "thread_pool.h"
+
+namespace nextok {
+
+// The rows of a batch that continue one sequence.
+struct Segment {
+  std::span<const int> tokens;
+  History* history;
+  const History* source;  // for cross-attention
+};
+
+// What a pass over one segment shows an observer: a record for the embedding, then one a sublayer.
+struct Observation {
+  int rows, keys;
+  std::vector<float> output;   // rows x width
+  std::vector<float> weights;  // heads x rows x keys, for attention
+};
+using Trace = std::vector<Observation>;
+
+// How a product's result is finished; see Product.
+struct Finish {
+  Activation activation = Activation::none;
+  bool gated = false, accumulate = false;
+};
+
+// The threads and working space that passes run on.
+class Workspace {
+ public:
+  explicit Workspace(int threads) : pool_(threads) {}
+
+  // Returns the final vectors of the `wanted` rows, which ascend, valid until the next pass.
+  // A causal stack extends each history. Any other overwrites it in every layer.
+  Rows<float> run(const Stack& stack, const Matrix& tokens, bool causal,
+                  std::span<const Segment> segments, std::span<const int> wanted, Trace* trace);
+
+  // Fills the cross-attention keys and values of `sources` from their encoder's output.
+  void remember_sources(const Stack& decoder, Rows<float> encoded,
+                        std::span<const Segment> sources);
+
+  // y = matrix * norm(x), for `count` rows.
+  void multiply(const Matrix& matrix, const Norm* norm, Rows<float> x, int count, Rows<float> y,
+                Finish finish = {});
+  void normalise(const Norm& norm, Rows<float> x, int count);
+
+  ThreadPool& pool() { return pool_; }
+
+ private:
+  class Pass;
+
+  // Calls function(row), on one thread if there are too few rows to repay waking another.
+  template <class Function>
+  void for_each_row(int count, const Function& function);
+
+  ThreadPool pool_;
+  Scratch<float> residual_, normalised_, projected_, mixed_, scales_, rotations_, scores_;
+  Scratch<int16_t> rounded_;
+};
+
+}  // namespace nextok

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "pass.h"
+
+namespace nextok {
+
+// Tokens that continue some sequences, and which of their rows, counted flat, are wanted.
+struct Batch {
+  std::vector<Sequence*> sequences;
+  std::vector<std::vector<int>> tokens;
+  std::vector<int> wanted;
+};
+
+// A whole model. It checks every shape when built and every batch when run, so that the passes and
+// kernels below it need not. One caller at a time.
+class Transformer {
+ public:
+  Transformer(Matrix tokens, std::optional<Stack> encoder, std::optional<Stack> decoder,
+              std::optional<Head> head, int context_length, bool half_cache, int threads);
+
+  // `source` is empty unless the model has both stacks.
+  Sequence open(std::vector<int> source) const;
+
+  // Each of these runs a batch through the decoder, or else the encoder, and fills a result for
+  // each wanted row: its final vector; its logits and their log-sum-exp; or one log-probability.
+  void embed(const Batch& batch, Rows<float> vectors, Trace* trace);
+  void predict(const Batch& batch, Rows<float> logits, std::span<double> normalisers);
+  void score(const Batch& batch, std::span<const int> targets, std::span<double> logprobs);
+
+  int width() const { return tokens_.inputs(); }
+  int vocab_size() const { return tokens_.outputs(); }
+  size_t cache_bytes_in_use() const;
+  size_t cache_bytes_per_token() const { return history_pages_->page_bytes / kPanel; }
+
+ private:
+  void check(const Stack& stack, bool may_cross) const;
+  void check(const Head& head) const;
+  void check(const Batch& batch) const;
+  void check(std::span<const int> tokens) const;
+
+  Rows<float> run(const Batch& batch, Trace* trace);
+  void encode(std::span<Source* const> sources, Trace* trace);
+  void project(Rows<float> vectors, int count, Rows<float> logits, std::span<double> normalisers);
+
+  Matrix tokens_;
+  std::optional<Stack> encoder_, decoder_;
+  std::optional<Head> head_;
+  int context_length_;
+  // An encoder's pages hold one layer at a time.
+  std::shared_ptr<PagePool> encoder_pages_, source_pages_, history_pages_;
+  Workspace workspace_;
+  Scratch<float> transformed_, logits_;
+};
+
+}  // namespace nextok
