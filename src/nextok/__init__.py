@@ -1,1 +1,42 @@
-"""Generate with and score autoregressive language models."""
+"""Generate with and score autoregressive language models.
+
+>>> model = nextok.load("openai-community/gpt2")
+>>> print(model.generate("I am a", max_new_tokens=20))
+
+The names in `__all__` are the public interface. Every module below this one is private.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from nextok.errors import NextokError
+
+if TYPE_CHECKING:
+    from nextok.decoding.distribution import distribution
+    from nextok.decoding.results import Candidate, Generation
+    from nextok.loading import load
+    from nextok.model import Model
+    from nextok.scoring.results import Score
+
+__version__ = "0.1.0"
+__all__ = ["Candidate", "Generation", "Model", "NextokError", "Score", "distribution", "load"]
+
+# Imported on first use, so that `nextok --help` waits for none of them.
+_MODULES = {
+    "Candidate": "decoding.results",
+    "Generation": "decoding.results",
+    "Model": "model",
+    "Score": "scoring.results",
+    "distribution": "decoding.distribution",
+    "load": "loading",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'nextok' has no attribute {name!r}")
+    return getattr(import_module(f"nextok.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

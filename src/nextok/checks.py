@@ -1,0 +1,48 @@
+"""Checks on the values that callers pass. Each returns the value as a plain Python one."""
+
+import math
+from collections.abc import Callable
+from contextlib import suppress
+from numbers import Integral, Real
+from typing import NoReturn, TypeVar
+
+import numpy as np
+
+from nextok.errors import NextokError
+
+T = TypeVar("T")
+Check = Callable[[str, object], T]  # takes the argument's name, for the message
+
+
+def refuse(name: str, value: object, wanted: str) -> NoReturn:
+    raise NextokError(f"{name} must be {wanted}, not {value!a:.60}.")
+
+
+def integer(least: int, most: float = math.inf) -> Check[int]:
+    def check(name: str, value: object) -> int:
+        if type(value) is not bool and isinstance(value, Integral) and least <= int(value) <= most:
+            return int(value)
+        limits = f"from {least:,} to {most:,}" if most < math.inf else f"of at least {least}"
+        refuse(name, value, f"an integer {limits}")
+
+    return check
+
+
+def number(wanted: str, allows: Callable[[float], bool] = math.isfinite) -> Check[float]:
+    def check(name: str, value: object) -> float:
+        with suppress(OverflowError):  # an integer too large for a float
+            if type(value) is not bool and isinstance(value, Real) and allows(float(value)):
+                return float(value)
+        refuse(name, value, wanted)
+
+    return check
+
+
+def flag(name: str, value: object) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        refuse(name, value, "True or False")
+    return bool(value)
+
+
+def optional(check: Check[T], name: str, value: object) -> T | None:
+    return None if value is None else check(name, value)

@@ -1,0 +1,1 @@
+"""Choosing tokens: options, constraints, filters, searches and the one scheduler."""

@@ -1,0 +1,100 @@
+"""Beam search, plain or sampled, step for step as transformers does it."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nextok.decoding.constraints import Constraints
+from nextok.decoding.draft import Draft
+from nextok.decoding.filters import Ids, coldness, survivors
+from nextok.decoding.request import Request
+from nextok.decoding.sampling import random_stream
+from nextok.decoding.search import Search
+from nextok.engines.protocol import Floats, Logits, State, top
+
+
+class BeamSearch(Search):
+    def __init__(self, request: Request, state: State) -> None:
+        super().__init__(request, state)
+        self._options = request.options
+        self._constraints = Constraints(request)
+        self._random = random_stream(request.seed, 0) if self._options.do_sample else None
+        # With this many candidates a beam, enough go on even if each beam offers every end token.
+        self._each = max(2, 1 + len(request.rules.end))
+        self._breadth = self._each * self._options.num_beams
+
+    def advance(self, logits: list[Logits]) -> None:
+        width, parents = self._options.num_beams, self.live
+        live: list[Draft] = []
+        for rank, (beam, token, total) in enumerate(self._candidates(logits)):
+            if rank >= width and (len(live) == width or self._at_limit(parents[0])):
+                break
+            draft = parents[beam].fork()
+            draft.append(token, logits[beam].logprob(token), total)
+            if not draft.finish_reason:
+                live.append(draft)
+                continue
+            draft.state.close()
+            if rank < width:
+                self.finished.append(draft)
+        self.finished = sorted(self.finished, key=lambda draft: -draft.score)[:width]
+        if not live and not self.finished:
+            for draft in parents:
+                draft.finish("blocked")
+            self.finished = parents
+        self.live = live if live and self._may_improve(live[0]) else []
+        for draft in parents if self.live else parents + live:
+            draft.state.close()
+
+    def _at_limit(self, parent: Draft) -> bool:
+        return len(parent.token_ids) + 1 == self.request.limit
+
+    def _may_improve(self, best: Draft) -> bool:
+        options = self._options
+        if len(self.finished) < options.num_beams:
+            return True
+        if options.early_stopping is True:
+            return False
+        gains_by_length = options.early_stopping == "never" and options.length_penalty > 0
+        length = self.request.limit if gains_by_length else len(best.token_ids)
+        return best.score_at(length) > self.finished[-1].score
+
+    def _candidates(self, logits: list[Logits]) -> list[tuple[int, int, float]]:
+        """The beam, token and total of the continuations to consider, best first."""
+        offers = [self._offer(draft, row) for draft, row in zip(self.live, logits, strict=True)]
+        beams = np.repeat(np.arange(len(offers)), [len(tokens) for tokens, _, _ in offers])
+        tokens, totals, priorities = map(np.concatenate, zip(*offers, strict=True))
+        chosen = np.argsort(-priorities, kind="stable")[: self._breadth]
+        chosen = chosen[np.argsort(-totals[chosen], kind="stable")]
+        return list(zip(*(each[chosen].tolist() for each in (beams, tokens, totals)), strict=True))
+
+    def _offer(
+        self, draft: Draft, logits: Logits
+    ) -> tuple[Ids, NDArray[np.float64], NDArray[np.float64]]:
+        """One beam's best tokens, their totals, and their claims to be considered."""
+        scores = logits.values - np.float32(logits.normaliser)
+        self._constraints.apply(scores, draft)
+        if self._random is None:
+            tokens = np.array(top(scores, self._breadth), np.intp)
+            totals = scores[tokens].astype(np.float64) + draft.total
+            if self.request.rules.renormalise and tokens.size:
+                totals -= _log_sum_exp(scores)
+            return tokens, totals, totals
+        tokens = self._filtered(scores)
+        gains = scores[tokens].astype(np.float64) * coldness(self._options.temperature)
+        if self.request.rules.renormalise and tokens.size:
+            gains -= _log_sum_exp(gains)
+        # The highest after adding Gumbel noise are a sample without replacement.
+        priorities = draft.total + gains + self._random.gumbel(size=len(tokens))
+        best = np.argpartition(-priorities, min(self._breadth, len(tokens) - 1))[: self._breadth]
+        return tokens[best], draft.total + gains[best], priorities[best]
+
+    def _filtered(self, scores: Floats) -> Ids:
+        kept = survivors(scores, self._options)
+        ids = np.arange(len(scores)) if kept is None or kept.ids is None else kept.ids
+        ids = ids[scores[ids] > -np.inf]
+        return ids if len(ids) >= self._each else np.array(top(scores, self._each), np.intp)
+
+
+def _log_sum_exp(values: NDArray[np.floating]) -> float:
+    peak = values.max()
+    return float(peak + np.log(np.exp(values - peak).sum()))

@@ -1,0 +1,175 @@
+"""The scheduler's clients: one result, many in order, a stream, or a look at the next token."""
+
+import random
+from collections import deque
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cached_property
+from typing import Any
+
+from nextok.decoding.bans import PieceIndex, WordBans
+from nextok.decoding.beam import BeamSearch
+from nextok.decoding.defaults import Defaults, TokenRules
+from nextok.decoding.options import Options
+from nextok.decoding.request import Request
+from nextok.decoding.results import Generation, Hypothesis, Piece
+from nextok.decoding.sampling import Sampling
+from nextok.decoding.scheduler import Job, Scheduler
+from nextok.decoding.search import Peek
+from nextok.engines.protocol import Engine, Logits
+from nextok.errors import NextokError
+from nextok.text.prompts import PromptEncoder, is_messages, shared_length
+
+# Results wait for earlier ones so as to come in order. This bounds how many, and so the memory.
+MOST_AHEAD = 1024
+
+
+class Decoder:
+    def __init__(
+        self, engine: Engine, prompts: PromptEncoder, defaults: Defaults, rules: TokenRules
+    ) -> None:
+        self._engine, self._prompts, self._rules = engine, prompts, rules
+        self.defaults = defaults
+        self._scheduler = Scheduler(engine)
+        self._last_bans: tuple[tuple[str, ...], WordBans] | None = None
+
+    def options(self, given: Mapping[str, Any]) -> Options:
+        """The options in force, or the error that any prompt would get with them."""
+        options = self.defaults.resolve(given)
+        self._prompts.leading(options.bos)
+        if (token := max(options.logit_bias or [0])) >= self._engine.vocab_size:
+            raise NextokError(
+                f"logit_bias names token {token}, but the model's ids end at "
+                f"{self._engine.vocab_size - 1}; remove it."
+            )
+        return options
+
+    def request(self, prompt: object, given: Mapping[str, Any], index: int = 0) -> Request:
+        """`given` holds checked options, and `index` is the prompt's place in its list."""
+        options, tokenizer, start = (
+            self.options(given),
+            self._prompts.tokenizer,
+            self._rules.decoder_start,
+        )
+        room = options.max_new_tokens if start is None else 0
+        ids = self._prompts.encode(prompt, options.bos, options.truncate, room)
+        source, ids = ([], ids) if start is None else (ids, [start])
+        options = self.defaults.resolve(given, len(ids))
+        seed = None if options.seed is None else options.seed + index
+        if seed is None and options.do_sample:
+            seed = random.SystemRandom().randrange(2**31)
+        return Request(
+            source,
+            ids,
+            options,
+            min(options.max_new_tokens, self._engine.context_length - len(ids)),
+            seed,
+            self._rules,
+            self._bans(options.bad_words) if options.bad_words else None,
+            tokenizer,
+            starts_text=is_messages(prompt) or all(token in tokenizer.special for token in ids),
+        )
+
+    def generate(
+        self, requests: Iterable[Request | NextokError]
+    ) -> Generator[Generation | NextokError, None, None]:
+        """A result or an error for each request, in order, reading ahead only while it helps."""
+        scheduler, unread = self._scheduler, iter(requests)
+        queue: deque[Job | NextokError] = deque()
+        failure: Exception | None = None  # of the input: it comes after the results before it
+        try:
+            while True:
+                while queue and (isinstance(queue[0], NextokError) or queue[0].done):
+                    yield _outcome(queue.popleft())
+                if not failure and (not queue or (len(queue) < MOST_AHEAD and scheduler.has_room)):
+                    try:
+                        request = next(unread)
+                    except Exception as error:
+                        failure = error
+                    else:
+                        queue.append(request if isinstance(request, NextokError) else _job(request))
+                        if isinstance(job := queue[-1], Job) and not job.done:
+                            scheduler.submit(job)
+                elif queue:
+                    assert isinstance(queue[0], Job)
+                    scheduler.advance(queue[0])
+                elif isinstance(failure, StopIteration):
+                    return
+                elif failure:
+                    raise failure
+        finally:
+            for entry in queue:
+                if isinstance(entry, Job):
+                    scheduler.cancel(entry)
+
+    def stream(self, request: Request) -> Generator[Piece, None, None]:
+        """Whatever every contender agrees on, as soon as they do."""
+        sent_tokens = sent_text = 0
+        with self._running(_job(request)) as job:
+            while True:
+                with self._scheduler.lock:
+                    self._scheduler.advance(job)
+                    if job.done:
+                        break
+                    drafts = job.search.contenders() if job.search else []
+                    agreed = shared_length([draft.token_ids for draft in drafts])
+                    if agreed <= sent_tokens:
+                        continue
+                    texts = [draft.certain_text for draft in drafts]
+                    text = texts[0][sent_text : shared_length(texts)]
+                    new = slice(sent_tokens, agreed)
+                    piece = Piece(text, drafts[0].token_ids[new], drafts[0].logprobs[new])
+                sent_tokens, sent_text = agreed, sent_text + len(text)
+                yield piece
+        if isinstance(result := _outcome(job), NextokError):
+            raise result
+        rest = result.token_ids[sent_tokens:], result.logprobs[sent_tokens:]
+        yield Piece(result.text[sent_text:], *rest, result.finish_reason)
+
+    def peek(self, request: Request) -> Logits:
+        """The logits of the token after the prompt."""
+        with self._running(Job(request, Peek)) as job:
+            while not job.done:
+                self._scheduler.advance(job)
+        if job.error:
+            raise job.error
+        assert isinstance(job.search, Peek)
+        return job.search.logits
+
+    @contextmanager
+    def _running(self, job: Job) -> Iterator[Job]:
+        try:
+            if not job.done:
+                self._scheduler.submit(job)
+            yield job
+        finally:
+            self._scheduler.cancel(job)
+
+    def _bans(self, words: tuple[str, ...]) -> WordBans:
+        known = self._last_bans
+        if known is None or known[0] != words:
+            self._last_bans = known = words, WordBans(words, self._pieces)
+        return known[1]
+
+    @cached_property
+    def _pieces(self) -> PieceIndex:
+        return PieceIndex(self._prompts.tokenizer.pieces[: self._engine.vocab_size])
+
+
+def _job(request: Request) -> Job:
+    strategy = BeamSearch if request.options.num_beams > 1 else Sampling
+    return Job(request, strategy, done=request.limit == 0)
+
+
+def _outcome(job: Job | NextokError) -> Generation | NextokError:
+    if isinstance(job, NextokError):
+        return job
+    if isinstance(job.error, NextokError):
+        return job.error
+    if job.error:
+        raise job.error
+    if job.search:
+        return job.search.result()
+    count = job.request.options.num_return_sequences  # with no room for a token, nothing ran
+    empty = [Hypothesis("", [], [], "length", 0.0) for _ in range(count)]
+    return Generation(**vars(empty[0]), seed=job.request.seed, hypotheses=empty)

@@ -1,0 +1,161 @@
+"""What a checkpoint says about generating, and how a caller's options combine with it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from nextok.checks import flag, integer, refuse
+from nextok.decoding.options import Options, checked
+from nextok.errors import NextokError
+
+# Settings that mean the same in generation_config.json.
+_SHARED = [
+    "max_new_tokens",
+    "min_new_tokens",
+    "do_sample",
+    "temperature",
+    "top_k",
+    "top_p",
+    "min_p",
+    "num_return_sequences",
+    "num_beams",
+    "length_penalty",
+    "early_stopping",
+    "repetition_penalty",
+    "no_repeat_ngram_size",
+]
+# Settings of transformers that nextok lacks, each with the value at which it does nothing.
+_UNSUPPORTED: dict[str, object] = {
+    "constraints": [],
+    "dola_layers": None,
+    "encoder_no_repeat_ngram_size": 0,
+    "encoder_repetition_penalty": 1,
+    "exponential_decay_length_penalty": None,
+    "force_words_ids": [],
+    "forced_decoder_ids": [],
+    "guidance_scale": 1,
+    "num_beam_groups": 1,
+    "penalty_alpha": 0,
+    "sequence_bias": [],
+    "token_healing": False,
+    "watermarking_config": None,
+}
+_UNSUPPORTED_IN_SAMPLING = {"epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None, "typical_p": 1}
+
+
+@dataclass(frozen=True)
+class TokenRules:
+    """The tokens that a model starts and ends with, must write and may not write."""
+
+    end: frozenset[int]
+    missing: tuple[int, ...]  # ids that the tokenizer lacks
+    decoder_start: int | None = None  # set exactly when the prompt is a source
+    forced_first: tuple[int, ...] = ()
+    forced_last: tuple[int, ...] = ()
+    suppressed: tuple[int, ...] = ()
+    suppressed_first: tuple[int, ...] = ()
+    suppressed_runs: tuple[tuple[int, ...], ...] = ()
+    renormalise: bool = False  # beams sum log-probabilities that are normalised after the bans
+
+
+def read_rules(
+    generation: Mapping[str, Any],
+    vocab_size: int,
+    missing: list[int],
+    tokenizer_end: int | None,
+    has_source: bool,
+) -> TokenRules:
+    def checked_ids(name: str, value: object) -> tuple[int, ...]:
+        check = integer(0, vocab_size - 1)
+        values = value if isinstance(value, list) else [value]
+        return tuple(check(f"The checkpoint's {name}", token) for token in values)
+
+    def ids(name: str) -> tuple[int, ...]:
+        return checked_ids(name, generation.get(name, []))
+
+    # Small models often inherit an end token that their vocabulary lacks. It can never be chosen.
+    named: list[Any] = [*generation["eos_token_id"], tokenizer_end]
+    end = frozenset(token for token in named if token in range(vocab_size))
+    bad_runs = generation.get("bad_words_ids", [])
+    if not isinstance(bad_runs, list):
+        refuse("The checkpoint's bad_words_ids", bad_runs, "a list of lists of token ids")
+    runs = [checked_ids("bad_words_ids", run) for run in bad_runs]
+    start = (ids("decoder_start_token_id") or ids("bos_token_id")) if has_source else (None,)
+    if not start:
+        raise NextokError("The checkpoint names no decoder_start_token_id; add it to config.json.")
+    return TokenRules(
+        end,
+        tuple(missing),
+        decoder_start=start[0],
+        forced_first=ids("forced_bos_token_id"),
+        forced_last=ids("forced_eos_token_id"),
+        suppressed=ids("suppress_tokens")
+        + tuple(run[0] for run in runs if len(run) == 1 and run[0] not in end),
+        suppressed_first=ids("begin_suppress_tokens"),
+        suppressed_runs=tuple(run for run in runs if len(run) > 1),
+        renormalise=flag("renormalize_logits", generation.get("renormalize_logits", False)),
+    )
+
+
+class Defaults:
+    """A value comes from the caller, else from the checkpoint, else from `Options`."""
+
+    def __init__(self, generation: Mapping[str, Any]) -> None:
+        self._generation = generation
+
+    def options(self, overridden: Mapping[str, object] = {}) -> dict[str, Any]:
+        """The checkpoint's own values, but for those that a caller overrides."""
+        values = {name: self._generation.get(name) for name in _SHARED}
+        values["stop"] = self._generation.get("stop_strings")
+        try:
+            return checked({name: values[name] for name in values if name not in overridden})
+        except NextokError as error:
+            raise NextokError(f"In the checkpoint's generation settings, {error}") from None
+
+    def resolve(self, given: Mapping[str, Any], prompt_length: int = 1) -> Options:
+        """The options in force. `given` is checked; `prompt_length` counts the decoder's tokens."""
+        values: dict[str, Any] = {**self._lengths(prompt_length), **self.options(given), **given}
+        asks_to_sample = (
+            given.get("temperature") or given.get("top_k") or given.get("min_p")
+        ) or given.get("top_p", 1) < 1
+        if asks_to_sample and "do_sample" not in given:
+            values["do_sample"] = True
+        if values.get("temperature") == 0:
+            values["do_sample"] = False
+        if "min_new_tokens" in given:
+            least, most = (
+                given["min_new_tokens"],
+                values.get("max_new_tokens", Options.max_new_tokens),
+            )
+            if least > most and "max_new_tokens" in given:
+                raise NextokError(
+                    f"min_new_tokens ({least}) exceeds max_new_tokens ({most}); change one of them."
+                )
+            values["max_new_tokens"] = max(least, most)
+        options = Options(**values)
+        self._refuse_unsupported(options)
+        return options
+
+    def _lengths(self, prompt_length: int) -> dict[str, int]:
+        """max_length and min_length count the prompt too. One that it uses up is ignored."""
+        lengths = {}
+        for name in "max", "min":
+            total = self._generation.get(f"{name}_length", 0)
+            if (left := integer(0)(f"The checkpoint's {name}_length", total) - prompt_length) > 0:
+                lengths[f"{name}_new_tokens"] = left
+        return lengths
+
+    def _refuse_unsupported(self, options: Options) -> None:
+        unsupported = _UNSUPPORTED | (_UNSUPPORTED_IN_SAMPLING if options.do_sample else {})
+        for name, neutral in unsupported.items():
+            if self._generation.get(name, neutral) != neutral:
+                raise NextokError(
+                    f"The checkpoint sets {name}, which nextok does not support; remove it from "
+                    "generation_config.json in a copy of the model's folder."
+                )
+        wanted = options.num_return_sequences
+        if wanted > options.num_beams and (options.num_beams > 1 or not options.do_sample):
+            raise NextokError(
+                f"num_return_sequences={wanted} needs num_beams of at least {wanted}, or sampling "
+                "without beams."
+            )

@@ -1,0 +1,92 @@
+"""A continuation in the making: its tokens, and its text as far as that is certain."""
+
+import codecs
+from dataclasses import dataclass, field
+
+from nextok.decoding.request import Request
+from nextok.decoding.results import FinishReason, Hypothesis
+from nextok.engines.protocol import State
+
+
+@dataclass(eq=False, slots=True)
+class Draft:
+    request: Request
+    state: State
+    token_ids: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    total: float = 0.0  # what a search ranks by, before the length penalty
+    text: str = ""
+    partial: bytes = b""  # the start of a character that a later token completes
+    started: bool = False  # some token has written something
+    finish_reason: FinishReason | None = None
+
+    def fork(self) -> "Draft":
+        return Draft(
+            self.request,
+            self.state.fork(),
+            self.token_ids.copy(),
+            self.logprobs.copy(),
+            self.total,
+            self.text,
+            self.partial,
+            self.started,
+        )
+
+    def append(self, token: int, logprob: float, total: float) -> None:
+        request = self.request
+        self.token_ids.append(token)
+        self.logprobs.append(logprob)
+        self.total = total
+        at_limit = len(self.token_ids) >= request.limit
+        if token in request.rules.end:
+            self.finish("length" if at_limit and request.rules.forced_last else "stop")
+            return
+        piece = request.tokenizer.piece(token)
+        if piece and not self.started:
+            self.started = True
+            if request.starts_text and request.tokenizer.strips_leading_space:
+                piece = piece.removeprefix(b" ")
+        self._write(piece, final=False)
+        if at_limit:
+            self.finish("length")
+
+    def finish(self, reason: FinishReason) -> None:
+        if self.partial and not self.finish_reason:
+            self._write(b"", final=True)
+        self.finish_reason = self.finish_reason or reason
+
+    def _write(self, piece: bytes, final: bool) -> None:
+        data = self.partial + piece
+        new, used = codecs.utf_8_decode(data, "replace", final)
+        written, self.partial = len(self.text), data[used:]
+        self.text += new
+        # The match that ends first wins, so the cut does not depend on where tokens end.
+        matches = [
+            (start + len(stop), start)
+            for stop in self.request.options.stop
+            if (start := self.text.find(stop, max(0, written - len(stop) + 1))) >= 0
+        ]
+        if matches:
+            self.text, self.finish_reason = self.text[: min(matches)[1]], "stop"
+
+    @property
+    def certain_text(self) -> str:
+        """The text, less any ending that may turn out to begin a stop string."""
+        text, end = self.text, len(self.text)
+        for stop in () if self.finish_reason else self.request.options.stop:
+            start = text.find(stop[0], max(0, len(text) - len(stop) + 1), end)
+            while start >= 0 and not stop.startswith(text[start:]):
+                start = text.find(stop[0], start + 1, end)
+            end = end if start < 0 else start
+        return text[:end]
+
+    def score_at(self, length: int) -> float:
+        return float(self.total / max(length, 1) ** self.request.options.length_penalty)
+
+    @property
+    def score(self) -> float:
+        return self.score_at(len(self.token_ids))
+
+    def hypothesis(self) -> Hypothesis:
+        assert self.finish_reason
+        return Hypothesis(self.text, self.token_ids, self.logprobs, self.finish_reason, self.score)

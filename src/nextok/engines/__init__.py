@@ -1,0 +1,1 @@
+"""Engines give the next token. `protocol` says how; each subpackage is one engine."""

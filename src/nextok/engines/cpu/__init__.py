@@ -1,0 +1,1 @@
+"""Transformers on the CPU, through the native module."""

@@ -1,0 +1,127 @@
+"""A spec and its tensors, as the native module's layers."""
+
+from collections.abc import Callable, Mapping
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nextok import spec
+from nextok.checkpoints.tensors import Tensor
+from nextok.engines import _native as native
+from nextok.engines.positions import relative_buckets, rotary_frequencies, sinusoids
+
+_NONE = np.empty(0, np.float32)
+
+
+class Assembly:
+    """Lays a model out. Its matrices are empty until each of `fillers` has run, on any thread."""
+
+    def __init__(self, model: spec.Transformer, tensors: Mapping[str, Tensor], int8: bool) -> None:
+        self._model, self._tensors, self._int8 = model, tensors, int8
+        self._arena = native.Arena()
+        self.fillers: list[Callable[[], None]] = []
+        self.bytes = 0
+        head_bias = ["head.bias"] if model.head and model.head.bias else []
+        tied = model.head is not None and model.head.tied
+        self.tokens = self._matrix(["tokens"], head_bias if tied else [])
+        self.encoder = self._stack("encoder") if model.encoder else None
+        self.decoder = self._stack("decoder") if model.decoder else None
+        self.head = self._head(model.head) if model.head else None
+
+    def _stack(self, name: str) -> native.Stack:
+        stack = self._model.stacks[name]
+        attention = stack.attention
+        return native.Stack(
+            stack.embedding_scale,
+            self._positions(name, stack),
+            self._norm(f"{name}.embedding_norm", stack) if stack.embedding_norm else None,
+            native.Heads(
+                attention.heads, attention.kv_heads, attention.head_width, attention.scale
+            ),
+            [self._sublayer(sublayer, stack) for sublayer in spec.sublayers(self._model, name)],
+            self._norm(f"{name}.final_norm", stack) if stack.norm_first else None,
+        )
+
+    def _positions(self, name: str, stack: spec.Stack) -> native.Positions:
+        added = frequencies = bias = _NONE
+        length = self._model.context_length
+        match positions := stack.positions:
+            case spec.LearnedPositions(offset):
+                added = self._tensors[f"{name}.positions"].values()[offset:]
+            case spec.SinusoidalPositions():
+                added = sinusoids(positions, length, self._model.width)
+            case spec.RotaryPositions():
+                frequencies = rotary_frequencies(positions, stack.attention.head_width)
+            case spec.RelativePositions(_, max_distance):
+                buckets = relative_buckets(positions, min(length, max_distance), name == "decoder")
+                bias = self._tensors[f"{name}.relative_bias"].values()[buckets].T
+        if stack.token_types:
+            added = added + self._tensors[f"{name}.token_types"].values()[0]
+        return native.Positions(added.ravel(), frequencies, bias.ravel())
+
+    def _sublayer(self, sublayer: spec.Sublayer, stack: spec.Stack) -> native.Sublayer:
+        name, body = sublayer.name, sublayer.body
+        norm = self._norm(f"{name}.norm", stack)
+        if isinstance(body, spec.FeedForward):
+            parts = ("gate", "up") if body.gated else ("up",)
+            up, down = self._linear(name, *parts, gated=body.gated), self._linear(name, "down")
+            activation = native.Activation[body.activation]
+            return native.Sublayer(norm, native.FeedForward(up, down, activation, body.gated))
+        attention = native.Attention(
+            self._linear(name, "query", *(() if sublayer.cross else ("key", "value"))),
+            self._linear(name, "key", "value") if sublayer.cross else None,
+            self._linear(name, "output"),
+            self._norm(f"{name}.query_norm", stack) if body.qk_norm else None,
+            self._norm(f"{name}.key_norm", stack) if body.qk_norm else None,
+        )
+        return native.Sublayer(norm, attention)
+
+    def _head(self, head: spec.Head) -> native.Head:
+        *_, stack = self._model.stacks.values()
+        bias = ["head.bias"] if head.bias else []
+        return native.Head(
+            self.tokens if head.tied else self._matrix(["head.weight"], bias),
+            head.scale,
+            self._linear("head", "transform") if head.transform else None,
+            native.Activation[head.transform or "none"],
+            self._norm("head.norm", stack) if head.transform else None,
+        )
+
+    def _norm(self, name: str, stack: spec.Stack) -> native.Norm:
+        bias = self._tensors[f"{name}.bias"].values() if stack.norm.kind == "layer" else _NONE
+        return native.Norm(self._tensors[f"{name}.weight"].values(), bias, stack.norm.epsilon)
+
+    def _linear(self, name: str, *parts: str, gated: bool = False) -> native.Matrix:
+        biases = [bias for part in parts if (bias := f"{name}.{part}.bias") in self._tensors]
+        return self._matrix([f"{name}.{part}.weight" for part in parts], biases, gated)
+
+    def _matrix(self, names: list[str], biases: list[str], gated: bool = False) -> native.Matrix:
+        """One matrix for several that read the same input."""
+        weights = [self._tensors[name] for name in names]
+        outputs, places = _arrange([weight.shape[0] for weight in weights], gated)
+        bias = np.zeros(outputs if biases else 0, np.float32)
+        for name, place in zip(biases, places, strict=False):
+            bias[place] = self._tensors[name].values()
+        dtype, *others = {weight.dtype for weight in weights}
+        format = native.Format["int8" if self._int8 else "float32" if others else dtype]
+        matrix = native.Matrix(self._arena, outputs, weights[0].shape[1], format, bias)
+        self.fillers.append(partial(_fill, matrix, weights, places))
+        self.bytes += matrix.bytes
+        return matrix
+
+
+def _arrange(sizes: list[int], gated: bool) -> tuple[int, list[NDArray[np.int32]]]:
+    """The outputs of a merged matrix, and where each part's go: end to end, or in turns."""
+    if not gated:
+        return sum(sizes), np.split(np.arange(sum(sizes), dtype=np.int32), np.cumsum(sizes[:-1]))
+    panel, lane = np.divmod(np.arange(sizes[0], dtype=np.int32), native.LANES)
+    gates = panel * native.PANEL + lane
+    return int(panel[-1] + 1) * native.PANEL, [gates, gates + native.LANES]
+
+
+def _fill(matrix: native.Matrix, weights: list[Tensor], places: list[NDArray[np.int32]]) -> None:
+    for weight, place in zip(weights, places, strict=True):
+        for block in weight.blocks():
+            matrix.pack(block, native.Format[weight.dtype], place[: len(block)])
+            place = place[len(block) :]

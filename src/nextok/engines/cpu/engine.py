@@ -1,0 +1,121 @@
+"""The engine protocol, over the native Transformer."""
+
+import operator
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nextok.checkpoints.checkpoint import Checkpoint
+from nextok.engines import _native as native
+from nextok.engines.cpu.assembly import Assembly
+from nextok.engines.locks import Lock
+from nextok.engines.protocol import Feed, Floats, Logits, State, Tokens, chunks
+from nextok.errors import NextokError
+from nextok.spec import sublayers
+
+_LONGEST_CONTEXT = 1 << 24  # float32 cannot tell later positions apart
+_LOADING_THREADS = 8  # each holds a few megabytes, and more would only wait for the disk
+
+
+class Observation(NamedTuple):
+    name: str  # "decoder.embedding", or a sublayer's
+    output: Floats  # positions x width
+    weights: Floats | None  # heads x positions x keys, for attention
+
+
+def instruction_set() -> str:
+    try:
+        return native.instruction_set()
+    except ValueError as error:
+        raise NextokError(str(error)) from None
+
+
+class CpuEngine:
+    def __init__(self, checkpoint: Checkpoint, int8: bool, threads: int) -> None:
+        instruction_set()  # a bad choice is an error here, not in the middle of a step
+        self._spec = spec = checkpoint.spec
+        parts = Assembly(spec, checkpoint.tensors, int8)
+        loaders = ThreadPoolExecutor(min(threads, _LOADING_THREADS))
+        try:
+            list(loaders.map(operator.call, parts.fillers))
+        finally:
+            loaders.shutdown(cancel_futures=True)
+        # With int8 weights the cache is float16: that costs far less accuracy than they do.
+        self.context_length = min(spec.context_length, _LONGEST_CONTEXT)
+        shared = self.context_length, int8, threads
+        self._model = self._embedder = native.Transformer(
+            parts.tokens, parts.encoder, parts.decoder, parts.head, *shared
+        )
+        if spec.encoder and spec.decoder:
+            self._embedder = native.Transformer(parts.tokens, parts.encoder, None, None, *shared)
+        self._lock = Lock()
+        self.vocab_size = spec.vocab_size
+        self.cache_bytes_per_token = self._model.cache_bytes_per_token
+        self.weight_bytes = parts.bytes
+
+    @property
+    def cache_bytes_in_use(self) -> int:
+        return self._model.cache_bytes_in_use
+
+    def open(self, source: Tokens = ()) -> State:
+        return self._model.open(source)
+
+    def step(self, batch: Sequence[Feed]) -> list[Logits]:
+        states, tokens, wanted = _flatten(batch)
+        padded = self.vocab_size + -self.vocab_size % native.PANEL
+        logits, normalisers = np.empty((len(wanted), padded), np.float32), np.empty(len(wanted))
+        with self._lock:
+            self._model.predict(states, tokens, wanted, logits, normalisers)
+        return list(map(Logits, logits[:, : self.vocab_size], normalisers.tolist()))
+
+    def score(self, batch: Sequence[Feed], targets: Tokens) -> NDArray[np.float64]:
+        logprobs = np.empty(len(targets))
+        with self._lock:
+            self._model.score(*_flatten(batch), targets, logprobs)
+        return logprobs
+
+    def embed(self, tokens: Tokens) -> Floats:
+        state = self._embedder.open(())
+        vectors = np.empty((len(tokens), self._spec.width), np.float32)
+        for part in chunks(len(tokens), causal=not self._spec.encoder):
+            with self._lock:
+                rows = range(part.stop - part.start)
+                self._embedder.embed([state], [tokens[part]], rows, vectors[part], False)
+        return vectors
+
+    def observe(self, state: State, tokens: Tokens) -> list[Observation]:
+        """Read tokens as `step` would, and hand out what each sublayer computed.
+
+        The encoder's observations come first, if this is the call that makes it run.
+        """
+        with self._lock:
+            nothing = np.empty((0, self._spec.width), np.float32)
+            seen = self._model.embed([state], [tokens], [], nothing, True)
+        names = [
+            name
+            for stack in self._spec.stacks
+            for name in (
+                f"{stack}.embedding",
+                *(each.name for each in sublayers(self._spec, stack)),
+            )
+        ]
+        return [
+            Observation(
+                name,
+                each.output.reshape(each.rows, -1),
+                each.weights.reshape(-1, each.rows, each.keys) if each.keys else None,
+            )
+            for name, each in zip(names[-len(seen) :], seen, strict=True)
+        ]
+
+
+def _flatten(batch: Sequence[Feed]) -> tuple[list[State], list[Tokens], list[int]]:
+    wanted: list[int] = []
+    first_row = 0
+    for feed in batch:
+        wanted += [first_row + index for index in feed.wanted]
+        first_row += len(feed.tokens)
+    return [feed.state for feed in batch], [feed.tokens for feed in batch], wanted

@@ -1,0 +1,50 @@
+"""The fixed tables behind each kind of position, rounded to float32 as in training."""
+
+import math
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nextok.engines.protocol import Floats
+from nextok.spec import RelativePositions, RotaryPositions, SinusoidalPositions
+
+
+def sinusoids(positions: SinusoidalPositions, length: int, width: int) -> Floats:
+    """length x width"""
+    angles = np.arange(length)[:, None] / 10000 ** (np.arange(0, width, 2) / width)
+    sines, cosines = np.sin(angles), np.cos(angles[:, : width // 2])
+    table = np.concatenate([sines, cosines], axis=1, dtype=np.float32)
+    if positions.interleaved:
+        table[:, 0::2], table[:, 1::2] = sines, cosines
+    return table
+
+
+def rotary_frequencies(positions: RotaryPositions, head_width: int) -> Floats:
+    """Radians a position, for each pair of dimensions."""
+    exponents = np.arange(0, head_width, 2, dtype=np.float32) / head_width
+    frequencies: Floats = np.reciprocal(
+        positions.theta ** exponents.astype(np.float64), dtype=np.float32
+    )
+    if not (scaling := positions.scaling):
+        return frequencies
+    kept = np.zeros_like(frequencies)  # the share of its speed that each wave keeps
+    if scaling.wavelengths:
+        fast, slow = (2 * math.pi / wavelength for wavelength in scaling.wavelengths)
+        kept = np.clip((frequencies - slow) / (fast - slow), 0, 1)
+    return np.asarray(kept * frequencies + (1 - kept) * frequencies / scaling.factor, np.float32)
+
+
+def relative_buckets(positions: RelativePositions, reach: int, causal: bool) -> NDArray[np.int64]:
+    """The bucket of each key position less query position, from -reach to reach.
+
+    Half the buckets are exact distances, and the rest grow logarithmically. Attention in both
+    directions first divides the buckets between the two.
+    """
+    offsets = np.arange(-reach, reach + 1)
+    buckets = positions.buckets if causal else positions.buckets // 2
+    distances = np.maximum(-offsets, 0) if causal else np.abs(offsets)
+    exact = buckets // 2
+    growth = np.log(np.maximum(distances, exact).astype(np.float32) / exact)
+    far = exact + (growth / math.log(positions.max_distance / exact) * (buckets - exact))
+    near_or_far = np.where(distances < exact, distances, np.minimum(far, buckets - 1))
+    return near_or_far.astype(np.int64) + (0 if causal else buckets * (offsets > 0))

@@ -1,0 +1,77 @@
+"""What decoding and scoring ask of a model of any kind."""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nextok.engines._native import highest_indices
+
+Tokens = Sequence[int]
+Floats = NDArray[np.float32]
+
+# Tokens to give an engine in one call: enough to keep the arithmetic units busy, and few enough
+# that Ctrl-C and other requests do not wait long.
+STEP_TOKENS = 256
+NOT_FINITE = (
+    "The model's output is not finite: its weights hold NaN or infinity, or they overflow; "
+    "use another copy of the checkpoint."
+)
+
+
+class State(Protocol):
+    """What a model remembers of one sequence. The caller owns it."""
+
+    def fork(self, length: int | None = None) -> "State":
+        """An independent copy, or one that has read only the first `length` tokens.
+
+        `length` is asked only of engines whose cache grows with the tokens.
+        """
+
+    def close(self) -> None: ...
+
+
+class Feed(NamedTuple):
+    state: State
+    tokens: Tokens  # to read next
+    wanted: Sequence[int]  # ascending indices into `tokens`, after which a prediction is wanted
+
+
+class Logits(NamedTuple):
+    """A model's prediction at one position."""
+
+    values: Floats
+    normaliser: float  # the log-sum-exp of the values; NaN if the model has failed
+
+    def logprob(self, token: int) -> float:
+        return float(self.values[token]) - self.normaliser
+
+
+def top(scores: Floats, count: int) -> list[int]:
+    """The ids of the highest scores, best first, lower ids first among equals, and none at -inf."""
+    return highest_indices(scores, min(count, len(scores)))
+
+
+def chunks(length: int, causal: bool) -> list[slice]:
+    """The pieces to read a sequence in. Attention in both directions needs it whole."""
+    size = STEP_TOKENS if causal else max(length, 1)
+    return [slice(start, min(start + size, length)) for start in range(0, length, size)]
+
+
+class Engine(Protocol):
+    """Batches are flat: nothing is padded, and results come in the order of the wanted rows."""
+
+    vocab_size: int
+    context_length: int
+    cache_bytes_per_token: int  # 0 for a state of fixed size
+
+    def open(self, source: Tokens = ()) -> State: ...
+
+    def step(self, batch: Sequence[Feed]) -> list[Logits]: ...
+
+    def score(self, batch: Sequence[Feed], targets: Tokens) -> NDArray[np.float64]:
+        """The log-probability of one target token at each wanted row."""
+
+    def embed(self, tokens: Tokens) -> Floats:
+        """The final hidden vector of each token: the encoder's, where there is one."""

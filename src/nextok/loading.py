@@ -1,0 +1,65 @@
+"""From a name to a model."""
+
+import os
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from pathlib import Path
+
+from nextok.checkpoints.checkpoint import open_checkpoint
+from nextok.checkpoints.hub import locate
+from nextok.checks import integer, optional, refuse
+from nextok.engines.cpu.engine import CpuEngine
+from nextok.engines.cpu.threads import MOST_THREADS, default_threads
+from nextok.errors import NextokError
+from nextok.model import Kind, Model
+from nextok.spec import Transformer
+from nextok.text.tokenizers.loading import load_tokenizer
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def load(
+    name: str | os.PathLike[str] | None = None,
+    *,
+    precision: str = "full",
+    threads: int | None = None,
+    device: str = "cpu",
+    revision: str | None = None,
+) -> Model:
+    """Load a Hugging Face checkpoint, by its name on the Hub or from a folder, as it is.
+
+    `precision="full"` keeps the stored weights and computes in float32; `"int8"` quantises them
+    while loading. `threads` defaults to the cores that this process may use.
+    """
+    if not isinstance(name, str | os.PathLike | None):
+        refuse("The model", name, "a name on the Hub or the path of a folder")
+    if not isinstance(revision, str | None):
+        refuse("revision", revision, "the name of a branch, tag or commit")
+    if device != "cpu":
+        refuse("device", device, '"cpu"')
+    if precision not in ("full", "int8"):
+        refuse("precision", precision, '"full" or "int8" on the CPU')
+    threads = optional(integer(1, MOST_THREADS), "threads", threads)
+    name = DEFAULT_MODEL if name is None else os.fspath(name)
+    folder = locate(name, revision)
+    checkpoint = open_checkpoint(folder)
+    # A snapshot in the Hub's cache is named after its commit, which pins a pickled model.
+    on_disk = Path(name).expanduser().is_dir()
+    name, revision = (str(folder.resolve()), None) if on_disk else (name, folder.name)
+    try:
+        with ThreadPoolExecutor(1) as background:
+            tokenizer = background.submit(load_tokenizer, folder)
+            engine = CpuEngine(checkpoint, precision == "int8", threads or default_threads())
+    except MemoryError:
+        raise NextokError(
+            f'{name} does not fit in memory; use precision="int8" or a smaller model.'
+        ) from None
+    reload = partial(load, name, precision=precision, threads=threads, revision=revision)
+    kind = kind_of(checkpoint.spec)
+    return Model(name, reload, kind, engine, tokenizer.result(), checkpoint.generation)
+
+
+def kind_of(spec: Transformer) -> Kind:
+    if spec.decoder:
+        return "encoder-decoder" if spec.encoder else "decoder"
+    return "masked" if spec.head else "encoder"

@@ -1,0 +1,262 @@
+"""The public face of a loaded model."""
+
+import itertools
+import math
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from typing import Any, Literal, TypeVar, overload
+
+import numpy as np
+
+from nextok.checks import flag, integer, optional
+from nextok.decoding.decoder import Decoder
+from nextok.decoding.defaults import Defaults, read_rules
+from nextok.decoding.options import checked
+from nextok.decoding.request import Request
+from nextok.decoding.results import Candidate, Generation, Piece
+from nextok.engines.protocol import NOT_FINITE, Engine, Feed, Floats, Logits, chunks
+from nextok.engines.protocol import top as top_ids
+from nextok.errors import NextokError
+from nextok.scoring.calls import ScoreCall
+from nextok.scoring.results import Score
+from nextok.text.prompts import Prompt, PromptEncoder, TokenIds, is_many
+from nextok.text.tokenizers.base import Tokenizer
+
+T = TypeVar("T")
+Kind = Literal["decoder", "encoder-decoder", "masked", "encoder"]
+
+_CALLS: dict[Kind, tuple[str, ...]] = {
+    "decoder": ("generate", "stream", "predict", "score", "logits", "embed"),
+    "encoder-decoder": ("generate", "stream", "predict", "score", "logits", "embed"),
+    "masked": ("fill", "score", "logits", "embed"),
+    "encoder": ("embed",),
+}
+
+
+class Model:
+    """Made by `nextok.load`. Threads may share one, and it pickles as a reference to its files."""
+
+    def __init__(
+        self,
+        name: str,
+        reload: Callable[[], "Model"],
+        kind: Kind,
+        engine: Engine,
+        tokenizer: Tokenizer,
+        generation: Mapping[str, Any],
+    ) -> None:
+        self.tokenizer = tokenizer
+        self._name, self._reload, self._kind, self._engine = name, reload, kind, engine
+        size = engine.vocab_size
+        has_source = kind == "encoder-decoder"
+        self._rules = read_rules(
+            generation, size, tokenizer.missing(size), tokenizer.eos, has_source
+        )
+        named = tokenizer.bos, generation.get("bos_token_id")
+        bos = next((token for token in named if token in range(size)), None)
+        self._prompts = PromptEncoder(
+            tokenizer, size, engine.context_length, bos, kind != "decoder"
+        )
+        self._decoder = Decoder(engine, self._prompts, Defaults(generation), self._rules)
+
+    def __repr__(self) -> str:
+        return f"<nextok.Model {self._name} ({self._kind})>"
+
+    def __reduce__(self) -> tuple[Callable[[], "Model"], tuple[()]]:
+        return self._reload, ()
+
+    @overload
+    def generate(self, prompt: Prompt, **options: Any) -> Generation: ...
+    @overload
+    def generate(self, prompt: Iterator[Prompt], **options: Any) -> Iterator[Generation]: ...
+    @overload
+    def generate(self, prompt: Iterable[Prompt], **options: Any) -> list[Generation]: ...
+    def generate(self, prompt: Any, **options: Any) -> object:
+        """Continue a prompt, or answer a source. docs/decoding.md lists the options.
+
+        A prompt is a string, a list of chat messages or a list of token ids. A list of prompts
+        gives a list, and an iterator a lazy iterator; either way they run together.
+        """
+        if not is_many(prompt):
+            (result,) = _raising(self._generate_each([prompt], options))
+            return result
+        lazy = isinstance(prompt, Iterator)
+        results = _raising(self._generate_each(prompt, options, check_first=not lazy), "Prompt")
+        return results if lazy else list(results)
+
+    def stream(self, prompt: Prompt, **options: Any) -> Generator[Piece, None, None]:
+        """`generate`, piece by piece. A beam search yields what all its beams have settled on."""
+        self._require("stream")
+        if is_many(prompt):
+            raise NextokError("stream takes one prompt; pass an iterator of many to generate.")
+        request = self._decoder.request(prompt, checked({"num_return_sequences": 1} | options))
+        if request.options.num_return_sequences > 1:
+            raise NextokError("stream yields one sequence; use generate for num_return_sequences.")
+        return self._decoder.stream(request)
+
+    def predict(
+        self, prompt: Prompt, top: int = 5, *, bos: bool | None = None, truncate: bool = False
+    ) -> list[Candidate]:
+        """The likeliest next tokens, with the model's own probabilities."""
+        self._require("predict")
+        top = integer(1)("top", top)
+        given = checked({"bos": bos, "truncate": truncate, "max_new_tokens": 0})
+        return self._candidates(self._decoder.peek(self._decoder.request(prompt, given)), top)
+
+    def fill(self, text: str | TokenIds, top: int = 5) -> list[list[Candidate]]:
+        """The likeliest tokens for each mask in a text."""
+        self._require("fill")
+        top, mask = integer(1)("top", top), self._mask()
+        ids = self._prompts.encode(text, truncate=None)
+        masks = [index for index, token in enumerate(ids) if token == mask]
+        if not masks:
+            raise NextokError(
+                f"The text has no mask to fill; put {self.tokenizer.label(mask)} in it."
+            )
+        rows = self._engine.step([Feed(self._engine.open(), ids, masks)])
+        return [self._candidates(row, top) for row in rows]
+
+    def logits(self, prompt: Prompt, *, bos: bool | None = None) -> Floats:
+        """positions x vocabulary. After a source there is one position: the decoder's first."""
+        self._require("logits")
+        ids = self._prompts.encode(prompt, optional(flag, "bos", bos), truncate=None)
+        start = self._rules.decoder_start
+        state, ids = (
+            (self._engine.open(), ids) if start is None else (self._engine.open(ids), [start])
+        )
+        logits = np.empty((len(ids), self._engine.vocab_size), np.float32)
+        for part in chunks(len(ids), causal=self._kind != "masked"):
+            rows = self._engine.step([Feed(state, ids[part], range(part.stop - part.start))])
+            np.stack([_finite(row).values for row in rows], out=logits[part])
+        return logits
+
+    def embed(self, text: Prompt, *, bos: bool | None = None) -> Floats:
+        """The final hidden vectors, positions x width: the encoder's, where there is one."""
+        self._require("embed")
+        ids = self._prompts.encode(text, optional(flag, "bos", bos), truncate=None)
+        vectors = self._engine.embed(ids)
+        if not np.isfinite(vectors).all():
+            raise NextokError(NOT_FINITE)
+        return vectors
+
+    @overload
+    def score(
+        self, text: str | TokenIds, context: Prompt | None = None, **settings: Any
+    ) -> Score: ...
+    @overload
+    def score(
+        self, text: Iterator[str | TokenIds], context: object = None, **settings: Any
+    ) -> Iterator[Score]: ...
+    @overload
+    def score(
+        self, text: Iterable[str | TokenIds], context: object = None, **settings: Any
+    ) -> list[Score]: ...
+    def score(self, text: Any, context: Any = None, **settings: Any) -> object:
+        """The log-probability of a text or token ids, or of each of many.
+
+        `context` comes before the text, or is its source, and is not scored: one for all texts, or
+        one each. The settings are `bos`, `eos`, `window` and `stride`; see docs/scoring.md.
+        """
+        call = self._score_call(**settings)
+        if not is_many(text):
+            (score,) = _raising(call.each([(text, context)]))
+            return score
+        scores = _raising(call.each(_paired(text, context)), "Text")
+        return scores if isinstance(text, Iterator) else list(scores)
+
+    def _generate_each(
+        self,
+        prompts: Iterable[object],
+        options: Mapping[str, object],
+        first_index: int = 0,
+        check_first: bool = False,
+    ) -> Generator[Generation | NextokError, None, None]:
+        """A result or an error for each prompt. Bad options are raised at once.
+
+        `first_index` is the first prompt's place in its file, and so decides the seeds.
+        """
+        self._require("generate")
+        given = checked(options)
+        self._decoder.options(given)
+
+        def requests() -> Iterator[Request | NextokError]:
+            for index, prompt in enumerate(prompts, first_index):
+                try:
+                    yield (
+                        prompt
+                        if isinstance(prompt, NextokError)
+                        else self._decoder.request(prompt, given, index)
+                    )
+                except NextokError as error:
+                    yield error
+
+        return self._decoder.generate(
+            list(_raising(requests(), "Prompt")) if check_first else requests()
+        )
+
+    def _score_call(self, **settings: object) -> ScoreCall:
+        self._require("score")
+        mask = self._mask() if self._kind == "masked" else None
+        end = (
+            self.tokenizer.eos
+            if self.tokenizer.eos in self._rules.end
+            else min(self._rules.end, default=None)
+        )
+        return ScoreCall(
+            self._engine, self._prompts, self._rules.decoder_start, end, mask is not None, settings
+        )
+
+    def _require(self, call: str) -> None:
+        if call not in (calls := _CALLS[self._kind]):
+            raise NextokError(
+                f"{self._name} is {'an' if self._kind[0] == 'e' else 'a'} {self._kind} model, "
+                f"which cannot {call}; use {calls[0] if call != 'fill' else 'predict or generate'}."
+            )
+
+    def _mask(self) -> int:
+        if self.tokenizer.mask is None or self.tokenizer.mask >= self._engine.vocab_size:
+            raise NextokError("The model's tokenizer has no mask token; only embed can be used.")
+        return self.tokenizer.mask
+
+    def _candidates(self, logits: Logits, count: int) -> list[Candidate]:
+        scores = _finite(logits).values.copy()
+        scores[list(self._rules.missing)] = -np.inf
+        return [
+            Candidate(token, self.tokenizer.label(token), math.exp(logits.logprob(token)))
+            for token in top_ids(scores, count)
+        ]
+
+
+def _finite(logits: Logits) -> Logits:
+    if math.isnan(logits.normaliser):
+        raise NextokError(NOT_FINITE)
+    return logits
+
+
+def _raising(results: Iterator[T | NextokError], item: str | None = None) -> Iterator[T]:
+    """The results, until one is an error. With `item`, the error says which."""
+    try:
+        for index, result in enumerate(results):
+            if isinstance(result, NextokError):
+                raise NextokError(f"{item} {index}: {result}") if item else result
+            yield result
+    finally:
+        if isinstance(results, Generator):
+            results.close()  # a traceback would keep the rest of the work alive
+
+
+def _paired(texts: Iterable[object], contexts: Any) -> Iterator[tuple[object, object]]:
+    if not is_many(contexts):
+        yield from zip(texts, itertools.repeat(contexts))
+        return
+    absent = object()
+    mismatch = "There must be one context for all texts, or one for each"
+    if (
+        isinstance(texts, Sequence)
+        and isinstance(contexts, Sequence)
+        and len(texts) != len(contexts)
+    ):
+        raise NextokError(f"{mismatch}, but there are {len(contexts)} for {len(texts)}.")
+    for index, pair in enumerate(itertools.zip_longest(texts, contexts, fillvalue=absent)):
+        if any(each is absent for each in pair):
+            raise NextokError(f"{mismatch}, but one of them ends after {index}.")
+        yield pair

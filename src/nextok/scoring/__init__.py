@@ -1,0 +1,1 @@
+"""The log-probability of given text."""
