@@ -1,4 +1,55 @@
+from functools import cache
+
+import pytest
 from hypothesis import settings
+
+import nextok
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def _built(tmp_path_factory):
+    import tiny
+
+    @cache
+    def built(name):
+        folder = tmp_path_factory.mktemp(name)
+        return folder, tiny.build(name, folder).requires_grad_(False)
+
+    return built
+
+
+@pytest.fixture(scope="session")
+def tiny_folder(_built):
+    """The folder of a layout in tiny.py. Tests share it, so copy it before changing it."""
+    return lambda name: _built(name)[0]
+
+
+@pytest.fixture(scope="session")
+def oracle(_built):
+    """A layout as transformers loads it."""
+    return lambda name: _built(name)[1]
+
+
+@pytest.fixture(scope="session")
+def tiny_model(tiny_folder):
+    """A layout as nextok loads it."""
+    return cache(lambda name, **settings: nextok.load(tiny_folder(name), **settings))
+
+
+@pytest.fixture
+def altered(tiny_folder, tmp_path_factory):
+    """A copy of a layout, with other settings in generation_config.json."""
+    import shutil
+
+    from tiny import edit_json
+
+    def copy(name, **generation):
+        folder = shutil.copytree(tiny_folder(name), tmp_path_factory.mktemp(name) / "model")
+        if generation:
+            edit_json(folder / "generation_config.json", **generation)
+        return folder
+
+    return copy
