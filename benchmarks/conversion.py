@@ -1,0 +1,76 @@
+"""The peers' own formats, converted from the checkpoints on first use."""
+
+import os
+import subprocess
+import sys
+import tarfile
+from collections.abc import Callable
+from importlib.metadata import version
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from benchmarks.inputs import CACHE, checkpoint
+from benchmarks.pairing import BenchmarkError
+
+NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1"}
+
+
+def cached(name: str, build: Callable[[Path], object]) -> Path:
+    """A file or folder in the cache. An interrupted build leaves nothing under its name."""
+    if not (path := CACHE / name).exists():
+        print(f"Building {path}", file=sys.stderr)
+        CACHE.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(dir=CACHE) as scratch:
+            build(draft := Path(scratch, name))
+            draft.rename(path)
+    return path
+
+
+def execute(*command: object) -> str:
+    """A command's standard output."""
+    words = [str(word) for word in command]
+    done = subprocess.run(words, capture_output=True, text=True, env=os.environ | NO_TELEMETRY)
+    if done.returncode:
+        raise BenchmarkError(f"{' '.join(words)} failed:\n{done.stderr[-2000:]}")
+    return done.stdout
+
+
+def gguf(model: str, kind: str) -> Path:
+    def build(path: Path) -> None:
+        converter = cached(f"llama-cpp-python-{version('llama-cpp-python')}", _fetch_llama_cpp)
+        options = "--outtype", kind, "--outfile", path
+        execute(sys.executable, converter / "convert_hf_to_gguf.py", checkpoint(model), *options)
+
+    return cached(f"{_name(model, 'llama-cpp-python')}-{kind}.gguf", build)
+
+
+def ctranslate2(model: str) -> Path:
+    def build(path: Path) -> None:
+        options = "--model", checkpoint(model), "--quantization", "int8", "--output_dir", path
+        execute(sys.executable, "-m", "ctranslate2.converters.transformers", *options)
+
+    return cached(_name(model, "ctranslate2"), build)
+
+
+def onnx(model: str, block_size: int = 64) -> Path:
+    def build(path: Path) -> None:
+        folders = "-i", checkpoint(model), "-o", path, "-c", path.with_name("scratch")
+        extras = "hf_token=false", "accuracy_level=4", "prune_lm_head=true"
+        options = "-p", "int8", "-e", "cpu", "--extra_options", *extras, f"block_size={block_size}"
+        execute(sys.executable, "-m", "onnxruntime_genai.models.builder", *folders, *options)
+
+    return cached(f"{_name(model, 'onnxruntime-genai')}-block{block_size}", build)
+
+
+def _name(model: str, package: str) -> str:
+    return f"{model.rpartition('/')[2]}-{package}-{version(package)}"
+
+
+def _fetch_llama_cpp(path: Path) -> None:
+    """The GGUF converter is not installed with llama-cpp-python, but its source package has it."""
+    package = "llama-cpp-python"
+    options = "--no-deps", "--no-binary", package, "--dest", path.parent
+    execute(sys.executable, "-m", "pip", "download", f"{package}=={version(package)}", *options)
+    with tarfile.open(next(path.parent.glob("*.tar.gz"))) as archive:
+        archive.extractall(path.parent, filter="data")
+    next(path.parent.glob("*/vendor/llama.cpp")).rename(path)

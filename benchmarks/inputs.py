@@ -1,0 +1,73 @@
+"""What a case is given: the run's settings, the models' names and the texts."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from tokenizers import Tokenizer
+
+from benchmarks.pairing import BenchmarkError
+from nextok.checkpoints.hub import locate
+
+ROOT = Path(__file__).resolve().parent.parent
+CACHE = ROOT / "build" / "benchmarks"
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+GPT2 = "openai-community/gpt2"
+T5 = "google-t5/t5-small"
+BART = "facebook/bart-large-cnn"
+LABELS = {SMOLLM2: "SmolLM2", GPT2: "GPT-2"}
+
+
+def checkpoint(name: str) -> Path:
+    """The folder that nextok loads, so that every peer starts from the same files."""
+    return locate(name, None)
+
+
+def tokenizer(name: str) -> Tokenizer:
+    return Tokenizer.from_file(str(checkpoint(name) / "tokenizer.json"))
+
+
+@dataclass(frozen=True)
+class Run:
+    pairs: int
+    data: Path
+    quick: bool
+
+    def size(self, full: int, quick: int) -> int:
+        return quick if self.quick else full
+
+    def file(self, name: str) -> Path:
+        if not (path := self.data / name).is_file():
+            raise BenchmarkError(f"{path} is missing; give --data a folder that holds {name}.")
+        return path
+
+    def lines(self, name: str) -> list[str]:
+        return self.file(name).read_text(encoding="utf-8").removesuffix("\n").split("\n")
+
+    def paragraphs(self) -> list[str]:
+        """English prose: WikiText-2 without its headings and blank lines."""
+        lines = (line.strip() for line in self.lines("wikitext2/test.txt"))
+        return [line for line in lines if line and not line.startswith("=")]
+
+    def windows(self, model: str, length: int, count: int) -> list[list[int]]:
+        """Token ids of prose. Each window starts with a different token, so none shares a cache."""
+        encodings = tokenizer(model).encode_batch([f"{line}\n" for line in self.paragraphs()])
+        ids = [token for encoding in encodings for token in encoding.ids]
+        windows: dict[int, list[int]] = {}
+        for start in range(0, len(ids) - length + 1, length):
+            windows.setdefault(ids[start], ids[start : start + length])
+        if len(windows) < count:
+            raise BenchmarkError("There is too little text for so many pairs; lower --pairs.")
+        return list(windows.values())[:count]
+
+    def sentences(self, count: int) -> list[list[str]]:
+        """Different English captions for the warm-up, which needs few, and for each pair."""
+        lines = self.lines("multi30k/raw/train.en")
+        if (self.pairs + 1) * count > len(lines):
+            raise BenchmarkError("There are too few sentences for so many pairs; lower --pairs.")
+        warm_up, *rest = (lines[number * count :][:count] for number in range(self.pairs + 1))
+        return [warm_up[:64], *rest]
+
+
+def to_german(sentences: list[str]) -> list[str]:
+    return [f"translate English to German: {sentence}" for sentence in sentences]

@@ -1,0 +1,90 @@
+"""Results as rows of a Markdown table, and the machine that gave them."""
+
+import platform
+from collections.abc import Iterable, Sequence
+from importlib import metadata
+from pathlib import Path
+from statistics import median
+from typing import NamedTuple
+
+import psutil
+
+import nextok
+from benchmarks.pairing import THREADS, BenchmarkError, Turn
+from nextok.engines.cpu.engine import instruction_set
+
+HEADER = "| Work | nextok | Against | Ratio (range) | Target |\n| --- | --- | --- | --- | --- |"
+_PEERS = "llama-cpp-python", "ctranslate2", "onnxruntime-genai", "transformers", "torch"
+
+
+class Row(NamedTuple):
+    work: str
+    ours: str
+    against: str = ""
+    ratio: str = ""
+    target: str = ""
+
+    def __str__(self) -> str:
+        return f"| {' | '.join(self)} |"
+
+
+def figure(value: float) -> str:
+    """Three significant digits, or the whole number."""
+    return f"{value:,.0f}" if abs(value) >= 99.95 else f"{value:#.3g}"
+
+
+def spread(ratios: Sequence[float]) -> str:
+    return f"{median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f})"
+
+
+def verdict(target: str, met: bool) -> str:
+    return f"{target}: {'met' if met else '**missed**'}"
+
+
+def ratio_row(
+    work: str, ours: str, against: str, ratios: Sequence[float], least: float | None
+) -> Row:
+    target = verdict(f"{least:g}x", median(ratios) >= least) if least else ""
+    return Row(work, ours, against, spread(ratios), target)
+
+
+def speed_row(
+    work: str,
+    unit: str,
+    ours: Sequence[Turn],
+    peer: str,
+    theirs: Sequence[Turn],
+    least: float | None = None,
+) -> Row:
+    """Median rates in `unit` a second, or median times if `unit` is empty, and the pairs' ratio."""
+    ratios = []
+    for our, their in zip(ours, theirs, strict=True):
+        if our.units != their.units:
+            raise BenchmarkError(f"{work}: nextok did {our.units}, but {peer} did {their.units}.")
+        ratios.append(their.seconds / our.seconds)
+
+    def typical(turns: Iterable[Turn]) -> str:
+        if unit:
+            return f"{figure(median(turn.rate for turn in turns))} {unit}/s"
+        return f"{figure(median(turn.seconds for turn in turns))} s"
+
+    return ratio_row(work, typical(ours), f"{peer}: {typical(theirs)}", ratios, least)
+
+
+def machine() -> str:
+    installed = [name for name in _PEERS if any(metadata.distributions(name=name))]
+    return (
+        f"{_processor()}, {psutil.cpu_count()} logical cores, "
+        f"{psutil.virtual_memory().total / 2**30:.0f} GiB, {platform.system()} "
+        f"{platform.machine()}; {THREADS} threads a side.\n"
+        f"Python {platform.python_version()}, nextok {nextok.__version__} ({instruction_set()})"
+        + "".join(f", {name} {metadata.version(name)}" for name in installed)
+        + "."
+    )
+
+
+def _processor() -> str:
+    description = Path("/proc/cpuinfo")  # on Linux, `platform` knows only the architecture
+    lines = description.read_text().splitlines() if description.exists() else []
+    names = (line.partition(": ")[2] for line in lines if line.startswith("model name"))
+    return next(names, platform.processor())
