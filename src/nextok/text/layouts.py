@@ -1,7 +1,7 @@
 """How a record and its results are spelled in each output format."""
 
 import json
-import re
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
@@ -54,11 +54,13 @@ class JsonLines:
         self._reserved = {*fields, LINE_FIELD} if numbered else set(fields)
 
     def row(self, record: Record, result: Result) -> str:
-        return _json(self._inputs(record) | {key: result.get(key) for key in self._fields}) + "\n"
+        return (
+            json_text(self._inputs(record) | {key: result.get(key) for key in self._fields}) + "\n"
+        )
 
     def lead(self, record: Record) -> str:
         first_field = dict.fromkeys(self._fields[:1])
-        return _json(self._inputs(record) | first_field).removesuffix("null}")
+        return json_text(self._inputs(record) | first_field).removesuffix("null}")
 
     def _inputs(self, record: Record) -> dict[str, Any]:
         names = _renamed(record.fields, self._reserved, "input_")
@@ -75,7 +77,6 @@ class Table:
         self._fields, self._numbered = fields, numbered
         self._source_name, self._delimiter = source.name, delimiter
         self._columns = dict.fromkeys(source.all_columns())
-        self._needs_quotes = re.compile(f'["\r\n{re.escape(delimiter)}]').search
         added = _renamed([LINE_FIELD, *fields] if numbered else fields, self._columns, "output_")
         self.header = self._join([*self._columns, *added]) + "\n"
 
@@ -96,11 +97,7 @@ class Table:
         return [*inputs, record.line] if self._numbered else inputs
 
     def _join(self, values: Iterable[Any]) -> str:
-        # Before Python 3.13, csv.writer leaves a CR unquoted when rows end in LF.
-        return self._delimiter.join(
-            '"' + cell.replace('"', '""') + '"' if self._needs_quotes(cell) else cell
-            for cell in map(_cell, values)
-        )
+        return table_row(values, self._delimiter)
 
 
 class Unchanged:
@@ -127,14 +124,27 @@ def _renamed(names: Iterable[str], reserved: Iterable[str], prefix: str) -> list
     return renamed
 
 
+def table_row(values: Iterable[Any], delimiter: str) -> str:
+    # Before Python 3.13, csv.writer leaves a CR unquoted when rows end in LF.
+    return delimiter.join(
+        '"' + cell.replace('"', '""') + '"'
+        if delimiter in cell or '"' in cell or "\n" in cell or "\r" in cell
+        else cell
+        for cell in map(_cell, values)
+    )
+
+
 def _cell(value: Any) -> str:
     if isinstance(value, str):
         return value
-    text = _json(value)
+    if type(value) is int or (type(value) is float and math.isfinite(value)):
+        return repr(value)  # as JSON spells it, many times sooner
+    text = json_text(value)
     return "" if text == "null" else text
 
 
-def _json(value: Any) -> str:
+def json_text(value: Any) -> str:
+    """Strict JSON, with null for a figure that is not finite."""
     try:
         return json.dumps(value, ensure_ascii=False, allow_nan=False, default=_from_numpy)
     except ValueError:  # a figure is not finite: rare enough to pay for a second pass

@@ -45,17 +45,23 @@ def read_text(path: StrPath, encoding: str | None = None) -> str:
 
 
 class TextFile:
-    """An open input, to be read once. Its encoding is settled by the first bytes beyond ASCII."""
+    """An open input, to be read once. Its encoding is settled by the first bytes beyond ASCII.
 
-    def __init__(self, path: StrPath, encoding: str | None = None) -> None:
+    Given a `stream`, it reads that, and `path` only names it.
+    """
+
+    def __init__(
+        self, path: StrPath, encoding: str | None = None, stream: IO[bytes] | None = None
+    ) -> None:
         self.encoding = None if encoding is None else _known_encoding(encoding)
         self.bytes_read = 0
         self.total_bytes: int | None = None
         self.status: os.stat_result | None = None  # of a regular file only
+        self.may_wait = False  # every line that a pipe has delivered has been taken
         self._exits = ExitStack()
         piped = os.fspath(path) == "-"
         self.name = "standard input" if piped else os.fspath(path)
-        self._stream = _Counted(_standard_input() if piped else self._open(Path(path)))
+        self._stream = _Counted(stream or (_standard_input() if piped else self._open(Path(path))))
         try:
             status = os.fstat(self._stream.raw.fileno())
         except OSError:  # a stream in memory
@@ -81,7 +87,12 @@ class TextFile:
                     yield good
                 raise NextokError(self.undecodable(lines_before + good.count("\n") + 1))
             lines_before += block.count("\n")
+            self.bytes_read = self._stream.count
             yield block
+
+    def copy_to(self, other: IO[bytes]) -> None:
+        """Pass the bytes on undecoded, for a pipe that must be read several times."""
+        other.writelines(self._chunks())
 
     def marked_lines(self) -> Iterator[str]:
         """Every line, with `BAD_BYTE` in the undecodable ones. Keeps `bytes_read` up to date."""
@@ -90,6 +101,7 @@ class TextFile:
             start, size = self.bytes_read, self._stream.count - self.bytes_read
             for done, line in enumerate(lines, 1):
                 self.bytes_read = start + size * done // len(lines)
+                self.may_wait = done == len(lines) and not self.status
                 yield line
         self.bytes_read = self._stream.count
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import PurePath
-from typing import Any, Literal, Self
+from typing import IO, Any, Literal, Self
 
 from nextok.errors import NextokError, notices
 from nextok.text.reading import BAD_BYTE, StrPath, TextFile
@@ -56,9 +56,10 @@ class Source:
         encoding: str | None = None,
         column: str | None = None,
         context_column: str | None = None,
+        stream: IO[bytes] | None = None,
     ) -> None:
         self.path = path
-        self.file = TextFile(path, encoding)
+        self.file = TextFile(path, encoding, stream)
         self.name = self.file.name
         self.column, self.context_column = column, context_column
         self.columns = [_LINE_COLUMN]
@@ -110,7 +111,7 @@ class Source:
 
     def _open(self) -> Iterator[Record]:
         lines = self.file.marked_lines()
-        suffix = PurePath(self.name.lower().removesuffix(".gz")).suffix
+        suffix = format_suffix(self.name)
         if suffix not in FORMATS and self.column is None and self.context_column is None:
             first = list(islice(lines, 1))
             return self._line_records(chain(first, lines))
@@ -262,6 +263,11 @@ class Source:
                 record.text = record.fields[self.column or ""]
                 record.context = record.fields.get(self.context_column or "")
             yield record
+
+
+def format_suffix(name: str) -> str:
+    """The extension that names an input's format."""
+    return PurePath(name.lower().removesuffix(".gz")).suffix
 
 
 def _find(name: str, columns: Iterable[str]) -> str | None:

@@ -1,15 +1,12 @@
 """Write each record's results as they come, to a file or to standard output."""
 
-import os
-import stat
-import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
 from pathlib import Path
-from typing import IO, Self
+from typing import IO
 
 from nextok.errors import NextokError
 from nextok.text.layouts import JsonLines, Layout, Lines, Result, Table, Unchanged
+from nextok.text.output import Output, encode
 from nextok.text.reading import StrPath
 from nextok.text.records import FORMATS, Format, Record, Source
 from nextok.text.resuming import Mismatch, skip_filtered, skip_header, skip_results
@@ -17,7 +14,7 @@ from nextok.text.resuming import Mismatch, skip_filtered, skip_header, skip_resu
 _UNWRITABLE_SUFFIXES = (".gz", ".zip", ".xls", ".xlsx", ".parquet")
 
 
-def output_format(path: StrPath | None, source: Source, as_json: bool = False) -> Format:
+def output_format(path: StrPath | None, source: Source | None, as_json: bool = False) -> Format:
     """The format that the output's extension names, else that of --json, else the input's."""
     suffix = Path(path or "-").suffix.lower()
     if suffix in _UNWRITABLE_SUFFIXES:
@@ -26,10 +23,10 @@ def output_format(path: StrPath | None, source: Source, as_json: bool = False) -
         return FORMATS[suffix]
     if as_json:
         return "jsonl"
-    return "lines" if suffix == ".txt" else source.format
+    return "lines" if suffix == ".txt" or source is None else source.format
 
 
-class Writer:
+class Writer(Output):
     """The output for the records of `source`; None or `-` is standard output.
 
     `fields` names the results. With none, the writer is a filter, and copies the records it is
@@ -37,6 +34,8 @@ class Writer:
     `covered` records that the file already holds. Otherwise a file keeps its old content until
     the first record is written, or the writer is closed after a run without records.
     """
+
+    _when_full = "make room and run again with --resume"
 
     def __init__(
         self,
@@ -50,52 +49,26 @@ class Writer:
     ) -> None:
         self.format = output_format(path, source, as_json)
         self.covered = 0
-        self._path = None if path is None or os.fspath(path) == "-" else Path(path)
-        self.name = str(self._path or "standard output")
         self._is_filter, self._several_rows = not fields, several_rows and bool(fields)
         self._layout = self._choose_layout(source, fields)
-        self._header = _encode(self._layout.header)
-        if self._needs_byte_order_mark(source):
-            self._header = _encode("\ufeff") + self._header
-        self._kept = 0  # bytes of the old content
-        self._started = False
-
-        with self._explaining():
-            self._stream = self._open()
-            try:
-                self._is_file = self._check_file(source) and self._path is not None
-                if resume:
-                    self._resume(source)
-            except BaseException:
-                self._release()
-                raise
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, failure: object, *details: object) -> None:
-        if failure is None:
-            self.close()
-        else:
-            with suppress(OSError):  # the first failure is the one to report
-                self._release()
+        super().__init__(path, source.file)
+        mark = "\ufeff" if self._needs_byte_order_mark(source) else ""
+        self._header = encode(mark + self._layout.header)
+        try:
+            if resume:
+                self._resume(source)
+        except BaseException:
+            self._release()
+            raise
 
     def write(self, record: Record, *results: Result) -> None:
         """Write and flush a row for each result, or one empty row if there is none."""
-        self._emit("".join(self._layout.row(record, result) for result in results or [{}]))
+        self.emit("".join(self._layout.row(record, result) for result in results or [{}]))
 
     def skip(self, record: Record) -> None:
         """Stand in for a record that failed. A filter leaves it out."""
         if not self._is_filter:
             self.write(record)
-
-    def close(self) -> None:
-        with self._explaining():
-            try:
-                if not self._started:
-                    self._emit("")
-            finally:
-                self._release()
 
     def _choose_layout(self, source: Source, fields: Sequence[str]) -> Layout:
         if self._is_filter and self.format == source.format:
@@ -114,28 +87,6 @@ class Writer:
             return False
         return not (isinstance(self._layout, Unchanged) and source.file.encoding in (None, "utf-8"))
 
-    def _open(self) -> IO[bytes]:
-        if self._path is not None:
-            return self._path.open("ab")
-        if sys.stdout is None:
-            raise NextokError("Standard output is closed; name a file with --output.")
-        sys.stdout.flush()
-        return sys.stdout.buffer
-
-    def _release(self) -> None:
-        if self._path is not None:
-            self._stream.close()
-
-    def _check_file(self, source: Source) -> bool:
-        """Refuse the input itself, under any name, and say whether this is a regular file."""
-        try:
-            status = os.fstat(self._stream.fileno())
-        except OSError:  # a stream in memory
-            return False
-        if source.file.status and os.path.samestat(status, source.file.status):
-            raise NextokError(f"The output ({self.name}) is the input file; choose another name.")
-        return stat.S_ISREG(status.st_mode)
-
     def _resume(self, source: Source) -> None:
         if self._path is None or not self._is_file:
             raise NextokError(f"--resume cannot read {self.name} back; name a file with --output.")
@@ -143,6 +94,8 @@ class Writer:
             with self._path.open("rb") as output:
                 if skip_header(output, self._header):
                     self.covered, self._kept = self._skip_records(output, source)
+        except OSError as error:
+            self._fail(error)
         except Mismatch as reason:
             raise NextokError(
                 f"Cannot resume {self.name}, because {reason}; "
@@ -152,40 +105,11 @@ class Writer:
     def _skip_records(self, output: IO[bytes], source: Source) -> tuple[int, int]:
         layout = self._layout
         if self._is_filter:
-            return skip_filtered(output, source, lambda record: _encode(layout.row(record, {})))
+            return skip_filtered(output, source, lambda record: encode(layout.row(record, {})))
         return skip_results(
             output,
             source,
-            lambda record: _encode(layout.lead(record)),
+            lambda record: encode(layout.lead(record)),
             quoted=isinstance(layout, Table),
             several_rows=self._several_rows,
         )
-
-    def _emit(self, text: str) -> None:
-        with self._explaining():
-            if not self._started:
-                self._started = True
-                if self._is_file:
-                    self._stream.truncate(self._kept)
-                if not self._kept:
-                    self._stream.write(self._header)
-            self._stream.write(_encode(text))
-            self._stream.flush()
-
-    @contextmanager
-    def _explaining(self) -> Iterator[None]:
-        try:
-            yield
-        except BrokenPipeError:  # the reader has had enough, which is no fault
-            raise
-        except OSError as error:
-            remedy = "check the path, that its folder exists and that you may write there"
-            if self._started:
-                remedy = "what was written is kept, so make room and run again with --resume"
-            cause = error.strerror or error
-            raise NextokError(f"Cannot write {self.name} ({cause}); {remedy}.") from None
-
-
-def _encode(text: str) -> bytes:
-    # A lone surrogate in a column that is only passed through becomes its JSON escape again.
-    return text.encode(errors="backslashreplace")
