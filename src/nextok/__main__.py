@@ -1,0 +1,3 @@
+from nextok.cli.main import main
+
+raise SystemExit(main())

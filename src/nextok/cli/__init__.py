@@ -1,0 +1,1 @@
+"""The `nextok` command: a module for each command, and what they share."""

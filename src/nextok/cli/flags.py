@@ -1,0 +1,67 @@
+"""The flags that several commands share."""
+
+import sys
+from argparse import Namespace
+
+from nextok.cli.messages import is_terminal
+from nextok.cli.parser import Parser, integer, text
+from nextok.loading import DEFAULT_MODEL, load
+from nextok.model import Model
+from nextok.text.reading import read_text
+
+
+def add_model_flags(parser: Parser, *, several: bool = False, json: bool = True) -> None:
+    group = parser.add_argument_group("model")
+    group.add_argument(
+        "-m",
+        "--model",
+        action="append" if several else "store",
+        help=f"a Hub name or a folder (default: {DEFAULT_MODEL})"
+        + ("; repeat it to compare models" if several else ""),
+    )
+    group.add_argument("--revision", metavar="NAME", help="a branch, tag or commit on the Hub")
+    group.add_argument(
+        "--precision", metavar="NAME", help="full (the default), or int8: smaller and faster"
+    )
+    group.add_argument("--threads", type=integer, metavar="N", help="default: the available cores")
+    group.add_argument("--device", metavar="NAME", help="default: cpu")
+    if json:
+        add_json_flag(parser)
+
+
+def add_json_flag(parser: Parser) -> None:
+    parser.add_argument("--json", action="store_true", help="print a JSON object for each result")
+
+
+def add_file_flags(parser: Parser) -> None:
+    group = parser.add_argument_group("files")
+    group.add_argument(
+        "-i", "--input", metavar="FILE", help="text, JSON Lines, CSV or TSV; - is standard input"
+    )
+    group.add_argument(
+        "-o", "--output", metavar="FILE", help=".txt, .jsonl, .csv or .tsv chooses the format"
+    )
+    group.add_argument("--encoding", metavar="NAME", help="of the input (default: detected)")
+    group.add_argument("--column", type=text, metavar="NAME", help="the column or key to read")
+    group.add_argument("--resume", action="store_true", help="continue an unfinished --output")
+    group.add_argument(
+        "--on-error",
+        choices=["stop", "skip"],
+        help="at a bad record: stop (the default), or report it and write an empty result",
+    )
+
+
+def load_model(arguments: Namespace, name: str | None = None) -> Model:
+    """The model that `add_model_flags` describes, or another with the same settings."""
+    names = "precision", "threads", "device", "revision"
+    settings = {key: value for key in names if (value := getattr(arguments, key)) is not None}
+    return load(arguments.model if name is None else name, **settings)
+
+
+def given_text(argument: str, encoding: str | None = None) -> str:
+    """A text argument. For `-` that is all of standard input, less its last line end."""
+    return read_text("-", encoding).removesuffix("\n") if argument == "-" else argument
+
+
+def input_is_piped() -> bool:
+    return sys.stdin is not None and not is_terminal(sys.stdin)

@@ -1,0 +1,51 @@
+"""The result of one prompt or text, for a person or a program to read."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from nextok.text.layouts import json_text, table_row
+from nextok.text.output import Output
+from nextok.text.reading import TextFile
+from nextok.text.writing import output_format
+
+
+class Report(Output):
+    """The format is "lines", for a person, unless --json or the file's extension says otherwise."""
+
+    def __init__(
+        self, as_json: bool, path: str | None = None, read_from: TextFile | None = None
+    ) -> None:
+        self.format = output_format(path, None, as_json)
+        super().__init__(path, read_from)
+
+    def rows(self, results: Iterable[Mapping[str, Any]]) -> None:
+        """A JSON object for each result, or a row of a table."""
+        if self.format == "jsonl":
+            self.emit("".join(json_text(result) + "\n" for result in results))
+            return
+        delimiter = "\t" if self.format == "tsv" else ","
+        for result in results:
+            if not self._started:  # the byte-order mark is for Excel
+                self.emit("\ufeff" + table_row(result, delimiter) + "\n")
+            self.emit(table_row(result.values(), delimiter) + "\n")
+
+    def facts(self, facts: Mapping[str, object]) -> None:
+        width = max(map(len, facts))
+        self.emit("".join(f"{name:{width}}  {value}\n" for name, value in facts.items()))
+
+
+class Columns:
+    """Figures aligned under their headings, then a text, whose width therefore never matters."""
+
+    def __init__(self, *headings: str) -> None:
+        self._widths = [max(len(heading), 7) for heading in headings[:-1]]
+        self.heading = self.row(headings)
+
+    def row(self, cells: Sequence[object]) -> str:
+        figures = [f"{cell!s:>{width}}" for cell, width in zip(cells, self._widths, strict=False)]
+        return "  ".join([*figures, str(cells[-1])]).rstrip(" ") + "\n"
+
+
+def quoted(token: str) -> str:
+    """A token with its spaces in view. Byte escapes, which its label already has, are kept."""
+    return '"' + "".join(c if c.isprintable() else ascii(c)[1:-1] for c in token) + '"'
