@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any, Literal
 
 from nextok.cli.messages import flag_of
-from nextok.cli.parser import Parser, integer, number, text
+from nextok.cli.parser import Flags, Parser, integer, number, text
 from nextok.decoding.options import DECLARATIONS, LogitsProcessor
 from nextok.errors import notices
 
@@ -46,14 +46,19 @@ def add_decoding_flags(parser: Parser) -> None:
     titles = dict.fromkeys(option.metadata["group"] for option in DECLARATIONS.values())
     groups = {title: parser.add_argument_group(title.lower()) for title in titles}
     for name, option in DECLARATIONS.items():
-        if syntax := _SYNTAX[option.type]:
-            summary = option.metadata["summary"].replace("%", "%%")
-            summary += " (repeatable)" if syntax.get("action") == "append" else ""
-            groups[option.metadata["group"]].add_argument(flag_of(name), help=summary, **syntax)
+        add_decoding_flag(groups[option.metadata["group"]], name)
     parser.epilog = (
         "A decoding option that is left out takes the model's own value, if it has one; "
         "`nextok info MODEL` lists them."
     )
+
+
+def add_decoding_flag(group: Flags, name: str) -> None:
+    option = DECLARATIONS[name]
+    if syntax := _SYNTAX[option.type]:
+        summary = option.metadata["summary"].replace("%", "%%")
+        summary += " (repeatable)" if syntax.get("action") == "append" else ""
+        group.add_argument(flag_of(name), help=summary, **syntax)
 
 
 def decoding_options(arguments: Namespace) -> dict[str, Any]:

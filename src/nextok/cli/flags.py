@@ -4,29 +4,34 @@ import sys
 from argparse import Namespace
 
 from nextok.cli.messages import is_terminal
-from nextok.cli.parser import Parser, integer, text
+from nextok.cli.parser import Flags, Parser, integer, text
 from nextok.loading import DEFAULT_MODEL, load
 from nextok.model import Model
 from nextok.text.reading import read_text
 
 
-def add_model_flags(parser: Parser, *, several: bool = False, json: bool = True) -> None:
+def add_model_flags(
+    parser: Parser, *, several: bool = False, default: str | None = DEFAULT_MODEL
+) -> None:
     group = parser.add_argument_group("model")
     group.add_argument(
         "-m",
         "--model",
         action="append" if several else "store",
-        help=f"a Hub name or a folder (default: {DEFAULT_MODEL})"
+        help="a Hub name or a folder"
+        + (f" (default: {default})" if default else "")
         + ("; repeat it to compare models" if several else ""),
     )
-    group.add_argument("--revision", metavar="NAME", help="a branch, tag or commit on the Hub")
+    add_revision_flag(group)
     group.add_argument(
         "--precision", metavar="NAME", help="full (the default), or int8: smaller and faster"
     )
     group.add_argument("--threads", type=integer, metavar="N", help="default: the available cores")
     group.add_argument("--device", metavar="NAME", help="default: cpu")
-    if json:
-        add_json_flag(parser)
+
+
+def add_revision_flag(group: Flags) -> None:
+    group.add_argument("--revision", metavar="NAME", help="a branch, tag or commit on the Hub")
 
 
 def add_json_flag(parser: Parser) -> None:

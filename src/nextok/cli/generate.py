@@ -10,7 +10,14 @@ from typing import Any
 from nextok.cli.answers import Answer, field_names, fields
 from nextok.cli.batches import NO_WORK, Batch, prefixed
 from nextok.cli.decoding_flags import add_decoding_flags, decoding_options
-from nextok.cli.flags import add_file_flags, add_model_flags, given_text, input_is_piped, load_model
+from nextok.cli.flags import (
+    add_file_flags,
+    add_json_flag,
+    add_model_flags,
+    given_text,
+    input_is_piped,
+    load_model,
+)
 from nextok.cli.messages import counted, remark, speed
 from nextok.cli.parser import Parser, text
 from nextok.cli.report import Report
@@ -28,6 +35,7 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument(
         "--prefix", type=text, default="", metavar="TEXT", help="put this before each prompt"
     )
+    add_json_flag(parser)
     add_model_flags(parser)
     add_file_flags(parser)
     add_decoding_flags(parser)

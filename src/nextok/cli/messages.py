@@ -52,7 +52,8 @@ def complain(error: object) -> None:
 def remark(message: str) -> None:
     """A line about the run, fainter than the results where the two share a terminal."""
     plain = os.environ.get("NO_COLOR") or os.environ.get("TERM", "dumb") == "dumb"
-    _say(message, "\x1b[2m{}\x1b[0m" if is_terminal(sys.stderr) and not plain else "{}")
+    faint = message and is_terminal(sys.stderr) and not plain
+    _say(message, "\x1b[2m{}\x1b[0m" if faint else "{}")
 
 
 def counted(count: int, noun: str) -> str:

@@ -8,6 +8,8 @@ from typing import NoReturn
 
 from nextok.errors import NextokError
 
+Flags = argparse._ActionsContainer  # a parser, or one of its groups
+
 
 class Parser(argparse.ArgumentParser):
     def __init__(self, command: str, summary: str) -> None:

@@ -1,0 +1,104 @@
+"""`nextok info`: this installation, and a model's shape and defaults."""
+
+import math
+from argparse import Namespace
+from typing import Any
+
+from nextok import __version__
+from nextok.checkpoints.checkpoint import open_checkpoint
+from nextok.checkpoints.hub import locate
+from nextok.cli.flags import add_json_flag, add_revision_flag
+from nextok.cli.messages import flag_of
+from nextok.cli.parser import Parser
+from nextok.cli.report import Report, quoted
+from nextok.decoding.defaults import Defaults, read_rules
+from nextok.decoding.options import Options
+from nextok.engines.cpu.engine import instruction_set
+from nextok.engines.cpu.threads import default_threads
+from nextok.errors import NextokError
+from nextok.loading import DEFAULT_MODEL, kind_of
+from nextok.spec import Stack, tensor_shapes
+from nextok.text.layouts import json_text
+from nextok.text.tokenizers.loading import load_tokenizer
+
+
+def add_arguments(parser: Parser) -> None:
+    parser.add_argument("name", nargs="?", metavar="MODEL", help="a Hub name or a folder")
+    parser.add_argument("-m", "--model", help="the same as MODEL")
+    add_revision_flag(parser)
+    add_json_flag(parser)
+
+
+def run(arguments: Namespace) -> None:
+    names = {arguments.name, arguments.model} - {None}
+    if len(names) > 1 or (arguments.revision is not None and not names):
+        raise NextokError("info describes one model; name exactly one.")
+    facts = {
+        "version": __version__,
+        "instruction_set": instruction_set(),
+        "threads": default_threads(),
+    }
+    facts |= (
+        describe(names.pop(), arguments.revision) if names else {"default_model": DEFAULT_MODEL}
+    )
+    with Report(arguments.json) as report:
+        if arguments.json:
+            report.rows([facts])
+        else:
+            report.facts({key.replace("_", " "): _shown(key, facts[key]) for key in facts})
+
+
+def describe(name: str, revision: str | None) -> dict[str, Any]:
+    """What a model's files say of it. The weights are not read."""
+    folder = locate(name, revision)
+    checkpoint, tokenizer = open_checkpoint(folder), load_tokenizer(folder)
+    spec = checkpoint.spec
+    facts = {
+        "model": name,
+        "folder": str(folder),
+        "family": checkpoint.family,
+        "kind": kind_of(spec),
+        "parameters": sum(math.prod(shape) for _, shape in tensor_shapes(spec)),
+        "vocab_size": spec.vocab_size,
+        "context_length": spec.context_length,
+        "width": spec.width,
+        **{name: _shape(stack) for name, stack in spec.stacks.items()},
+    }
+    if spec.decoder:
+        generation = checkpoint.generation
+        rules = read_rules(generation, spec.vocab_size, [], tokenizer.eos, bool(spec.encoder))
+        defaults = Defaults(generation)
+        facts["end_tokens"] = [
+            {"token_id": token, "text": tokenizer.label(token)} for token in sorted(rules.end)
+        ]
+        facts["defaults"] = {
+            "max_new_tokens": Options.max_new_tokens,
+            **defaults._lengths(prompt_length=1),
+            **defaults.options(),
+        }
+    return facts
+
+
+def _shape(stack: Stack) -> dict[str, int]:
+    return {
+        "layers": stack.layers,
+        "heads": stack.attention.heads,
+        "kv_heads": stack.attention.kv_heads,
+        "head_width": stack.attention.head_width,
+        "feed_forward_width": stack.feed_forward.width,
+    }
+
+
+def _shown(key: str, value: Any) -> str:
+    match key:
+        case "encoder" | "decoder":
+            return (
+                "{layers} layers, {heads} heads ({kv_heads} key-value) of width {head_width}, "
+                "feed-forward width {feed_forward_width:,}"
+            ).format_map(value)
+        case "end_tokens":
+            shown = [f"{quoted(token['text'])} ({token['token_id']})" for token in value]
+            return ", ".join(shown) or "none"
+        case "defaults":
+            return ", ".join(f"{flag_of(name)[2:]} {json_text(value[name])}" for name in value)
+    return f"{value:,}" if isinstance(value, int) else str(value)

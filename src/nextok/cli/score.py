@@ -1,0 +1,90 @@
+"""`nextok score`: its flags, and which of its three kinds of run they ask for."""
+
+import math
+import os
+from argparse import BooleanOptionalAction, Namespace
+
+from nextok.checks import number as number_that
+from nextok.cli.flags import add_file_flags, add_json_flag, add_model_flags, input_is_piped
+from nextok.cli.parser import Parser, integer, number, text
+from nextok.cli.score_input import ScoreInput
+from nextok.cli.score_models import compare_models
+from nextok.cli.score_records import score_records
+from nextok.cli.score_text import score_text
+from nextok.errors import NextokError, notices
+from nextok.text.records import FORMATS, format_suffix
+from nextok.text.writing import output_format
+
+
+def add_arguments(parser: Parser) -> None:
+    add = parser.add_argument
+    add("text", nargs="?", type=text, metavar="TEXT", help="- is standard input")
+    add("--lines", action="store_true", help="score each line by itself, not the whole text")
+    shown = parser.add_mutually_exclusive_group()
+    for unit in "tokens", "words":
+        shown.add_argument(
+            f"--{unit}",
+            dest="unit",
+            action="store_const",
+            const=unit,
+            help=f"show each {unit[:-1]}'s span and surprisal in bits",
+        )
+    shown.add_argument(
+        "--max-perplexity", type=number, metavar="X", help="copy the records that score at most X"
+    )
+
+    group = parser.add_argument_group("context")
+    add = group.add_mutually_exclusive_group().add_argument
+    add("--context", type=text, metavar="TEXT", help="read first, or as the source; not scored")
+    add("--context-column", type=text, metavar="NAME", help="holds each record's own context")
+    add = group.add_argument
+    add(
+        "--prefix",
+        type=text,
+        default="",
+        metavar="TEXT",
+        help="put this before the context or source, as T5's task needs; not scored",
+    )
+    add("--bos", action=BooleanOptionalAction, help="add the start token, to score the first too")
+    add("--eos", action=BooleanOptionalAction, help="score an end token after the text")
+    add("--window", type=integer, metavar="N", help="tokens read at once (default: the context)")
+    add("--stride", type=integer, metavar="N", help="tokens between windows (default: half of one)")
+    add_json_flag(parser)
+    add_model_flags(parser, several=True)
+    add_file_flags(parser)
+
+
+def run(arguments: Namespace) -> None:
+    if arguments.max_perplexity is not None:
+        check = number_that("a finite number of at least 1", lambda value: 1 <= value < math.inf)
+        check("--max-perplexity", arguments.max_perplexity)
+    output_format(arguments.output, None)
+    subject = _subject(arguments)
+    if len(arguments.model or ()) > 1:
+        compare_models(subject, arguments)
+    else:
+        arguments.model = arguments.model[0] if arguments.model else None
+        (score_records if subject.by_record else score_text)(subject, arguments)
+
+
+def _subject(arguments: Namespace) -> ScoreInput:
+    path, typed = arguments.input, arguments.text
+    if path is not None and typed is not None:
+        raise NextokError("Give a TEXT or --input, not both; --context goes before each text.")
+    if path is None and typed is None and not input_is_piped():
+        raise NextokError("There is nothing to score; give a TEXT, or a file with --input.")
+    if typed == "-":
+        typed = None
+    if typed is not None and os.path.isfile(typed):  # noqa: PTH113 (Path's raises for a long text)
+        notices.warning("Scoring the name %r itself; --input scores the file.", typed)
+    if path is None:
+        path = "-" if typed is None else "TEXT"
+    implying = arguments.column, arguments.context_column, arguments.max_perplexity
+    by_record = (
+        arguments.lines
+        or format_suffix(path) in FORMATS
+        or any(value is not None for value in implying)
+    )
+    if not by_record and (arguments.resume or arguments.on_error == "skip"):
+        raise NextokError("--resume and --on-error work record by record; add --lines.")
+    return ScoreInput(arguments, path, typed, by_record)

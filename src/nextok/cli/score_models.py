@@ -1,0 +1,99 @@
+"""Scoring one input with several models, and ranking them."""
+
+import gc
+import math
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from dataclasses import replace
+
+from nextok.cli.figures import PSEUDO, figures, rounded
+from nextok.cli.info import describe
+from nextok.cli.messages import remark, reworded
+from nextok.cli.report import Columns, Report
+from nextok.cli.score_input import ScoreInput, score_call
+from nextok.errors import NextokError, notices
+from nextok.scoring.results import Score, joined
+from nextok.text.reading import TextFile
+
+
+def compare_models(subject: ScoreInput, arguments: Namespace) -> None:
+    if arguments.unit or arguments.max_perplexity is not None or arguments.resume:
+        raise NextokError(
+            "Several models give one table of totals; use --tokens, --words, --max-perplexity "
+            "and --resume with one model at a time."
+        )
+    with subject.open_file() as file:
+        for name in arguments.model:  # a misspelt last name must not waste the other models' work
+            describe(name, arguments.revision)
+        with (
+            Report(arguments.json, arguments.output, file) as report,
+            _rereadable(subject, file) as subject,
+        ):
+            totals = [(name, _total(subject, arguments, name)) for name in arguments.model]
+            totals.sort(key=lambda entry: _rank(entry[1]))
+            if report.format == "lines":
+                _show(totals, report)
+            else:
+                report.rows({"model": name, **figures(total)} for name, total in totals)
+    if any(total.pseudo for _, total in totals):
+        notices.warning("A masked model gives %s.", PSEUDO)
+    if any(total.unknown for _, total in totals):
+        notices.warning("Unknown tokens flatter a model, which is spared spelling them out.")
+
+
+@contextmanager
+def _rereadable(subject: ScoreInput, file: TextFile) -> Iterator[ScoreInput]:
+    if subject.text is not None or (file.status and subject.path != "-"):
+        yield subject
+        return
+    from tempfile import TemporaryFile
+
+    try:
+        with TemporaryFile() as copy:
+            file.copy_to(copy)
+            yield replace(subject, copy=copy)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise NextokError(
+            f"Cannot keep a copy of {file.name} for each model to read ({error.strerror}); "
+            "name a file with --input."
+        ) from None
+
+
+def _total(subject: ScoreInput, arguments: Namespace, name: str) -> Score:
+    gc.collect()  # one model in memory at a time
+    try:
+        call = score_call(arguments, name)
+        if not subject.by_record:
+            with subject.open_file() as file:
+                return joined(subject.parts(call, file, show_progress=True), detail=False)
+        with (
+            subject.open_records() as source,
+            closing(subject.batch(call, source).results(show_progress=True)) as results,
+        ):
+            return joined((score for _, score in results if score), detail=False)
+    except NextokError as error:
+        raise NextokError(f"With {name}: {reworded(error)}") from None
+
+
+def _rank(total: Score) -> float:
+    return math.inf if math.isnan(total.bits_per_char) else total.bits_per_char
+
+
+def _show(totals: list[tuple[str, Score]], report: Report) -> None:
+    columns = Columns("bits/char", "bits/byte", "perplexity", "   tokens", "model")
+    report.emit(columns.heading)
+    for name, total in totals:
+        flags = ["pseudo-log-likelihood"] if total.pseudo else []
+        flags += [f"{total.unknown:,} unknown"] if total.unknown else []
+        cells = (
+            rounded(total.bits_per_char, 3),
+            rounded(total.bits_per_byte, 3),
+            rounded(total.perplexity, 2),
+            f"{total.count:,}",
+            f"{name}  [{', '.join(flags)}]" if flags else name,
+        )
+        report.emit(columns.row(cells))
+    remark("Ranked by bits per character; perplexities under different tokenizers do not compare.")

@@ -1,0 +1,80 @@
+"""Scoring one text, of any length, in flat memory."""
+
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import closing
+
+from nextok.cli.figures import PSEUDO, Painter, SpanTable, Unit, figures, readable, span_fields
+from nextok.cli.report import Report
+from nextok.cli.score_input import ScoreInput, score_call
+from nextok.errors import notices
+from nextok.scoring.results import Score, joined
+from nextok.text.layouts import json_text
+
+Parts = Iterator[Score]
+
+
+def score_text(subject: ScoreInput, arguments: Namespace) -> None:
+    unit = arguments.unit
+    with subject.open_file() as file:
+        call = score_call(arguments)
+        with Report(arguments.json, arguments.output, file) as report:
+            show_progress = not (unit and report.is_terminal)
+            with closing(subject.parts(call, file, show_progress)) as parts:
+                shown = _showing(parts, unit, report, subject.text is None) if unit else parts
+                total = joined(shown, detail=False)
+            if report.format == "lines":
+                report.emit("\n" if unit else "")
+                report.facts(readable(total))
+            elif not unit:
+                report.rows([figures(total)])
+            elif report.format == "jsonl":
+                report.emit(f"], {json_text(figures(total)).removeprefix('{')}\n")
+    if total.pseudo:
+        notices.warning("A masked model gives %s.", PSEUDO)
+    elif not total.count:
+        notices.warning("No token was scored; a first token needs --bos or --context before it.")
+
+
+def _showing(parts: Parts, unit: Unit, report: Report, is_file: bool) -> Parts:
+    """Passes the parts on, showing their tokens or words on the way."""
+    if report.format != "lines":
+        return _as_fields(parts, unit, report)
+    if report.is_terminal and is_file and (painter := Painter()).has_colour:
+        return _as_shaded_text(parts, unit, painter)
+    return _as_table(parts, unit, report)
+
+
+def _as_fields(parts: Parts, unit: Unit, report: Report) -> Parts:
+    """In JSON they are a list, which the figures will follow in the same object."""
+    opening, separator = f'{{"{unit}": [', ""
+    for part, offset in _with_offsets(parts):
+        rows = [span_fields(span, offset) for span in getattr(part, unit)]
+        if report.format == "jsonl":
+            report.emit(opening + (separator + json_text(rows)[1:-1] if rows else ""))
+            opening, separator = "", ", " if rows else separator
+        else:
+            report.rows(rows)
+        yield part
+
+
+def _as_shaded_text(parts: Parts, unit: Unit, painter: Painter) -> Parts:
+    for part in parts:
+        painter.paint_text(part, unit)
+        yield part
+    painter.paint([("\n", None)])
+    painter.paint_key()
+
+
+def _as_table(parts: Parts, unit: Unit, report: Report) -> Parts:
+    table = SpanTable(report, unit)
+    for part, offset in _with_offsets(parts):
+        table.add(getattr(part, unit), offset)
+        yield part
+
+
+def _with_offsets(parts: Parts) -> Iterator[tuple[Score, int]]:
+    offset = 0
+    for part in parts:
+        yield part, offset
+        offset += len(part._text)
