@@ -12,6 +12,9 @@ settings.load_profile("seeded")
 @pytest.fixture(scope="session")
 def _built(tmp_path_factory):
     import tiny
+    import torch
+
+    torch.set_num_threads(1)  # tiny models only lose time to more
 
     @cache
     def built(name):

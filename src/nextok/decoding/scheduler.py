@@ -55,12 +55,19 @@ class Scheduler:
             self._waiting.append(job)
 
     def cancel(self, job: Job) -> None:
-        """Stop a job and free its cache. The garbage collector may call this in mid-step."""
-        with self.lock:
-            if not job.done:
-                job.done, job.error = True, NextokError("The request was cancelled.")
+        """Stop a job, and free its cache now or when the step in progress ends.
+
+        It never waits, because the garbage collector may call it while any lock is held.
+        """
+        if job.done:
+            return
+        job.error, job.done = NextokError("The request was cancelled."), True
+        if self.lock.acquire(wait=False):
+            try:
                 if not self._stepping:
                     self._retire()
+            finally:
+                self.lock.release()
 
     def advance(self, job: Job) -> None:
         """Run one step, unless the job is done already."""
@@ -72,8 +79,9 @@ class Scheduler:
                     "A logits_processor cannot generate with the model that calls it; use "
                     "model.logits, model.score or a second model there."
                 )
-            self._stepping = True
             try:
+                self._stepping = True
+                self._retire()
                 self._step()
             except BaseException:
                 self._restart()
@@ -100,7 +108,7 @@ class Scheduler:
                 try:
                     self._choose(job, rows)
                 except Exception as error:  # a fault of one request disturbs no other
-                    job.done, job.error = True, error
+                    job.error, job.done = error, True
 
     def _admit(self) -> Job | None:
         if not self._waiting:
@@ -151,19 +159,17 @@ class Scheduler:
 
     def _restart(self) -> None:
         """After Ctrl-C in mid-step, other callers' jobs start over, and will repeat themselves."""
-        for job in reversed(self._running):
-            if not job.done:
-                self._release(job)
+        while self._running:
+            job = self._running.pop()
+            self._release(job)
+            if not job.done and job not in self._waiting:
                 job.search = None
-                if job not in self._waiting:
-                    self._waiting.appendleft(job)
-        self._running = [job for job in self._running if job.done]
+                self._waiting.appendleft(job)
 
     def _retire(self) -> None:
-        for job in self._running:
-            if job.done:
-                self._release(job)
-        self._running = [job for job in self._running if not job.done]
+        for job in [job for job in self._running if job.done]:
+            self._release(job)
+            self._running = [each for each in self._running if each is not job]
         self._waiting = deque(job for job in self._waiting if not job.done)
 
     def _release(self, job: Job) -> None:

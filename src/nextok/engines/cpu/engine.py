@@ -1,8 +1,9 @@
 """The engine protocol, over the native Transformer."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
@@ -67,13 +68,13 @@ class CpuEngine:
         states, tokens, wanted = _flatten(batch)
         padded = self.vocab_size + -self.vocab_size % native.PANEL
         logits, normalisers = np.empty((len(wanted), padded), np.float32), np.empty(len(wanted))
-        with self._lock:
+        with self._turn():
             self._model.predict(states, tokens, wanted, logits, normalisers)
         return list(map(Logits, logits[:, : self.vocab_size], normalisers.tolist()))
 
     def score(self, batch: Sequence[Feed], targets: Tokens) -> NDArray[np.float64]:
         logprobs = np.empty(len(targets))
-        with self._lock:
+        with self._turn():
             self._model.score(*_flatten(batch), targets, logprobs)
         return logprobs
 
@@ -81,7 +82,7 @@ class CpuEngine:
         state = self._embedder.open(())
         vectors = np.empty((len(tokens), self._spec.width), np.float32)
         for part in chunks(len(tokens), causal=not self._spec.encoder):
-            with self._lock:
+            with self._turn():
                 rows = range(part.stop - part.start)
                 self._embedder.embed([state], [tokens[part]], rows, vectors[part], False)
         return vectors
@@ -91,7 +92,7 @@ class CpuEngine:
 
         The encoder's observations come first, if this is the call that makes it run.
         """
-        with self._lock:
+        with self._turn():
             nothing = np.empty((0, self._spec.width), np.float32)
             seen = self._model.embed([state], [tokens], [], nothing, True)
         names = [
@@ -110,6 +111,17 @@ class CpuEngine:
             )
             for name, each in zip(names[-len(seen) :], seen, strict=True)
         ]
+
+    @contextmanager
+    def _turn(self) -> Iterator[None]:
+        try:
+            with self._lock:
+                yield
+        except MemoryError:
+            raise NextokError(
+                "There is not enough memory for this request; use fewer beams or tokens, or "
+                'precision="int8".'
+            ) from None
 
 
 def _flatten(batch: Sequence[Feed]) -> tuple[list[State], list[Tokens], list[int]]:

@@ -1,0 +1,75 @@
+PYTHON ?= python3
+VENV ?= .venv
+PROMPT ?= Once upon a time
+
+BIN := $(abspath $(VENV))/bin
+NATIVE := CMakeLists.txt $(shell find native -type f)
+CXX_FILES := $(shell find native tests benchmarks -name '*.cpp' -o -name '*.h')
+CMAKE := PATH="$(BIN):$$PATH" cmake
+
+.PHONY: run test lint format test-native test-neon test-sanitizers test-install bench clean
+
+run: $(VENV)/installed
+	$(BIN)/nextok generate "$(PROMPT)" --max-new-tokens 60
+
+test: $(VENV)/installed $(VENV)/group-test test-native
+	$(BIN)/pytest -q $(ARGS)
+
+lint: $(VENV)/installed $(VENV)/group-lint
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	@$(BIN)/clang-format --dry-run --Werror $(CXX_FILES)
+
+format: $(VENV)/group-lint
+	$(BIN)/ruff format
+	@$(BIN)/clang-format -i $(CXX_FILES)
+
+# $(call build,folder,options)
+build = $(CMAKE) -S . -B build/$(1) -G Ninja -DCMAKE_BUILD_TYPE=Release $(2) && \
+	$(CMAKE) --build build/$(1)
+
+test-native: $(VENV)/group-test
+	$(call build,checks,-DNEXTOK_CHECKS=ON)
+	build/checks/checks
+
+# Needs Debian's g++-aarch64-linux-gnu and qemu-user.
+test-neon: $(VENV)/group-test
+	$(call build,neon,-DNEXTOK_CHECKS=ON -DCMAKE_SYSTEM_NAME=Linux \
+		-DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++)
+	qemu-aarch64 -L /usr/aarch64-linux-gnu build/neon/checks
+
+# The C++ checks, then the Python tests that drive the engine. Needs gcc on Linux.
+test-sanitizers: $(VENV)/installed $(VENV)/group-test
+	$(call build,sanitized-checks,-DNEXTOK_CHECKS=ON -DNEXTOK_SANITIZE=ON)
+	build/sanitized-checks/checks
+	$(BIN)/pip install -q --no-deps --upgrade --target build/sanitized \
+		-C cmake.define.NEXTOK_SANITIZE=ON -C build-dir=build/sanitized-module .
+	LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+		ASAN_OPTIONS=detect_leaks=0 \
+		PYTHONPATH="build/sanitized:$$($(BIN)/python -c 'import site; print(*site.getsitepackages())')" \
+		$(BIN)/python -S -m pytest -q --capture=sys -m "not hub and not process" $(SANITIZED_TESTS)
+SANITIZED_TESTS ?= tests/engines tests/decoding/test_scheduler.py tests/scoring
+
+test-install: $(VENV)/group-test
+	$(BIN)/python tests/install.py
+
+bench: $(VENV)/installed $(VENV)/group-bench
+	$(BIN)/python -m benchmarks $(ARGS)
+
+clean:
+	rm -rf $(VENV) build dist
+
+$(VENV)/created:
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install -q 'pip>=25.1'
+	touch $@
+
+$(VENV)/installed: $(VENV)/created pyproject.toml $(NATIVE)
+	$(BIN)/pip install -q --editable .
+	touch $@
+
+$(VENV)/group-%: $(VENV)/created pyproject.toml
+	$(BIN)/pip install -q --group $*
+	touch $@

@@ -1,0 +1,107 @@
+"""No argument crashes the native module, and no fault in the weights goes unnoticed."""
+
+import numpy as np
+import pytest
+import safetensors.torch
+from tiny import CONTEXT
+
+import nextok
+from nextok.engines import _native as native
+from nextok.engines.cpu.threads import default_threads
+from nextok.engines.protocol import Feed
+
+NONE = np.empty(0, np.float32)
+
+
+@pytest.fixture
+def engine(tiny_model):
+    return tiny_model("gpt2")._engine
+
+
+@pytest.mark.parametrize(
+    ("tokens", "wanted"),
+    [([-1], [0]), ([10**6], [0]), ([], []), ([1], [1]), ([1], [-1]), ([1, 2], [1, 0]),
+     ([1] * (CONTEXT + 1), [0])],
+)  # fmt: skip
+def test_a_bad_feed_is_refused_and_changes_nothing(engine, tokens, wanted):
+    state = engine.open()
+    with pytest.raises(ValueError, match=r"vocabulary|context|wanted"):
+        engine.step([Feed(state, tokens, wanted)])
+    after, fresh = engine.step([Feed(state, [5], [0]), Feed(engine.open(), [5], [0])])
+    assert np.array_equal(after.values, fresh.values)
+
+
+def test_bad_states_are_refused(engine, tiny_model):
+    closed, twice = engine.open(), engine.open()
+    closed.close()
+    for states in [closed], [closed.fork()], [twice, twice], [tiny_model("llama")._engine.open()]:
+        with pytest.raises(ValueError, match="sequence"):
+            engine.step([Feed(state, [1], [0]) for state in states])
+    with pytest.raises((TypeError, ValueError)):
+        engine.step([Feed(None, [1], [0])])
+    with pytest.raises(ValueError, match="length"):
+        twice.fork(1)
+    with pytest.raises(ValueError, match="source"):
+        engine.open([1])
+    with pytest.raises(ValueError, match="source"):
+        tiny_model("t5")._engine.open()
+    with pytest.raises(ValueError, match="vocabulary"):
+        engine.score([Feed(engine.open(), [1], [0])], [10**6])
+
+
+def test_misshapen_weights_are_refused():
+    arena, float32 = native.Arena(), native.Format.float32
+    with pytest.raises(ValueError, match="size"):
+        native.Matrix(arena, 0, 4, float32, NONE)
+    matrix = native.Matrix(arena, 3, 4, float32, NONE)
+    for shape, dtype, output in ((1, 5), "f4", 0), ((1, 4), "f4", 3), ((1, 4), "u2", 0):
+        with pytest.raises(ValueError, match="row"):
+            matrix.pack(np.zeros(shape, dtype), float32, np.array([output], np.int32))
+    narrow = native.Norm(np.ones(3, np.float32), NONE, 1e-5)
+    positions, heads = native.Positions(NONE, NONE, NONE), native.Heads(1, 1, 4, 1.0)
+    with pytest.raises(ValueError, match="do not fit"):
+        native.Transformer(
+            matrix, None, native.Stack(1.0, positions, narrow, heads, [], None), None, 8, False, 1
+        )
+
+
+@pytest.mark.parametrize("precision", ["full", "int8"])
+@pytest.mark.parametrize("fault", [float("nan"), float("inf")])
+@pytest.mark.parametrize("part", ["self_attn.k_proj", "self_attn.v_proj", "mlp.up_proj"])
+def test_weights_that_are_not_finite_are_an_error(altered, precision, fault, part):
+    folder = altered("llama")
+    tensors = safetensors.torch.load((folder / "model.safetensors").read_bytes())
+    tensors[f"model.layers.0.{part}.weight"][3, 5] = fault
+    safetensors.torch.save_file(tensors, folder / "model.safetensors")
+    model = nextok.load(folder, precision=precision)
+    for call in model.generate, model.predict, model.logits, model.score, model.embed:
+        with pytest.raises(nextok.NextokError, match="not finite"):
+            call("the quick fox")
+
+
+@pytest.mark.parametrize(
+    ("membership", "files", "limit"),
+    [
+        ("0::/", {"cpu.max": "100000 100000"}, 1),
+        ("0::/", {"cpu.max": "max 100000"}, None),
+        ("0::/", {"cpu.max": "350000 100000"}, 3),
+        ("0::/a/b", {"a/cpu.max": "50000 100000", "a/b/cpu.max": "max 100000"}, 1),
+        (
+            "3:cpu,cpuacct:/x",
+            {"cpu/cpu.cfs_quota_us": "200000", "cpu/cpu.cfs_period_us": "100000"},
+            2,
+        ),
+        (
+            "3:cpu,cpuacct:/",
+            {"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"},
+            None,
+        ),
+    ],
+)
+def test_threads_default_to_the_quota(tmp_path, monkeypatch, membership, files, limit):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(8), raising=False)
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in (files | {"proc/self/cgroup": membership}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert default_threads(tmp_path) == (limit or 8)

@@ -1,0 +1,275 @@
+// Checks the kernels of every instruction set that runs here against plain loops in double
+// precision. It needs no Python, so it also runs under qemu and the sanitizers.
+#include <algorithm>
+#include <atomic>
+#include <bit>
+#include <cmath>
+#include <cstdio>
+#include <cstring>
+#include <random>
+#include <vector>
+
+#include "cache.h"
+#include "common.h"
+#include "dispatch.h"
+#include "matrix.h"
+#include "selection.h"
+#include "thread_pool.h"
+
+using namespace nextok;
+
+namespace {
+
+int passed = 0, failed = 0;
+std::mt19937 generator(1);
+
+void expect(bool holds, const char* set, const char* what) {
+  (holds ? passed : failed)++;
+  if (!holds) std::printf("FAILED on %s: %s\n", set, what);
+}
+
+std::vector<float> normal(size_t count, float deviation = 1) {
+  std::normal_distribution<float> distribution(0, deviation);
+  std::vector<float> values(count);
+  for (float& value : values) value = distribution(generator);
+  return values;
+}
+
+bool near(double value, double expected, double tolerance) {
+  return std::abs(value - expected) <= tolerance * (1 + std::abs(expected));
+}
+
+// Rounds a weight towards zero, in place, to a 16-bit format, and returns its bits.
+uint16_t shorten(float& weight, Format format) {
+  uint32_t bits = std::bit_cast<uint32_t>(weight), sign = bits >> 16 & 0x8000;
+  if (format == Format::bfloat16) {
+    weight = std::bit_cast<float>(bits & 0xffff0000);
+    return bits >> 16;
+  }
+  int exponent = std::max(-14, std::ilogb(weight));
+  int steps = static_cast<int>(std::ldexp(std::abs(weight), 10 - exponent));
+  weight = std::copysign(std::ldexp(static_cast<float>(steps), exponent - 10), weight);
+  return sign | (((exponent + 14) << 10) + steps);
+}
+
+double activated(Activation activation, double x) {
+  switch (activation) {
+    case Activation::relu:
+      return std::max(x, 0.0);
+    case Activation::relu_squared:
+      return x > 0 ? x * x : 0;
+    case Activation::gelu:
+      return x * (1 + std::erf(x / std::sqrt(2))) / 2;
+    case Activation::gelu_tanh:
+      return x * (1 + std::tanh(std::sqrt(2 / std::acos(-1)) * (x + 0.044715 * x * x * x))) / 2;
+    case Activation::silu:
+      return x / (1 + std::exp(-x));
+    default:
+      return x;
+  }
+}
+
+void check_product(const Kernels& k, Format format, int rows, int outputs, int inputs,
+                   int variant) {
+  Arena arena;
+  std::vector<float> weights = normal(outputs * inputs, 1 / std::sqrt(inputs)), row(inputs);
+  std::vector<float> bias = normal(outputs), x = normal(rows * inputs, 2);
+  weights[0] = 3e-6f;  // subnormal in float16
+  Matrix matrix(arena, outputs, inputs, format, bias);
+  bool int8 = format == Format::int8, sixteen = !int8 && format != Format::float32, kept = true;
+  for (int o = 0; o < outputs; o++) {
+    float* own = &weights[o * inputs];
+    std::vector<uint16_t> bits;
+    for (int i = 0; sixteen && i < inputs; i++) bits.push_back(shorten(own[i], format));
+    k.pack(matrix.panels(), o, sixteen ? static_cast<void*>(bits.data()) : own,
+           sixteen ? format : Format::float32, 1);
+    k.unpack(matrix.panels(), o, row.data());
+    float largest = 0;
+    for (int i = 0; i < inputs; i++) largest = std::max(largest, std::abs(own[i]));
+    for (int i = 0; i < inputs; i++) kept &= std::abs(row[i] - own[i]) <= int8 * largest / 250;
+    std::ranges::copy(row, own);
+  }
+  expect(kept, k.name, "packing keeps the weights");
+
+  size_t padded = round_up(inputs, kBlock), stride = round_up(outputs, kPanel);
+  std::vector<int16_t> rounded(rows * padded);
+  std::vector<float> scales(rows), before = normal(rows * stride), y = before, alone = before;
+  for (int r = 0; r < rows; r++)
+    scales[r] = k.quantise(&x[r * inputs], inputs, &rounded[r * padded]);
+  bool gated = outputs % kPanel == 0, accumulate = !gated && variant % 2;
+  auto activation = static_cast<Activation>(variant % 6);
+  Product product{matrix.panels(),
+                  matrix.bias(),
+                  activation,
+                  gated,
+                  accumulate,
+                  int8 ? static_cast<void*>(rounded.data()) : x.data(),
+                  int8 ? padded : inputs,
+                  int8 ? scales.data() : nullptr,
+                  y.data(),
+                  stride};
+  k.multiply(product, 0, rows, 0, matrix.panel_count());
+  product.y = alone.data();
+  for (int r = 0; r < rows; r++) k.multiply(product, r, r + 1, 0, matrix.panel_count());
+  expect(y == alone, k.name, "a row's product does not depend on its neighbours");
+
+  bool right = true;
+  for (int r = 0; r < rows; r++) {
+    auto sum = [&](int o) {
+      double total = bias[o];
+      for (int i = 0; i < inputs; i++) total += double{weights[o * inputs + i]} * x[r * inputs + i];
+      return total;
+    };
+    for (int o = 0; o < (gated ? outputs / 2 : outputs); o++) {
+      int gate = o / kLanes * kPanel + o % kLanes;
+      double expected = gated ? activated(activation, sum(gate)) * sum(gate + kLanes)
+                              : activated(activation, sum(o)) + accumulate * before[r * stride + o];
+      right &= near(y[r * stride + o], expected, int8 ? 5e-3 : 5e-5);
+    }
+  }
+  expect(right, k.name, "products");
+}
+
+void check_attention(const Kernels& k, int width, int length, int count, bool half) {
+  History history{std::make_shared<PagePool>(2, width, half)};
+  history.reserve(length);
+  std::vector<std::byte*> pages;
+  for (const Memory& page : history.pages) {
+    std::memset(page.get(), 0xff, history.pool->page_bytes);  // NaN wherever nothing is stored
+    pages.push_back(page.get());
+  }
+  HeadCache cache{pages.data(), history.pool->head_bytes, width, half};
+  std::vector<float> keys = normal(length * width), values = normal(length * width);
+  for (int p = 0; p < length; p++) k.remember(cache, p, &keys[p * width], &values[p * width]);
+
+  constexpr int kReach = 5;
+  std::vector<float> vectors = normal(count * width), bias = normal(2 * kReach + 1);
+  std::vector<float> outputs(count * width), alone(count * width), weights(count * length);
+  std::vector<float> scratch(kMostTileRows * round_up(length, kPanel));
+  std::vector<Query> queries;
+  for (int q = 0; q < count; q++) {
+    int visible = std::max(1, length - 3 * q);
+    queries.push_back({&vectors[q * width], &outputs[q * width], visible / 2, visible,
+                       &bias[kReach], kReach, &weights[q * length]});
+  }
+  float scale = 1 / std::sqrt(width);
+  k.attend(cache, queries.data(), count, scale, scratch.data());
+  bool right = true;
+  for (int q = 0; q < count; q++) {
+    Query query = queries[q];
+    std::vector<double> expected(query.visible), mixed(width);
+    double total = 0;
+    for (int p = 0; p < query.visible; p++) {
+      double score = 0;
+      for (int i = 0; i < width; i++) score += double{query.vector[i]} * keys[p * width + i];
+      int distance = std::clamp(p - query.position, -kReach, kReach);
+      total += expected[p] = std::exp(score * scale + query.bias[distance]);
+    }
+    double tolerance = half ? 3e-3 : 1e-5;
+    for (int p = 0; p < query.visible; p++) {
+      right &= near(query.weights[p], expected[p] / total, tolerance);
+      for (int i = 0; i < width; i++) mixed[i] += expected[p] / total * values[p * width + i];
+    }
+    for (int i = 0; i < width; i++) right &= near(query.output[i], mixed[i], tolerance);
+    query.output = &alone[q * width];
+    k.attend(cache, &query, 1, scale, scratch.data());
+  }
+  expect(right, k.name, "attention");
+  expect(outputs == alone, k.name, "a query's attention does not depend on its neighbours");
+}
+
+void check_rows(const Kernels& k, int count) {
+  std::vector<float> x = normal(count, 9), weight = normal(count), bias = normal(count), y(count);
+  for (bool centred : {false, true}) {
+    double mean = 0, squares = 0;
+    for (float value : x) mean += centred * double{value} / count;
+    for (float value : x) squares += (value - mean) * (value - mean) / count;
+    k.normalise(x.data(), y.data(), count, weight.data(), centred ? bias.data() : nullptr, 1e-5f);
+    bool right = true;
+    for (int i = 0; i < count; i++) {
+      double scaled = (x[i] - mean) / std::sqrt(squares + 1e-5) * weight[i];
+      right &= near(y[i], scaled + centred * bias[i], 1e-5);
+    }
+    expect(right, k.name, "norms");
+  }
+
+  int pairs = count / 2;
+  y = x;
+  k.rotate(y.data(), pairs, weight.data(), bias.data());
+  bool right = true;
+  for (int i = 0; i < pairs; i++) {
+    right &= near(y[i], x[i] * weight[i] - x[pairs + i] * bias[i], 1e-5) &&
+             near(y[pairs + i], x[pairs + i] * weight[i] + x[i] * bias[i], 1e-5);
+  }
+  expect(right, k.name, "rotation");
+
+  double total = 0;
+  for (float value : x) total += std::exp(double{value});
+  expect(near(k.log_sum_exp(x.data(), count), std::log(total), 1e-6), k.name, "log-sum-exp");
+  auto above = std::ranges::find_if(x, [](float value) { return value > 20; });
+  expect(k.find_above(x.data(), 0, count, 20) == above - x.begin(), k.name, "finding");
+  std::vector<int16_t> rounded(round_up(count, kBlock));
+  for (float fault : {NAN, INFINITY, -INFINITY}) {
+    y = x;
+    y[generator() % count] = fault;
+    expect(std::isnan(k.log_sum_exp(y.data(), count)), k.name, "a fault shows in the log-sum-exp");
+    expect(std::isnan(k.quantise(y.data(), count, rounded.data())), k.name, "and in the scale");
+  }
+}
+
+void check_selection() {
+  std::vector<float> values = normal(1000);
+  for (float& value : values) value = value < -1 ? -INFINITY : std::round(value * 8);
+  std::vector<int> order;
+  for (int i = 0; i < 1000; i++) {
+    if (values[i] > -INFINITY) order.push_back(i);
+  }
+  std::ranges::stable_sort(order, [&](int a, int b) { return values[a] > values[b]; });
+  for (size_t count : {2000, 100, 1, 0}) {
+    order.resize(std::min(count, order.size()));
+    expect(highest_indices(values, count) == order, "any", "the highest values, in order");
+  }
+}
+
+void check_thread_pool() {
+  for (int threads : {1, 2, 5}) {
+    ThreadPool pool(threads);
+    bool once = true;
+    for (int round = 0; round < 3000; round++) {
+      std::vector<std::atomic<int>> runs(round % 23);
+      pool.for_each(round % 23, [&](int task, int thread) { runs[task] += thread < threads; });
+      once &= std::ranges::all_of(runs, [](int count) { return count == 1; });
+    }
+    expect(once, "any", "each task runs once");
+  }
+}
+
+}  // namespace
+
+int main() {
+  for (const Kernels* k : available_kernels()) {
+    std::printf("checking %s\n", k->name);
+    int variant = 0;
+    for (Format format : {Format::float32, Format::float16, Format::bfloat16, Format::int8}) {
+      for (int rows : {1, 2, 3, 4, 5, 6, 13}) {
+        for (int outputs : {1, 21, 32}) {
+          for (int inputs : {1, 7, 64, 203, 1100}) {
+            check_product(*k, format, rows, outputs, inputs, variant++);
+          }
+        }
+      }
+    }
+    for (int width : {2, 10, 24, 64}) {
+      for (int length : {1, 16, 17, 150}) {
+        for (int count : {1, 3, 11}) {
+          for (bool half : {false, true}) check_attention(*k, width, length, count, half);
+        }
+      }
+    }
+    for (int count : {1, 7, 8, 65, 5000}) check_rows(*k, count);
+  }
+  check_selection();
+  check_thread_pool();
+  std::printf("%d passed, %d failed\n", passed, failed);
+  return failed > 0;
+}

@@ -1,0 +1,85 @@
+"""A model whose vocabulary and logits a test chooses, behind the real decoding loop."""
+
+import zlib
+
+import numpy as np
+
+from nextok.engines.protocol import Logits
+from nextok.model import Model
+from nextok.text.tokenizers.base import Tokenizer
+
+END = 0
+
+
+class ToyTokenizer(Tokenizer):
+    eos = END
+    special = frozenset([END])
+
+    def __init__(self, pieces):
+        self._pieces = [b"</s>", *(p.encode() if isinstance(p, str) else p for p in pieces)]
+        self.size = len(self._pieces)
+
+    def _token(self, token_id):
+        return self._pieces[token_id].decode("latin-1")
+
+    def _spell(self, token_id, token):
+        return self._pieces[token_id]
+
+    def _split(self, text, target):
+        raise AssertionError("a toy model takes token ids")
+
+
+class ToyState:
+    def __init__(self, tokens=()):
+        self.tokens = list(tokens)
+
+    def fork(self, length=None):
+        return ToyState(self.tokens)
+
+    def close(self):
+        self.tokens = None
+
+
+class ToyEngine:
+    context_length = 1000
+    cache_bytes_per_token = 0
+
+    def __init__(self, vocab_size, logits):
+        self.vocab_size, self._logits = vocab_size, logits
+
+    def open(self, source=()):
+        return ToyState()
+
+    def step(self, batch):
+        rows = []
+        for state, tokens, wanted in batch:
+            for index in wanted:
+                values = np.array(self._logits([*state.tokens, *tokens[: index + 1]]), np.float32)
+                rows.append(Logits(values, float(np.logaddexp.reduce(values, dtype=float))))
+            state.tokens += tokens
+        return rows
+
+
+def toy(pieces, logits):
+    """Token 0 ends a text, and `pieces` are tokens 1 onwards. `logits` takes the tokens so far."""
+    tokenizer = ToyTokenizer(pieces)
+    engine = ToyEngine(tokenizer.size, logits)
+    return Model("toy", None, "decoder", engine, tokenizer, {"eos_token_id": []})
+
+
+def scripted(pieces):
+    """A model that, from the prompt [END], likes best to write these pieces and then end."""
+    size = len(pieces) + 1
+    return toy(pieces, lambda tokens: 10 * np.eye(size)[len(tokens) if len(tokens) < size else END])
+
+
+def arbitrary_logits(size, salt=0):
+    """Logits that depend on the whole history."""
+    return lambda tokens: np.random.default_rng([salt, zlib.crc32(bytes(tokens))]).normal(
+        0, 2, size
+    )
+
+
+def ordinary_ids(count, seed=0):
+    """Ids that are plain tokens in every tiny model."""
+    return np.random.default_rng(seed).integers(6, 60, count).tolist()
