@@ -18,6 +18,8 @@ class Parser(argparse.ArgumentParser):
             description=f"{summary.capitalize()}.",
             allow_abbrev=False,  # an abbreviation would break when a flag is added
         )
+        # Before Python 3.14, argparse takes -1e-3 for a flag.
+        self._negative_number_matcher = re.compile(r"-\.?\d")
 
     def parse(self, words: list[str]) -> argparse.Namespace | None:
         """The arguments, or None if the help was asked for and shown."""

@@ -23,15 +23,21 @@ class Report(Output):
         if self.format == "jsonl":
             self.emit("".join(json_text(result) + "\n" for result in results))
             return
-        delimiter = "\t" if self.format == "tsv" else ","
         for result in results:
-            if not self._started:  # the byte-order mark is for Excel
-                self.emit("\ufeff" + table_row(result, delimiter) + "\n")
-            self.emit(table_row(result.values(), delimiter) + "\n")
+            if not self._started:
+                self.begin_table(result)
+            self._table_row(result.values())
+
+    def begin_table(self, names: Iterable[str]) -> None:
+        self.emit("\ufeff")  # for Excel
+        self._table_row(names)
 
     def facts(self, facts: Mapping[str, object]) -> None:
         width = max(map(len, facts))
         self.emit("".join(f"{name:{width}}  {value}\n" for name, value in facts.items()))
+
+    def _table_row(self, values: Iterable[object]) -> None:
+        self.emit(table_row(values, "\t" if self.format == "tsv" else ",") + "\n")
 
 
 class Columns:

@@ -3,8 +3,18 @@
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import closing
+from itertools import chain
 
-from nextok.cli.figures import PSEUDO, Painter, SpanTable, Unit, figures, readable, span_fields
+from nextok.cli.figures import (
+    PSEUDO,
+    SPAN_FIELDS,
+    Painter,
+    SpanTable,
+    Unit,
+    figures,
+    readable,
+    span_fields,
+)
 from nextok.cli.report import Report
 from nextok.cli.score_input import ScoreInput, score_call
 from nextok.errors import notices
@@ -38,23 +48,31 @@ def score_text(subject: ScoreInput, arguments: Namespace) -> None:
 
 def _showing(parts: Parts, unit: Unit, report: Report, is_file: bool) -> Parts:
     """Passes the parts on, showing their tokens or words on the way."""
+    parts = chain([next(parts)], parts)  # nothing is written for a text that is refused outright
+    if report.format == "jsonl":
+        return _as_json(parts, unit, report)
     if report.format != "lines":
-        return _as_fields(parts, unit, report)
+        return _as_rows(parts, unit, report)
     if report.is_terminal and is_file and (painter := Painter()).has_colour:
         return _as_shaded_text(parts, unit, painter)
     return _as_table(parts, unit, report)
 
 
-def _as_fields(parts: Parts, unit: Unit, report: Report) -> Parts:
-    """In JSON they are a list, which the figures will follow in the same object."""
-    opening, separator = f'{{"{unit}": [', ""
+def _as_json(parts: Parts, unit: Unit, report: Report) -> Parts:
+    """The start of an object, which the figures will complete."""
+    report.emit(f'{{"{unit}": [')
+    separator = ""
     for part, offset in _with_offsets(parts):
-        rows = [span_fields(span, offset) for span in getattr(part, unit)]
-        if report.format == "jsonl":
-            report.emit(opening + (separator + json_text(rows)[1:-1] if rows else ""))
-            opening, separator = "", ", " if rows else separator
-        else:
-            report.rows(rows)
+        if spans := [span_fields(span, offset) for span in getattr(part, unit)]:
+            report.emit(separator + json_text(spans)[1:-1])
+            separator = ", "
+        yield part
+
+
+def _as_rows(parts: Parts, unit: Unit, report: Report) -> Parts:
+    report.begin_table(SPAN_FIELDS)
+    for part, offset in _with_offsets(parts):
+        report.rows(span_fields(span, offset) for span in getattr(part, unit))
         yield part
 
 

@@ -1,0 +1,140 @@
+import csv
+import json
+import re
+from dataclasses import asdict
+from pathlib import Path
+
+import pytest
+import torch
+
+from nextok.cli.batches import Batch
+from nextok.text.records import Source
+
+PROMPTS = ["the cat", "", "北京 is", 'a, "b"', "the cat"]
+SAMPLED = ("--max-new-tokens", 6, "--temperature", 1.5, "--seed", 7)
+TOO_LONG = "龘" * 400
+
+
+def write(name, lines):
+    Path(name).write_text("".join(line + "\n" for line in lines), encoding="utf-8")
+    return name
+
+
+def read_table(name):
+    with Path(name).open(encoding="utf-8-sig", newline="") as file:
+        return list(csv.DictReader(file))
+
+
+def sampled(model, prompt, index=0, **options):
+    return model.generate(prompt, max_new_tokens=6, temperature=1.5, seed=7 + index, **options)
+
+
+def test_greedy_tokens_are_those_of_transformers(cli, oracle, tiny_model):
+    ids = tiny_model("llama").tokenizer.encode("the cat")
+    expected = oracle("llama").generate(torch.tensor([ids]), max_new_tokens=8, do_sample=False)
+    (result,) = cli("generate", "the cat", "--max-new-tokens", 8, "--json").objects
+    assert result["token_ids"] == expected[0, len(ids) :].tolist()
+
+
+@pytest.mark.parametrize("name", ["llama", "t5"])
+def test_a_prompt_gives_what_the_library_does(cli, tiny_model, name):
+    expected = sampled(tiny_model(name), "say: the cat")
+    words = "generate", "the cat", "--prefix", "say: ", *SAMPLED
+    run = cli(*words, model=name)
+    assert run.out == expected.text + "\n"
+    assert "tokens/s" in run.err
+    assert ("ended by length" in run.err) == (expected.finish_reason == "length")
+    assert cli(*words, "--json", model=name).objects == [asdict(expected)]
+    assert cli(*words, "--output", "out.csv", model=name).out == ""
+    assert [row["text"] for row in read_table("out.csv")] == [expected.text]
+
+
+@pytest.mark.parametrize("dash", [["-"], []])
+def test_standard_input_is_one_prompt(cli, tiny_model, dash):
+    run = cli("generate", *dash, *SAMPLED, stdin="the\r\ncat\n")
+    assert run.out == sampled(tiny_model("llama"), "the\ncat").text + "\n"
+
+
+def test_the_reported_seed_repeats_a_sample(cli):
+    words = "generate", "a", "--do-sample", "--max-new-tokens", 20
+    first = cli(*words)
+    assert cli(*words, "--seed", re.search(r"--seed (\d+)", first.err)[1]).out == first.out
+
+
+def test_a_full_context_is_named_as_the_cause(cli):
+    run = cli("generate", "a", "--min-new-tokens", 400)
+    assert "context is full" in run.err
+
+
+def test_the_checkpoint_defaults_apply_until_overridden(cli, altered):
+    words = "generate", "a", "--json", "-m", altered("llama", max_new_tokens=3, do_sample=True)
+    (own,) = cli(*words, "--min-new-tokens", 3, model=None).objects
+    (greedy,) = cli(*words, "--no-do-sample", model=None).objects
+    assert len(own["token_ids"]) == 3
+    assert own["seed"] is not None
+    assert greedy["seed"] is None
+
+
+def test_several_sequences_are_all_written(cli, tiny_model):
+    texts = [h.text for h in sampled(tiny_model("llama"), "a", num_return_sequences=3).hypotheses]
+    words = *SAMPLED, "--num-return-sequences", 3
+    assert re.split(r"--- \d .* ---\n", cli("generate", "a", *words).out)[1:] == [
+        text + "\n" for text in texts
+    ]
+    cli("generate", "--input", write("in.txt", ["a"]), "--output", "out.csv", *words)
+    (row,) = read_table("out.csv")
+    assert [row["text"], row["text_2"], row["text_3"]] == texts
+
+
+def test_each_record_has_its_own_seed_and_an_empty_one_stays_empty(cli, tiny_model):
+    model = tiny_model("llama")
+    expected = [sampled(model, "so " + p, i).text if p else "" for i, p in enumerate(PROMPTS)]
+    words = "generate", "--input", write("in.txt", PROMPTS), "--prefix", "so ", *SAMPLED
+    results = cli(*words, "--json").objects
+    assert [result["text"] for result in results] == expected
+    assert [result["input"] for result in results] == PROMPTS
+    assert [bool(line) for line in cli(*words).lines] == [bool(text) for text in expected]
+
+
+def test_json_lines_may_hold_messages_and_ids(cli, tiny_model):
+    prompts = [[{"role": "user", "content": "hi"}], [5, 6]]
+    write("in.jsonl", [json.dumps({"id": 9, "prompt": prompt}) for prompt in prompts])
+    results = cli("generate", "--input", "in.jsonl", *SAMPLED).objects
+    expected = [sampled(tiny_model("llama"), prompt, i) for i, prompt in enumerate(prompts)]
+    assert [(r["id"], r["token_ids"]) for r in results] == [(9, e.token_ids) for e in expected]
+    assert "line 1: --prefix" in cli("generate", "--input", "in.jsonl", "--prefix", "a").refusal
+
+
+def test_a_bad_record_stops_the_run_or_is_skipped(cli):
+    write("in.jsonl", ['"a"', json.dumps(TOO_LONG), "{oops", '"b"'])
+    words = "generate", "--input", "in.jsonl", *SAMPLED
+    stopped, skipped = cli(*words), cli(*words, "--on-error", "skip")
+    assert (stopped.status, stopped.out) == (2, skipped.lines[0] + "\n")
+    assert "in.jsonl, line 2: The prompt has" in stopped.err
+    assert [result["text"] is None for result in skipped.objects] == [False, True, True, False]
+    assert re.findall(r"line (\d)", skipped.err) == ["2", "3"]
+    assert "4 records (2 skipped)" in skipped.err
+
+
+@pytest.mark.parametrize("output", ["out.txt", "out.jsonl", "out.csv"])
+def test_resuming_from_anywhere_gives_the_same_bytes(cli, output):
+    write("in.txt", [*PROMPTS, TOO_LONG, "end"])
+    words = "generate", "-i", "in.txt", "-o", output, "--on-error", "skip", *SAMPLED
+    cli(*words)
+    whole = Path(output).read_bytes()
+    for eighths in range(9):
+        Path(output).write_bytes(whole[: len(whole) * eighths // 8])
+        assert cli(*words, "--resume").status == 0
+        assert Path(output).read_bytes() == whole
+
+
+def test_records_that_have_all_arrived_run_together():
+    groups = []
+
+    def work(first, records):
+        groups.append([record.text for record in records])
+        yield from groups[-1]
+
+    with Source(write("in.txt", PROMPTS)) as source:
+        assert [text for _, text in Batch(source, work, None).results(False)] == PROMPTS
+    assert groups == [PROMPTS]
