@@ -1,4 +1,4 @@
-"""Generate with and score autoregressive language models.
+"""Train, generate with and score autoregressive language models.
 
 >>> model = nextok.load("openai-community/gpt2")
 >>> print(model.generate("I am a", max_new_tokens=20))
@@ -17,9 +17,19 @@ if TYPE_CHECKING:
     from nextok.loading import load
     from nextok.model import Model
     from nextok.scoring.results import Score
+    from nextok.training.train import train
 
 __version__ = "0.1.0"
-__all__ = ["Candidate", "Generation", "Model", "NextokError", "Score", "distribution", "load"]
+__all__ = [
+    "Candidate",
+    "Generation",
+    "Model",
+    "NextokError",
+    "Score",
+    "distribution",
+    "load",
+    "train",
+]
 
 # Imported on first use, so that `nextok --help` waits for none of them.
 _MODULES = {
@@ -29,6 +39,7 @@ _MODULES = {
     "Score": "scoring.results",
     "distribution": "decoding.distribution",
     "load": "loading",
+    "train": "training.train",
 }
 
 

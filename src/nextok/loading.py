@@ -4,16 +4,21 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from nextok.checkpoints.checkpoint import open_checkpoint
 from nextok.checkpoints.hub import locate
+from nextok.checkpoints.ngram_paths import ngram_path
 from nextok.checks import integer, optional, refuse
 from nextok.engines.cpu.engine import CpuEngine
 from nextok.engines.cpu.threads import MOST_THREADS, default_threads
-from nextok.errors import NextokError
+from nextok.errors import NextokError, notices
 from nextok.model import Kind, Model
 from nextok.spec import Transformer
 from nextok.text.tokenizers.loading import load_tokenizer
+
+if TYPE_CHECKING:
+    from nextok.checkpoints.ngrams import Ngrams
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -25,14 +30,16 @@ def load(
     threads: int | None = None,
     device: str = "cpu",
     revision: str | None = None,
+    tokenizer: str | None = None,
 ) -> Model:
-    """Load a Hugging Face checkpoint, by its name on the Hub or from a folder, as it is.
+    """Load a Hugging Face checkpoint, by its name on the Hub or from a folder, or an n-gram model.
 
     `precision="full"` keeps the stored weights and computes in float32; `"int8"` quantises them
-    while loading. `threads` defaults to the cores that this process may use.
+    while loading. `threads` defaults to the cores that this process may use. `tokenizer` is for
+    an ARPA file from another tool: `"word"`, the default, or `"char"`.
     """
     if not isinstance(name, str | os.PathLike | None):
-        refuse("The model", name, "a name on the Hub or the path of a folder")
+        refuse("The model", name, "a name on the Hub, or the path of a folder or an ARPA file")
     if not isinstance(revision, str | None):
         refuse("revision", revision, "the name of a branch, tag or commit")
     if device != "cpu":
@@ -41,6 +48,44 @@ def load(
         refuse("precision", precision, '"full" or "int8" on the CPU')
     threads = optional(integer(1, MOST_THREADS), "threads", threads)
     name = DEFAULT_MODEL if name is None else os.fspath(name)
+    if not isinstance(tokenizer, str | None) or tokenizer not in (None, "word", "char", "bpe"):
+        refuse("tokenizer", tokenizer, '"word" or "char"')
+    if path := ngram_path(name):
+        if precision != "full":
+            notices.warning("%s is an n-gram model, which has only full precision.", name)
+        return ngram_model(path, read_ngrams(path, revision, tokenizer))
+    if tokenizer is not None:
+        raise NextokError(f"Only an ARPA file takes a tokenizer, and {name} is none; leave it out.")
+    return _load_transformer(name, precision, threads, revision)
+
+
+def read_ngrams(path: Path, revision: str | None, tokenizer: str | None) -> "Ngrams":
+    if revision is not None:
+        raise NextokError(f"{path} is on disk, and has no revisions; leave revision out.")
+    from nextok.checkpoints.arpa.reader import read_arpa
+    from nextok.checkpoints.ngrams import read_folder
+
+    try:
+        ngrams = read_folder(path) if path.is_dir() else read_arpa(path, tokenizer)
+    except MemoryError:
+        raise NextokError(f"{path} does not fit in memory; use a pruned model.") from None
+    if tokenizer not in (None, kind := ngrams.tokenizer.kind):
+        raise NextokError(f"{path} has its own tokenizer, {kind}; leave {tokenizer} out.")
+    return ngrams
+
+
+def ngram_model(path: Path, ngrams: "Ngrams") -> Model:
+    from nextok.engines.ngram.engine import NgramEngine
+
+    name = str(path.resolve())
+    reload = partial(load, name, tokenizer=ngrams.tokenizer.kind)
+    engine = NgramEngine(name, ngrams.levels)
+    return Model(name, reload, "n-gram", engine, ngrams.tokenizer, {"eos_token_id": []})
+
+
+def _load_transformer(
+    name: str, precision: str, threads: int | None, revision: str | None
+) -> Model:
     folder = locate(name, revision)
     checkpoint = open_checkpoint(folder)
     # A snapshot in the Hub's cache is named after its commit, which pins a pickled model.

@@ -16,19 +16,20 @@ from nextok.decoding.results import Candidate, Generation, Piece
 from nextok.engines.protocol import NOT_FINITE, Engine, Feed, Floats, Logits, chunks
 from nextok.engines.protocol import top as top_ids
 from nextok.errors import NextokError
-from nextok.scoring.calls import ScoreCall
+from nextok.scoring.calls import ScoreCall, WindowedCall
 from nextok.scoring.results import Score
-from nextok.text.prompts import Prompt, PromptEncoder, TokenIds, is_many
+from nextok.text.prompts import Prompt, PromptEncoder, SentenceEncoder, TokenIds, is_many
 from nextok.text.tokenizers.base import Tokenizer
 
 T = TypeVar("T")
-Kind = Literal["decoder", "encoder-decoder", "masked", "encoder"]
+Kind = Literal["decoder", "encoder-decoder", "masked", "encoder", "n-gram"]
 
 _CALLS: dict[Kind, tuple[str, ...]] = {
     "decoder": ("generate", "stream", "predict", "score", "logits", "embed"),
     "encoder-decoder": ("generate", "stream", "predict", "score", "logits", "embed"),
     "masked": ("fill", "score", "logits", "embed"),
     "encoder": ("embed",),
+    "n-gram": ("generate", "stream", "predict", "score", "logits"),
 }
 
 
@@ -53,8 +54,8 @@ class Model:
         )
         named = tokenizer.bos, generation.get("bos_token_id")
         bos = next((token for token in named if token in range(size)), None)
-        self._prompts = PromptEncoder(
-            tokenizer, size, engine.context_length, bos, kind != "decoder"
+        self._prompts = (SentenceEncoder if kind == "n-gram" else PromptEncoder)(
+            tokenizer, size, engine.context_length, bos, kind not in ("decoder", "n-gram")
         )
         self._decoder = Decoder(engine, self._prompts, Defaults(generation), self._rules)
 
@@ -195,20 +196,24 @@ class Model:
 
     def _score_call(self, **settings: object) -> ScoreCall:
         self._require("score")
+        if self._kind == "n-gram":
+            from nextok.scoring.sentences import SentenceCall
+
+            return SentenceCall(self._engine, self._prompts, settings)
         mask = self._mask() if self._kind == "masked" else None
         end = (
             self.tokenizer.eos
             if self.tokenizer.eos in self._rules.end
             else min(self._rules.end, default=None)
         )
-        return ScoreCall(
+        return WindowedCall(
             self._engine, self._prompts, self._rules.decoder_start, end, mask is not None, settings
         )
 
     def _require(self, call: str) -> None:
         if call not in (calls := _CALLS[self._kind]):
             raise NextokError(
-                f"{self._name} is {'an' if self._kind[0] == 'e' else 'a'} {self._kind} model, "
+                f"{self._name} is {'an' if self._kind[0] in 'en' else 'a'} {self._kind} model, "
                 f"which cannot {call}; use {calls[0] if call != 'fill' else 'predict or generate'}."
             )
 

@@ -1,6 +1,7 @@
 """One call of `score`: its settings, checked, and applied to any number of texts."""
 
 from collections.abc import Generator, Iterable, Iterator, Mapping
+from typing import Protocol
 
 from nextok.checks import flag, integer, optional
 from nextok.engines.protocol import Engine
@@ -12,8 +13,32 @@ from nextok.text.prompts import PromptEncoder
 
 _SETTINGS = ("bos", "eos", "window", "stride")
 
+Pair = tuple[object, object]  # a text and its context
 
-class ScoreCall:
+
+class ScoreCall(Protocol):
+    def each(
+        self, pairs: Iterable[Pair | NextokError]
+    ) -> Generator[Score | NextokError, None, None]:
+        """A score or an error for each text and context, in order."""
+
+    def parts(self, pieces: Iterator[str], context: object = None) -> Iterator[Score]:
+        """The scores of consecutive parts of one text, of any length, in flat memory.
+
+        Each part's offsets count from its own start, and `joined` adds the parts up.
+        """
+
+
+def checked_ends(settings: Mapping[str, object]) -> list[bool | None]:
+    """`bos` and `eos`, from settings that hold nothing unknown."""
+    if unknown := [name for name in settings if name not in _SETTINGS]:
+        raise NextokError(f"score has no setting {unknown[0]}; it has {', '.join(_SETTINGS)}.")
+    return [optional(flag, name, settings.get(name)) for name in ("bos", "eos")]
+
+
+class WindowedCall:
+    """For a model that reads a text as one sequence, through a context of limited length."""
+
     def __init__(
         self,
         engine: Engine,
@@ -23,9 +48,7 @@ class ScoreCall:
         masked: bool,
         settings: Mapping[str, object],
     ) -> None:
-        if unknown := [name for name in settings if name not in _SETTINGS]:
-            raise NextokError(f"score has no setting {unknown[0]}; it has {', '.join(_SETTINGS)}.")
-        bos, eos = (optional(flag, name, settings.get(name)) for name in ("bos", "eos"))
+        bos, eos = checked_ends(settings)
         tokenizer, most = prompts.tokenizer, engine.context_length
         frame = len(tokenizer.leading) + len(tokenizer.trailing) if masked else 0
         window = optional(integer(2 + frame, most), "window", settings.get("window")) or most
@@ -44,9 +67,8 @@ class ScoreCall:
         self._scorer = Scorer(engine, tokenizer, window, stride, masked)
 
     def each(
-        self, pairs: Iterable[tuple[object, object] | NextokError]
+        self, pairs: Iterable[Pair | NextokError]
     ) -> Generator[Score | NextokError, None, None]:
-        """A score or an error for each text and context, in order."""
         parts: list[Score] = []
         error = None
         for result, last in self._scorer.score(self._passages(pairs)):
@@ -59,18 +81,12 @@ class ScoreCall:
                 parts, error = [], None
 
     def parts(self, pieces: Iterator[str], context: object = None) -> Iterator[Score]:
-        """The scores of consecutive parts of one text, of any length, in flat memory.
-
-        Each part's offsets count from its own start, and `joined` adds the parts up.
-        """
         for result, _ in self._scorer.score(self._framing.passages(pieces, context)):
             if isinstance(result, NextokError):
                 raise result
             yield result
 
-    def _passages(
-        self, pairs: Iterable[tuple[object, object] | NextokError]
-    ) -> Iterator[Passage | NextokError]:
+    def _passages(self, pairs: Iterable[Pair | NextokError]) -> Iterator[Passage | NextokError]:
         for pair in pairs:
             if isinstance(pair, NextokError):
                 yield pair

@@ -49,7 +49,7 @@ class Framing:
             parts = _split(tokenizer, joins, [text] if isinstance(text, str) else text, has_source)
         elif is_ids(text):
             ids = self.prompts.body(text)
-            parts = iter([_Part([], ids, *_spell(tokenizer, ids, not before or has_source), True)])
+            parts = iter([_Part([], ids, *spell(tokenizer, ids, not before or has_source), True)])
         else:
             refuse("A text to score", text, "a string or a list of token ids")
         skipped = 0
@@ -152,7 +152,7 @@ def _cut(text: str, spans: list[Span]) -> int:
     return clean[0] if clean else len(spans)
 
 
-def _spell(tokenizer: Tokenizer, ids: list[int], starts_text: bool) -> tuple[str, list[Span]]:
+def spell(tokenizer: Tokenizer, ids: list[int], starts_text: bool) -> tuple[str, list[Span]]:
     """The text of token ids, and the characters that each has a part in."""
     decoder = codecs.getincrementaldecoder("utf-8")("replace")
     strip = starts_text and tokenizer.strips_leading_space

@@ -1,11 +1,12 @@
 """What scoring returns."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
 
+from nextok.text.tokenizers.base import Span, Tokenizer
 from nextok.text.words import is_chinese
 
 
@@ -79,6 +80,23 @@ class Score:
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_describe": partial(tuple, self._detail)}  # without the tokenizer
+
+
+def surprisals(
+    tokenizer: Tokenizer,
+    text: str,
+    ids: list[int],
+    spans: list[Span],
+    logprobs: Sequence[float | None],
+) -> list[Surprisal]:
+    tokens = []
+    for index, (token, (start, end)) in enumerate(zip(ids, spans, strict=True)):
+        shares_character = (index > 0 and spans[index - 1][1] > start) or (
+            index + 1 < len(spans) and spans[index + 1][0] < end
+        )
+        shown = tokenizer.label(token) if shares_character or start == end else text[start:end]
+        tokens.append(Surprisal(token, shown, start, end, logprobs[index]))
+    return tokens
 
 
 def _starts_word(text: str, word_start: int, word_end: int, token: Surprisal) -> bool:

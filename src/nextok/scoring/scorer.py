@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from nextok.engines.protocol import NOT_FINITE, STEP_TOKENS, Engine, Feed, chunks
 from nextok.errors import NextokError
 from nextok.scoring.passages import Passage
-from nextok.scoring.results import Detail, Score, Surprisal
+from nextok.scoring.results import Detail, Score, surprisals
 from nextok.text.prompts import shared_length
 from nextok.text.tokenizers.base import Tokenizer
 
@@ -155,16 +155,8 @@ class Scorer:
 
 
 def _describe(tokenizer: Tokenizer, passage: Passage, logprobs: Logprobs, unscored: int) -> Detail:
-    text, spans = passage.text, passage.spans
     values = [None] * unscored + logprobs[unscored:].tolist()
-    tokens = []
-    for index, (token, (start, end)) in enumerate(zip(passage.ids, spans, strict=True)):
-        shares_character = (index > 0 and spans[index - 1][1] > start) or (
-            index + 1 < len(spans) and spans[index + 1][0] < end
-        )
-        shown = tokenizer.label(token) if shares_character or start == end else text[start:end]
-        tokens.append(Surprisal(token, shown, start, end, values[index]))
-    return text, tokens
+    return passage.text, surprisals(tokenizer, passage.text, passage.ids, passage.spans, values)
 
 
 def _groups(passages: Iterable[Passage | NextokError]) -> Iterator[list[Passage | NextokError]]:

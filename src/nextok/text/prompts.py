@@ -1,5 +1,6 @@
 """Prompts of every form, as token ids that fit a model."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from numbers import Number
@@ -17,6 +18,7 @@ TokenIds = Sequence[int] | NDArray[np.integer[Any]]
 Prompt = str | Messages | TokenIds
 
 MOST_CHARACTERS = 4_000_000
+LINE_END = re.compile(r"\r\n?|\n")
 
 
 def is_ids(value: object) -> bool:
@@ -105,6 +107,21 @@ class PromptEncoder:
                 f"{'' if truncate is None else ' or set truncate'}."
             )
         return [*leading, *ids, *trailing]
+
+
+class SentenceEncoder(PromptEncoder):
+    """For a model to which each line is a sentence: a line end closes one and opens the next."""
+
+    def body(self, prompt: Any) -> list[int]:
+        if not isinstance(prompt, str):
+            return super().body(prompt)
+        _check_size(len(prompt))
+        assert self.tokenizer.eos is not None
+        first, *others = LINE_END.split(prompt)
+        ids = super().body(first)
+        for line in others:
+            ids += [self.tokenizer.eos, *self.tokenizer.leading, *super().body(line)]
+        return ids
 
 
 def without_frame(ids: list[int], leading: list[int], trailing: list[int]) -> list[int]:

@@ -1,0 +1,98 @@
+"""Reads ARPA as any tool writes it."""
+
+from pathlib import Path
+
+import numpy as np
+
+from nextok._ngram import NONE, Trie
+from nextok.checkpoints.arpa.parser import Parser, Section, refuse_line
+from nextok.checkpoints.files import reading
+from nextok.checkpoints.ngrams import Ids, Level, Ngrams, starts_of
+from nextok.errors import NextokError, notices
+from nextok.text.charsets import guess_wide_encoding, is_binary
+from nextok.text.reading import TextFile
+from nextok.text.tokenizers.trained import SPECIAL_TOKENS, START
+
+_ABSENT_LOGPROB = -100  # KenLM's, for a file without <unk>
+_LOG_ZERO = -99
+
+
+def read_arpa(path: Path, tokenizer: str | None = None) -> Ngrams:
+    """`tokenizer` is the kind to assume if the file does not name one."""
+    _refuse_binary(path)
+    with TextFile(path) as file:
+        parser = Parser(file)
+        sections = parser.parse()
+    if parser.preamble.kind:  # in other tools' files -99 is a number, as it is to KenLM
+        for section in sections:
+            for values in (section.logprobs, section.backoffs):
+                values[values == _LOG_ZERO] = -np.inf
+    while len(sections) > 1 and not len(sections[-1].lines) and not sections[-2].backoffs.any():
+        sections.pop()
+    tokens = _put_special_tokens_first(file.name, parser.vocabulary.tokens(), sections)
+    levels = _levels(file.name, tokens, sections)
+    return Ngrams(levels, parser.preamble.tokenizer(file.name, tokens, tokenizer))
+
+
+def _refuse_binary(path: Path) -> None:
+    with reading(path) as file:
+        head = file.read(4096)
+    if head.startswith(b"mmap lm "):
+        raise NextokError(f"{path} is in KenLM's binary format; name the ARPA file it came from.")
+    if not head.startswith(b"\x1f\x8b") and is_binary(head) and not guess_wide_encoding(head):
+        raise NextokError(f"{path} is a binary file; name an ARPA file, or a model's folder.")
+
+
+def _put_special_tokens_first(name: str, tokens: list[str], sections: list[Section]) -> list[str]:
+    """Renumbers the sections, and adds the special tokens that they lack."""
+    specials = []
+    for special in SPECIAL_TOKENS:
+        spellings = [each for each in (special, special.upper()) if each in tokens]
+        specials.append(tokens.index(spellings[0]) if spellings else len(tokens))
+        if not spellings:
+            _append(sections[0], np.array([[len(tokens)]], np.uint32), _ABSENT_LOGPROB)
+            tokens = [*tokens, special]
+            if special != SPECIAL_TOKENS[START]:
+                notices.warning(
+                    "%s has no %s, which therefore gets a log10 probability of %d.",
+                    name,
+                    special,
+                    _ABSENT_LOGPROB,
+                )
+    others = np.delete(np.arange(len(tokens)), specials)
+    new_ids = np.argsort(np.concatenate([specials, others])).astype(np.uint32)
+    for section in sections:
+        section.ngrams = new_ids[section.ngrams]
+    return [*SPECIAL_TOKENS, *(tokens[old] for old in others.tolist())]
+
+
+def _levels(name: str, tokens: list[str], sections: list[Section]) -> list[Level]:
+    levels: list[Level] = []
+    while len(levels) < len(sections):
+        section = sections[len(levels)]
+        ngrams = section.ngrams
+        contexts = np.zeros(len(ngrams), np.uint32)
+        if levels:
+            contexts = Trie(levels).find(np.ascontiguousarray(ngrams[:, :-1]))
+        if (orphans := contexts == NONE).any():  # pruning may drop a context and keep its n-grams
+            levels.pop()
+            _append(sections[len(levels)], np.unique(ngrams[orphans, :-1], axis=0), np.nan)
+            continue
+        keys = contexts.astype(np.uint64) << 32 | ngrams[:, -1]
+        order = keys.argsort()
+        if (repeats := np.flatnonzero(np.diff(keys[order]) == 0)).size:
+            first, second = sorted(section.lines[order[repeats[0] :][:2]])
+            words = " ".join(tokens[token] for token in ngrams[order[repeats[0]]])
+            refuse_line(name, second, f"{words!r:.60} is listed twice, first on line {first}")
+        starts = starts_of(contexts, len(levels[-1].tokens) if levels else 1)
+        backoffs = section.backoffs[order[:0] if section is sections[-1] else order]
+        levels.append(Level(starts, ngrams[order, -1], section.logprobs[order], backoffs))
+    return levels
+
+
+def _append(section: Section, ngrams: Ids, logprob: float) -> None:
+    """Add entries that the file lacks."""
+    added = (0, len(ngrams))
+    section.ngrams = np.concatenate([section.ngrams, ngrams])
+    section.logprobs = np.pad(section.logprobs, added, constant_values=logprob)
+    section.backoffs, section.lines = np.pad(section.backoffs, added), np.pad(section.lines, added)

@@ -1,0 +1,104 @@
+"""An n-gram model as arrays, and the folder that holds them ready to be mapped into memory."""
+
+import json
+import mmap
+import os
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nextok.checkpoints.files import damaged, read_json, reading, truncated
+from nextok.checkpoints.ngram_paths import ARRAYS, DESCRIPTION
+from nextok.errors import NextokError
+from nextok.text.tokenizers import trained
+from nextok.text.tokenizers.trained import TrainedTokenizer
+
+Ids = NDArray[np.uint32]
+Floats = NDArray[np.float32]
+
+FORMAT_VERSION = 1
+FILES = (DESCRIPTION, ARRAYS, *trained.FILES)
+MOST_NGRAMS = 2**32 - 2  # of one order
+
+_STORED_TYPES = ("<u4", "<u4", "<f4", "<f4")
+
+
+class Level(NamedTuple):
+    """The n-grams of one order, sorted by context and then by last token.
+
+    A context is an entry of the level below; unigrams share the one empty context. Logarithms are
+    to base 10, as in ARPA, so that a round trip through it loses nothing.
+    """
+
+    starts: Ids  # the n-grams of context c are starts[c] to starts[c + 1]
+    tokens: Ids
+    logprobs: Floats  # NaN for an entry that is only a context
+    backoffs: Floats  # empty in the highest level
+
+
+class Ngrams(NamedTuple):
+    levels: list[Level]
+    tokenizer: TrainedTokenizer
+
+
+def starts_of(contexts: Ids, context_count: int) -> Ids:
+    starts = np.zeros(context_count + 1, np.uint32)
+    np.cumsum(np.bincount(contexts, minlength=context_count), out=starts[1:])
+    return starts
+
+
+def write_folder(model: Ngrams, folder: Path) -> None:
+    counts = [len(level.tokens) for level in model.levels]
+    description = {"format_version": FORMAT_VERSION, "counts": counts}
+    (folder / DESCRIPTION).write_bytes(json.dumps(description).encode() + b"\n")
+    with (folder / ARRAYS).open("wb") as file:
+        for level in model.levels:
+            for array, stored in zip(level, _STORED_TYPES, strict=True):
+                file.write(array.astype(stored, copy=False).data)
+    model.tokenizer.save(folder)
+
+
+def read_folder(folder: Path) -> Ngrams:
+    """Reads none of the arrays: whatever uses an index in them checks it."""
+    counts = _read_counts(folder / DESCRIPTION)
+    tokenizer = trained.load_trained(folder)
+    if counts[0] != tokenizer.size:
+        raise damaged(folder, f"it has {counts[0]:,} unigrams for {tokenizer.size:,} tokens")
+    lengths = [
+        (contexts + 1, count, count, count if order < len(counts) else 0)
+        for order, (contexts, count) in enumerate(zip([1, *counts], counts, strict=False), 1)
+    ]
+    data = _map(folder / ARRAYS, 4 * sum(map(sum, lengths)))
+    levels, offset = [], 0
+    for level in lengths:
+        arrays = []
+        for length, stored in zip(level, _STORED_TYPES, strict=True):
+            arrays.append(np.frombuffer(data, stored, length, offset))
+            offset += 4 * length
+        levels.append(Level(*arrays))
+    return Ngrams(levels, tokenizer)
+
+
+def _read_counts(path: Path) -> list[int]:
+    match read_json(path):
+        case {"format_version": int(version)} if version > FORMAT_VERSION:
+            raise NextokError(
+                f"{path.parent} has format version {version}, and this nextok reads up to "
+                f"{FORMAT_VERSION}; upgrade nextok."
+            )
+        case {"format_version": 1, "counts": [_, *_] as counts} if all(
+            type(count) is int and 0 <= count <= MOST_NGRAMS for count in counts
+        ):
+            return list(counts)
+    raise damaged(path, "it lacks a format version, or a count of n-grams for each order")
+
+
+def _map(path: Path, size: int) -> mmap.mmap:
+    with reading(path) as file:
+        found = os.fstat(file.fileno()).st_size
+        if found != size:
+            too_long = f"it is longer than {DESCRIPTION} says"
+            raise truncated(path) if found < size else damaged(path, too_long)
+        return mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)

@@ -1,0 +1,100 @@
+"""An n-gram model as an engine. Its state is the last few tokens."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nextok._ngram import DamagedError, Trie
+from nextok.checkpoints.ngrams import Level
+from nextok.engines.protocol import Feed, Floats, Logits, Tokens
+from nextok.errors import NextokError
+from nextok.text.tokenizers.trained import Lines
+
+
+@dataclass(slots=True)
+class History:
+    tokens: list[int]  # replaced, never changed, so forks share it
+
+    def fork(self, length: int | None = None) -> "History":
+        return History(self.tokens)
+
+    def close(self) -> None:
+        """There is nothing to free."""
+
+
+class NgramEngine:
+    context_length = 2**31 - 1  # a text may have any length
+    cache_bytes_per_token = 0
+
+    def __init__(self, name: str, levels: list[Level]) -> None:
+        self._name, self._trie = name, Trie(levels)
+        self.counts = [len(level.tokens) for level in levels]
+        self.order, self.vocab_size = len(levels), self.counts[0]
+
+    def open(self, source: Tokens = ()) -> History:
+        return History([])
+
+    def step(self, batch: Sequence[Feed]) -> list[Logits]:
+        """The values are the model's own log-probabilities, even where they do not sum to one."""
+        rows = []
+        with self._trusting():
+            for history in self._histories(batch):
+                values = np.empty(self.vocab_size, np.float32)
+                self._trie.predict(history, values)
+                if not values.max() < np.inf:
+                    raise DamagedError
+                rows.append(Logits(values, 0.0))
+        return rows
+
+    def score(self, batch: Sequence[Feed], targets: Tokens) -> NDArray[np.float64]:
+        pairs = zip(self._histories(batch), targets, strict=True)
+        return np.array([self.score_tokens(history, [target])[0] for history, target in pairs])
+
+    def embed(self, tokens: Tokens) -> Floats:
+        raise NextokError("An n-gram model has no hidden vectors; use logits.")
+
+    def score_tokens(self, history: list[int], tokens: list[int]) -> list[float]:
+        """Each token's log-probability, after the history and the tokens before it."""
+        history = self._recent(history)
+        with self._trusting():
+            return _sound(self._trie.score(history + tokens)[len(history) :])
+
+    def score_sentences(
+        self, lines: Lines, bos: bool, eos: bool
+    ) -> tuple[list[float], list[int], list[int]]:
+        """Each line's log-probability, its count of scored tokens, and of unknown ones."""
+        with self._trusting():
+            logprobs, counts, unknowns = self._trie.score_sentences(*lines, bos, eos)
+            return _sound(logprobs), counts, unknowns
+
+    def _histories(self, batch: Sequence[Feed]) -> Iterator[list[int]]:
+        """Read every feed, and give what precedes each wanted prediction."""
+        for state, tokens, wanted in batch:
+            assert isinstance(state, History)
+            read, before = [*state.tokens, *tokens], len(state.tokens)
+            state.tokens = self._recent(read)
+            for index in wanted:
+                end = before + index + 1
+                yield read[max(0, end - self.order + 1) : end]
+
+    def _recent(self, tokens: list[int]) -> list[int]:
+        return tokens[max(0, len(tokens) - self.order + 1) :]
+
+    @contextmanager
+    def _trusting(self) -> Iterator[None]:
+        """A mapped file is checked only as it is used."""
+        try:
+            yield
+        except DamagedError:
+            raise NextokError(
+                f"The n-grams of {self._name} are damaged; train or copy the model again."
+            ) from None
+
+
+def _sound(logprobs: list[float]) -> list[float]:
+    if not sum(logprobs) < np.inf:
+        raise DamagedError
+    return logprobs

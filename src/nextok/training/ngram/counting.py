@@ -1,0 +1,69 @@
+"""Counts every n-gram of a corpus, with one sort for each order."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from nextok.checkpoints.ngrams import Ids
+from nextok.text.tokenizers.trained import END, START
+
+# Occurrences are sorted about this many at a time, which keeps the work in the processor's cache.
+_AT_ONCE = 1 << 15
+
+
+@dataclass
+class Counts:
+    """The distinct n-grams of one order, sorted by context and then by last token."""
+
+    contexts: Ids  # each n-gram less its last token, as an index into the order below
+    suffixes: Ids  # each less its first token, likewise
+    tokens: Ids
+    occurrences: Ids
+
+
+def count_ngrams(text: Ids, vocab_size: int, order: int) -> list[Counts]:
+    """`text` is whole sentences, each between START and END."""
+    occurrences = np.bincount(text, minlength=vocab_size).astype(np.uint32)
+    occurrences[START] = 0  # it is never predicted
+    root = np.zeros(vocab_size, np.uint32)
+    levels = [Counts(root, root, np.arange(vocab_size, dtype=np.uint32), occurrences)]
+    ngram_at = text  # the index of the n-gram that ends at each position
+    keys = text.astype(np.uint64) << 32
+    keys |= np.arange(len(text), dtype=np.uint32)
+    keys.sort()
+    ends = keys.astype(np.uint32)  # the positions where n-grams end, with equal n-grams together
+    del keys
+    for _ in range(1, order):
+        level, ngram_at, ends = _extend(text, ngram_at, ends[text[ends] != END])
+        levels.append(level)
+    return levels
+
+
+def _extend(text: Ids, context_at: Ids, ends: Ids) -> tuple[Counts, Ids, Ids]:
+    """Lengthen each occurrence by the token after it."""
+    all_contexts, ngram_at = context_at[ends], np.empty_like(text)
+    columns: list[list[Ids]] = [[text[:0]] for _ in range(4)]
+    found = 0
+    for part in _whole_contexts(all_contexts):
+        contexts, positions = all_contexts[part], ends[part] + 1
+        keys = contexts.astype(np.uint64) << 32 | text[positions]
+        order = keys.argsort()
+        keys, positions = keys[order], positions[order]
+        is_new = np.concatenate([[True], keys[1:] != keys[:-1]])
+        firsts = np.flatnonzero(is_new)
+        ends[part] = positions
+        ngram_at[positions] = np.cumsum(is_new, dtype=np.uint32) - 1 + found
+        found += len(firsts)
+        occurrences = np.diff(firsts, append=len(keys))
+        values = contexts[firsts], context_at[positions[firsts]], keys[firsts], occurrences
+        for column, value in zip(columns, values, strict=True):
+            column.append(value.astype(np.uint32, copy=False))
+    return Counts(*(np.concatenate(columns.pop(0)) for _ in range(4))), ngram_at, ends
+
+
+def _whole_contexts(contexts: Ids) -> Iterator[slice]:
+    """Cuts a sorted array into parts without cutting a run of equal values."""
+    cuts = np.unique(contexts.searchsorted(contexts[::_AT_ONCE])).tolist()
+    return (slice(start, end) for start, end in pairwise([*cuts, len(contexts)]))

@@ -1,0 +1,140 @@
+"""From a corpus to an n-gram model."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+
+import numpy as np
+
+from nextok.checkpoints.ngrams import MOST_NGRAMS, Ids, Ngrams
+from nextok.checks import integer, number, refuse
+from nextok.errors import NextokError, notices
+from nextok.text.tokenizers.learning import checked_choices, choose_kind, learn_tokenizer
+from nextok.text.tokenizers.trained import END, START, TokenizerKind, TrainedTokenizer
+from nextok.training.corpus import Corpus
+from nextok.training.memory import require_memory
+from nextok.training.ngram.counting import count_ngrams
+from nextok.training.ngram.smoothing import METHODS, Smoothing, estimate
+
+DEFAULT_ORDER, MOST_ORDER = 3, 10
+
+
+def bytes_per_token(order: int) -> int:
+    """The most memory that training takes, which is when hardly any n-gram is repeated."""
+    return 50 + 18 * order
+
+
+@dataclass(frozen=True)
+class Recipe:
+    tokenizer: TokenizerKind | None
+    vocab_size: int | None
+    smoothing: Smoothing
+
+    @property
+    def order(self) -> int:
+        return len(self.smoothing.thresholds)
+
+    def follow(self, corpus: Corpus, announce: Callable[[str], None]) -> tuple[Ngrams, int]:
+        """The model, and how many tokens it learned to predict. Empties the corpus."""
+        sample = corpus.sample()
+        kind = choose_kind(sample, self.tokenizer)
+        self._require_room(round(_rough_count(kind, sample) * corpus.characters / len(sample)))
+        announce("Learning the vocabulary")
+        tokenizer = learn_tokenizer(kind, corpus.lines(), self.vocab_size)
+        announce("Counting n-grams")
+        text = _sentences(corpus, tokenizer)
+        self._require_room(len(text))
+        counted = count_ngrams(text, tokenizer.size, self.order)
+        tokens = int(counted[0].occurrences.sum())
+        del text
+        if (longest := sum(len(level.tokens) > 0 for level in counted)) < self.order:
+            notices.warning(
+                "The longest sentence has %d tokens with its start and end, so there are no "
+                "%d-grams.",
+                longest,
+                self.order,
+            )
+        announce("Estimating probabilities")
+        return Ngrams(estimate(counted, self.smoothing), tokenizer), tokens
+
+    def _require_room(self, tokens: int) -> None:
+        require_memory(
+            tokens * bytes_per_token(self.order),
+            f"Counting the {self.order}-grams of about {tokens:,} tokens",
+            "use less text or a lower order",
+        )
+        if tokens > MOST_NGRAMS:
+            raise NextokError(
+                f"The corpus has about {tokens:,} tokens, and the limit is {MOST_NGRAMS:,}; "
+                "use less text."
+            )
+
+
+def checked_recipe(
+    order: object,
+    tokenizer: object,
+    vocab_size: object,
+    smoothing: object,
+    add_k: object,
+    prune: object,
+) -> Recipe:
+    order = integer(1, MOST_ORDER)("order", DEFAULT_ORDER if order is None else order)
+    if smoothing is None:
+        smoothing = "kneser-ney" if add_k is None else "add-k"
+    if not isinstance(smoothing, str) or smoothing not in METHODS:
+        refuse("smoothing", smoothing, '"kneser-ney", "mle" or "add-k"')
+    k = 0.0
+    if smoothing == "add-k":
+        check = number("a number from 1e-12 to 1e12", lambda value: 1e-12 <= value <= 1e12)
+        k = check("add_k", 1 if add_k is None else add_k)
+    elif add_k is not None:
+        raise NextokError(f"add_k belongs to add-k smoothing, not {smoothing}; leave one out.")
+    return Recipe(
+        *checked_choices(tokenizer, vocab_size), Smoothing(smoothing, k, _thresholds(prune, order))
+    )
+
+
+def _thresholds(prune: object, order: int) -> list[int]:
+    check = integer(0, MOST_NGRAMS)
+    if isinstance(prune, str) or not isinstance(prune, Sequence):
+        return [0] + [check("prune", 0 if prune is None else prune)] * (order - 1)
+    counts = [check("Each count in prune", count) for count in prune]
+    # A pruned n-gram must not be the context or the suffix of one that is kept.
+    if not 0 < len(counts) <= order or any(low > high for low, high in pairwise(counts)):
+        refuse("prune", prune, f"a count, or from 1 to {order} counts that never fall")
+    if counts[0]:
+        raise NextokError(
+            "The first count in prune is for unigrams, and must be 0; use vocab_size to drop "
+            "rare words."
+        )
+    return counts + counts[-1:] * (order - len(counts))
+
+
+def _rough_count(kind: TokenizerKind, text: str) -> int:
+    """Tokens, with each line's start and end. For BPE, a count that it will hardly fall below."""
+    lines = text.count("\n")
+    if kind == "char":
+        return len(text) + lines
+    encoded = text.encode()
+    return max(len(encoded.split()), len(encoded) // 6 if kind == "bpe" else 0) + 2 * lines
+
+
+def _sentences(corpus: Corpus, tokenizer: TrainedTokenizer) -> Ids:
+    """Every line between START and END. Empties the corpus."""
+    parts, strays = [], 0
+    corpus.blocks.reverse()
+    while corpus.blocks:
+        ids, ends = tokenizer.encode_lines(corpus.blocks.pop())
+        # Some corpora spell out the markers, which are about to be added.
+        markers = np.flatnonzero((ids == START) | (ids == END))
+        opens = (ids[markers] == START) & np.isin(markers, np.append(0, ends))
+        closes = (ids[markers] == END) & np.isin(markers + 1, ends)
+        strays += int(np.count_nonzero(~opens & ~closes))
+        ids, ends = np.delete(ids, markers), ends - markers.searchsorted(ends)
+        framed = np.insert(ids, ends.repeat(2), np.tile([END, START], len(ends)))
+        parts.append(np.roll(framed, 1))  # the last START opens the first line
+    if strays:
+        notices.warning(
+            "Left out %d <s> and </s> that stand inside a line; each line is one sentence.", strays
+        )
+    return np.concatenate(parts)

@@ -1,0 +1,146 @@
+"""An n-gram model behind the one decoding loop."""
+
+import itertools
+import math
+from collections import Counter
+from dataclasses import fields
+
+import numpy as np
+import pytest
+from ngram.reference import MIXED, SAM
+
+from nextok import NextokError
+from nextok.decoding.options import Options
+from nextok.engines.protocol import Feed
+
+UNKNOWN, START, END, W0, W1 = range(5)
+STRATEGIES = {
+    "greedy": {},
+    "sampling": {"do_sample": True, "seed": 3},
+    "beams": {"num_beams": 3},
+    "sampled beams": {"num_beams": 3, "do_sample": True, "seed": 3},
+}
+
+
+def only_w1(ids, logits):
+    return np.where(np.arange(len(logits)) == W1, logits, -np.inf)
+
+
+def all_differ(out):
+    return len(set(out.token_ids)) == len(out.token_ids)
+
+
+def anything(out):
+    """For options whose effect other tests measure: they must only run, and agree with scoring."""
+    return bool(out.token_ids)
+
+
+# Each option's value, and what the result must then be like. The prompt is "w1".
+TABLE = {
+    "max_new_tokens": (7, lambda out: len(out.token_ids) <= 7),
+    "min_new_tokens": (9, lambda out: len(out.token_ids) >= 9),
+    "stop": ("w", lambda out: (out.text, out.finish_reason) == (" ", "stop")),
+    "truncate": (True, anything),
+    "bos": (False, anything),
+    "do_sample": (True, anything),
+    "temperature": (1e-40, anything),
+    "top_k": (10**6, anything),
+    "top_p": (1e-9, anything),
+    "min_p": (0.5, anything),
+    "temperature_last": (True, anything),
+    "seed": (8, lambda out: out.seed == 8),
+    "num_return_sequences": (3, lambda out: len(out.hypotheses) == 3),
+    "num_beams": (5, anything),
+    "length_penalty": (0, lambda out: out.score < 0),
+    "early_stopping": ("never", anything),
+    "repetition_penalty": (1e6, lambda out: all_differ(out) and W1 not in out.token_ids),
+    "repetition_window": (2, anything),
+    "presence_penalty": (100, all_differ),
+    "frequency_penalty": (100, all_differ),
+    "no_repeat_ngram_size": (1, lambda out: all_differ(out) and W1 not in out.token_ids),
+    "bad_words": (["w0", "w1"], lambda out: not {"w0", "w1"} & set(out.text.split())),
+    "logit_bias": ({START: 1e9, W1: 50}, lambda out: set(out.token_ids) == {W1}),
+    "logits_processor": (only_w1, lambda out: set(out.token_ids) == {W1}),
+}
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("option", [field.name for field in fields(Options)])
+def test_every_option_with_every_search(option, strategy, model):
+    value, holds = TABLE[option]
+    options = {"min_new_tokens": 5, "max_new_tokens": 10, "seed": 1, **STRATEGIES[strategy]}
+    options[option] = value
+    if option == "num_return_sequences" and strategy == "greedy":
+        with pytest.raises(NextokError, match=option):
+            model.generate("w1", **options)
+        return
+    out = model.generate("w1", **options)
+    assert holds(out)
+    assert model.generate(["w1", "w2 w3"], **options)[0] == out
+    for each in out.hypotheses:
+        score = model.score(each.token_ids, context="w1", bos=options.get("bos"), eos=False)
+        assert each.logprobs == [token.logprob for token in score.tokens]
+    if option != "num_return_sequences":
+        assert "".join(piece.text for piece in model.stream("w1", **options)) == out.text
+
+
+@pytest.mark.parametrize("smoothing", ["kneser-ney", "mle"])
+def test_an_exhaustive_beam_equals_brute_force(smoothing, trained):
+    model = trained(["a b a", "b b", "a a b b", "b a", "a b"], smoothing=smoothing)
+    bodies = (b for n in range(4) for b in itertools.product([UNKNOWN, W0, W1], repeat=n))
+    candidates = [[*body, END] for body in bodies]
+    candidates += map(list, itertools.product([UNKNOWN, W0, W1], repeat=4))
+    scores = sorted(s.logprob / s.count for s in model.score(candidates, eos=False))
+    out = model.generate(
+        "", max_new_tokens=4, num_beams=128, num_return_sequences=3, early_stopping="never"
+    )
+    assert [each.score for each in out.hypotheses] == pytest.approx(scores[:-4:-1])
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_impossible_tokens_are_never_chosen(strategy, trained):
+    model = trained(["a b c"], smoothing="mle")
+    assert model.generate("", **STRATEGIES[strategy]).text == "a b c"
+    out = model.generate("a", bad_words=["c"], **STRATEGIES[strategy])
+    assert (out.text, out.finish_reason) == (" b", "blocked")
+
+
+def test_samples_follow_the_counts(trained):
+    model = trained(SAM, order=2, smoothing="mle")
+    out = model.generate("I", max_new_tokens=1, do_sample=True, num_return_sequences=900, seed=0)
+    counts = Counter(each.text for each in out.hypotheses)
+    assert counts == {" am": pytest.approx(600, abs=50), " do": pytest.approx(300, abs=50)}
+    predicted = [(each.text, each.probability) for each in model.predict("I")]
+    assert predicted == [(" am", pytest.approx(2 / 3)), (" do", pytest.approx(1 / 3))]
+
+
+@pytest.mark.parametrize("kind", ["char", "bpe"])
+def test_chinese_streams_unbroken(kind, trained):
+    model = trained([MIXED], tokenizer=kind, order=6)
+    pieces = [piece.text for piece in model.stream("她问")]
+    assert "".join(pieces) == MIXED[2:]
+
+
+def test_unknown_words_and_line_ends_in_a_prompt(model):
+    assert model.generate("pig", min_new_tokens=1).text.startswith(" w")
+    assert model.predict("w4 w5\nw1") == model.predict("w1")
+    assert model.predict("w4\r\n") == model.predict("")
+
+
+def test_a_prompt_longer_than_a_step(model):
+    assert model.predict("w3 " * 1000 + "w0 w1") == model.predict("w0 w1")
+
+
+def test_the_engine_scores_as_it_predicts(model):
+    engine, tokens = model._engine, [START, W0, W1, W0]
+    scores = engine.score([Feed(engine.open(), tokens, [1, 2, 3])], [W1, END, START])
+    rows = model.logits(tokens)
+    assert scores.tolist() == [rows[1, W1], rows[2, END], -math.inf]
+
+
+def test_calls_that_it_cannot_serve(model):
+    for call in model.embed, model.fill:
+        with pytest.raises(NextokError, match="is an n-gram model, which cannot"):
+            call("w0")
+    with pytest.raises(NextokError, match="no chat template"):
+        model.generate([{"role": "user", "content": "w0"}])
