@@ -7,12 +7,14 @@
 #include <utility>
 
 #include "common.h"
+#include "simd/common.h"
 
 namespace nextok::ngram {
 namespace {
 
 constexpr float kImpossible = -std::numeric_limits<float>::infinity();
 constexpr float kLn10 = std::numbers::ln10_v<float>;
+constexpr size_t kGroup = 64;  // searches: what they fetch fits in the first-level cache
 
 // The n-grams that extend one context, or what a search has left of them.
 struct Range {
@@ -25,11 +27,13 @@ Range extensions(const Level& level, Id context) {
   return {first, last - first};
 }
 
-// One step of a binary search, without a branch to mispredict.
-void halve(const Level& level, Range& range, Id token) {
-  Id half = range.count / 2;
-  range.first += half * (level.tokens[range.first + half] <= token);
-  range.count -= half;
+// The one place where a token can be: a binary search without a comparison to mispredict.
+Range narrow(const Level& level, Range range, Id token) {
+  while (Id half = range.count / 2) {
+    range.first += half * (level.tokens[range.first + half] <= token);
+    range.count -= half;
+  }
+  return range;
 }
 
 Id match(const Level& level, Range range, Id token) {
@@ -56,9 +60,8 @@ Id Trie::find(std::span<const Id> ngram) const {
   require(ngram[0] < vocab_size(), "a token is out of range");
   Id index = ngram[0];
   for (size_t depth = 1; depth < ngram.size() && index != kNone; depth++) {
-    Range range = extensions(levels_[depth], index);
-    while (range.count > 1) halve(levels_[depth], range, ngram[depth]);
-    index = match(levels_[depth], range, ngram[depth]);
+    const Level& level = levels_[depth];
+    index = match(level, narrow(level, extensions(level, index), ngram[depth]), ngram[depth]);
   }
   return index;
 }
@@ -85,8 +88,8 @@ void Trie::predict(std::span<const Id> history, std::span<float> logprobs) const
   logprobs[kStart] = kImpossible;
 }
 
-// One search waits for memory at every step. So all positions are searched together, an order at a
-// time and a step at a time, and their waits overlap.
+// A search mostly waits for memory. So the positions are taken an order at a time, in groups, and
+// each stage fetches for the whole group what the next will read.
 std::vector<float> Trie::score(std::span<const Id> tokens) const {
   struct Search {
     Id position;  // of the token to look for
@@ -105,31 +108,32 @@ std::vector<float> Trie::score(std::span<const Id> tokens) const {
     if (predictable(i)) logprobs[i] = levels_[0].logprobs[tokens[i]];
     if (predictable(i + 1)) searches.push_back({i + 1, tokens[i], {}});
   }
-  std::vector<Search*> open(searches.size());
   for (size_t depth = 1; depth < order(); depth++) {
     const Level& level = levels_[depth];
+    const float* backoffs = levels_[depth - 1].backoffs.data();
     size_t kept = 0;
-    for (Search& search : searches) {
-      search.range = extensions(level, search.context);
-      open[kept] = &search;
-      kept += search.range.count > 1;
-    }
-    while (kept) {
-      for (Search* search : std::span(open).first(std::exchange(kept, 0))) {
-        halve(level, search->range, tokens[search->position]);
-        open[kept] = search;
-        kept += search->range.count > 1;
+    for (size_t start = 0; start < searches.size(); start += kGroup) {
+      auto group = std::span(searches).subspan(start, std::min(kGroup, searches.size() - start));
+      for (auto& [position, context, range] : group) {
+        range = extensions(level, context);
+        NEXTOK_PREFETCH(level.tokens.data() + range.first + range.count / 2);
+        NEXTOK_PREFETCH(backoffs + context);
       }
-    }
-    for (auto [position, context, range] : searches) {
-      Id index = match(level, range, tokens[position]);
-      if (index != kNone && !std::isnan(level.logprobs[index])) {
-        logprobs[position] = level.logprobs[index];
-      } else {
-        logprobs[position] += levels_[depth - 1].backoffs[context];
+      for (auto& [position, context, range] : group) {
+        range = narrow(level, range, tokens[position]);
+        NEXTOK_PREFETCH(level.logprobs.data() + range.first);
+        if (depth + 1 < order()) NEXTOK_PREFETCH(levels_[depth + 1].starts.data() + range.first);
       }
-      searches[kept] = {position + 1, index, {}};
-      kept += index != kNone && predictable(position + 1);
+      for (auto [position, context, range] : group) {
+        Id index = match(level, range, tokens[position]);
+        if (index != kNone && !std::isnan(level.logprobs[index])) {
+          logprobs[position] = level.logprobs[index];
+        } else {
+          logprobs[position] += backoffs[context];
+        }
+        searches[kept] = {position + 1, index, {}};
+        kept += index != kNone && predictable(position + 1);
+      }
     }
     searches.resize(kept);
   }

@@ -28,7 +28,8 @@ class Surprisal:
 Detail = tuple[str, list[Surprisal]]  # a text and its tokens
 
 
-@dataclass(frozen=True)
+# Not frozen: that takes three times as long to build, about what an n-gram takes to score a line.
+@dataclass(unsafe_hash=True)
 class Score:
     logprob: float  # the sum over the scored tokens; natural log
     count: int  # of scored tokens
