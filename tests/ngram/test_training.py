@@ -133,29 +133,37 @@ def test_a_kill_while_saving_leaves_the_last_model(train):
 def test_a_corpus_that_cannot_fit_is_refused_before_the_work(train, tmp_path, monkeypatch):
     (tmp_path / "big.txt").write_text("a b c d e f g h\n" * 100_000)
     (tmp_path / "big.gz").write_bytes(gzip.compress((tmp_path / "big.txt").read_bytes(), 1))
-    monkeypatch.setattr(recipe, "learn_tokenizer", pytest.fail)
+    monkeypatch.setattr(recipe, "estimate", pytest.fail)
     for name, available, message in [
-        ("big.txt", 20e6, r"3-grams of about 1,000,\d+ tokens needs about \d+ MB .* 20 MB is"),
+        ("big.txt", 20e6, r"3-grams of about (99.|1,00.),... tokens needs about 4. MB .* 20 MB is"),
         ("big.txt", 1e6, "1,600,000 bytes of text"),
         ("big.gz", 1e6, "bytes of text"),
     ]:
-        for module in memory, corpus_module:
-            monkeypatch.setattr(module, "available_bytes", lambda left=available: left)
+        limit_memory(monkeypatch, available)
         with pytest.raises(NextokError, match=message):
             train(name)
 
 
-@pytest.mark.parametrize("order", [1, 3, 10])
-def test_memory_stays_within_the_stated_bound(order, train, tmp_path):
-    lines = zipf_lines(40_000, words=2000)
+def limit_memory(monkeypatch, available):
+    for module in memory, corpus_module, recipe:
+        monkeypatch.setattr(module, "available_bytes", lambda: available)
+
+
+@pytest.mark.parametrize(("order", "kind"), [(2, "word"), (10, "word"), (5, "char")])
+def test_the_memory_asked_for_is_about_what_is_used(order, kind, train, tmp_path, monkeypatch):
+    lines = zipf_lines(30_000, words=2000)
     text = "\n".join(" ".join(lines[start : start + 20]) for start in range(0, len(lines), 20))
     (tmp_path / "long.txt").write_text(text)
     train(out="warm")
     tracemalloc.start()
-    train("long.txt", order=order)
+    train("long.txt", order=order, tokenizer=kind)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < len(text.split()) * recipe.bytes_per_token(order)
+    limit_memory(monkeypatch, peak)
+    with pytest.raises(NextokError, match="needs about"):
+        train("long.txt", order=order, tokenizer=kind, out="refused")
+    limit_memory(monkeypatch, 3 * peak)
+    train("long.txt", order=order, tokenizer=kind, out="allowed")
 
 
 @pytest.mark.parametrize(

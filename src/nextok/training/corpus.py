@@ -14,7 +14,7 @@ from nextok.text.reading import TextFile
 from nextok.text.tokenizers.trained import split_lines
 from nextok.training.memory import available_bytes, require_memory
 
-_SAMPLE_PARTS, _PART_CHARACTERS = 64, 1 << 10
+_SAMPLE_PARTS = 64
 _LEAST_GROWTH = 4  # any training needs at least this many times its text's size
 
 
@@ -27,13 +27,14 @@ class Corpus:
         for block in self.blocks:
             yield from split_lines(block)
 
-    def sample(self) -> str:
-        """A little text from all over the corpus, or the whole of a small one."""
-        step = max(self.characters // _SAMPLE_PARTS, _PART_CHARACTERS)
+    def sample(self, characters: int) -> str:
+        """About so much text from all over the corpus, or the whole of a smaller one."""
+        length = characters // _SAMPLE_PARTS + 1
+        step = max(self.characters // _SAMPLE_PARTS + 1, length)
         parts, start = [], 0
         for block in self.blocks:
             while start < len(block):
-                parts.append(block[start : start + _PART_CHARACTERS])
+                parts.append(block[start : start + length])
                 start += step
             start -= len(block)
         return "".join(parts)

@@ -12,16 +12,17 @@ from nextok.errors import NextokError, notices
 from nextok.text.tokenizers.learning import checked_choices, choose_kind, learn_tokenizer
 from nextok.text.tokenizers.trained import END, START, TokenizerKind, TrainedTokenizer
 from nextok.training.corpus import Corpus
-from nextok.training.memory import require_memory
+from nextok.training.memory import available_bytes, require_memory
 from nextok.training.ngram.counting import count_ngrams
 from nextok.training.ngram.smoothing import METHODS, Smoothing, estimate
 
 DEFAULT_ORDER, MOST_ORDER = 3, 10
 
+# What training takes at its peak, with a tenth to spare.
+BYTES_PER_TOKEN, BYTES_PER_NGRAM, BYTES_PER_WORD = 45, 27, 300
 
-def bytes_per_token(order: int) -> int:
-    """The most memory that training takes, which is when hardly any n-gram is repeated."""
-    return 50 + 18 * order
+_TELLING_CHARACTERS = 1 << 16  # enough to tell how a text is spaced
+_TRIAL_CHARACTERS = 1 << 21
 
 
 @dataclass(frozen=True)
@@ -36,14 +37,19 @@ class Recipe:
 
     def follow(self, corpus: Corpus, announce: Callable[[str], None]) -> tuple[Ngrams, int]:
         """The model, and how many tokens it learned to predict. Empties the corpus."""
-        sample = corpus.sample()
-        kind = choose_kind(sample, self.tokenizer)
-        self._require_room(round(_rough_count(kind, sample) * corpus.characters / len(sample)))
+        kind = choose_kind(corpus.sample(_TELLING_CHARACTERS), self.tokenizer)
+        self._require_room(corpus, kind)
         announce("Learning the vocabulary")
         tokenizer = learn_tokenizer(kind, corpus.lines(), self.vocab_size)
         announce("Counting n-grams")
-        text = _sentences(corpus, tokenizer)
-        self._require_room(len(text))
+        text, strays = _sentences(corpus, tokenizer)
+        if len(text) > MOST_NGRAMS:
+            raise _too_long(len(text))
+        if strays:
+            notices.warning(
+                "Left out %d <s> and </s> that stand inside a line; each line is one sentence.",
+                strays,
+            )
         counted = count_ngrams(text, tokenizer.size, self.order)
         tokens = int(counted[0].occurrences.sum())
         del text
@@ -57,17 +63,32 @@ class Recipe:
         announce("Estimating probabilities")
         return Ngrams(estimate(counted, self.smoothing), tokenizer), tokens
 
-    def _require_room(self, tokens: int) -> None:
+    def _require_room(self, corpus: Corpus, kind: TokenizerKind) -> None:
+        """Where there is any doubt, count a sample. The whole will repeat itself more."""
+        most_tokens = corpus.characters * (4 if kind == "bpe" else 2)
+        most_bytes = most_tokens * (BYTES_PER_TOKEN + BYTES_PER_NGRAM * self.order)
+        if most_bytes < available_bytes() and most_tokens < MOST_NGRAMS:
+            return
+        sample = corpus.sample(min(_TRIAL_CHARACTERS, corpus.characters // 8)) + "\n"
+        trial, scale = Corpus([sample], len(sample)), corpus.characters / len(sample)
+        tokenizer = learn_tokenizer(kind, trial.lines(), self.vocab_size)
+        text, _ = _sentences(trial, tokenizer)
+        ngrams = sum(len(level.tokens) for level in count_ngrams(text, tokenizer.size, self.order))
+        if (tokens := round(len(text) * scale)) > MOST_NGRAMS:
+            raise _too_long(tokens)
         require_memory(
-            tokens * bytes_per_token(self.order),
+            tokens * BYTES_PER_TOKEN
+            + ngrams * scale * BYTES_PER_NGRAM
+            + tokenizer.size * (scale if kind == "word" else 1) * BYTES_PER_WORD,
             f"Counting the {self.order}-grams of about {tokens:,} tokens",
             "use less text or a lower order",
         )
-        if tokens > MOST_NGRAMS:
-            raise NextokError(
-                f"The corpus has about {tokens:,} tokens, and the limit is {MOST_NGRAMS:,}; "
-                "use less text."
-            )
+
+
+def _too_long(tokens: int) -> NextokError:
+    return NextokError(
+        f"The corpus has about {tokens:,} tokens, and the limit is {MOST_NGRAMS:,}; use less text."
+    )
 
 
 def checked_recipe(
@@ -110,17 +131,8 @@ def _thresholds(prune: object, order: int) -> list[int]:
     return counts + counts[-1:] * (order - len(counts))
 
 
-def _rough_count(kind: TokenizerKind, text: str) -> int:
-    """Tokens, with each line's start and end. For BPE, a count that it will hardly fall below."""
-    lines = text.count("\n")
-    if kind == "char":
-        return len(text) + lines
-    encoded = text.encode()
-    return max(len(encoded.split()), len(encoded) // 6 if kind == "bpe" else 0) + 2 * lines
-
-
-def _sentences(corpus: Corpus, tokenizer: TrainedTokenizer) -> Ids:
-    """Every line between START and END. Empties the corpus."""
+def _sentences(corpus: Corpus, tokenizer: TrainedTokenizer) -> tuple[Ids, int]:
+    """Every line between START and END, and how many others were dropped. Empties the corpus."""
     parts, strays = [], 0
     corpus.blocks.reverse()
     while corpus.blocks:
@@ -133,8 +145,4 @@ def _sentences(corpus: Corpus, tokenizer: TrainedTokenizer) -> Ids:
         ids, ends = np.delete(ids, markers), ends - markers.searchsorted(ends)
         framed = np.insert(ids, ends.repeat(2), np.tile([END, START], len(ends)))
         parts.append(np.roll(framed, 1))  # the last START opens the first line
-    if strays:
-        notices.warning(
-            "Left out %d <s> and </s> that stand inside a line; each line is one sentence.", strays
-        )
-    return np.concatenate(parts)
+    return np.concatenate(parts), strays
