@@ -81,7 +81,7 @@ def test_a_masked_model_says_what_it_gives(cli):
 
 @pytest.mark.parametrize("unit", ["tokens", "words"])
 def test_a_file_in_parts_has_the_spans_of_the_whole(cli, tiny_model, small_parts, unit):
-    score = tiny_model("gpt2").score(TEXT)
+    score = tiny_model("gpt2").score(TEXT.removesuffix("\n"))
     expected = spans(getattr(score, unit))
     words = "score", "--input", write("in.txt", TEXT), f"--{unit}"
     (result,) = cli(*words, "--json", model="gpt2").objects
@@ -92,6 +92,14 @@ def test_a_file_in_parts_has_the_spans_of_the_whole(cli, tiny_model, small_parts
     assert float(rows[1]["bits"]) == pytest.approx(-expected[1][3] / math.log(2))
     table = cli(*words, model="gpt2").lines[1 : len(expected) + 1]
     assert [tuple(map(int, row.split()[:2])) for row in table] == [span[1:3] for span in expected]
+
+
+@pytest.mark.parametrize("ending", ["", "\n", "\r\n"])
+def test_the_last_line_end_is_no_part_of_a_text(cli, tiny_model, monkeypatch, ending):
+    monkeypatch.setattr("nextok.text.reading._CHUNK", 5)
+    text = "the cat\n\n\nis in\n北京"
+    (result,) = cli("score", "--json", stdin=text + ending).objects
+    assert result["logprob"] == tiny_model("llama").score(text).logprob
 
 
 def test_an_empty_text_still_gives_valid_output(cli):

@@ -48,7 +48,7 @@ class ScoreInput:
             return
         tokens = position = 0
         with progress(file, "token", show_progress) as advance:
-            for part in call.parts(file.checked_blocks(), context):
+            for part in call.parts(_without_last_line_end(file.checked_blocks()), context):
                 yield part
                 tokens, position = tokens + part.count, position + part._bytes
                 advance(min(position, file.bytes_read), tokens)
@@ -78,6 +78,12 @@ class ScoreInput:
         if self.copy:
             self.copy.seek(0)
         return self.copy if self.text is None else io.BytesIO(self.text.encode())
+
+
+def _without_last_line_end(blocks: Iterator[str]) -> Iterator[str]:
+    """Editors differ on whether a file ends in one. Every other block does."""
+    for index, block in enumerate(blocks):
+        yield ("\n" if index else "") + block.removesuffix("\n")
 
 
 def score_call(arguments: Namespace, name: str | None = None) -> ScoreCall:
