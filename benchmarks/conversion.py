@@ -13,6 +13,11 @@ from benchmarks.inputs import CACHE, checkpoint
 from benchmarks.pairing import BenchmarkError
 
 NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1"}
+_SAVE_AGAIN = """
+import sys, transformers
+for part in transformers.AutoModelForCausalLM, transformers.AutoTokenizer:
+    part.from_pretrained(sys.argv[1]).save_pretrained(sys.argv[2])
+"""
 
 
 def cached(name: str, build: Callable[[Path], object]) -> Path:
@@ -38,8 +43,11 @@ def execute(*command: object) -> str:
 def gguf(model: str, kind: str) -> Path:
     def build(path: Path) -> None:
         converter = cached(f"llama-cpp-python-{version('llama-cpp-python')}", _fetch_llama_cpp)
+        # The converter refuses the attention masks in GPT-2's file, and saving again drops them.
+        saved = path.with_name("saved")
+        execute(sys.executable, "-c", _SAVE_AGAIN, checkpoint(model), saved)
         options = "--outtype", kind, "--outfile", path
-        execute(sys.executable, converter / "convert_hf_to_gguf.py", checkpoint(model), *options)
+        execute(sys.executable, converter / "convert_hf_to_gguf.py", saved, *options)
 
     return cached(f"{_name(model, 'llama-cpp-python')}-{kind}.gguf", build)
 
@@ -52,14 +60,14 @@ def ctranslate2(model: str) -> Path:
     return cached(_name(model, "ctranslate2"), build)
 
 
-def onnx(model: str, block_size: int = 64) -> Path:
+def onnx(model: str) -> Path:
     def build(path: Path) -> None:
         folders = "-i", checkpoint(model), "-o", path, "-c", path.with_name("scratch")
         extras = "hf_token=false", "accuracy_level=4", "prune_lm_head=true"
-        options = "-p", "int8", "-e", "cpu", "--extra_options", *extras, f"block_size={block_size}"
+        options = "-p", "int8", "-e", "cpu", "--extra_options", *extras, "block_size=64"
         execute(sys.executable, "-m", "onnxruntime_genai.models.builder", *folders, *options)
 
-    return cached(f"{_name(model, 'onnxruntime-genai')}-block{block_size}", build)
+    return cached(_name(model, "onnxruntime-genai"), build)
 
 
 def _name(model: str, package: str) -> str:

@@ -1,0 +1,140 @@
+"""The speed of greedy search and sampling."""
+
+from collections import Counter
+from collections.abc import Iterator
+from statistics import median
+
+from benchmarks import conversion
+from benchmarks.bandwidth import read_memory
+from benchmarks.inputs import GPT2, LABELS, SMOLLM2, Run
+from benchmarks.pairing import Worker, alternate
+from benchmarks.report import Row, figure, ratio_row, speed_row
+from benchmarks.runners.ctranslate import CTranslate2
+from benchmarks.runners.llama import LlamaCpp
+from benchmarks.runners.ours import Nextok
+
+SHORT_PROMPT = 16
+
+
+def stream_int8(run: Run) -> Iterator[Row]:
+    """One stream in int8, against llama.cpp Q8_0 and against memory bandwidth."""
+    yield from _stream(run, SMOLLM2, "int8", "q8_0", least=1.4, least_bandwidth=0.75)
+
+
+def stream_full(run: Run) -> Iterator[Row]:
+    """One stream in full precision, against llama.cpp F16."""
+    yield from _stream(run, SMOLLM2, "full", "f16", least=1.1)
+
+
+def stream_gpt2(run: Run) -> Iterator[Row]:
+    """One stream of GPT-2 in both precisions, against llama.cpp Q8_0 and F32."""
+    yield from _stream(run, GPT2, "int8", "q8_0")
+    yield from _stream(run, GPT2, "full", "f32")
+
+
+def stream_long(run: Run) -> Iterator[Row]:
+    """One stream at 4,096 tokens of context, against llama.cpp Q8_0."""
+    length, count = run.size(4096, 600), run.size(64, 8)
+    # Only the steps after the prompt are timed, so the rounds may share all but its end.
+    (context,) = run.windows(SMOLLM2, length - SHORT_PROMPT, 1)
+    prompts = [context + end for end in run.windows(SMOLLM2, SHORT_PROMPT, run.pairs + 1)]
+    path = conversion.gguf(SMOLLM2, "q8_0")
+    with (
+        Worker(Nextok, SMOLLM2, "int8") as nextok,
+        # This deep into a context, flash attention costs llama.cpp a third of its speed.
+        Worker(LlamaCpp, path, length + count, flash_attention=False) as peer,
+    ):
+        ours, theirs = alternate(
+            run.pairs,
+            lambda number: nextok.decode(prompts[number], count),
+            lambda number: peer.decode(prompts[number], count),
+        )
+    work = f"SmolLM2, one stream after {length:,} tokens, int8"
+    yield speed_row(work, "tokens", ours, "llama.cpp Q8_0", theirs)
+
+
+def prompt(run: Run) -> Iterator[Row]:
+    """A 512-token prompt, against CTranslate2."""
+    length = run.size(512, 64)
+    prompts = run.windows(SMOLLM2, length, run.pairs + 1)
+    with (
+        Worker(Nextok, SMOLLM2, "int8") as nextok,
+        Worker(CTranslate2, SMOLLM2, conversion.ctranslate2(SMOLLM2)) as peer,
+    ):
+        ours, theirs = alternate(
+            run.pairs,
+            lambda number: nextok.read(prompts[number]),
+            lambda number: peer.read(prompts[number]),
+        )
+    work = f"SmolLM2, {length}-token prompt, int8"
+    yield speed_row(work, "tokens", ours, "CTranslate2 int8", theirs, 1.1)
+
+
+def batch(run: Run) -> Iterator[Row]:
+    """A batch of 16 prompts, against CTranslate2."""
+    size, count = 16, run.size(64, 4)
+    prompts = run.windows(SMOLLM2, SHORT_PROMPT, size * (run.pairs + 1))
+    with (
+        Worker(Nextok, SMOLLM2, "int8") as nextok,
+        Worker(CTranslate2, SMOLLM2, conversion.ctranslate2(SMOLLM2)) as peer,
+    ):
+        ours, theirs = alternate(
+            run.pairs,
+            lambda number: nextok.generate(prompts[number * size :][:size], count),
+            lambda number: peer.generate(prompts[number * size :][:size], count),
+        )
+    work = f"SmolLM2, batch of {size}, {count} new tokens each, int8"
+    yield speed_row(work, "tokens", ours, "CTranslate2 int8", theirs, 1.5)
+
+
+def sampling(run: Run) -> Iterator[Row]:
+    """Top-p with a repetition penalty and 100 banned words, against greedy search."""
+    count = run.size(128, 8)
+    prompts = run.windows(SMOLLM2, SHORT_PROMPT, run.pairs + 1)
+    # The commonest words are the hardest to ban, because the model keeps proposing them.
+    words = Counter(word for line in run.paragraphs() for word in line.split() if word.isalpha())
+    banned = [word for word, _ in words.most_common(100)]
+    options = {"top_p": 0.9, "repetition_penalty": 1.2, "bad_words": banned}
+    with Worker(Nextok, SMOLLM2, "int8") as sampler, Worker(Nextok, SMOLLM2, "int8") as greedy:
+        sampled, plain = alternate(
+            run.pairs,
+            lambda number: sampler.generate([prompts[number]], count, seed=number, **options),
+            lambda number: greedy.generate([prompts[number]], count),
+        )
+    work = "SmolLM2, top-p 0.9, repetition penalty, 100 banned words, int8"
+    yield speed_row(work, "tokens", sampled, "nextok greedy", plain, 0.9)
+
+
+def _stream(
+    run: Run,
+    model: str,
+    precision: str,
+    kind: str,
+    least: float | None = None,
+    least_bandwidth: float | None = None,
+) -> Iterator[Row]:
+    count = run.size(128, 8)
+    prompts = run.windows(model, SHORT_PROMPT, run.pairs + 1)
+    probes = [lambda _: read_memory()] if least_bandwidth else []
+    with (
+        Worker(Nextok, model, precision) as nextok,
+        Worker(LlamaCpp, conversion.gguf(model, kind), SHORT_PROMPT + count) as peer,
+    ):
+        weight_bytes = nextok.weight_bytes()
+        ours, theirs, *probed = alternate(
+            run.pairs,
+            lambda number: nextok.decode(prompts[number], count),
+            lambda number: peer.decode(prompts[number], count),
+            *probes,
+        )
+    work = f"{LABELS[model]}, one stream, {precision}"
+    yield speed_row(work, "tokens", ours, f"llama.cpp {kind.upper()}", theirs, least)
+    for reads in probed:
+        achieved = [turn.rate * weight_bytes for turn in ours]
+        yield ratio_row(
+            f"{work}: weights read",
+            f"{figure(median(achieved) / 1e9)} GB/s",
+            f"memory bandwidth: {figure(median(read.rate for read in reads) / 1e9)} GB/s",
+            [rate / read.rate for rate, read in zip(achieved, reads, strict=True)],
+            least_bandwidth,
+        )
