@@ -17,6 +17,8 @@ constexpr int kPanel = 2 * kLanes;  // outputs in a weight panel, and positions 
 constexpr int kBlock = 64;          // int8 weights that share a scale
 constexpr int kBlockBytes = kPanel * (kBlock + 2);  // a panel's block, then its bfloat16 scales
 constexpr int kMostTileRows = 6;
+// A core reads memory about 40% faster from this many places at once than from one.
+constexpr int kStreams = 4;
 
 // A matrix as panels of 16 outputs, each of which is read strictly in order:
 //   float32, float16  [input][output]
@@ -41,6 +43,12 @@ struct Product {
   const float* x_scales;  // one for each int16 row
   float* y;
   size_t y_stride;
+};
+
+// One task's share of a product: a run of rows, and panels that lie `step` apart.
+struct Part {
+  int first_row, rows;
+  int first_panel, panels, step;
 };
 
 // The keys and values of one head, at the same offset in each page of a sequence:
@@ -71,7 +79,7 @@ struct Kernels {
   void (*unpack)(const Panels&, int output, float* row);
   // Rounds to int16, fills the last block with zeros, and returns the scale.
   float (*quantise)(const float* x, int count, int16_t* rounded);
-  void (*multiply)(const Product&, int first_row, int last_row, int first_panel, int last_panel);
+  void (*multiply)(const Product&, const Part&);
 
   // A layer norm if there is a bias, else an RMS norm.
   void (*normalise)(const float* x, float* y, int count, const float* weight, const float* bias,

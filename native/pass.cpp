@@ -14,8 +14,29 @@ constexpr int kRowsPerTask = 8;
 constexpr int kQueriesPerTask = 4 * kMostTileRows;
 // Inputs that stay in a core's second-level cache while the panels pass over them.
 constexpr size_t kInputBytes = 192 << 10;
-// Multiplications in a task: about two microseconds' worth when weights come from memory.
-constexpr size_t kTaskWork = 16 << 10;
+// With no more rows than this, a product waits for memory rather than for arithmetic.
+constexpr int kStreamingRows = 3;
+
+// Each thread's share of the panels is read as several streams, and a task advances each by one.
+void stream(ThreadPool& pool, const Product& product, int rows, int panels) {
+  int share = divide_up(panels, pool.threads()), step = divide_up(share, kStreams);
+  pool.for_each(divide_up(panels, share) * step, [&](int task, int) {
+    int start = task / step * share, first = start + task % step;
+    int left = std::min(panels, start + share) - first;
+    if (left > 0) kernels().multiply(product, {0, rows, first, divide_up(left, step), step});
+  });
+}
+
+// A task is a band of rows times a panel. Bands are a multiple of every tile's height.
+void sweep(ThreadPool& pool, const Product& product, int rows, int panels) {
+  size_t row_bytes = product.weights.inputs * (product.x_scales ? sizeof(int16_t) : sizeof(float));
+  int most_rows = std::max<int>(24, kInputBytes / row_bytes);
+  int band = round_up(divide_up(rows, divide_up(rows, most_rows)), 12);
+  pool.for_each(divide_up(rows, band) * panels, [&](int task, int) {
+    int first = task / panels * band;
+    kernels().multiply(product, {first, std::min(band, rows - first), task % panels, 1, 1});
+  });
+}
 
 void apply(const Norm& norm, const float* x, float* y) {
   kernels().normalise(x, y, static_cast<int>(norm.weight.size()), norm.weight.data(),
@@ -78,17 +99,7 @@ void Workspace::multiply(const Matrix& matrix, const Norm* norm, Rows<float> x, 
                   .x_scales = scales,
                   .y = y.data,
                   .y_stride = y.stride};
-
-  // Bands of rows are a multiple of every tile size. A task is a band times a run of panels.
-  int most_rows = std::max<int>(24, kInputBytes / (inputs * (quantised ? 2 : 4)));
-  int band = round_up(divide_up(count, divide_up(count, most_rows)), 12);
-  int run = divide_up<size_t>(kTaskWork, kPanel * inputs);
-  int runs = divide_up(matrix.panel_count(), run);
-  pool_.for_each(divide_up(count, band) * runs, [&](int task, int) {
-    int row = task / runs * band, panel = task % runs * run;
-    kernels().multiply(product, row, std::min(count, row + band), panel,
-                       std::min(matrix.panel_count(), panel + run));
-  });
+  (count <= kStreamingRows ? stream : sweep)(pool_, product, count, matrix.panel_count());
 }
 
 void Workspace::remember_sources(const Stack& decoder, Rows<float> encoded,

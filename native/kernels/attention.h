@@ -142,7 +142,7 @@ NEXTOK_NOINLINE void attend_tile(Pages<Stored> pages, const Query* queries, floa
 
 inline void attend(const HeadCache& cache, const Query* queries, int count, float scale,
                    float* scratch) {
-  for_each_tile<kFloatRows>(count, [&]<int Rows>(int first) {
+  for_each_group<kFloatRows>(count, [&]<int Rows>(int first) {
     if (cache.half) return attend_tile<Rows>(Pages<Half>{cache}, queries + first, scale, scratch);
     attend_tile<Rows>(Pages<float>{cache}, queries + first, scale, scratch);
   });

@@ -33,63 +33,79 @@ NEXTOK_NOINLINE inline void finish(const Product& product, const float* sums, in
   }
 }
 
-template <int Rows, class Input, class Weight>
-NEXTOK_NOINLINE Prefetcher multiply_tile(const Product& product, int row, int panel,
+// Rows from `row`, times `Streams` panels that lie `step` apart.
+template <int Rows, int Streams, class Input, class Weight>
+NEXTOK_NOINLINE Prefetcher multiply_tile(const Product& product, int row, int panel, int step,
                                          Prefetcher ahead) {
   const Panels& matrix = product.weights;
   auto* weights = reinterpret_cast<const Weight*>(matrix.data + panel * matrix.panel_bytes);
+  ptrdiff_t gap = step * matrix.panel_bytes / sizeof(Weight);
   const Input* x[Rows];
   NEXTOK_UNROLL
   for (int r = 0; r < Rows; r++) {
     x[r] = static_cast<const Input*>(product.x) + (row + r) * product.x_stride;
   }
-  Tile<Rows> tile;
+  Tile<Rows, Streams> tile;
   if constexpr (sizeof(Weight) == 1) {
     for (int first = 0; first < matrix.inputs; first += kBlock, weights += kBlockBytes) {
-      tile.add_block(x, first, weights, ahead);
+      tile.add_block(x, first, weights, ahead, gap);
     }
   } else {
-    tile.add(x, 0, matrix.inputs, weights, ahead);
+    tile.add(x, 0, matrix.inputs, weights, ahead, gap);
   }
-  float sums[Rows * kPanel];
+  float sums[Streams * Rows * kPanel];
   NEXTOK_UNROLL
-  for (int r = 0; r < Rows; r++) {
-    store(sums + r * kPanel, tile.sums[r][0]);
-    store(sums + r * kPanel + kLanes, tile.sums[r][1]);
+  for (int j = 0; j < Streams * Rows; j++) {
+    store(sums + j * kPanel, tile.sums[j][0]);
+    store(sums + j * kPanel + kLanes, tile.sums[j][1]);
   }
-  finish(product, sums, row, Rows, panel);
+  for (int s = 0; s < Streams; s++) {
+    finish(product, sums + s * Rows * kPanel, row, Rows, panel + s * step);
+  }
   return ahead;
 }
 
 template <int MostRows, class Input, class Weight>
-void multiply_panels(const Product& product, int first_row, int rows, int first, int last) {
-  // One tile streams the weights just ahead of itself. Several tiles each fetch their share of the
-  // next panel, so that memory and arithmetic overlap throughout.
+void multiply_as(const Product& product, const Part& part) {
+  constexpr int kTurnBytes =
+      sizeof(Weight) == 1 ? kBlockBytes / (kBlock / 4) : kPanel * sizeof(Weight);
   const Panels& matrix = product.weights;
-  int tiles = groups_of(MostRows, rows);
-  int turn_bytes = sizeof(Weight) == 1 ? kBlockBytes / (kBlock / 4) : kPanel * sizeof(Weight);
-  size_t distance = tiles == 1 ? kPrefetchBytes : matrix.panel_bytes;
-  for (int panel = first; panel < last; panel++) {
-    Prefetcher ahead{
+  auto prefetcher = [&](int panel, size_t distance, int tiles) {
+    return Prefetcher{
         reinterpret_cast<uintptr_t>(matrix.data) + panel * matrix.panel_bytes + distance,
-        static_cast<uintptr_t>(groups_of(tiles, turn_bytes))};
-    for_each_tile<MostRows>(rows, [&]<int Rows>(int row) {
-      ahead = multiply_tile<Rows, Input, Weight>(product, first_row + row, panel, ahead);
+        static_cast<uintptr_t>(groups_of(tiles, kTurnBytes))};
+  };
+
+  // Few rows wait for memory. Their spare registers read several panels side by side.
+  auto in_streams = [&]<int Rows>(int) {
+    for_each_group<smaller(kStreams, MostRows / Rows)>(part.panels, [&]<int Streams>(int index) {
+      int panel = part.first_panel + index * part.step;
+      multiply_tile<Rows, Streams, Input, Weight>(product, part.first_row, panel, part.step,
+                                                  prefetcher(panel, kPrefetchBytes / Streams, 1));
+    });
+  };
+  if (part.rows <= MostRows) return call_with_size<MostRows>(part.rows, 0, in_streams);
+
+  // Each tile fetches its share of the next panel, so that memory and arithmetic always overlap.
+  for (int index = 0; index < part.panels; index++) {
+    int panel = part.first_panel + index * part.step;
+    Prefetcher ahead = prefetcher(panel + part.step, 0, groups_of(MostRows, part.rows));
+    for_each_group<MostRows>(part.rows, [&]<int Rows>(int row) {
+      ahead = multiply_tile<Rows, 1, Input, Weight>(product, part.first_row + row, panel, 0, ahead);
     });
   }
 }
 
-inline void multiply(const Product& product, int first_row, int last_row, int first, int last) {
-  int rows = last_row - first_row;
+inline void multiply(const Product& product, const Part& part) {
   switch (product.weights.format) {
     case Format::float32:
-      return multiply_panels<kFloatRows, float, float>(product, first_row, rows, first, last);
+      return multiply_as<kFloatRows, float, float>(product, part);
     case Format::float16:
-      return multiply_panels<kFloatRows, float, Half>(product, first_row, rows, first, last);
+      return multiply_as<kFloatRows, float, Half>(product, part);
     case Format::bfloat16:
-      return multiply_panels<kFloatRows, float, BFloat>(product, first_row, rows, first, last);
+      return multiply_as<kFloatRows, float, BFloat>(product, part);
     case Format::int8:
-      return multiply_panels<kIntegerRows, int16_t, int8_t>(product, first_row, rows, first, last);
+      return multiply_as<kIntegerRows, int16_t, int8_t>(product, part);
   }
 }
 

@@ -10,8 +10,10 @@ struct Prefetcher {
   uintptr_t address;
   uintptr_t step;
 
-  NEXTOK_INLINE void advance() {
-    NEXTOK_PREFETCH(address);
+  template <int Streams>
+  NEXTOK_INLINE void advance(ptrdiff_t gap_bytes) {
+    NEXTOK_UNROLL
+    for (int s = 0; s < Streams; s++) NEXTOK_PREFETCH(address + s * gap_bytes);
     address += step;
   }
 };
@@ -26,28 +28,32 @@ NEXTOK_INLINE void load_outputs(const BFloat* p, Floats& first, Floats& second) 
   load_pairs(p, first, second);
 }
 
-template <int Rows>
+// Rows times `Streams` panels, each of which lies `gap` elements after the last.
+template <int Rows, int Streams = 1>
 struct Tile {
-  Floats sums[Rows][2];
+  Floats sums[Streams * Rows][2];  // by panel, then by row
 
   NEXTOK_INLINE Tile() {
     NEXTOK_UNROLL
-    for (int r = 0; r < Rows; r++) sums[r][0] = sums[r][1] = splat(0);
+    for (auto& pair : sums) pair[0] = pair[1] = splat(0);
   }
 
   // Adds x[r][first + i] * panel[i] for `count` inputs, prefetching once an input.
   template <class Weight>
   NEXTOK_INLINE void add(const float* const (&x)[Rows], ptrdiff_t first, int count,
-                         const Weight* panel, Prefetcher& ahead) {
+                         const Weight* panel, Prefetcher& ahead, ptrdiff_t gap = 0) {
     for (ptrdiff_t i = first; i < first + count; i++, panel += kPanel) {
-      ahead.advance();
-      Floats left, right;
-      load_outputs(panel, left, right);
+      ahead.advance<Streams>(gap * sizeof(Weight));
       NEXTOK_UNROLL
-      for (int r = 0; r < Rows; r++) {
-        Floats input = splat(x[r][i]);
-        sums[r][0] = fma(left, input, sums[r][0]);
-        sums[r][1] = fma(right, input, sums[r][1]);
+      for (int s = 0; s < Streams; s++) {
+        Floats left, right;
+        load_outputs(panel + s * gap, left, right);
+        NEXTOK_UNROLL
+        for (int r = 0; r < Rows; r++) {
+          Floats input = splat(x[r][i]), *pair = sums[s * Rows + r];
+          pair[0] = fma(left, input, pair[0]);
+          pair[1] = fma(right, input, pair[1]);
+        }
       }
     }
   }
@@ -55,46 +61,50 @@ struct Tile {
   // Adds one block of int8 weights, prefetching once in four inputs. The integer sums are exact:
   // 64 products of 16 by 8 bits need 29.
   NEXTOK_INLINE void add_block(const int16_t* const (&x)[Rows], ptrdiff_t first,
-                               const int8_t* block, Prefetcher& ahead) {
-    Sums exact[Rows][2] = {};
+                               const int8_t* block, Prefetcher& ahead, ptrdiff_t gap) {
+    Sums exact[Streams * Rows][2] = {};
     for (ptrdiff_t i = first; i < first + kBlock; i += 8) {
       NEXTOK_UNROLL
-      for (int pair = 0; pair < 4; pair++, block += 2 * kPanel) {
-        if (pair % 2 == 0) ahead.advance();
-        Pairs left = load_pairs(block), right = load_pairs(block + kPanel);
+      for (int step = 0; step < 8; step += 2, block += 2 * kPanel) {
+        if (step % 4 == 0) ahead.advance<Streams>(gap);
         NEXTOK_UNROLL
-        for (int r = 0; r < Rows; r++) {
-          Pairs input = splat_pair(x[r] + i + 2 * pair);
-          exact[r][0] = dot(left, input, exact[r][0]);
-          exact[r][1] = dot(right, input, exact[r][1]);
+        for (int s = 0; s < Streams; s++) {
+          Pairs left = load_pairs(block + s * gap), right = load_pairs(block + s * gap + kPanel);
+          NEXTOK_UNROLL
+          for (int r = 0; r < Rows; r++) {
+            Pairs input = splat_pair(x[r] + i + step);
+            Sums* pair = exact[s * Rows + r];
+            pair[0] = dot(left, input, pair[0]);
+            pair[1] = dot(right, input, pair[1]);
+          }
         }
       }
     }
-    Floats left, right;
-    load_pairs(reinterpret_cast<const BFloat*>(block), left, right);
     NEXTOK_UNROLL
-    for (int r = 0; r < Rows; r++) {
-      sums[r][0] = fma(to_floats(exact[r][0]), left, sums[r][0]);
-      sums[r][1] = fma(to_floats(exact[r][1]), right, sums[r][1]);
+    for (int j = 0; j < Streams * Rows; j++) {
+      Floats left, right;
+      load_pairs(reinterpret_cast<const BFloat*>(block + j / Rows * gap), left, right);
+      sums[j][0] = fma(to_floats(exact[j][0]), left, sums[j][0]);
+      sums[j][1] = fma(to_floats(exact[j][1]), right, sums[j][1]);
     }
   }
 };
 
-// Covers `count` rows with tiles of nearly equal size: function<rows>(first row).
-template <int Rows, class Function>
-NEXTOK_INLINE void call_with_rows(int rows, int first, Function& function) {
-  if constexpr (Rows > 1) {
-    if (rows < Rows) return call_with_rows<Rows - 1>(rows, first, function);
+template <int Size, class Function>
+NEXTOK_INLINE void call_with_size(int size, int first, Function& function) {
+  if constexpr (Size > 1) {
+    if (size < Size) return call_with_size<Size - 1>(size, first, function);
   }
-  function.template operator()<Rows>(first);
+  function.template operator()<Size>(first);
 }
 
-template <int MostRows, class Function>
-NEXTOK_INLINE void for_each_tile(int count, Function function) {
-  for (int first = 0, tiles = groups_of(MostRows, count); tiles > 0; tiles--) {
-    int rows = groups_of(tiles, count - first);
-    call_with_rows<MostRows>(rows, first, function);
-    first += rows;
+// Covers `count` rows or panels in groups of nearly equal size: function<size>(first).
+template <int Most, class Function>
+NEXTOK_INLINE void for_each_group(int count, Function function) {
+  for (int first = 0, groups = groups_of(Most, count); groups > 0; groups--) {
+    int size = groups_of(groups, count - first);
+    call_with_size<Most>(size, first, function);
+    first += size;
   }
 }
 

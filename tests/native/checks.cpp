@@ -108,9 +108,12 @@ void check_product(const Kernels& k, Format format, int rows, int outputs, int i
                   int8 ? scales.data() : nullptr,
                   y.data(),
                   stride};
-  k.multiply(product, 0, rows, 0, matrix.panel_count());
+  k.multiply(product, {0, rows, 0, matrix.panel_count(), 1});
   product.y = alone.data();
-  for (int r = 0; r < rows; r++) k.multiply(product, r, r + 1, 0, matrix.panel_count());
+  for (int r = 0; r < rows; r++) {
+    for (int first : {0, 1})
+      k.multiply(product, {r, 1, first, (matrix.panel_count() + 1 - first) / 2, 2});
+  }
   expect(y == alone, k.name, "a row's product does not depend on its neighbours");
 
   bool right = true;
@@ -252,7 +255,7 @@ int main() {
     int variant = 0;
     for (Format format : {Format::float32, Format::float16, Format::bfloat16, Format::int8}) {
       for (int rows : {1, 2, 3, 4, 5, 6, 13}) {
-        for (int outputs : {1, 21, 32}) {
+        for (int outputs : {1, 21, 32, 107}) {
           for (int inputs : {1, 7, 64, 203, 1100}) {
             check_product(*k, format, rows, outputs, inputs, variant++);
           }
