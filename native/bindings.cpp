@@ -1,7 +1,9 @@
 // The private module nextok.engines._native. Its types are described in _native.pyi.
 #include <nanobind/nanobind.h>
 #include <nanobind/ndarray.h>
+#include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
 
@@ -9,6 +11,7 @@
 
 #include "common.h"
 #include "dispatch.h"
+#include "loader.h"
 #include "selection.h"
 #include "transformer.h"
 
@@ -25,19 +28,6 @@ using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 
 std::vector<float> copy(const Floats& values) {
   return {values.data(), values.data() + values.size()};
-}
-
-void pack(Matrix& matrix, const nb::ndarray<nb::ro, nb::ndim<2>, nb::device::cpu>& rows,
-          Format format, const Array<const int32_t, 1>& outputs) {
-  require(rows.dtype() == (format == Format::float32 ? nb::dtype<float>() : nb::dtype<uint16_t>()),
-          "rows must be float32, or the bits of a 16-bit format");
-  require(rows.shape(0) == outputs.size() && rows.shape(1) == size_t(matrix.inputs()),
-          "rows do not fit their matrix");
-  auto* row = static_cast<const std::byte*>(rows.data());
-  for (int64_t i = 0; i < int64_t(outputs.size()); i++) {
-    matrix.pack(outputs(i), row + i * rows.stride(0) * int64_t(rows.itemsize()), format,
-                rows.stride(1));
-  }
 }
 
 // Room for a result for each wanted row.
@@ -69,14 +59,19 @@ void bind_layers(nb::module_& m) {
       .value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh)
       .value("silu", Activation::silu);
-  nb::class_<Arena>(m, "Arena").def(nb::init<>());
-  nb::class_<Matrix>(m, "Matrix")
-      .def("__init__",
-           [](Matrix* self, Arena& arena, int outputs, int inputs, Format format, Floats bias) {
-             new (self) Matrix(arena, outputs, inputs, format, copy(bias));
-           })
-      .def("pack", pack, Unlocked())
-      .def_prop_ro("bytes", &Matrix::bytes);
+  nb::class_<Matrix>(m, "Matrix").def_prop_ro("bytes", &Matrix::bytes);
+  using Pair = std::pair<int64_t, int64_t>;
+  nb::class_<Stored>(m, "Stored")
+      .def("__init__", [](Stored* self, std::filesystem::path path, int64_t offset, Format format,
+                          std::pair<int, int> shape, Pair strides, Floats bias) {
+        new (self) Stored{std::move(path), offset,        format,         shape.first,
+                          shape.second,    strides.first, strides.second, copy(bias)};
+      });
+  nb::class_<Loader>(m, "Loader")
+      .def(nb::init<>())
+      .def("add", &Loader::add)
+      .def("work", &Loader::work, Unlocked())
+      .def("cancel", &Loader::cancel);
   nb::class_<Norm>(m, "Norm").def("__init__",
                                   [](Norm* self, Floats weight, Floats bias, float epsilon) {
                                     new (self) Norm{copy(weight), copy(bias), epsilon};
@@ -164,7 +159,6 @@ void bind_transformer(nb::module_& m) {
 
 NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);  // a model may rightly live until the interpreter ends
-  m.attr("LANES") = kLanes;
   m.attr("PANEL") = kPanel;
   m.def("instruction_set", [] { return kernels().name; });
   m.def("highest_indices", [](const Floats& values, size_t count) {

@@ -31,6 +31,13 @@ struct Panels {
   int inputs;
 };
 
+// One output's weights as a checkpoint stores them. Without data, they are zero.
+struct StoredRow {
+  const void* data;
+  Format format;
+  int64_t stride;  // in elements
+};
+
 // y = activation(x * weights + bias), stored in whole vectors: rows of y are padded to a panel.
 struct Product {
   Panels weights;
@@ -74,8 +81,9 @@ struct Query {
 struct Kernels {
   const char* name;
 
-  // Rows of weights arrive in any float format, `stride` elements from one input to the next.
-  void (*pack)(const Panels&, int output, const void* row, Format row_format, ptrdiff_t stride);
+  // Fills a panel from 16 rows that begin at input `first`, which starts a block. A 16-bit
+  // matrix takes rows of its own format only.
+  void (*pack)(const Panels&, int panel, const StoredRow* rows, int first, int last);
   void (*unpack)(const Panels&, int output, float* row);
   // Rounds to int16, fills the last block with zeros, and returns the scale.
   float (*quantise)(const float* x, int count, int16_t* rounded);

@@ -13,9 +13,6 @@ class Matrix {
   // `bias` is empty, or has a value for each output.
   Matrix(Arena& arena, int outputs, int inputs, Format format, std::vector<float> bias);
 
-  // Sets one output's weights. A 16-bit matrix takes rows of its own format only.
-  void pack(int output, const void* row, Format row_format, ptrdiff_t stride);
-
   int outputs() const { return outputs_; }
   int inputs() const { return panels_.inputs; }
   int panel_count() const { return (outputs_ + kPanel - 1) / kPanel; }

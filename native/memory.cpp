@@ -39,7 +39,6 @@ Memory allocate(size_t bytes) {
 }
 
 Memory Arena::take(size_t bytes) {
-  std::lock_guard lock(mutex_);
   if (used_ + bytes > size_) {
     size_t size = std::max(bytes, kArenaBlock);
     block_ = allocate(size);

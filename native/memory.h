@@ -2,7 +2,6 @@
 
 #include <cstddef>
 #include <memory>
-#include <mutex>
 
 namespace nextok {
 
@@ -18,7 +17,6 @@ class Arena {
   Memory take(size_t bytes);
 
  private:
-  std::mutex mutex_;
   Memory block_;
   size_t used_ = 0, size_ = 0;
 };

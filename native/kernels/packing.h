@@ -36,103 +36,107 @@ inline float from_bfloat(uint16_t bits) {
   return value;
 }
 
-// Up to a block of stored weights, as float32.
-NEXTOK_INLINE void widen(const void* row, Format format, ptrdiff_t stride, int first, int count,
-                         float* values) {
-  if (format == Format::float32) {
-    const float* source = static_cast<const float*>(row) + first * stride;
-    for (int i = 0; i < count; i++) values[i] = source[i * stride];
+// Up to a block of a row's weights, as they are stored, completed with zeros.
+template <class T>
+NEXTOK_INLINE void gather(const StoredRow& row, int first, int count, T (&values)[kBlock]) {
+  if (!row.data) count = 0;
+  const T* source = static_cast<const T*>(row.data);
+  if (row.stride == 1 && count == kBlock) {
+    std::memcpy(values, source + first, sizeof values);
     return;
   }
-  const uint16_t* source = static_cast<const uint16_t*>(row) + first * stride;
-  if (format == Format::bfloat16) {
-    for (int i = 0; i < count; i++) values[i] = from_bfloat(source[i * stride]);
+  for (int i = 0; i < count; i++) values[i] = source[(first + i) * row.stride];
+  for (int i = count; i < kBlock; i++) values[i] = T{};
+}
+
+NEXTOK_INLINE void widen(const StoredRow& row, int first, int count, float (&values)[kBlock]) {
+  if (row.format == Format::float32) return gather(row, first, count, values);
+  if (row.format == Format::bfloat16) {
+    uint16_t bits[kBlock];
+    gather(row, first, count, bits);
+    for (int i = 0; i < kBlock; i++) values[i] = from_bfloat(bits[i]);
     return;
   }
-  Half halves[kBlock] = {};
-  for (int i = 0; i < count; i++) halves[i] = Half{source[i * stride]};
-  for (int i = 0; i < count; i += kLanes) store_some(values + i, count - i, load(halves + i));
+  Half halves[kBlock];
+  gather(row, first, count, halves);
+  for (int i = 0; i < kBlock; i += kLanes) store(values + i, load(halves + i));
 }
 
-// Where one output's weights begin within its panel, in elements; the next is a panel row on.
-struct Column {
-  std::byte* panel;
-  int plain;
-  int paired;  // for bfloat16
+// Where an output lies among a panel's bfloat16 values.
+constexpr int paired(int output) { return output % kLanes * 2 + output / kLanes; }
 
-  Column(const Panels& matrix, int output)
-      : panel(matrix.data + output / kPanel * matrix.panel_bytes),
-        plain(output % kPanel),
-        paired(plain % kLanes * 2 + plain / kLanes) {}
-
-  float* floats() const { return reinterpret_cast<float*>(panel) + plain; }
-  uint16_t* shorts(Format format) const {
-    return reinterpret_cast<uint16_t*>(panel) + (format == Format::bfloat16 ? paired : plain);
-  }
-  int8_t* bytes(int first) const {
-    return reinterpret_cast<int8_t*>(panel) + first / kBlock * kBlockBytes + 2 * plain;
-  }
-  uint16_t& scale(int first) const {
-    std::byte* scales = panel + first / kBlock * kBlockBytes + kBlock * kPanel;
-    return reinterpret_cast<uint16_t*>(scales)[paired];
-  }
-};
-
-NEXTOK_INLINE void pack_block(const Column& column, int first, const float* values, int count) {
-  float exact = magnitude(values, count) / 127;
-  uint32_t bits;
-  std::memcpy(&bits, &exact, sizeof bits);
-  // Rounded up, so that no weight exceeds 127 steps.
-  uint16_t scale = column.scale(first) = exact == exact ? (bits + 0xffff) >> 16 : 0x7fc0;
-  int16_t rounded[kBlock];
-  round_blocks(values, count, from_bfloat(scale), rounded);
-  int8_t steps[kBlock], *pairs = column.bytes(first);
-  for (int i = 0; i < kBlock; i++) steps[i] = static_cast<int8_t>(rounded[i]);
-  NEXTOK_UNROLL
-  for (int i = 0; i < kBlock; i += 2) std::memcpy(pairs + i * kPanel, steps + i, 2);
-}
-
-inline void pack(const Panels& matrix, int output, const void* row, Format format,
-                 ptrdiff_t stride) {
-  Column column(matrix, output);
-  int inputs = matrix.inputs;
-  if (matrix.format == Format::float16 || matrix.format == Format::bfloat16) {
-    uint16_t* target = column.shorts(format);
+// With the outputs unrolled, compilers turn this into vector shuffles.
+template <class T, int Size>
+NEXTOK_INLINE void transpose(const T (&rows)[kPanel][Size], int count, void* target) {
+  T* __restrict columns = static_cast<T*>(target);
+  for (int i = 0; i < count; i++) {
     NEXTOK_UNROLL
-    for (int i = 0; i < inputs; i++) {
-      target[i * kPanel] = static_cast<const uint16_t*>(row)[i * stride];
-    }
-    return;
+    for (int output = 0; output < kPanel; output++) columns[i * kPanel + output] = rows[output][i];
   }
-  for (int first = 0; first < inputs; first += kBlock) {
-    float values[kBlock];
-    int count = smaller(kBlock, inputs - first);
-    if (stride == 1 && count == kBlock) {  // constants let the compiler use vectors
-      widen(row, format, 1, first, kBlock, values);
-    } else {
-      widen(row, format, stride, first, count, values);
-    }
+}
+
+inline void pack_int8(const StoredRow* rows, int first, int count, std::byte* block) {
+  uint16_t pairs[kPanel][kBlock / 2], scales[kPanel];
+  float values[kPanel][kBlock];
+  for (int output = 0; output < kPanel; output++) widen(rows[output], first, count, values[output]);
+  for (int output = 0; output < kPanel; output++) {
+    float exact = magnitude(values[output], kBlock) / 127;
+    uint32_t bits;
+    std::memcpy(&bits, &exact, sizeof bits);
+    // Rounded up, so that no weight exceeds 127 steps.
+    scales[paired(output)] = exact == exact ? (bits + 0xffff) >> 16 : 0x7fc0;
+  }
+  for (int output = 0; output < kPanel; output++) {
+    int16_t rounded[kBlock];
+    round_blocks(values[output], kBlock, from_bfloat(scales[paired(output)]), rounded);
+    int8_t steps[kBlock];
+    for (int i = 0; i < kBlock; i++) steps[i] = static_cast<int8_t>(rounded[i]);
+    std::memcpy(pairs[output], steps, sizeof steps);
+  }
+  transpose(pairs, kBlock / 2, block);
+  std::memcpy(block + sizeof pairs, scales, sizeof scales);
+}
+
+inline void pack(const Panels& matrix, int panel, const StoredRow* rows, int first, int last) {
+  std::byte* data = matrix.data + panel * matrix.panel_bytes;
+  for (int input = first; input < last; input += kBlock) {
+    int count = smaller(kBlock, last - input);
     if (matrix.format == Format::int8) {
-      pack_block(column, first, values, count);
+      pack_int8(rows, input - first, count, data + input / kBlock * kBlockBytes);
+    } else if (matrix.format == Format::float32) {
+      float values[kPanel][kBlock];
+      for (int i = 0; i < kPanel; i++) widen(rows[i], input - first, count, values[i]);
+      transpose(values, count, data + input * kPanel * sizeof(float));
     } else {
-      for (int i = 0; i < count; i++) column.floats()[(first + i) * kPanel] = values[i];
+      uint16_t bits[kPanel][kBlock];
+      for (int i = 0; i < kPanel; i++) {
+        gather(rows[i], input - first, count,
+               bits[matrix.format == Format::bfloat16 ? paired(i) : i]);
+      }
+      transpose(bits, count, data + input * kPanel * sizeof(uint16_t));
     }
   }
 }
 
 inline void unpack(const Panels& matrix, int output, float* row) {
-  Column column(matrix, output);
-  for (int first = 0; first < matrix.inputs; first += kBlock, row += kBlock) {
+  const std::byte* data = matrix.data + output / kPanel * matrix.panel_bytes;
+  Format format = matrix.format;
+  output %= kPanel;
+  for (int first = 0; first < matrix.inputs; first += kBlock) {
     int count = smaller(kBlock, matrix.inputs - first);
-    if (matrix.format == Format::int8) {
-      const int8_t* pairs = column.bytes(first);
-      float scale = from_bfloat(column.scale(first));
-      for (int i = 0; i < count; i++) row[i] = scale * pairs[i / 2 * 2 * kPanel + i % 2];
-    } else if (matrix.format == Format::float32) {
-      widen(column.floats(), matrix.format, kPanel, first, count, row);
+    float values[kBlock];
+    if (format == Format::int8) {
+      auto* block = reinterpret_cast<const int8_t*>(data) + first / kBlock * kBlockBytes;
+      auto* scales = reinterpret_cast<const uint16_t*>(block + kBlock * kPanel);
+      float scale = from_bfloat(scales[paired(output)]);
+      for (int i = 0; i < count; i++)
+        values[i] = scale * block[(i / 2 * kPanel + output) * 2 + i % 2];
     } else {
-      widen(column.shorts(matrix.format), matrix.format, kPanel, first, count, row);
+      int place = format == Format::bfloat16 ? paired(output) : output;
+      widen({data + place * (format == Format::float32 ? 4 : 2), format, kPanel}, first, count,
+            values);
     }
+    std::memcpy(row + first, values, count * sizeof(float));
   }
 }
 

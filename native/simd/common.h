@@ -10,7 +10,7 @@
 #ifdef __GNUC__
 #define NEXTOK_INLINE inline __attribute__((always_inline))
 #define NEXTOK_NOINLINE __attribute__((noinline))
-#define NEXTOK_UNROLL _Pragma("GCC unroll 8")
+#define NEXTOK_UNROLL _Pragma("GCC unroll 16")
 #define NEXTOK_PREFETCH(address) __builtin_prefetch(reinterpret_cast<const void*>(address))
 #else
 #define NEXTOK_INLINE __forceinline

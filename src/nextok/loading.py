@@ -1,7 +1,6 @@
 """From a name to a model."""
 
 import os
-from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -92,16 +91,16 @@ def _load_transformer(
     on_disk = Path(name).expanduser().is_dir()
     name, revision = (str(folder.resolve()), None) if on_disk else (name, folder.name)
     try:
-        with ThreadPoolExecutor(1) as background:
-            tokenizer = background.submit(load_tokenizer, folder)
-            engine = CpuEngine(checkpoint, precision == "int8", threads or default_threads())
+        engine = CpuEngine(checkpoint, precision == "int8", threads or default_threads())
+        with engine.loading():
+            tokenizer = load_tokenizer(folder)
     except MemoryError:
         raise NextokError(
             f'{name} does not fit in memory; use precision="int8" or a smaller model.'
         ) from None
     reload = partial(load, name, precision=precision, threads=threads, revision=revision)
     kind = kind_of(checkpoint.spec)
-    return Model(name, reload, kind, engine, tokenizer.result(), checkpoint.generation)
+    return Model(name, reload, kind, engine, tokenizer, checkpoint.generation)
 
 
 def kind_of(spec: Transformer) -> Kind:

@@ -44,7 +44,6 @@ def assert_reads_as(tensor, expected):
     assert values.dtype == np.float32 and values.flags.c_contiguous and values.flags.writeable
     np.testing.assert_array_equal(values, expected.float().numpy())
     blocks = [block.copy() for block in tensor.blocks()]
-    assert all(len(block) % 16 == 0 for block in blocks[:-1])
     bits = expected if expected.dtype == torch.float32 else expected.view(torch.uint16)
     np.testing.assert_array_equal(np.concatenate(blocks), bits.numpy(), strict=True)
 

@@ -6,7 +6,9 @@ import safetensors.torch
 from tiny import CONTEXT
 
 import nextok
+from nextok.checkpoints.checkpoint import open_checkpoint
 from nextok.engines import _native as native
+from nextok.engines.cpu.engine import CpuEngine
 from nextok.engines.cpu.threads import default_threads
 from nextok.engines.protocol import Feed
 
@@ -49,20 +51,48 @@ def test_bad_states_are_refused(engine, tiny_model):
         engine.score([Feed(engine.open(), [1], [0])], [10**6])
 
 
-def test_misshapen_weights_are_refused():
-    arena, float32 = native.Arena(), native.Format.float32
-    with pytest.raises(ValueError, match="size"):
-        native.Matrix(arena, 0, 4, float32, NONE)
-    matrix = native.Matrix(arena, 3, 4, float32, NONE)
-    for shape, dtype, output in ((1, 5), "f4", 0), ((1, 4), "f4", 3), ((1, 4), "u2", 0):
-        with pytest.raises(ValueError, match="row"):
-            matrix.pack(np.zeros(shape, dtype), float32, np.array([output], np.int32))
+def stored(path, shape, strides=(4, 1), offset=0, bias=NONE):
+    return native.Stored(path, offset, native.Format.float32, shape, strides, bias)
+
+
+def test_misshapen_weights_are_refused(tmp_path):
+    loader, path = native.Loader(), tmp_path / "weights"
+    for parts in (
+        [],
+        [stored(path, (0, 4))],
+        [stored(path, (3, -4))],
+        [stored(path, (3, 4), strides=(-4, 1))],
+        [stored(path, (3, 4), offset=-1)],
+        [stored(path, (3, 4), bias=np.ones(2, np.float32))],
+        [stored(path, (3, 4)), stored(path, (3, 5))],
+    ):
+        with pytest.raises(ValueError, match=r"parts|size"):
+            loader.add(parts, False, False)
+    matrix = loader.add([stored(path, (3, 4))], False, False)
     narrow = native.Norm(np.ones(3, np.float32), NONE, 1e-5)
     positions, heads = native.Positions(NONE, NONE, NONE), native.Heads(1, 1, 4, 1.0)
     with pytest.raises(ValueError, match="do not fit"):
         native.Transformer(
             matrix, None, native.Stack(1.0, positions, narrow, heads, [], None), None, 8, False, 1
         )
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_file_cut_short_while_loading_is_an_error(altered, threads):
+    folder = altered("llama")
+    engine = CpuEngine(open_checkpoint(folder), False, threads)
+    (folder / "model.safetensors").write_bytes(b"")
+    with pytest.raises(nextok.NextokError, match="changed"), engine.loading():
+        pass
+
+
+def test_merged_weights_may_differ_in_type(altered):
+    folder = altered("llama-bfloat16")
+    expected = nextok.load(folder).logits("the fox")
+    tensors = safetensors.torch.load((folder / "model.safetensors").read_bytes())
+    wider = {name: t.float() for name, t in tensors.items() if "k_proj" in name or "up_" in name}
+    safetensors.torch.save_file(tensors | wider, folder / "model.safetensors")
+    assert np.array_equal(nextok.load(folder).logits("the fox"), expected)
 
 
 @pytest.mark.parametrize("precision", ["full", "int8"])

@@ -77,12 +77,18 @@ void check_product(const Kernels& k, Format format, int rows, int outputs, int i
   weights[0] = 3e-6f;  // subnormal in float16
   Matrix matrix(arena, outputs, inputs, format, bias);
   bool int8 = format == Format::int8, sixteen = !int8 && format != Format::float32, kept = true;
+  std::vector<uint16_t> bits;
+  for (size_t i = 0; sixteen && i < weights.size(); i++)
+    bits.push_back(shorten(weights[i], format));
+  std::vector<StoredRow> stored(round_up(outputs, kPanel));
+  for (int o = 0; o < outputs; o++) {
+    stored[o] = sixteen ? StoredRow{&bits[o * inputs], format, 1}
+                        : StoredRow{&weights[o * inputs], Format::float32, 1};
+  }
+  for (int p = 0; p < matrix.panel_count(); p++)
+    k.pack(matrix.panels(), p, &stored[p * kPanel], 0, inputs);
   for (int o = 0; o < outputs; o++) {
     float* own = &weights[o * inputs];
-    std::vector<uint16_t> bits;
-    for (int i = 0; sixteen && i < inputs; i++) bits.push_back(shorten(own[i], format));
-    k.pack(matrix.panels(), o, sixteen ? static_cast<void*>(bits.data()) : own,
-           sixteen ? format : Format::float32, 1);
     k.unpack(matrix.panels(), o, row.data());
     float largest = 0;
     for (int i = 0; i < inputs; i++) largest = std::max(largest, std::abs(own[i]));

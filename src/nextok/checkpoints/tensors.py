@@ -17,8 +17,7 @@ DType = Literal["float32", "float16", "bfloat16"]
 Block = NDArray[np.float32 | np.uint16]  # 16-bit floats come as their bits
 
 ITEM_BYTES: dict[DType, int] = {"float32": 4, "float16": 2, "bfloat16": 2}
-BLOCK_BYTES = 2 << 20  # a block is still in the processor's cache when its reader packs it
-_ROW_MULTIPLE = 16
+BLOCK_BYTES = 2 << 20  # in float32
 
 
 @dataclass(frozen=True)
@@ -45,18 +44,25 @@ class Tensor:
 
     def blocks(self) -> Iterator[Block]:
         """A matrix's rows as stored, in consecutive blocks. Each is valid until the next."""
-        return self._blocks(self._block_rows())
+        rows = max(1, BLOCK_BYTES // 4 // math.prod(self.shape[1:]))
+        starts = range(0, self.shape[0], rows)
+        with reading(self.path) as file:
+            if self.strides[0] == max(self.strides):
+                buffer = self.rows(0, rows)._buffer()
+                yield from (self.rows(start, rows)._read(file, buffer) for start in starts)
+            else:  # stored by columns, so that every block draws on the whole matrix
+                whole = self._read(file, self._buffer())
+                yield from (whole[start : start + rows] for start in starts)
 
     def equals(self, other: "Tensor") -> bool:
         """Whether the values are the same. Reads no further than the first block that differs."""
         if self == other or self.shape != other.shape:
             return self == other
-        rows = self._block_rows()
         return all(
             np.array_equal(ours, theirs)
             if self.dtype == other.dtype
             else np.array_equal(self._widen(ours), other._widen(theirs))
-            for ours, theirs in zip(self._blocks(rows), other._blocks(rows), strict=True)
+            for ours, theirs in zip(self.blocks(), other.blocks(), strict=True)
         )
 
     def transposed(self) -> Self:
@@ -79,20 +85,6 @@ class Tensor:
         if 0 in self.shape:
             return 0
         return 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
-
-    def _block_rows(self) -> int:
-        row_bytes = math.prod(self.shape[1:]) * ITEM_BYTES[self.dtype]
-        return max(1, BLOCK_BYTES // (row_bytes * _ROW_MULTIPLE)) * _ROW_MULTIPLE
-
-    def _blocks(self, rows: int) -> Iterator[Block]:
-        starts = range(0, self.shape[0], rows)
-        with reading(self.path) as file:
-            if self.strides[0] == max(self.strides):
-                buffer = self.rows(0, rows)._buffer()
-                yield from (self.rows(start, rows)._read(file, buffer) for start in starts)
-            else:  # stored by columns, so that every block draws on the whole matrix
-                whole = self._read(file, self._buffer())
-                yield from (whole[start : start + rows] for start in starts)
 
     def _buffer(self) -> Block:
         return np.empty(self.span, np.float32 if self.dtype == "float32" else np.uint16)

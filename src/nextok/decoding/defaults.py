@@ -93,7 +93,9 @@ def read_rules(
         + tuple(run[0] for run in runs if len(run) == 1 and run[0] not in end),
         suppressed_first=ids("begin_suppress_tokens"),
         suppressed_runs=tuple(run for run in runs if len(run) > 1),
-        renormalise=flag("renormalize_logits", generation.get("renormalize_logits", False)),
+        renormalise=flag(
+            "The checkpoint's renormalize_logits", generation.get("renormalize_logits", False)
+        ),
     )
 
 

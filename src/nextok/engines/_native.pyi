@@ -1,13 +1,12 @@
 from collections.abc import Sequence as Items
 from enum import Enum
-from typing import Any
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 _Floats = NDArray[np.float32]
 
-LANES: int
 PANEL: int
 
 def instruction_set() -> str: ...
@@ -27,15 +26,26 @@ class Activation(Enum):
     gelu_tanh = ...
     silu = ...
 
-class Arena: ...
-
 class Matrix:
-    def __init__(
-        self, arena: Arena, outputs: int, inputs: int, format: Format, bias: _Floats, /
-    ) -> None: ...
-    def pack(self, rows: NDArray[Any], format: Format, outputs: NDArray[np.int32], /) -> None: ...
     @property
     def bytes(self) -> int: ...
+
+class Stored:
+    def __init__(
+        self,
+        path: Path,
+        offset: int,
+        format: Format,
+        shape: tuple[int, ...],
+        strides: tuple[int, ...],
+        bias: _Floats,
+        /,
+    ) -> None: ...
+
+class Loader:
+    def add(self, parts: Items[Stored], gated: bool, int8: bool, /) -> Matrix: ...
+    def work(self, most: int, /) -> bool: ...
+    def cancel(self) -> None: ...
 
 class Norm:
     def __init__(self, weight: _Floats, bias: _Floats, epsilon: float, /) -> None: ...

@@ -1,10 +1,8 @@
 """A spec and its tensors, as the native module's layers."""
 
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
 
 import numpy as np
-from numpy.typing import NDArray
 
 from nextok import spec
 from nextok.checkpoints.tensors import Tensor
@@ -15,16 +13,14 @@ _NONE = np.empty(0, np.float32)
 
 
 class Assembly:
-    """Lays a model out. Its matrices are empty until each of `fillers` has run, on any thread."""
+    """Lays a model out. Its matrices are empty until `loader` has done its work."""
 
     def __init__(self, model: spec.Transformer, tensors: Mapping[str, Tensor], int8: bool) -> None:
         self._model, self._tensors, self._int8 = model, tensors, int8
-        self._arena = native.Arena()
-        self.fillers: list[Callable[[], None]] = []
+        self.loader = native.Loader()
         self.bytes = 0
-        head_bias = ["head.bias"] if model.head and model.head.bias else []
         tied = model.head is not None and model.head.tied
-        self.tokens = self._matrix(["tokens"], head_bias if tied else [])
+        self.tokens = self._matrix([self._stored("tokens", "head.bias" if tied else None)])
         self.encoder = self._stack("encoder") if model.encoder else None
         self.decoder = self._stack("decoder") if model.decoder else None
         self.head = self._head(model.head) if model.head else None
@@ -79,9 +75,8 @@ class Assembly:
 
     def _head(self, head: spec.Head) -> native.Head:
         *_, stack = self._model.stacks.values()
-        bias = ["head.bias"] if head.bias else []
         return native.Head(
-            self.tokens if head.tied else self._matrix(["head.weight"], bias),
+            self.tokens if head.tied else self._matrix([self._stored("head.weight", "head.bias")]),
             head.scale,
             self._linear("head", "transform") if head.transform else None,
             native.Activation[head.transform or "none"],
@@ -93,35 +88,18 @@ class Assembly:
         return native.Norm(self._tensors[f"{name}.weight"].values(), bias, stack.norm.epsilon)
 
     def _linear(self, name: str, *parts: str, gated: bool = False) -> native.Matrix:
-        biases = [bias for part in parts if (bias := f"{name}.{part}.bias") in self._tensors]
-        return self._matrix([f"{name}.{part}.weight" for part in parts], biases, gated)
+        stored = [self._stored(f"{name}.{part}.weight", f"{name}.{part}.bias") for part in parts]
+        return self._matrix(stored, gated)
 
-    def _matrix(self, names: list[str], biases: list[str], gated: bool = False) -> native.Matrix:
-        """One matrix for several that read the same input."""
-        weights = [self._tensors[name] for name in names]
-        outputs, places = _arrange([weight.shape[0] for weight in weights], gated)
-        bias = np.zeros(outputs if biases else 0, np.float32)
-        for name, place in zip(biases, places, strict=False):
-            bias[place] = self._tensors[name].values()
-        dtype, *others = {weight.dtype for weight in weights}
-        format = native.Format["int8" if self._int8 else "float32" if others else dtype]
-        matrix = native.Matrix(self._arena, outputs, weights[0].shape[1], format, bias)
-        self.fillers.append(partial(_fill, matrix, weights, places))
+    def _stored(self, weight: str, bias: str | None) -> native.Stored:
+        tensor = self._tensors[weight]
+        values = self._tensors[bias].values() if bias and bias in self._tensors else _NONE
+        format = native.Format[tensor.dtype]
+        return native.Stored(
+            tensor.path, tensor.offset, format, tensor.shape, tensor.strides, values
+        )
+
+    def _matrix(self, parts: list[native.Stored], gated: bool = False) -> native.Matrix:
+        matrix = self.loader.add(parts, gated, self._int8)
         self.bytes += matrix.bytes
         return matrix
-
-
-def _arrange(sizes: list[int], gated: bool) -> tuple[int, list[NDArray[np.int32]]]:
-    """The outputs of a merged matrix, and where each part's go: end to end, or in turns."""
-    if not gated:
-        return sum(sizes), np.split(np.arange(sum(sizes), dtype=np.int32), np.cumsum(sizes[:-1]))
-    panel, lane = np.divmod(np.arange(sizes[0], dtype=np.int32), native.LANES)
-    gates = panel * native.PANEL + lane
-    return int(panel[-1] + 1) * native.PANEL, [gates, gates + native.LANES]
-
-
-def _fill(matrix: native.Matrix, weights: list[Tensor], places: list[NDArray[np.int32]]) -> None:
-    for weight, place in zip(weights, places, strict=True):
-        for block in weight.blocks():
-            matrix.pack(block, native.Format[weight.dtype], place[: len(block)])
-            place = place[len(block) :]

@@ -1,6 +1,6 @@
 """The engine protocol, over the native Transformer."""
 
-import operator
+import sys
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -18,7 +18,8 @@ from nextok.errors import NextokError
 from nextok.spec import sublayers
 
 _LONGEST_CONTEXT = 1 << 24  # float32 cannot tell later positions apart
-_LOADING_THREADS = 8  # each holds a few megabytes, and more would only wait for the disk
+_LOADING_THREADS = 8  # more would only wait for the disk
+_JOBS_BETWEEN_SIGNALS = 64
 
 
 class Observation(NamedTuple):
@@ -35,15 +36,13 @@ def instruction_set() -> str:
 
 
 class CpuEngine:
+    """It has no weights until `loading` has ended."""
+
     def __init__(self, checkpoint: Checkpoint, int8: bool, threads: int) -> None:
         instruction_set()  # a bad choice is an error here, not in the middle of a step
         self._spec = spec = checkpoint.spec
         parts = Assembly(spec, checkpoint.tensors, int8)
-        loaders = ThreadPoolExecutor(min(threads, _LOADING_THREADS))
-        try:
-            list(loaders.map(operator.call, parts.fillers))
-        finally:
-            loaders.shutdown(cancel_futures=True)
+        self._loader, self._threads = parts.loader, threads
         # With int8 weights the cache is float16: that costs far less accuracy than they do.
         self.context_length = min(spec.context_length, _LONGEST_CONTEXT)
         shared = self.context_length, int8, threads
@@ -56,6 +55,26 @@ class CpuEngine:
         self.vocab_size = spec.vocab_size
         self.cache_bytes_per_token = self._model.cache_bytes_per_token
         self.weight_bytes = parts.bytes
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """Read the weights on the other threads during the block, and on this one too after it."""
+        loader, helpers = self._loader, min(self._threads, _LOADING_THREADS) - 1
+        with ThreadPoolExecutor(max(helpers, 1)) as pool:
+            try:
+                shares = [pool.submit(loader.work, sys.maxsize) for _ in range(helpers)]
+                yield
+                try:
+                    while loader.work(_JOBS_BETWEEN_SIGNALS):
+                        pass
+                    for share in shares:
+                        share.result()
+                except RuntimeError:
+                    raise NextokError(
+                        "The checkpoint's files changed while they were read; load it again."
+                    ) from None
+            finally:
+                loader.cancel()
 
     @property
     def cache_bytes_in_use(self) -> int:

@@ -1,0 +1,117 @@
+#include "loader.h"
+
+#include <algorithm>
+#include <fstream>
+
+#include "common.h"
+#include "dispatch.h"
+
+namespace nextok {
+namespace {
+
+constexpr int kJobWeights = 1 << 17;  // few enough to stay in cache between reading and packing
+constexpr size_t kMostParts = 3;
+
+int element_bytes(Format format) { return format == Format::float32 ? 4 : 2; }
+
+// Where an output of a merged matrix comes from. Outputs that only pad it have no part.
+struct Origin {
+  int part = -1, row = 0;
+};
+
+Origin origin(const std::vector<Stored>& parts, bool gated, int output) {
+  if (gated) {
+    int row = output / kPanel * kLanes + output % kLanes;
+    return row < parts[0].outputs ? Origin{output / kLanes % 2, row} : Origin{};
+  }
+  for (int part = 0; part < std::ssize(parts); output -= parts[part++].outputs) {
+    if (output < parts[part].outputs) return {part, output};
+  }
+  return {};
+}
+
+const std::byte* read(const Stored& part, int64_t first, int64_t last, Scratch<std::byte>& buffer) {
+  int64_t size = element_bytes(part.format), bytes = (last + 1 - first) * size;
+  std::byte* data = buffer.rows(1, bytes).data;
+  std::ifstream file(part.path, std::ios::binary);
+  file.seekg(part.offset + first * size).read(reinterpret_cast<char*>(data), bytes);
+  if (!file) throw std::runtime_error("a weight file cannot be read to its end");
+  return data;
+}
+
+}  // namespace
+
+Matrix Loader::add(std::vector<Stored> parts, bool gated, bool int8) {
+  require(!parts.empty() && parts.size() <= kMostParts && next_ == 0, "parts cannot be added");
+  const Stored& first = parts[0];
+  int outputs = 0, inputs = first.inputs;
+  Format format = first.format;
+  for (const Stored& part : parts) {
+    auto within = [](int64_t value, int bits) { return value >= 0 && value < int64_t{1} << bits; };
+    require(part.format != Format::int8 && part.inputs == inputs && part.outputs > 0 &&
+                within(part.outputs, 24) && within(part.offset, 60) &&
+                within(part.output_stride, 32) && within(part.input_stride, 32) &&
+                std::ssize(part.bias) == (first.bias.empty() ? 0 : part.outputs) &&
+                (!gated || (parts.size() == 2 && part.outputs == first.outputs)),
+            "the parts of a matrix do not fit together");
+    outputs += gated ? round_up(part.outputs, kLanes) : part.outputs;
+    if (part.format != format) format = Format::float32;
+  }
+  std::vector<float> bias(first.bias.empty() ? 0 : outputs);
+  for (int output = 0; output < std::ssize(bias); output++) {
+    auto [part, row] = origin(parts, gated, output);
+    if (part >= 0) bias[output] = parts[part].bias[row];
+  }
+  Matrix matrix(arena_, outputs, inputs, int8 ? Format::int8 : format, std::move(bias));
+
+  // A job reads one stretch of each file: whole rows, or whole columns if it is stored so.
+  bool by_columns = first.input_stride > first.output_stride;
+  int height = round_up(by_columns ? outputs : divide_up(kJobWeights, inputs), kPanel);
+  int width = round_up(by_columns ? divide_up(kJobWeights, outputs) : inputs, kBlock);
+  for (int output = 0, end = round_up(outputs, kPanel); output < end; output += height) {
+    for (int input = 0; input < inputs; input += width) {
+      jobs_.push_back({merged_.size(), output, std::min(end, output + height), input,
+                       std::min(inputs, input + width)});
+    }
+  }
+  merged_.push_back({matrix, std::move(parts), gated});
+  return matrix;
+}
+
+bool Loader::work(size_t most) {
+  std::vector<Scratch<std::byte>> buffers(kMostParts);
+  for (size_t job; most > 0 && (job = next_++) < jobs_.size(); most--) run(jobs_[job], buffers);
+  return next_ < jobs_.size();
+}
+
+void Loader::run(const Job& job, std::vector<Scratch<std::byte>>& buffers) const {
+  const auto& [matrix, parts, gated] = merged_[job.merged];
+  std::vector<Origin> origins;
+  int last_row[kMostParts] = {}, first_row[kMostParts] = {};
+  for (int output = job.first_output; output < job.last_output; output++) {
+    auto [part, row] = origins.emplace_back(origin(parts, gated, output));
+    if (part >= 0) last_row[part] = row;
+  }
+
+  const std::byte* data[kMostParts] = {};
+  std::vector<StoredRow> rows(origins.size());
+  for (size_t i = 0; i < rows.size(); i++) {
+    auto [index, row] = origins[i];
+    if (index < 0) continue;
+    const Stored& part = parts[index];
+    auto at = [&](int r, int input) { return r * part.output_stride + input * part.input_stride; };
+    if (!data[index]) {
+      first_row[index] = row;
+      data[index] = read(part, at(row, job.first_input), at(last_row[index], job.last_input - 1),
+                         buffers[index]);
+    }
+    rows[i] = {data[index] + at(row - first_row[index], 0) * element_bytes(part.format),
+               part.format, part.input_stride};
+  }
+  for (size_t i = 0; i < rows.size(); i += kPanel) {
+    kernels().pack(matrix.panels(), static_cast<int>(job.first_output + i) / kPanel, &rows[i],
+                   job.first_input, job.last_input);
+  }
+}
+
+}  // namespace nextok
