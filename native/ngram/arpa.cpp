@@ -23,14 +23,24 @@ void split(std::string_view line, std::vector<std::string_view>& fields) {
   }
 }
 
-// Python's parser ignores the locale, and unlike std::from_chars it exists everywhere.
-bool parse_logarithm(std::string_view field, float& result) {
-  constexpr double kLargest = 1e30;  // so that no sum of them overflows
+// NaN if the field is no number. Neither parser heeds the locale.
+double parse_number(std::string_view field) {
+  double value;
+#ifdef __cpp_lib_to_chars  // several times as fast as Python's, but not in every library
+  auto [stop, error] = std::from_chars(field.data(), field.data() + field.size(), value);
+  if (error == std::errc() && stop == field.data() + field.size()) return value;
+#endif
   std::string terminated(field);
   char* end = nullptr;
-  double value = PyOS_string_to_double(terminated.c_str(), &end, nullptr);
+  value = PyOS_string_to_double(terminated.c_str(), &end, nullptr);
   if (end == terminated.c_str()) PyErr_Clear();
-  if (end != terminated.c_str() + terminated.size() || !(value < kLargest)) return false;
+  return end == terminated.c_str() + terminated.size() ? value : NAN;
+}
+
+bool parse_logarithm(std::string_view field, float& result) {
+  constexpr double kLargest = 1e30;  // so that no sum of them overflows
+  double value = parse_number(field);
+  if (!(value < kLargest)) return false;
   result = value < -kLargest ? -std::numeric_limits<float>::infinity() : float(value);
   return true;
 }
@@ -84,6 +94,7 @@ std::string format_entries(const Vocabulary& vocabulary, size_t order, std::span
               (backoffs.empty() || backoffs.size() == logprobs.size()),
           "the arrays do not fit together");
   std::string text;
+  text.reserve(logprobs.size() * (24 + 8 * order));
   for (size_t entry = 0; entry < logprobs.size(); entry++) {
     append_logarithm(text, logprobs[entry]);
     for (size_t i = 0; i < order; i++) {

@@ -55,6 +55,13 @@ void bind_vocabulary(nb::module_& m) {
       .value("word", Unit::word)
       .value("character", Unit::character)
       .value("nonspace_character", Unit::nonspace_character);
+  m.def("count_tokens", [](const nb::iterable& texts, Unit unit) {
+    Vocabulary vocabulary;
+    std::vector<int64_t> counts;
+    for (nb::handle text : texts)
+      vocabulary.learn(text_of(nb::cast<nb::bytes>(text)), unit, counts);
+    return std::pair(vocabulary.tokens(), std::move(counts));
+  });
   nb::class_<Vocabulary>(m, "Vocabulary")
       .def("__init__",
            [](Vocabulary* self, const std::vector<std::string>& tokens) {
@@ -73,6 +80,7 @@ void bind_vocabulary(nb::module_& m) {
       .def("encode_lines", [](const Vocabulary& self, const nb::bytes& bytes, Unit unit) {
         std::vector<Id> ids;
         std::vector<int64_t> ends;
+        ids.reserve(bytes.size() / 4);
         for (std::string_view text = text_of(bytes); !text.empty();) {
           size_t length = std::min(text.find('\n'), text.size());
           self.encode(text.substr(0, length), unit, ids);
@@ -121,8 +129,12 @@ void bind_arpa(nb::module_& m) {
   });
   m.def("format_entries", [](const Vocabulary& vocabulary, const Array<const Id, 2>& ngrams,
                              const Floats& logprobs, const Floats& backoffs) {
-    std::string text =
-        format_entries(vocabulary, ngrams.shape(1), view(ngrams), view(logprobs), view(backoffs));
+    std::string text;
+    {
+      nb::gil_scoped_release unlocked;
+      text =
+          format_entries(vocabulary, ngrams.shape(1), view(ngrams), view(logprobs), view(backoffs));
+    }
     return nb::bytes(text.data(), text.size());
   });
 }

@@ -102,6 +102,7 @@ std::vector<float> Trie::score(std::span<const Id> tokens) const {
   };
   std::vector<float> logprobs(tokens.size(), kImpossible);
   std::vector<Search> searches;
+  searches.reserve(tokens.size());
   for (Id i = 0; i < tokens.size(); i++) {
     if (tokens[i] == kNone) continue;
     require(tokens[i] < vocab_size(), "a token is out of range");
@@ -116,6 +117,9 @@ std::vector<float> Trie::score(std::span<const Id> tokens) const {
       auto group = std::span(searches).subspan(start, std::min(kGroup, searches.size() - start));
       for (auto& [position, context, range] : group) {
         range = extensions(level, context);
+        // Tokens ascend without repeats, so none lies beyond its own id; and common ones have low
+        // ids.
+        range.count = std::min(range.count, tokens[position] + 1);
         NEXTOK_PREFETCH(level.tokens.data() + range.first + range.count / 2);
         NEXTOK_PREFETCH(backoffs + context);
       }

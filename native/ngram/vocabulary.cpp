@@ -1,6 +1,7 @@
 #include "ngram/vocabulary.h"
 
 #include <algorithm>
+#include <utility>
 
 #include "common.h"
 
@@ -9,6 +10,18 @@ namespace {
 
 bool is_space(char byte) { return byte == ' ' || (byte >= '\t' && byte <= '\r'); }
 bool starts_character(char byte) { return (byte & 0xc0) != 0x80; }
+
+// Calls visit(start, end) for each unit of a UTF-8 text.
+void each_unit(std::string_view text, Unit unit, auto visit) {
+  for (auto start = text.begin(), end = start; start != text.end(); start = end) {
+    end = start + 1;
+    if (unit != Unit::character && is_space(*start)) continue;
+    end = unit == Unit::word
+              ? std::find_if(end, text.end(), [](char byte) { return is_space(byte); })
+              : std::find_if(end, text.end(), starts_character);
+    visit(start, end);
+  }
+}
 
 }  // namespace
 
@@ -32,23 +45,23 @@ Id Vocabulary::add(std::string_view token) {
 void Vocabulary::encode(std::string_view text, Unit unit, std::vector<Id>& ids,
                         std::vector<std::pair<size_t, size_t>>* spans) const {
   size_t characters = 0;
-  for (auto start = text.begin(), end = start; start != text.end(); start = end) {
-    end = start + 1;
-    if (unit != Unit::character && is_space(*start)) {
-      characters++;
-      continue;
-    }
-    while (end != text.end() && !(unit == Unit::word ? is_space(*end) : starts_character(*end))) {
-      end++;
-    }
+  auto counted = text.begin();
+  auto offset = [&](auto place) {
+    return characters += std::count_if(std::exchange(counted, place), place, starts_character);
+  };
+  each_unit(text, unit, [&](auto start, auto end) {
     Id id = find({start, end});
     ids.push_back(id == kNone ? kUnknown : id);
-    if (spans) {
-      size_t first = characters;
-      characters += std::count_if(start, end, starts_character);
-      spans->emplace_back(first, characters);
-    }
-  }
+    if (spans) spans->push_back({offset(start), offset(end)});  // braces evaluate in order
+  });
+}
+
+void Vocabulary::learn(std::string_view text, Unit unit, std::vector<int64_t>& counts) {
+  each_unit(text, unit, [&](auto start, auto end) {
+    Id id = add({start, end});
+    counts.resize(size());
+    counts[id]++;
+  });
 }
 
 }  // namespace nextok::ngram

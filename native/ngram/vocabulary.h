@@ -26,6 +26,9 @@ class Vocabulary {
   void encode(std::string_view text, Unit unit, std::vector<Id>& ids,
               std::vector<std::pair<size_t, size_t>>* spans = nullptr) const;
 
+  // Adds a text's tokens, and counts them by id.
+  void learn(std::string_view text, Unit unit, std::vector<int64_t>& counts);
+
  private:
   size_t slot(std::string_view token) const;
 

@@ -1,6 +1,6 @@
 """The native side of n-gram models. Arguments that do not fit raise ValueError or TypeError."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from enum import Enum
 
 import numpy as np
@@ -34,6 +34,7 @@ class Trie:
         self, tokens: _Ids, ends: _Longs, bos: bool, eos: bool, /
     ) -> tuple[list[float], list[int], list[int]]: ...
 
+def count_tokens(texts: Iterable[bytes], unit: Unit, /) -> tuple[list[str], list[int]]: ...
 def parse_entries(
     text: bytes, order: int, vocabulary: Vocabulary, line: int, /
 ) -> tuple[tuple[_Ids, _Floats, _Floats, _Longs], bytes, int]:

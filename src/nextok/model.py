@@ -161,7 +161,8 @@ class Model:
         if not is_many(text):
             (score,) = _raising(call.each([(text, context)]))
             return score
-        scores = _raising(call.each(_paired(text, context)), "Text")
+        pairs = _paired(text, context) if is_many(context) else zip(text, itertools.repeat(context))
+        scores = _raising(call.each(pairs), "Text")
         return scores if isinstance(text, Iterator) else list(scores)
 
     def _generate_each(
@@ -250,9 +251,6 @@ def _raising(results: Iterator[T | NextokError], item: str | None = None) -> Ite
 
 
 def _paired(texts: Iterable[object], contexts: Any) -> Iterator[tuple[object, object]]:
-    if not is_many(contexts):
-        yield from zip(texts, itertools.repeat(contexts))
-        return
     absent = object()
     mismatch = "There must be one context for all texts, or one for each"
     if (

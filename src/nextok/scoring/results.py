@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 from nextok.text.tokenizers.base import Span, Tokenizer
@@ -37,7 +37,9 @@ class Score:
     pseudo: bool  # a masked model's pseudo-log-likelihood, which is no probability of the text
     _characters: int = field(repr=False)  # that the scored tokens cover
     _bytes: int = field(repr=False)
-    _describe: Callable[[], Detail] = field(repr=False, compare=False)
+    # Detail is worked out on demand. A closure for each score would keep the collector busy.
+    _describe: Callable[[Any], Detail] = field(repr=False, compare=False)
+    _subject: object = field(repr=False, compare=False)
 
     @property
     def perplexity(self) -> float:
@@ -74,13 +76,13 @@ class Score:
 
     @cached_property
     def _detail(self) -> Detail:
-        return self._describe()
+        return self._describe(self._subject)
 
     def _bits_per(self, units: int) -> float:
         return 0 - self.logprob / math.log(2) / units if units else math.nan
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_describe": partial(tuple, self._detail)}  # without the tokenizer
+        return vars(self) | {"_describe": tuple, "_subject": self._detail}  # without the model
 
 
 def surprisals(
@@ -122,7 +124,7 @@ def _word(text: str, tokens: list[Surprisal]) -> Surprisal:
 def joined(parts: Iterable[Score], detail: bool = True) -> Score:
     """The score of a text from those of its consecutive parts. Without `detail`, in flat memory."""
     kept: list[Score] = []
-    total = Score(0.0, 0, 0, False, 0, 0, partial(_joined_detail, kept))
+    total = Score(0.0, 0, 0, False, 0, 0, _joined_detail, kept)
     for part in parts:
         if detail:
             kept.append(part)
@@ -133,7 +135,8 @@ def joined(parts: Iterable[Score], detail: bool = True) -> Score:
             part.pseudo,
             total._characters + part._characters,
             total._bytes + part._bytes,
-            total._describe,
+            _joined_detail,
+            kept,
         )
     return total
 
@@ -143,7 +146,7 @@ def _joined_detail(parts: list[Score]) -> Detail:
     tokens: list[Surprisal] = []
     offset = 0
     for part in parts:
-        text, own = part._describe()
+        text, own = part._describe(part._subject)
         tokens += [replace(each, start=each.start + offset, end=each.end + offset) for each in own]
         texts.append(text)
         offset += len(text)

@@ -150,11 +150,12 @@ class Scorer:
             self.masked,
             len(covered),
             len(covered.encode()),
-            partial(_describe, self.tokenizer, passage, logprobs, unscored),
+            partial(_describe, self.tokenizer, logprobs, unscored),
+            passage,
         )
 
 
-def _describe(tokenizer: Tokenizer, passage: Passage, logprobs: Logprobs, unscored: int) -> Detail:
+def _describe(tokenizer: Tokenizer, logprobs: Logprobs, unscored: int, passage: Passage) -> Detail:
     values = [None] * unscored + logprobs[unscored:].tolist()
     return passage.text, surprisals(tokenizer, passage.text, passage.ids, passage.spans, values)
 

@@ -7,7 +7,6 @@ ids, and reading a score's `tokens` take the slower way, a line at a time. The s
 import re
 from bisect import bisect_right
 from collections.abc import Generator, Iterable, Iterator, Mapping
-from functools import partial
 from itertools import chain, islice, repeat
 from typing import Any
 
@@ -22,7 +21,7 @@ from nextok.text.prompts import LINE_END, PromptEncoder, is_ids
 from nextok.text.tokenizers.base import Span, checked_text
 from nextok.text.tokenizers.trained import END, START, UNKNOWN, TrainedTokenizer
 
-GROUP_CHARACTERS = 1 << 15  # to score at once: few enough for the work to stay in cache
+GROUP_CHARACTERS = 1 << 14  # to score at once: few enough for the work to stay in cache
 
 _LINE = re.compile(rf"([^\r\n]*)(?:{LINE_END.pattern}|\Z)")
 
@@ -90,11 +89,10 @@ class SentenceCall:
         if lines:
             figures = tuple([sum(islice(each, n)) for n in lines] for each in map(iter, figures))
         sizes = map(len, texts), map(len, texts if block.isascii() else map(str.encode, texts))
-        details = map(partial, repeat(self._detail), texts)
-        return map(Score, *figures, repeat(False), *sizes, details)
+        return map(Score, *figures, repeat(False), *sizes, repeat(self._detail), texts)
 
     def _detail(self, text: str) -> Detail:
-        return self._score(text, None)._describe()
+        return self._score(text, None)._detail
 
     def _attempt(self, text: object, context: object) -> Score | NextokError:
         try:
@@ -155,7 +153,8 @@ class SentenceCall:
             False,
             len(text),
             len(text.encode()),
-            lambda: (text, surprisals(self._tokenizer, text, ids, spans, logprobs)),
+            lambda text: (text, surprisals(self._tokenizer, text, ids, spans, logprobs)),
+            text,
         )
 
 

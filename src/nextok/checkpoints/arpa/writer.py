@@ -1,13 +1,16 @@
 """Writes ARPA in the strict layout that KenLM asks for."""
 
 import gzip
+from functools import partial
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nextok._ngram import Vocabulary, format_entries
 from nextok.checkpoints.arpa.preamble import preamble_lines, written_tokens
 from nextok.checkpoints.ngrams import Ids, Level, Ngrams, starts_of
+from nextok.parallel import parallel_map
 
 _ENTRIES_AT_ONCE = 1 << 15
 
@@ -21,12 +24,8 @@ def write_arpa(model: Ngrams, path: Path) -> None:
         file.write("\n".join([*preamble_lines(model.tokenizer), "\\data\\", *counts, ""]).encode())
         for order, level in enumerate(levels, 1):
             file.write(b"\n\\%d-grams:\n" % order)
-            for start in range(0, len(level.tokens), _ENTRIES_AT_ONCE):
-                part = slice(start, min(start + _ENTRIES_AT_ONCE, len(level.tokens)))
-                ngrams = _spelled_out(levels[:order], part)
-                file.write(
-                    format_entries(vocabulary, ngrams, level.logprobs[part], level.backoffs[part])
-                )
+            starts = range(0, len(level.tokens), _ENTRIES_AT_ONCE)
+            file.writelines(parallel_map(partial(_entries, vocabulary, levels[:order]), starts))
         file.write(b"\n\\end\\\n")
 
 
@@ -37,11 +36,21 @@ def _with_no_bigrams(unigrams: Level) -> list[Level]:
     return [unigrams._replace(backoffs=np.zeros(size, np.float32)), bigrams]
 
 
-def _spelled_out(levels: list[Level], part: slice) -> Ids:
-    """Some entries of the last level, as entries x order."""
-    indices = np.arange(part.start, part.stop, dtype=np.uint32)
+def _entries(vocabulary: Vocabulary, levels: list[Level], start: int) -> bytes:
+    """The lines of some entries of the last level."""
+    level, part = levels[-1], slice(start, start + _ENTRIES_AT_ONCE)
+    ngrams = _spelled_out(levels, start + np.arange(len(level.tokens[part])))
+    return format_entries(vocabulary, ngrams, level.logprobs[part], level.backoffs[part])
+
+
+def _spelled_out(levels: list[Level], indices: NDArray[np.integer]) -> Ids:
+    """Their tokens, as entries x order."""
     ngrams = np.empty((len(indices), len(levels)), np.uint32)
     for column, level in reversed(list(enumerate(levels))):
         ngrams[:, column] = level.tokens[indices]
-        indices = (level.starts.searchsorted(indices, "right") - 1).astype(np.uint32)
+        # The indices ascend, so one run of contexts covers them all.
+        low, high = bounds = indices[[0, -1]].astype(np.uint32)
+        first, last = level.starts.searchsorted(bounds, "right") - 1
+        sizes = np.diff(level.starts[first : last + 2].clip(low, high + 1))
+        indices = np.arange(first, last + 1).repeat(sizes)[indices - low]
     return ngrams

@@ -1,9 +1,9 @@
 """Choosing a tokenizer for a corpus, and learning its vocabulary."""
 
-from collections import Counter
 from collections.abc import Iterable
 from itertools import groupby, pairwise
 
+from nextok._ngram import Unit, count_tokens
 from nextok.checks import integer, optional, refuse
 from nextok.errors import NextokError
 from nextok.text.tokenizers.trained import (
@@ -68,13 +68,8 @@ def learn_tokenizer(
     """`vocab_size` counts the special tokens. Words and characters beyond it become <unk>."""
     if kind == "bpe":
         return _learn_bpe(texts, vocab_size or BPE_VOCAB_SIZE)
-    counts: Counter[str] = Counter()
-    if kind == "char":
-        for text in texts:
-            counts.update(text)
-    else:  # bytes split at the spaces of ASCII only
-        words = Counter(word for text in texts for word in text.encode().split())
-        counts.update({word.decode(): count for word, count in words.items()})
+    unit = Unit.word if kind == "word" else Unit.character
+    counts = dict(zip(*count_tokens((text.encode() for text in texts), unit), strict=True))
     tokens = sorted(counts.keys() - SPECIAL_TOKENS)
     tokens.sort(key=counts.__getitem__, reverse=True)
     return make_tokenizer(kind, [*SPECIAL_TOKENS, *tokens][:vocab_size])

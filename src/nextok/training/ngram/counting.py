@@ -7,6 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from nextok.checkpoints.ngrams import Ids
+from nextok.parallel import parallel_map
 from nextok.text.tokenizers.trained import END, START
 
 # Occurrences are sorted about this many at a time, which keeps the work in the processor's cache.
@@ -44,22 +45,27 @@ def count_ngrams(text: Ids, vocab_size: int, order: int) -> list[Counts]:
 def _extend(text: Ids, context_at: Ids, ends: Ids) -> tuple[Counts, Ids, Ids]:
     """Lengthen each occurrence by the token after it."""
     all_contexts, ngram_at = context_at[ends], np.empty_like(text)
-    columns: list[list[Ids]] = [[text[:0]] for _ in range(4)]
-    found = 0
-    for part in _whole_contexts(all_contexts):
+
+    def sort(part: slice) -> tuple[Ids, Ids, list[Ids]]:
+        """The new ends, the n-gram at each, counted within the part, and the fields of Counts."""
         contexts, positions = all_contexts[part], ends[part] + 1
         keys = contexts.astype(np.uint64) << 32 | text[positions]
         order = keys.argsort()
         keys, positions = keys[order], positions[order]
+        ends[part] = positions
         is_new = np.concatenate([[True], keys[1:] != keys[:-1]])
         firsts = np.flatnonzero(is_new)
-        ends[part] = positions
-        ngram_at[positions] = np.cumsum(is_new, dtype=np.uint32) - 1 + found
-        found += len(firsts)
         occurrences = np.diff(firsts, append=len(keys))
-        values = contexts[firsts], context_at[positions[firsts]], keys[firsts], occurrences
-        for column, value in zip(columns, values, strict=True):
-            column.append(value.astype(np.uint32, copy=False))
+        fields = contexts[firsts], context_at[positions[firsts]], keys[firsts], occurrences
+        indices = np.cumsum(is_new, dtype=np.uint32) - 1
+        return positions, indices, [field.astype(np.uint32, copy=False) for field in fields]
+
+    columns, found = [[text[:0]] for _ in range(4)], 0
+    for positions, indices, fields in parallel_map(sort, _whole_contexts(all_contexts)):
+        ngram_at[positions] = indices + found
+        found += len(fields[0])
+        for column, field in zip(columns, fields, strict=True):
+            column.append(field)
     return Counts(*(np.concatenate(columns.pop(0)) for _ in range(4))), ngram_at, ends
 
 
