@@ -3,6 +3,7 @@
 import sys
 from argparse import Namespace
 
+from nextok.checkpoints.ngram_paths import ngram_path
 from nextok.cli.messages import is_terminal
 from nextok.cli.parser import Flags, Parser, integer, text
 from nextok.loading import DEFAULT_MODEL, load
@@ -18,7 +19,7 @@ def add_model_flags(
         "-m",
         "--model",
         action="append" if several else "store",
-        help="a Hub name or a folder"
+        help="a Hub name, a folder or an ARPA file"
         + (f" (default: {default})" if default else "")
         + ("; repeat it to compare models" if several else ""),
     )
@@ -28,6 +29,11 @@ def add_model_flags(
     )
     group.add_argument("--threads", type=integer, metavar="N", help="default: the available cores")
     group.add_argument("--device", metavar="NAME", help="default: cpu")
+    group.add_argument(
+        "--tokenizer",
+        metavar="NAME",
+        help="for another tool's ARPA file: word (the default) or char",
+    )
 
 
 def add_revision_flag(group: Flags) -> None:
@@ -58,8 +64,10 @@ def add_file_flags(parser: Parser) -> None:
 
 def load_model(arguments: Namespace, name: str | None = None) -> Model:
     """The model that `add_model_flags` describes, or another with the same settings."""
-    names = "precision", "threads", "device", "revision"
+    names = "precision", "threads", "device", "revision", "tokenizer"
     settings = {key: value for key in names if (value := getattr(arguments, key)) is not None}
+    if name is not None and not ((path := ngram_path(name)) and path.is_file()):
+        settings.pop("tokenizer", None)  # among several models, it is meant for the ARPA files
     return load(arguments.model if name is None else name, **settings)
 
 

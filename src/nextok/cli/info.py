@@ -7,6 +7,7 @@ from typing import Any
 from nextok import __version__
 from nextok.checkpoints.checkpoint import open_checkpoint
 from nextok.checkpoints.hub import locate
+from nextok.checkpoints.ngram_paths import ngram_path
 from nextok.cli.flags import add_json_flag, add_revision_flag
 from nextok.cli.messages import flag_of
 from nextok.cli.parser import Parser
@@ -16,14 +17,16 @@ from nextok.decoding.options import Options
 from nextok.engines.cpu.engine import instruction_set
 from nextok.engines.cpu.threads import default_threads
 from nextok.errors import NextokError
-from nextok.loading import DEFAULT_MODEL, kind_of
+from nextok.loading import DEFAULT_MODEL, kind_of, read_ngrams
 from nextok.spec import Stack, tensor_shapes
 from nextok.text.layouts import json_text
 from nextok.text.tokenizers.loading import load_tokenizer
 
 
 def add_arguments(parser: Parser) -> None:
-    parser.add_argument("name", nargs="?", metavar="MODEL", help="a Hub name or a folder")
+    parser.add_argument(
+        "name", nargs="?", metavar="MODEL", help="a Hub name, a folder or an ARPA file"
+    )
     parser.add_argument("-m", "--model", help="the same as MODEL")
     add_revision_flag(parser)
     add_json_flag(parser)
@@ -49,7 +52,17 @@ def run(arguments: Namespace) -> None:
 
 
 def describe(name: str, revision: str | None) -> dict[str, Any]:
-    """What a model's files say of it. The weights are not read."""
+    """What a model's files say of it. A Transformer's weights are not read."""
+    if path := ngram_path(name):
+        levels, trained = read_ngrams(path, revision, None)
+        return {
+            "model": name,
+            "kind": "n-gram",
+            "order": len(levels),
+            "ngrams": [len(level.tokens) for level in levels],
+            "tokenizer": trained.kind,
+            "vocab_size": trained.size,
+        }
     folder = locate(name, revision)
     checkpoint, tokenizer = open_checkpoint(folder), load_tokenizer(folder)
     spec = checkpoint.spec
@@ -96,6 +109,8 @@ def _shown(key: str, value: Any) -> str:
                 "{layers} layers, {heads} heads ({kv_heads} key-value) of width {head_width}, "
                 "feed-forward width {feed_forward_width:,}"
             ).format_map(value)
+        case "ngrams":
+            return " + ".join(f"{count:,}" for count in value)
         case "end_tokens":
             shown = [f"{quoted(token['text'])} ({token['token_id']})" for token in value]
             return ", ".join(shown) or "none"

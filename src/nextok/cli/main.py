@@ -21,6 +21,7 @@ COMMANDS = {
     "predict": "list the likeliest next tokens",
     "score": "measure how probable a text is",
     "fill": "fill the masks in a text",
+    "train": "train an n-gram model on text files",
     "info": "describe this installation, or a model",
 }
 
@@ -68,7 +69,7 @@ def _run(words: list[str]) -> None:
 def _overview() -> str:
     commands = "".join(f"  {name:10}{summary}\n" for name, summary in COMMANDS.items())
     return (
-        "usage: nextok COMMAND [options]\n\nGenerate with and score language models.\n\n"
+        "usage: nextok COMMAND [options]\n\nTrain, generate with and score language models.\n\n"
         f"commands:\n{commands}\n`nextok COMMAND --help` lists a command's options."
     )
 

@@ -20,6 +20,11 @@ _PHRASES = {
     "leave revision out": "leave out --revision",
     "or set truncate": "or pass --truncate",
     'use precision="int8"': "use --precision int8",
+    ' (arch="ngram" in Python)': "",
+    " (overwrite=True in Python)": "",
+    "add_k belongs": "--add-k belongs",
+    "count in prune": "count in --prune",
+    "use vocab_size": "use --vocab-size",
 }
 # The library refuses a value as "name must be ...".
 _REFUSED = r"^[a-z_]+(?= must be )"

@@ -24,7 +24,7 @@ class Parser(argparse.ArgumentParser):
     def parse(self, words: list[str]) -> argparse.Namespace | None:
         """The arguments, or None if the help was asked for and shown."""
         positionals = [
-            f"[{action.metavar}]" if action.nargs == "?" else str(action.metavar)
+            {"?": "[{}]", "+": "{}..."}.get(str(action.nargs), "{}").format(action.metavar)
             for action in self._actions
             if not action.option_strings
         ]

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from dataclasses import replace
 
+from nextok.checkpoints.ngram_paths import ngram_path
 from nextok.cli.figures import PSEUDO, figures, rounded
 from nextok.cli.info import describe
 from nextok.cli.messages import remark, reworded
@@ -25,7 +26,8 @@ def compare_models(subject: ScoreInput, arguments: Namespace) -> None:
         )
     with subject.open_file() as file:
         for name in arguments.model:  # a misspelt last name must not waste the other models' work
-            describe(name, arguments.revision)
+            if not ngram_path(name):  # describing an ARPA file would read it all
+                describe(name, arguments.revision)
         with (
             Report(arguments.json, arguments.output, file) as report,
             _rereadable(subject, file) as subject,
