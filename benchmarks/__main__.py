@@ -5,7 +5,7 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks import beams, footprint, generation, quality, scoring
+from benchmarks import beams, footprint, generation, ngram, quality, scoring
 from benchmarks.inputs import ROOT, Run
 from benchmarks.pairing import BenchmarkError
 from benchmarks.report import HEADER, machine
@@ -28,6 +28,7 @@ GROUPS = {
         scoring.score,
     ],
     "resources": [footprint.memory, scoring.score_length],
+    "ngram": [ngram.ngram_train, ngram.ngram_use, ngram.ngram_growth],
     "quality": [
         quality.logprobs,
         quality.int8_divergence,
@@ -59,7 +60,7 @@ def parse() -> argparse.Namespace:
         type=Path,
         default=ROOT.parent / "shared" / "data",
         metavar="FOLDER",
-        help="holds wikitext2/test.txt and multi30k/raw/ (../shared/data)",
+        help="holds wikitext2/test.txt, multi30k/raw/ and ptb/ (../shared/data)",
     )
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.cases if name not in CHOICES]:

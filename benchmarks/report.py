@@ -14,7 +14,7 @@ from benchmarks.pairing import THREADS, BenchmarkError, Turn
 from nextok.engines.cpu.engine import instruction_set
 
 HEADER = "| Work | nextok | Against | Ratio (range) | Target |\n| --- | --- | --- | --- | --- |"
-_PEERS = "llama-cpp-python", "ctranslate2", "onnxruntime-genai", "transformers", "torch"
+_PEERS = "llama-cpp-python", "ctranslate2", "onnxruntime-genai", "transformers", "torch", "kenlm"
 
 
 class Row(NamedTuple):
