@@ -33,7 +33,10 @@ def score_length(run: Run) -> Iterator[Row]:
     lines = run.lines("multi30k/raw/train.en")
     # GPT-2 reads too little in a minute for a leak to show. A toy model reads megabytes.
     toy = cached("toy-gpt2", lambda path: _save_toy(path, lines))
-    for label, model, count in ("GPT-2", GPT2, run.size(150, 5)), ("Toy", toy, run.size(5000, 50)):
+    for label, model, count in (
+        ("GPT-2", GPT2, run.size(150, 5)),
+        ("Toy", toy, run.size(10_000, 50)),
+    ):
         for mode, flags in ("whole file", []), ("--lines", ["--lines"]):
             _, start, short, long = (
                 _score_file(model, text, flags)
@@ -48,7 +51,7 @@ def score_length(run: Run) -> Iterator[Row]:
                 f"{figure(long_seconds)} s",
                 f"{against}: {figure(short_seconds)} s",
                 f"{growth:.1f}x",
-                verdict("10x, give or take noise (12x at most)", growth <= 12),
+                verdict("10x, give or take noise (12x at most)", 0 < growth <= 12),
             )
             growth = long.peak_bytes / short.peak_bytes
             yield Row(
@@ -65,7 +68,8 @@ def _score_file(model: str | Path, lines: list[str], flags: list[str]) -> Usage:
         path = Path(folder, "input.txt")
         path.write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
         options = "-m", model, "--precision", "int8", "--threads", THREADS, "--input", path
-        return measure(sys.executable, "-m", "nextok", "score", *options, *flags)
+        # A first window costs less than the rest, so even the short file must hold many.
+        return measure(sys.executable, "-m", "nextok", "score", *options, "--window", 128, *flags)
 
 
 def _save_toy(path: Path, lines: list[str]) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 
 from benchmarks.pairing import THREADS, BenchmarkError, Turn
 from benchmarks.runners import TUNED_ALLOCATOR
+from nextok.text.prompts import shared_length
 
 _BATCH = 512
 
@@ -43,7 +44,7 @@ class LlamaCpp:
 
     def decode(self, prompt: list[int], count: int) -> Turn:
         # Reading is not timed, so a long prompt may reuse the start of the last one.
-        kept = len(os.path.commonprefix([self._prompt, prompt[:-1]]))
+        kept = shared_length([self._prompt, prompt[:-1]])
         self._llama.llama_memory_seq_rm(self._llama.llama_get_memory(self._context), 0, kept, -1)
         self._prompt = prompt
         for first in range(kept, len(prompt), _BATCH):
