@@ -30,14 +30,10 @@ Range extensions(const Level& level, Id context) {
 // The one place where a token can be: a binary search without a comparison to mispredict.
 Range narrow(const Level& level, Range range, Id token) {
   while (Id half = range.count / 2) {
-    range.first += half * (level.tokens[range.first + half] <= token);
+    range.first += half & -Id(level.tokens[range.first + half] <= token);
     range.count -= half;
   }
   return range;
-}
-
-Id match(const Level& level, Range range, Id token) {
-  return range.count && level.tokens[range.first] == token ? range.first : kNone;
 }
 
 }  // namespace
@@ -61,7 +57,8 @@ Id Trie::find(std::span<const Id> ngram) const {
   Id index = ngram[0];
   for (size_t depth = 1; depth < ngram.size() && index != kNone; depth++) {
     const Level& level = levels_[depth];
-    index = match(level, narrow(level, extensions(level, index), ngram[depth]), ngram[depth]);
+    auto [first, count] = narrow(level, extensions(level, index), ngram[depth]);
+    index = count && level.tokens[first] == ngram[depth] ? first : kNone;
   }
   return index;
 }
@@ -112,6 +109,10 @@ std::vector<float> Trie::score(std::span<const Id> tokens) const {
   for (size_t depth = 1; depth < order(); depth++) {
     const Level& level = levels_[depth];
     const float* backoffs = levels_[depth - 1].backoffs.data();
+    if (level.tokens.empty()) {
+      for (auto [position, context, range] : searches) logprobs[position] += backoffs[context];
+      break;
+    }
     size_t kept = 0;
     for (size_t start = 0; start < searches.size(); start += kGroup) {
       auto group = std::span(searches).subspan(start, std::min(kGroup, searches.size() - start));
@@ -128,15 +129,14 @@ std::vector<float> Trie::score(std::span<const Id> tokens) const {
         NEXTOK_PREFETCH(level.logprobs.data() + range.first);
         if (depth + 1 < order()) NEXTOK_PREFETCH(levels_[depth + 1].starts.data() + range.first);
       }
+      // Half of the searches fail, at random, so nothing here branches on the outcome.
       for (auto [position, context, range] : group) {
-        Id index = match(level, range, tokens[position]);
-        if (index != kNone && !std::isnan(level.logprobs[index])) {
-          logprobs[position] = level.logprobs[index];
-        } else {
-          logprobs[position] += backoffs[context];
-        }
+        Id index = std::min<size_t>(range.first, level.tokens.size() - 1);
+        bool found = (range.count > 0) & (level.tokens[index] == tokens[position]);
+        float choices[] = {logprobs[position] + backoffs[context], level.logprobs[index]};
+        logprobs[position] = choices[found & !std::isnan(choices[1])];
         searches[kept] = {position + 1, index, {}};
-        kept += index != kNone && predictable(position + 1);
+        kept += found & predictable(position + 1);
       }
     }
     searches.resize(kept);

@@ -161,6 +161,8 @@ class Model:
         if not is_many(text):
             (score,) = _raising(call.each([(text, context)]))
             return score
+        if context is None and isinstance(text, list) and (quick := call.at_once(text)):
+            return quick
         pairs = _paired(text, context) if is_many(context) else zip(text, itertools.repeat(context))
         scores = _raising(call.each(pairs), "Text")
         return scores if isinstance(text, Iterator) else list(scores)

@@ -35,6 +35,7 @@ def test_totals_are_the_sums_of_the_tokens_alone_or_in_a_batch(models, kind, bat
     model = models[kind]
     for text, score in zip(batch, model.score(batch, **settings), strict=True):
         assert score == model.score(text, **settings)
+        assert score == next(model.score(iter([text, *batch]), **settings))
         assert figures(score) == pytest.approx(figures(model.score(text, "", **settings)))
         assert score.count == len(score.tokens)
         assert score.unknown == sum(token.token_id == 0 for token in score.tokens)

@@ -1,7 +1,7 @@
 """One call of `score`: its settings, checked, and applied to any number of texts."""
 
 from collections.abc import Generator, Iterable, Iterator, Mapping
-from typing import Protocol
+from typing import Any, Protocol
 
 from nextok.checks import flag, integer, optional
 from nextok.engines.protocol import Engine
@@ -21,6 +21,9 @@ class ScoreCall(Protocol):
         self, pairs: Iterable[Pair | NextokError]
     ) -> Generator[Score | NextokError, None, None]:
         """A score or an error for each text and context, in order."""
+
+    def at_once(self, texts: list[Any]) -> list[Score] | None:
+        """The scores of texts without a context, if there is a quicker way to them than `each`."""
 
     def parts(self, pieces: Iterator[str], context: object = None) -> Iterator[Score]:
         """The scores of consecutive parts of one text, of any length, in flat memory.
@@ -85,6 +88,9 @@ class WindowedCall:
             if isinstance(result, NextokError):
                 raise result
             yield result
+
+    def at_once(self, texts: list[Any]) -> None:
+        """There is none: the model's own work dwarfs that of `each`."""
 
     def _passages(self, pairs: Iterable[Pair | NextokError]) -> Iterator[Passage | NextokError]:
         for pair in pairs:

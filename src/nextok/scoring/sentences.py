@@ -21,7 +21,7 @@ from nextok.text.prompts import LINE_END, PromptEncoder, is_ids
 from nextok.text.tokenizers.base import Span, checked_text
 from nextok.text.tokenizers.trained import END, START, UNKNOWN, TrainedTokenizer
 
-GROUP_CHARACTERS = 1 << 14  # to score at once: few enough for the work to stay in cache
+GROUP_CHARACTERS = 1 << 15  # to score at once: few enough for the work to stay in cache
 
 _LINE = re.compile(rf"([^\r\n]*)(?:{LINE_END.pattern}|\Z)")
 
@@ -61,6 +61,16 @@ class SentenceCall:
             yield from self._plain(plain)
             if other is not None:
                 yield other if isinstance(other, NextokError) else self._attempt(*other)
+
+    def at_once(self, texts: list[Any]) -> list[Score] | None:
+        if set(map(type, texts)) != {str}:
+            return None
+        size = 1 + GROUP_CHARACTERS * len(texts) // (sum(map(len, texts)) + len(texts))
+        groups = (texts[start : start + size] for start in range(0, len(texts), size))
+        try:
+            return list(chain.from_iterable(map(self._totals, groups)))
+        except (UnicodeEncodeError, NextokError):  # `each` will say which text it was
+            return None
 
     def parts(self, pieces: Iterator[str], context: object = None) -> Iterator[Score]:
         blocks = _whole_lines(pieces)
