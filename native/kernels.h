@@ -50,6 +50,10 @@ struct Product {
   const float* x_scales;  // one for each int16 row
   float* y;
   size_t y_stride;
+  // Optional, for int16 rows that are mostly zero: where each row's nonzero pairs start, in order,
+  // and then INT32_MAX. Integer sums are exact, so skipping the rest changes no bit.
+  const int32_t* nonzero = nullptr;
+  size_t nonzero_stride = 0;
 };
 
 // One task's share of a product: a run of rows, and panels that lie `step` apart.

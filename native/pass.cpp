@@ -1,6 +1,7 @@
 #include "pass.h"
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <utility>
 
@@ -16,6 +17,9 @@ constexpr int kQueriesPerTask = 4 * kMostTileRows;
 constexpr size_t kInputBytes = 192 << 10;
 // With no more rows than this, a product waits for memory rather than for arithmetic.
 constexpr int kStreamingRows = 3;
+// Skipping zeros pays once there are this many rows, if under a quarter of the pairs are left. In
+// T5 about a tenth are.
+constexpr int kSparseRows = 16;
 
 // Each thread's share of the panels is read as several streams, and a task advances each by one.
 void stream(ThreadPool& pool, const Product& product, int rows, int panels) {
@@ -27,15 +31,28 @@ void stream(ThreadPool& pool, const Product& product, int rows, int panels) {
   });
 }
 
-// A task is a band of rows times a panel. Bands are a multiple of every tile's height.
+// A task is a band of rows times a few panels. Bands are a multiple of every tile's height.
 void sweep(ThreadPool& pool, const Product& product, int rows, int panels) {
   size_t row_bytes = product.weights.inputs * (product.x_scales ? sizeof(int16_t) : sizeof(float));
   int most_rows = std::max<int>(24, kInputBytes / row_bytes);
   int band = round_up(divide_up(rows, divide_up(rows, most_rows)), 12);
-  pool.for_each(divide_up(rows, band) * panels, [&](int task, int) {
-    int first = task / panels * band;
-    kernels().multiply(product, {first, std::min(band, rows - first), task % panels, 1, 1});
+  int run = product.nonzero ? kStreams : 1, runs = divide_up(panels, run);
+  pool.for_each(divide_up(rows, band) * runs, [&](int task, int) {
+    int row = task / runs * band, panel = task % runs * run;
+    kernels().multiply(product,
+                       {row, std::min(band, rows - row), panel, std::min(run, panels - panel), 1});
   });
+}
+
+// Fills in a row of Product::nonzero, and returns how many pairs it lists.
+int list_nonzero(const int16_t* x, int inputs, int32_t* listed) {
+  int count = 0;
+  for (int i = 0; i < inputs; i += 2) {
+    listed[count] = i;
+    count += (x[i] | x[i + 1]) != 0;
+  }
+  listed[count] = INT32_MAX;
+  return count;
 }
 
 void apply(const Norm& norm, const float* x, float* y) {
@@ -76,29 +93,36 @@ void Workspace::normalise(const Norm& norm, Rows<float> x, int count) {
 }
 
 void Workspace::multiply(const Matrix& matrix, const Norm* norm, Rows<float> x, int count,
-                         Rows<float> y, Finish finish) {
+                         Rows<float> y, Extras extras) {
   if (count == 0) return;
   int inputs = matrix.inputs();
   bool quantised = matrix.panels().format == Format::int8;
   Rows<float> normalised = norm ? normalised_.rows(count, inputs) : x;
   Rows<int16_t> rounded = rounded_.rows(quantised ? count : 0, inputs);
   float* scales = quantised ? scales_.rows(1, count).data : nullptr;
+  bool may_skip = quantised && extras.after_relu && count >= kSparseRows;
+  Rows<int32_t> nonzero = nonzero_.rows(may_skip ? count : 0, inputs / 2 + 2);
+  std::atomic<int64_t> pairs_left = 0;
   if (norm || quantised) {
     for_each_row(count, [&](int row) {
       if (norm) apply(*norm, x[row], normalised[row]);
       if (quantised) scales[row] = kernels().quantise(normalised[row], inputs, rounded[row]);
+      if (may_skip) pairs_left += list_nonzero(rounded[row], inputs, nonzero[row]);
     });
   }
   Product product{.weights = matrix.panels(),
                   .bias = matrix.bias(),
-                  .activation = finish.activation,
-                  .gated = finish.gated,
-                  .accumulate = finish.accumulate,
+                  .activation = extras.activation,
+                  .gated = extras.gated,
+                  .accumulate = extras.accumulate,
                   .x = quantised ? static_cast<void*>(rounded.data) : normalised.data,
                   .x_stride = quantised ? rounded.stride : normalised.stride,
                   .x_scales = scales,
                   .y = y.data,
                   .y_stride = y.stride};
+  if (may_skip && pairs_left * 4 < int64_t{count} * inputs / 2) {
+    product.nonzero = nonzero.data, product.nonzero_stride = nonzero.stride;
+  }
   (count <= kStreamingRows ? stream : sweep)(pool_, product, count, matrix.panel_count());
 }
 
@@ -214,7 +238,10 @@ class Workspace::Pass {
   void feed_forward(const FeedForward& layer, const Norm* norm) {
     Rows<float> inner = space_.projected_.rows(rows_, layer.down.inputs());
     space_.multiply(layer.up, norm, x_, rows_, inner, {layer.activation, layer.gated});
-    space_.multiply(layer.down, nullptr, inner, rows_, x_, {.accumulate = true});
+    bool relu =
+        layer.activation == Activation::relu || layer.activation == Activation::relu_squared;
+    space_.multiply(layer.down, nullptr, inner, rows_, x_,
+                    {.accumulate = true, .after_relu = relu});
   }
 
   void attend(const Attention& layer, const Norm* norm) {

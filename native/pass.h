@@ -25,10 +25,11 @@ struct Observation {
 };
 using Trace = std::vector<Observation>;
 
-// How a product's result is finished; see Product.
-struct Finish {
+// What a product does beyond multiplying; see Product.
+struct Extras {
   Activation activation = Activation::none;
   bool gated = false, accumulate = false;
+  bool after_relu = false;  // so most inputs may be zero
 };
 
 // The threads and working space that passes run on.
@@ -47,7 +48,7 @@ class Workspace {
 
   // y = matrix * norm(x), for `count` rows.
   void multiply(const Matrix& matrix, const Norm* norm, Rows<float> x, int count, Rows<float> y,
-                Finish finish = {});
+                Extras extras = {});
   void normalise(const Norm& norm, Rows<float> x, int count);
 
   ThreadPool& pool() { return pool_; }
@@ -62,6 +63,7 @@ class Workspace {
   ThreadPool pool_;
   Scratch<float> residual_, normalised_, projected_, mixed_, scales_, rotations_, scores_;
   Scratch<int16_t> rounded_;
+  Scratch<int32_t> nonzero_;
 };
 
 }  // namespace nextok

@@ -81,6 +81,14 @@ def test_translation(name):
         )
 
 
+def test_skipping_zero_activations_changes_no_bit():
+    """Only a trained ReLU model is sparse enough, and only a batch is large enough."""
+    model = nextok.load("google-t5/t5-small", precision="int8")
+    sources = [f"translate English to German: {word}" for word in PROSE.split()[:8]]
+    options = {"num_beams": 4, "max_new_tokens": 6}
+    assert model.generate(sources, **options) == [model.generate(s, **options) for s in sources]
+
+
 @pytest.mark.parametrize(
     ("name", "text", "answer"),
     [

@@ -34,7 +34,7 @@ NEXTOK_NOINLINE inline void finish(const Product& product, const float* sums, in
 }
 
 // Rows from `row`, times `Streams` panels that lie `step` apart.
-template <int Rows, int Streams, class Input, class Weight>
+template <int Rows, int Streams, class Input, class Weight, bool Sparse = false>
 NEXTOK_NOINLINE Prefetcher multiply_tile(const Product& product, int row, int panel, int step,
                                          Prefetcher ahead) {
   const Panels& matrix = product.weights;
@@ -46,7 +46,12 @@ NEXTOK_NOINLINE Prefetcher multiply_tile(const Product& product, int row, int pa
     x[r] = static_cast<const Input*>(product.x) + (row + r) * product.x_stride;
   }
   Tile<Rows, Streams> tile;
-  if constexpr (sizeof(Weight) == 1) {
+  if constexpr (Sparse) {
+    const int32_t* listed = product.nonzero + row * product.nonzero_stride;
+    for (int first = 0; first < matrix.inputs; first += kBlock, weights += kBlockBytes) {
+      listed = tile.add_listed(x, first, listed, weights, ahead, gap);
+    }
+  } else if constexpr (sizeof(Weight) == 1) {
     for (int first = 0; first < matrix.inputs; first += kBlock, weights += kBlockBytes) {
       tile.add_block(x, first, weights, ahead, gap);
     }
@@ -65,23 +70,24 @@ NEXTOK_NOINLINE Prefetcher multiply_tile(const Product& product, int row, int pa
   return ahead;
 }
 
+inline Prefetcher prefetcher(const Panels& matrix, int panel, size_t distance, int step) {
+  return {reinterpret_cast<uintptr_t>(matrix.data) + panel * matrix.panel_bytes + distance,
+          static_cast<uintptr_t>(step)};
+}
+
 template <int MostRows, class Input, class Weight>
 void multiply_as(const Product& product, const Part& part) {
   constexpr int kTurnBytes =
       sizeof(Weight) == 1 ? kBlockBytes / (kBlock / 4) : kPanel * sizeof(Weight);
   const Panels& matrix = product.weights;
-  auto prefetcher = [&](int panel, size_t distance, int tiles) {
-    return Prefetcher{
-        reinterpret_cast<uintptr_t>(matrix.data) + panel * matrix.panel_bytes + distance,
-        static_cast<uintptr_t>(groups_of(tiles, kTurnBytes))};
-  };
 
   // Few rows wait for memory. Their spare registers read several panels side by side.
   auto in_streams = [&]<int Rows>(int) {
     for_each_group<smaller(kStreams, MostRows / Rows)>(part.panels, [&]<int Streams>(int index) {
       int panel = part.first_panel + index * part.step;
-      multiply_tile<Rows, Streams, Input, Weight>(product, part.first_row, panel, part.step,
-                                                  prefetcher(panel, kPrefetchBytes / Streams, 1));
+      multiply_tile<Rows, Streams, Input, Weight>(
+          product, part.first_row, panel, part.step,
+          prefetcher(matrix, panel, kPrefetchBytes / Streams, kTurnBytes));
     });
   };
   if (part.rows <= MostRows) return call_with_size<MostRows>(part.rows, 0, in_streams);
@@ -89,14 +95,29 @@ void multiply_as(const Product& product, const Part& part) {
   // Each tile fetches its share of the next panel, so that memory and arithmetic always overlap.
   for (int index = 0; index < part.panels; index++) {
     int panel = part.first_panel + index * part.step;
-    Prefetcher ahead = prefetcher(panel + part.step, 0, groups_of(MostRows, part.rows));
+    Prefetcher ahead = prefetcher(matrix, panel + part.step, 0,
+                                  groups_of(groups_of(MostRows, part.rows), kTurnBytes));
     for_each_group<MostRows>(part.rows, [&]<int Rows>(int row) {
       ahead = multiply_tile<Rows, 1, Input, Weight>(product, part.first_row + row, panel, 0, ahead);
     });
   }
 }
 
+// A row at a time, since each skips other inputs. Meanwhile the rows fetch the next panels.
+inline void multiply_sparse(const Product& product, const Part& part) {
+  for_each_group<smaller(kStreams, kIntegerRows)>(part.panels, [&]<int Streams>(int index) {
+    int panel = part.first_panel + index * part.step;
+    Prefetcher ahead = prefetcher(product.weights, panel + Streams * part.step, 0,
+                                  groups_of(part.rows, kBlockBytes));
+    for (int row = part.first_row; row < part.first_row + part.rows; row++) {
+      ahead =
+          multiply_tile<1, Streams, int16_t, int8_t, true>(product, row, panel, part.step, ahead);
+    }
+  });
+}
+
 inline void multiply(const Product& product, const Part& part) {
+  if (product.nonzero) return multiply_sparse(product, part);
   switch (product.weights.format) {
     case Format::float32:
       return multiply_as<kFloatRows, float, float>(product, part);

@@ -67,23 +67,48 @@ struct Tile {
       NEXTOK_UNROLL
       for (int step = 0; step < 8; step += 2, block += 2 * kPanel) {
         if (step % 4 == 0) ahead.advance<Streams>(gap);
-        NEXTOK_UNROLL
-        for (int s = 0; s < Streams; s++) {
-          Pairs left = load_pairs(block + s * gap), right = load_pairs(block + s * gap + kPanel);
-          NEXTOK_UNROLL
-          for (int r = 0; r < Rows; r++) {
-            Pairs input = splat_pair(x[r] + i + step);
-            Sums* pair = exact[s * Rows + r];
-            pair[0] = dot(left, input, pair[0]);
-            pair[1] = dot(right, input, pair[1]);
-          }
-        }
+        add_pair(exact, x, i + step, block, gap);
       }
     }
+    add_scaled(exact, block, gap);
+  }
+
+  // The same, from only the listed inputs and the one after each. Returns the rest of the list.
+  NEXTOK_INLINE const int32_t* add_listed(const int16_t* const (&x)[Rows], ptrdiff_t first,
+                                          const int32_t* listed, const int8_t* block,
+                                          Prefetcher& ahead, ptrdiff_t gap) {
+    Sums exact[Streams * Rows][2] = {};
+    ahead.advance<Streams>(gap);
+    for (; *listed < first + kBlock; listed++) {
+      add_pair(exact, x, *listed, block + (*listed - first) * kPanel, gap);
+    }
+    add_scaled(exact, block + kBlock * kPanel, gap);
+    return listed;
+  }
+
+ private:
+  static NEXTOK_INLINE void add_pair(Sums (&exact)[Streams * Rows][2],
+                                     const int16_t* const (&x)[Rows], ptrdiff_t i,
+                                     const int8_t* weights, ptrdiff_t gap) {
+    NEXTOK_UNROLL
+    for (int s = 0; s < Streams; s++) {
+      Pairs left = load_pairs(weights + s * gap), right = load_pairs(weights + s * gap + kPanel);
+      NEXTOK_UNROLL
+      for (int r = 0; r < Rows; r++) {
+        Pairs input = splat_pair(x[r] + i);
+        Sums* pair = exact[s * Rows + r];
+        pair[0] = dot(left, input, pair[0]);
+        pair[1] = dot(right, input, pair[1]);
+      }
+    }
+  }
+
+  NEXTOK_INLINE void add_scaled(const Sums (&exact)[Streams * Rows][2], const int8_t* scales,
+                                ptrdiff_t gap) {
     NEXTOK_UNROLL
     for (int j = 0; j < Streams * Rows; j++) {
       Floats left, right;
-      load_pairs(reinterpret_cast<const BFloat*>(block + j / Rows * gap), left, right);
+      load_pairs(reinterpret_cast<const BFloat*>(scales + j / Rows * gap), left, right);
       sums[j][0] = fma(to_floats(exact[j][0]), left, sums[j][0]);
       sums[j][1] = fma(to_floats(exact[j][1]), right, sums[j][1]);
     }

@@ -74,6 +74,7 @@ void check_product(const Kernels& k, Format format, int rows, int outputs, int i
   Arena arena;
   std::vector<float> weights = normal(outputs * inputs, 1 / std::sqrt(inputs)), row(inputs);
   std::vector<float> bias = normal(outputs), x = normal(rows * inputs, 2);
+  for (float& value : x) value *= generator() % 2;
   weights[0] = 3e-6f;  // subnormal in float16
   Matrix matrix(arena, outputs, inputs, format, bias);
   bool int8 = format == Format::int8, sixteen = !int8 && format != Format::float32, kept = true;
@@ -121,6 +122,19 @@ void check_product(const Kernels& k, Format format, int rows, int outputs, int i
       k.multiply(product, {r, 1, first, (matrix.panel_count() + 1 - first) / 2, 2});
   }
   expect(y == alone, k.name, "a row's product does not depend on its neighbours");
+  if (int8) {
+    std::vector<int32_t> listed(rows * padded, INT32_MAX);
+    for (int r = 0; r < rows; r++) {
+      for (int i = 0, count = 0; i < inputs; i += 2) {
+        if (rounded[r * padded + i] || rounded[r * padded + i + 1])
+          listed[r * padded + count++] = i;
+      }
+    }
+    alone = before;
+    product.y = alone.data(), product.nonzero = listed.data(), product.nonzero_stride = padded;
+    k.multiply(product, {0, rows, 0, matrix.panel_count(), 1});
+    expect(y == alone, k.name, "skipping zeros changes nothing");
+  }
 
   bool right = true;
   for (int r = 0; r < rows; r++) {

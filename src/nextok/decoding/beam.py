@@ -1,5 +1,10 @@
 """Beam search, plain or sampled, step for step as transformers does it."""
 
+import heapq
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import NamedTuple
+
 import numpy as np
 from numpy.typing import NDArray
 
@@ -10,6 +15,13 @@ from nextok.decoding.request import Request
 from nextok.decoding.sampling import random_stream
 from nextok.decoding.search import Search
 from nextok.engines.protocol import Floats, Logits, State, top
+
+
+class _Candidate(NamedTuple):
+    place: float  # in the queue to be considered; lowest first
+    beam: int
+    token: int
+    total: float
 
 
 class BeamSearch(Search):
@@ -25,7 +37,7 @@ class BeamSearch(Search):
     def advance(self, logits: list[Logits]) -> None:
         width, parents = self._options.num_beams, self.live
         live: list[Draft] = []
-        for rank, (beam, token, total) in enumerate(self._candidates(logits)):
+        for rank, (_, beam, token, total) in enumerate(self._candidates(logits)):
             if rank >= width and (len(live) == width or self._at_limit(parents[0])):
                 break
             draft = parents[beam].fork()
@@ -58,35 +70,39 @@ class BeamSearch(Search):
         length = self.request.limit if gains_by_length else len(best.token_ids)
         return best.score_at(length) > self.finished[-1].score
 
-    def _candidates(self, logits: list[Logits]) -> list[tuple[int, int, float]]:
-        """The beam, token and total of the continuations to consider, best first."""
-        offers = [self._offer(draft, row) for draft, row in zip(self.live, logits, strict=True)]
-        beams = np.repeat(np.arange(len(offers)), [len(tokens) for tokens, _, _ in offers])
-        tokens, totals, priorities = map(np.concatenate, zip(*offers, strict=True))
-        chosen = np.argsort(-priorities, kind="stable")[: self._breadth]
-        chosen = chosen[np.argsort(-totals[chosen], kind="stable")]
-        return list(zip(*(each[chosen].tolist() for each in (beams, tokens, totals)), strict=True))
+    def _candidates(self, logits: list[Logits]) -> Iterable[_Candidate]:
+        """The continuations to consider, best first."""
+        offer = self._draws if self._random else self._best
+        offers = [offer(beam, row) for beam, row in enumerate(logits)]
+        chosen = islice(heapq.merge(*offers), self._breadth)
+        return sorted(chosen, key=lambda each: -each.total) if self._random else chosen
 
-    def _offer(
-        self, draft: Draft, logits: Logits
-    ) -> tuple[Ids, NDArray[np.float64], NDArray[np.float64]]:
-        """One beam's best tokens, their totals, and their claims to be considered."""
-        scores = logits.values - np.float32(logits.normaliser)
+    def _best(self, beam: int, logits: Logits) -> Iterator[_Candidate]:
+        draft, (scores, shift) = self.live[beam], logits
+        if not self._constraints.only_bans(draft):  # the others act on log-probabilities
+            scores, shift = scores - np.float32(shift), 0
         self._constraints.apply(scores, draft)
-        if self._random is None:
-            tokens = np.array(top(scores, self._breadth), np.intp)
-            totals = scores[tokens].astype(np.float64) + draft.total
-            if self.request.rules.renormalise and tokens.size:
-                totals -= _log_sum_exp(scores)
-            return tokens, totals, totals
+        tokens = top(scores, self._breadth)
+        if self.request.rules.renormalise and tokens:
+            shift = _log_sum_exp(scores)
+        for token in tokens:
+            total = draft.total + (float(scores[token]) - shift)
+            yield _Candidate(-total, beam, token, total)
+
+    def _draws(self, beam: int, logits: Logits) -> Iterator[_Candidate]:
+        assert self._random
+        draft, scores = self.live[beam], logits.values - np.float32(logits.normaliser)
+        self._constraints.apply(scores, draft)
         tokens = self._filtered(scores)
         gains = scores[tokens].astype(np.float64) * coldness(self._options.temperature)
         if self.request.rules.renormalise and tokens.size:
             gains -= _log_sum_exp(gains)
         # The highest after adding Gumbel noise are a sample without replacement.
-        priorities = draft.total + gains + self._random.gumbel(size=len(tokens))
-        best = np.argpartition(-priorities, min(self._breadth, len(tokens) - 1))[: self._breadth]
-        return tokens[best], draft.total + gains[best], priorities[best]
+        totals = draft.total + gains
+        places = -totals - self._random.gumbel(size=len(tokens))
+        first = np.argpartition(places, min(self._breadth, len(tokens) - 1))[: self._breadth]
+        for index in first[np.argsort(places[first])]:
+            yield _Candidate(places[index], beam, int(tokens[index]), float(totals[index]))
 
     def _filtered(self, scores: Floats) -> Ids:
         kept = survivors(scores, self._options)

@@ -27,6 +27,16 @@ class Constraints:
         self._never = _ids([*self._rules.missing, *self._rules.suppressed, *biases.keys() - finite])
         self._end = _ids(list(self._rules.end))
 
+    def only_bans(self, draft: Draft) -> bool:
+        """Whether `apply` will leave the score of every token that it allows as it is."""
+        options = self._options
+        penalties = (
+            options.presence_penalty or options.frequency_penalty or options.repetition_penalty != 1
+        )
+        return not (
+            penalties or self._biased.size or options.logits_processor or self._forced(draft)
+        )
+
     def apply(self, scores: Floats, draft: Draft) -> None:
         """Change logits, or a beam's log-probabilities, in place."""
         options = self._options

@@ -28,7 +28,7 @@ class Sampling(Search):
             for index, draft in enumerate(self.live if options.do_sample else ()):
                 self._random[draft] = random_stream(self.request.seed, index)
         for draft, row in zip(self.live, logits, strict=True):
-            scores = row.values.copy()
+            scores = row.values if self._constraints.only_bans(draft) else row.values.copy()
             self._constraints.apply(scores, draft)
             if (token := self._choose(scores, draft)) is None:
                 draft.finish("blocked")

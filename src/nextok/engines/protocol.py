@@ -39,7 +39,7 @@ class Feed(NamedTuple):
 
 
 class Logits(NamedTuple):
-    """A model's prediction at one position."""
+    """A model's prediction at one position. The caller may overwrite the values."""
 
     values: Floats
     normaliser: float  # the log-sum-exp of the values; NaN if the model has failed
