@@ -78,7 +78,7 @@ class Parser:
                 return
             self.preamble.read(line)
         raise NextokError(
-            f"{self._name} has no \\data\\ line up to line {self._line}, so it is no ARPA file; "
+            f"{self._name} has no \\data\\ by line {max(self._line, 1)}, so it is no ARPA file; "
             "name one, or a model's folder."
         )
 

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nextok.checkpoints.ngrams import Ids
 from nextok.parallel import parallel_map
@@ -46,7 +47,7 @@ def _extend(text: Ids, context_at: Ids, ends: Ids) -> tuple[Counts, Ids, Ids]:
     """Lengthen each occurrence by the token after it."""
     all_contexts, ngram_at = context_at[ends], np.empty_like(text)
 
-    def sort(part: slice) -> tuple[Ids, Ids, list[Ids]]:
+    def sort(part: slice) -> tuple[Ids, Ids, tuple[NDArray[np.integer], ...]]:
         """The new ends, the n-gram at each, counted within the part, and the fields of Counts."""
         contexts, positions = all_contexts[part], ends[part] + 1
         keys = contexts.astype(np.uint64) << 32 | text[positions]
@@ -58,14 +59,14 @@ def _extend(text: Ids, context_at: Ids, ends: Ids) -> tuple[Counts, Ids, Ids]:
         occurrences = np.diff(firsts, append=len(keys))
         fields = contexts[firsts], context_at[positions[firsts]], keys[firsts], occurrences
         indices = np.cumsum(is_new, dtype=np.uint32) - 1
-        return positions, indices, [field.astype(np.uint32, copy=False) for field in fields]
+        return positions, indices, fields
 
     columns, found = [[text[:0]] for _ in range(4)], 0
     for positions, indices, fields in parallel_map(sort, _whole_contexts(all_contexts)):
         ngram_at[positions] = indices + found
         found += len(fields[0])
         for column, field in zip(columns, fields, strict=True):
-            column.append(field)
+            column.append(field.astype(np.uint32))  # a copy, so that workers' heaps stay small
     return Counts(*(np.concatenate(columns.pop(0)) for _ in range(4))), ngram_at, ends
 
 

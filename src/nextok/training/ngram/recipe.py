@@ -18,7 +18,7 @@ from nextok.training.ngram.smoothing import METHODS, Smoothing, estimate
 
 DEFAULT_ORDER, MOST_ORDER = 3, 10
 
-# What training takes at its peak, with a tenth to spare.
+# What training takes at its peak, with a little to spare.
 BYTES_PER_TOKEN, BYTES_PER_NGRAM, BYTES_PER_WORD = 45, 27, 300
 
 _TELLING_CHARACTERS = 1 << 16  # enough to tell how a text is spaced
