@@ -37,11 +37,6 @@ Rows<float> rows_of(const Array<float, 2>& array, const Batch& batch, int width)
   return {array.data(), array.shape(1)};
 }
 
-std::span<double> span_of(const Array<double, 1>& array, const Batch& batch) {
-  require(array.size() == batch.wanted.size(), "the array for the result has the wrong shape");
-  return {array.data(), array.size()};
-}
-
 auto view(const std::vector<float>& values) {
   return nb::ndarray<nb::numpy, const float, nb::ndim<1>>(values.data(), {values.size()});
 }
@@ -109,6 +104,9 @@ void bind_transformer(nb::module_& m) {
           },
           "length"_a = nb::none())
       .def("close", [](Sequence& self) { self = {}; });
+  nb::class_<Summary>(m, "Summary")
+      .def_ro("normaliser", &Summary::normaliser)
+      .def_ro("leaders", &Summary::leaders);
   nb::class_<Observation>(m, "Observation")
       .def_ro("rows", &Observation::rows)
       .def_ro("keys", &Observation::keys)
@@ -137,10 +135,9 @@ void bind_transformer(nb::module_& m) {
       .def(
           "predict",
           [](Transformer& self, Sequences sequences, Tokens tokens, Ints wanted,
-             const Array<float, 2>& logits, const Array<double, 1>& normalisers) {
+             const Array<float, 2>& logits) {
             Batch batch{std::move(sequences), std::move(tokens), std::move(wanted)};
-            self.predict(batch, rows_of(logits, batch, round_up(self.vocab_size(), kPanel)),
-                         span_of(normalisers, batch));
+            return self.predict(batch, rows_of(logits, batch, round_up(self.vocab_size(), kPanel)));
           },
           Unlocked())
       .def(
@@ -148,7 +145,7 @@ void bind_transformer(nb::module_& m) {
           [](Transformer& self, Sequences sequences, Tokens tokens, Ints wanted, Ints targets,
              const Array<double, 1>& logprobs) {
             Batch batch{std::move(sequences), std::move(tokens), std::move(wanted)};
-            self.score(batch, targets, span_of(logprobs, batch));
+            self.score(batch, targets, {logprobs.data(), logprobs.size()});
           },
           Unlocked())
       .def_prop_ro("cache_bytes_in_use", &Transformer::cache_bytes_in_use)
@@ -163,7 +160,9 @@ NB_MODULE(_native, m) {
   m.def("instruction_set", [] { return kernels().name; });
   m.def("highest_indices", [](const Floats& values, size_t count) {
     require(values.size() < INT_MAX - kLanes, "too many values");
-    return highest_indices({values.data(), values.size()}, count);
+    std::vector<int> indices(std::min(count, values.size()));
+    keep_highest({values.data(), values.size()}, indices);
+    return indices;
   });
   bind_layers(m);
   bind_transformer(m);

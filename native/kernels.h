@@ -98,6 +98,7 @@ struct Kernels {
                     float epsilon);
 
   void (*rotate)(float* x, int pairs, const float* cosines, const float* sines);
+  void (*prefetch)(const HeadCache&, int page);
   void (*remember)(const HeadCache&, int position, const float* key, const float* value);
   // `scratch` holds kMostTileRows rows of as many whole pages as any query sees.
   void (*attend)(const HeadCache&, const Query*, int count, float scale, float* scratch);

@@ -266,6 +266,7 @@ class Workspace::Pass {
         space_.scores_.rows(space_.pool_.threads(), kMostTileRows * round_up(most_keys_, kPanel));
     space_.pool_.for_each(static_cast<int>(tasks_.size()), [&](int index, int thread) {
       const Task& task = tasks_[index];
+      if (index + 1 < std::ssize(tasks_)) prefetch(tasks_[index + 1], cross);
       if (!cross && together) remember(layer, runs_[task.run], task.key_head);
       mix(layer, task, scores[thread]);
     });
@@ -306,9 +307,20 @@ class Workspace::Pass {
                                    ? &seen_.weights[(size_t{1} * head * rows_ + row) * seen_.keys]
                                    : nullptr};
     }
-    HeadCache cache = cross ? run.source.head(source_head_ + task.key_head)
-                            : run.history.head(history_head_ + task.key_head);
-    kernels().attend(cache, queries, task.count, heads_.scale, scores);
+    kernels().attend(cache(task, cross), queries, task.count, heads_.scale, scores);
+  }
+
+  HeadCache cache(const Task& task, bool cross) const {
+    const Run& run = runs_[task.run];
+    return cross ? run.source.head(source_head_ + task.key_head)
+                 : run.history.head(history_head_ + task.key_head);
+  }
+
+  // A task fetches ahead within its own pages, which leaves the first and the one it writes.
+  void prefetch(const Task& task, bool cross) const {
+    const Run& run = runs_[task.run];
+    kernels().prefetch(cache(task, cross), 0);
+    if (!cross && run.start >= kPanel) kernels().prefetch(cache(task, cross), run.start / kPanel);
   }
 
   void rotate(float* vector, int row) const {

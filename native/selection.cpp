@@ -7,13 +7,15 @@
 
 namespace nextok {
 
-std::vector<int> highest_indices(std::span<const float> values, size_t count) {
+void keep_highest(std::span<const float> values, std::vector<int>& indices) {
   auto better = [&](int a, int b) {
     return values[a] != values[b] ? values[a] > values[b] : a < b;
   };
   int size = static_cast<int>(values.size());
-  std::vector<int> heap;  // with the worst at the front
-  if (count == 0) return heap;
+  size_t count = indices.size();
+  if (count == 0) return;
+  std::vector<int>& heap = indices;  // with the worst at the front
+  heap.clear();
   for (int i = 0;; i++) {
     float threshold = heap.size() < count ? -INFINITY : values[heap.front()];
     i = kernels().find_above(values.data(), i, size, threshold);
@@ -26,7 +28,6 @@ std::vector<int> highest_indices(std::span<const float> values, size_t count) {
     std::ranges::push_heap(heap, better);
   }
   std::ranges::sort_heap(heap, better);
-  return heap;
 }
 
 }  // namespace nextok

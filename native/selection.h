@@ -5,8 +5,8 @@
 
 namespace nextok {
 
-// The indices of the `count` highest values, best first and the lower index first among equals.
-// Minus infinity is never chosen, so there may be fewer.
-std::vector<int> highest_indices(std::span<const float> values, size_t count);
+// Fills `indices` with those of the highest values, best first and the lower index first among
+// equals. Minus infinity is never chosen, so it may shrink. It allocates nothing.
+void keep_highest(std::span<const float> values, std::vector<int>& indices);
 
 }  // namespace nextok

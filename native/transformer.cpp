@@ -5,12 +5,14 @@
 
 #include "common.h"
 #include "dispatch.h"
+#include "selection.h"
 
 namespace nextok {
 namespace {
 
 constexpr size_t kMostRows = 1 << 20;
 constexpr size_t kLogitsBytes = 24 << 20;  // scoring holds no more logits than this at once
+constexpr size_t kLeaders = 12;            // enough for four beams, with a few of them banned
 constexpr const char* kMisfit = "the weights do not fit the model's shape";
 
 bool fits(const Matrix& matrix, int64_t outputs, int64_t inputs) {
@@ -166,8 +168,7 @@ Rows<float> Transformer::run(const Batch& batch, Trace* trace) {
                         batch.wanted, trace);
 }
 
-void Transformer::project(Rows<float> vectors, int count, Rows<float> logits,
-                          std::span<double> normalisers) {
+void Transformer::project(Rows<float> vectors, int count, Rows<float> logits) {
   for (int row = 0; row < count && head_->scale != 1; row++) {
     for (float& value : std::span(vectors[row], width())) value *= head_->scale;
   }
@@ -178,9 +179,6 @@ void Transformer::project(Rows<float> vectors, int count, Rows<float> logits,
     vectors = transformed;
   }
   workspace_.multiply(head_->output, head_->norm ? &*head_->norm : nullptr, vectors, count, logits);
-  workspace_.pool().for_each(count, [&](int row, int) {
-    normalisers[row] = kernels().log_sum_exp(logits[row], vocab_size());
-  });
 }
 
 void Transformer::embed(const Batch& batch, Rows<float> vectors, Trace* trace) {
@@ -190,25 +188,35 @@ void Transformer::embed(const Batch& batch, Rows<float> vectors, Trace* trace) {
   }
 }
 
-void Transformer::predict(const Batch& batch, Rows<float> logits, std::span<double> normalisers) {
+std::vector<Summary> Transformer::predict(const Batch& batch, Rows<float> logits) {
   require(head_.has_value(), "the model has no head");
-  project(run(batch, nullptr), static_cast<int>(batch.wanted.size()), logits, normalisers);
+  int count = static_cast<int>(batch.wanted.size());
+  project(run(batch, nullptr), count, logits);
+  std::vector<Summary> summaries(count, {0, std::vector<int>(kLeaders)});
+  workspace_.pool().for_each(count, [&](int row, int) {
+    auto& [normaliser, leaders] = summaries[row];
+    normaliser = kernels().log_sum_exp(logits[row], vocab_size());
+    keep_highest(std::span(logits[row], vocab_size()), leaders);
+  });
+  return summaries;
 }
 
 void Transformer::score(const Batch& batch, std::span<const int> targets,
                         std::span<double> logprobs) {
   require(head_.has_value(), "the model has no head");
-  require(targets.size() == batch.wanted.size(), "each wanted row needs a target");
+  require(targets.size() == batch.wanted.size() && targets.size() == logprobs.size(),
+          "each wanted row needs a target");
   check(targets);
   Rows<float> vectors = run(batch, nullptr);
   size_t chunk = std::max<size_t>(1, kLogitsBytes / sizeof(float) / vocab_size() / 12) * 12;
   for (size_t first = 0; first < targets.size(); first += chunk) {
     int count = static_cast<int>(std::min(chunk, targets.size() - first));
     Rows<float> logits = logits_.rows(count, vocab_size());
-    project({vectors[first], vectors.stride}, count, logits, logprobs.subspan(first));
-    for (int row = 0; row < count; row++) {
-      logprobs[first + row] = logits[row][targets[first + row]] - logprobs[first + row];
-    }
+    project({vectors[first], vectors.stride}, count, logits);
+    workspace_.pool().for_each(count, [&](int row, int) {
+      logprobs[first + row] =
+          logits[row][targets[first + row]] - kernels().log_sum_exp(logits[row], vocab_size());
+    });
   }
 }
 

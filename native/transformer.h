@@ -15,6 +15,12 @@ struct Batch {
   std::vector<int> wanted;
 };
 
+// What is worked out from a row of logits while it is still in cache.
+struct Summary {
+  double normaliser;         // the log-sum-exp
+  std::vector<int> leaders;  // the best few tokens, in order
+};
+
 // A whole model. It checks every shape when built and every batch when run, so that the passes and
 // kernels below it need not. One caller at a time.
 class Transformer {
@@ -26,9 +32,9 @@ class Transformer {
   Sequence open(std::vector<int> source) const;
 
   // Each of these runs a batch through the decoder, or else the encoder, and fills a result for
-  // each wanted row: its final vector; its logits and their log-sum-exp; or one log-probability.
+  // each wanted row: its final vector; its logits and their summary; or one log-probability.
   void embed(const Batch& batch, Rows<float> vectors, Trace* trace);
-  void predict(const Batch& batch, Rows<float> logits, std::span<double> normalisers);
+  std::vector<Summary> predict(const Batch& batch, Rows<float> logits);
   void score(const Batch& batch, std::span<const int> targets, std::span<double> logprobs);
 
   int width() const { return tokens_.inputs(); }
@@ -44,7 +50,7 @@ class Transformer {
 
   Rows<float> run(const Batch& batch, Trace* trace);
   void encode(std::span<Source* const> sources, Trace* trace);
-  void project(Rows<float> vectors, int count, Rows<float> logits, std::span<double> normalisers);
+  void project(Rows<float> vectors, int count, Rows<float> logits);
 
   Matrix tokens_;
   std::optional<Stack> encoder_, decoder_;

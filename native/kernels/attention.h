@@ -29,6 +29,11 @@ struct Pages {
   }
 };
 
+inline void prefetch(const HeadCache& cache, int page) {
+  int bytes = 2 * cache.width * kPanel * (cache.half ? sizeof(Half) : sizeof(float));
+  for (int i = 0; i < bytes; i += 64) NEXTOK_PREFETCH(cache.pages[page] + cache.offset + i);
+}
+
 NEXTOK_INLINE void store_in_range(float* p, Floats x) { store(p, x); }
 NEXTOK_INLINE void store_in_range(Half* p, Floats x) {
   store(p, min(splat(65504), max(splat(-65504), x)));

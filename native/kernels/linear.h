@@ -8,26 +8,27 @@ namespace nextok::NEXTOK_ISA {
 // Covers the latency of memory at the rate that one core can read it.
 constexpr int kPrefetchBytes = 2048;
 
-NEXTOK_NOINLINE inline void finish(const Product& product, const float* sums, int first_row,
+NEXTOK_INLINE float* result(const Product& product, int row, int panel) {
+  return product.y + row * product.y_stride + panel * (product.gated ? kLanes : kPanel);
+}
+
+NEXTOK_NOINLINE inline void finish(const Product& shared, const float* sums, int first_row,
                                    int rows, int panel) {
-  for (int row = first_row; row < first_row + rows; row++, sums += kPanel) {
-    Floats left = load(sums), right = load(sums + kLanes);
-    if (product.x_scales) {
-      left = left * splat(product.x_scales[row]);
-      right = right * splat(product.x_scales[row]);
-    }
-    if (product.bias) {
-      left = left + load(product.bias + panel * kPanel);
-      right = right + load(product.bias + panel * kPanel + kLanes);
-    }
-    float* y = product.y + row * product.y_stride;
-    left = activate(product.activation, left);
+  const Product product = shared;  // or each vector store would force its fields to be read again
+  Floats left_bias = splat(0), right_bias = splat(0);
+  if (product.bias) load_outputs(product.bias + panel * kPanel, left_bias, right_bias);
+  float* y = result(product, first_row, panel);
+  for (int row = first_row; row < first_row + rows; row++, sums += kPanel, y += product.y_stride) {
+    Floats scale = splat(product.x_scales ? product.x_scales[row] : 1);
+    Floats left = fma(load(sums), scale, left_bias);
+    Floats right = fma(load(sums + kLanes), scale, right_bias);
     if (product.gated) {
-      store(y + panel * kLanes, left * right);
+      store(y, activate(product.activation, left) * right);
       continue;
     }
-    y += panel * kPanel;
-    right = activate(product.activation, right);
+    if (product.activation != Activation::none) {
+      left = activate(product.activation, left), right = activate(product.activation, right);
+    }
     store(y, product.accumulate ? load(y) + left : left);
     store(y + kLanes, product.accumulate ? load(y + kLanes) + right : right);
   }
@@ -44,6 +45,8 @@ NEXTOK_NOINLINE Prefetcher multiply_tile(const Product& product, int row, int pa
   NEXTOK_UNROLL
   for (int r = 0; r < Rows; r++) {
     x[r] = static_cast<const Input*>(product.x) + (row + r) * product.x_stride;
+    // Many rows of results are more streams than a processor follows by itself.
+    NEXTOK_PREFETCH(result(product, row + r, panel));
   }
   Tile<Rows, Streams> tile;
   if constexpr (Sparse) {

@@ -7,10 +7,11 @@ namespace nextok::NEXTOK_ISA {
 
 inline double log_sum_exp(const float* x, int count) {
   Floats largest = splat(x[0]), faults = splat(0);
-  for (int i = 0; i < count; i += kLanes) {
-    Floats values = load_some(x + i, count - i, x[0]);
-    largest = max(largest, values);
-    faults = faults + (values - values);
+  for (int i = 0; i < count; i += kPanel) {
+    int second = smaller(count, i + kLanes);
+    Floats a = load_some(x + i, count - i, x[0]), b = load_some(x + second, count - second, x[0]);
+    largest = max(largest, max(a, b));
+    faults = faults + ((a - a) + (b - b));
   }
   float peak = highest(largest);
   double sum = total(faults);

@@ -19,6 +19,7 @@ extern const Kernels table = {
     .multiply = multiply,
     .normalise = normalise,
     .rotate = rotate,
+    .prefetch = prefetch,
     .remember = remember,
     .attend = attend,
     .log_sum_exp = log_sum_exp,

@@ -250,7 +250,9 @@ void check_selection() {
   std::ranges::stable_sort(order, [&](int a, int b) { return values[a] > values[b]; });
   for (size_t count : {2000, 100, 1, 0}) {
     order.resize(std::min(count, order.size()));
-    expect(highest_indices(values, count) == order, "any", "the highest values, in order");
+    std::vector<int> found(count);
+    keep_highest(values, found);
+    expect(found == order, "any", "the highest values, in order");
   }
 }
 

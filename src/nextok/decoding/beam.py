@@ -78,11 +78,11 @@ class BeamSearch(Search):
         return sorted(chosen, key=lambda each: -each.total) if self._random else chosen
 
     def _best(self, beam: int, logits: Logits) -> Iterator[_Candidate]:
-        draft, (scores, shift) = self.live[beam], logits
+        draft = self.live[beam]
         if not self._constraints.only_bans(draft):  # the others act on log-probabilities
-            scores, shift = scores - np.float32(shift), 0
-        self._constraints.apply(scores, draft)
-        tokens = top(scores, self._breadth)
+            logits = Logits(logits.values - np.float32(logits.normaliser), 0)
+        self._constraints.apply(logits.values, draft)
+        tokens, scores, shift = logits.best(self._breadth), logits.values, logits.normaliser
         if self.request.rules.renormalise and tokens:
             shift = _log_sum_exp(scores)
         for token in tokens:

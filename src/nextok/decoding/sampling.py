@@ -7,7 +7,7 @@ from nextok.decoding.draft import Draft
 from nextok.decoding.filters import survivors
 from nextok.decoding.request import Request
 from nextok.decoding.search import Search
-from nextok.engines.protocol import Floats, Logits, State, top
+from nextok.engines.protocol import Logits, State
 
 
 def random_stream(seed: int | None, sequence: int) -> "np.random.Generator":
@@ -28,8 +28,8 @@ class Sampling(Search):
             for index, draft in enumerate(self.live if options.do_sample else ()):
                 self._random[draft] = random_stream(self.request.seed, index)
         for draft, row in zip(self.live, logits, strict=True):
-            scores = row.values if self._constraints.only_bans(draft) else row.values.copy()
-            self._constraints.apply(scores, draft)
+            scores = row if self._constraints.only_bans(draft) else Logits(row.values.copy(), 0)
+            self._constraints.apply(scores.values, draft)
             if (token := self._choose(scores, draft)) is None:
                 draft.finish("blocked")
             else:
@@ -39,8 +39,8 @@ class Sampling(Search):
                 self.finished.append(draft)
         self.live = [draft for draft in self.live if not draft.finish_reason]
 
-    def _choose(self, scores: Floats, draft: Draft) -> int | None:
+    def _choose(self, scores: Logits, draft: Draft) -> int | None:
         if not self.request.options.do_sample:
-            return next(iter(top(scores, 1)), None)
-        kept = survivors(scores, self.request.options)
+            return next(iter(scores.best(1)), None)
+        kept = survivors(scores.values, self.request.options)
         return kept.draw(self._random[draft].random()) if kept else None

@@ -99,6 +99,10 @@ class Sequence:
     def fork(self, length: int | None = None) -> Sequence: ...
     def close(self) -> None: ...
 
+class Summary:
+    normaliser: float
+    leaders: list[int]
+
 class Observation:
     rows: int
     keys: int
@@ -132,9 +136,8 @@ class Transformer:
         tokens: Items[Items[int]],
         wanted: Items[int],
         logits: _Floats,
-        normalisers: NDArray[np.float64],
         /,
-    ) -> None: ...
+    ) -> list[Summary]: ...
     def score(
         self,
         sequences: Items[object],

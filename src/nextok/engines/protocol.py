@@ -1,5 +1,6 @@
 """What decoding and scoring ask of a model of any kind."""
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
@@ -43,6 +44,12 @@ class Logits(NamedTuple):
 
     values: Floats
     normaliser: float  # the log-sum-exp of the values; NaN if the model has failed
+    leaders: Tokens = ()  # the best few tokens in order, if the engine has found them
+
+    def best(self, count: int) -> list[int]:
+        """`top` of the values, of which some may have been set to -inf since."""
+        allowed = [token for token in self.leaders if self.values[token] > -math.inf]
+        return allowed[:count] if len(allowed) >= count else top(self.values, count)
 
     def logprob(self, token: int) -> float:
         return float(self.values[token]) - self.normaliser

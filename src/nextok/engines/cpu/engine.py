@@ -86,10 +86,11 @@ class CpuEngine:
     def step(self, batch: Sequence[Feed]) -> list[Logits]:
         states, tokens, wanted = _flatten(batch)
         padded = self.vocab_size + -self.vocab_size % native.PANEL
-        logits, normalisers = np.empty((len(wanted), padded), np.float32), np.empty(len(wanted))
+        logits = np.empty((len(wanted), padded), np.float32)
         with self._turn():
-            self._model.predict(states, tokens, wanted, logits, normalisers)
-        return list(map(Logits, logits[:, : self.vocab_size], normalisers.tolist()))
+            summaries = self._model.predict(states, tokens, wanted, logits)
+        rows = zip(logits[:, : self.vocab_size], summaries, strict=True)
+        return [Logits(values, each.normaliser, each.leaders) for values, each in rows]
 
     def score(self, batch: Sequence[Feed], targets: Tokens) -> NDArray[np.float64]:
         logprobs = np.empty(len(targets))
