@@ -50,7 +50,8 @@ test-sanitizers: $(VENV)/installed $(VENV)/group-test
 		ASAN_OPTIONS=detect_leaks=0 \
 		PYTHONPATH="build/sanitized:$$($(BIN)/python -c 'import site; print(*site.getsitepackages())')" \
 		$(BIN)/python -S -m pytest -q --capture=sys -m "not hub and not process" $(SANITIZED_TESTS)
-SANITIZED_TESTS ?= tests/engines tests/decoding/test_scheduler.py tests/scoring
+SANITIZED_TESTS ?= tests/engines tests/decoding/test_scheduler.py tests/scoring \
+	tests/ngram/test_folders.py tests/ngram/test_arpa.py tests/ngram/test_sentences.py
 
 test-install: $(VENV)/group-test
 	$(BIN)/python tests/install.py

@@ -12,12 +12,11 @@ from nextok.checks import integer, optional, refuse
 from nextok.engines.cpu.engine import CpuEngine
 from nextok.engines.cpu.threads import MOST_THREADS, default_threads
 from nextok.errors import NextokError, notices
-from nextok.model import Kind, Model
 from nextok.spec import Transformer
-from nextok.text.tokenizers.loading import load_tokenizer
 
 if TYPE_CHECKING:
     from nextok.checkpoints.ngrams import Ngrams
+    from nextok.model import Kind, Model
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -30,7 +29,7 @@ def load(
     device: str = "cpu",
     revision: str | None = None,
     tokenizer: str | None = None,
-) -> Model:
+) -> "Model":
     """Load a Hugging Face checkpoint, by its name on the Hub or from a folder, or an n-gram model.
 
     `precision="full"` keeps the stored weights and computes in float32; `"int8"` quantises them
@@ -73,8 +72,9 @@ def read_ngrams(path: Path, revision: str | None, tokenizer: str | None) -> "Ngr
     return ngrams
 
 
-def ngram_model(path: Path, ngrams: "Ngrams") -> Model:
+def ngram_model(path: Path, ngrams: "Ngrams") -> "Model":
     from nextok.engines.ngram.engine import NgramEngine
+    from nextok.model import Model
 
     name = str(path.resolve())
     reload = partial(load, name, tokenizer=ngrams.tokenizer.kind)
@@ -84,7 +84,7 @@ def ngram_model(path: Path, ngrams: "Ngrams") -> Model:
 
 def _load_transformer(
     name: str, precision: str, threads: int | None, revision: str | None
-) -> Model:
+) -> "Model":
     folder = locate(name, revision)
     checkpoint = open_checkpoint(folder)
     # A snapshot in the Hub's cache is named after its commit, which pins a pickled model.
@@ -92,7 +92,10 @@ def _load_transformer(
     name, revision = (str(folder.resolve()), None) if on_disk else (name, folder.name)
     try:
         engine = CpuEngine(checkpoint, precision == "int8", threads or default_threads())
-        with engine.loading():
+        with engine.loading():  # these imports too take time that the weights can use
+            from nextok.model import Model
+            from nextok.text.tokenizers.loading import load_tokenizer
+
             tokenizer = load_tokenizer(folder)
     except MemoryError:
         raise NextokError(
@@ -103,7 +106,7 @@ def _load_transformer(
     return Model(name, reload, kind, engine, tokenizer, checkpoint.generation)
 
 
-def kind_of(spec: Transformer) -> Kind:
+def kind_of(spec: Transformer) -> "Kind":
     if spec.decoder:
         return "encoder-decoder" if spec.encoder else "decoder"
     return "masked" if spec.head else "encoder"

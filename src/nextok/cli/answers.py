@@ -3,15 +3,17 @@
 from collections.abc import Mapping, Sequence
 from contextlib import closing
 from time import perf_counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nextok.cli.messages import remark, speed
 from nextok.cli.report import Report
-from nextok.decoding.request import Request
 from nextok.decoding.results import FinishReason, Generation
 from nextok.errors import NextokError
-from nextok.model import Model
 from nextok.text.records import Format
+
+if TYPE_CHECKING:  # `load` imports the model while the weights are being read
+    from nextok.decoding.request import Request
+    from nextok.model import Model
 
 _JSON_FIELDS = "text", "token_ids", "logprobs", "finish_reason", "score", "seed", "hypotheses"
 
@@ -33,7 +35,7 @@ def fields(generation: Generation, format: Format) -> dict[str, Any]:
 class Answer:
     """`text` holds what has been shown of the best sequence, even after an interruption."""
 
-    def __init__(self, model: Model, prompt: object, options: Mapping[str, Any]) -> None:
+    def __init__(self, model: "Model", prompt: object, options: Mapping[str, Any]) -> None:
         self._decoder = model._decoder
         self._request = model._decoder.request(prompt, options)
         self._chose_seed = "seed" not in options
@@ -77,7 +79,7 @@ class Answer:
         return tokens, [each.finish_reason for each in hypotheses]
 
 
-def _ending(request: Request, endings: Sequence[FinishReason | None]) -> list[str]:
+def _ending(request: "Request", endings: Sequence[FinishReason | None]) -> list[str]:
     notes = []
     if "length" in endings:
         full = request.limit < request.options.max_new_tokens

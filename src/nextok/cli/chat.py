@@ -5,7 +5,7 @@ from argparse import Namespace
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nextok.cli.answers import Answer
 from nextok.cli.decoding_flags import add_decoding_flags, decoding_options
@@ -14,8 +14,10 @@ from nextok.cli.messages import complain, counted, is_terminal, remark
 from nextok.cli.parser import Parser, text
 from nextok.cli.report import Report
 from nextok.errors import NextokError, notices
-from nextok.model import Model
 from nextok.text.reading import read_lines
+
+if TYPE_CHECKING:  # `load` imports the model while the weights are being read
+    from nextok.model import Model
 
 Message = dict[str, str]
 
@@ -55,7 +57,7 @@ def run(arguments: Namespace) -> None:
 
 class Conversation:
     def __init__(
-        self, model: Model, options: Mapping[str, Any], system: str | None, report: Report
+        self, model: "Model", options: Mapping[str, Any], system: str | None, report: Report
     ) -> None:
         model._require("generate")
         self._model, self._options, self._report = model, options, report

@@ -2,13 +2,16 @@
 
 import sys
 from argparse import Namespace
+from typing import TYPE_CHECKING
 
 from nextok.checkpoints.ngram_paths import ngram_path
 from nextok.cli.messages import is_terminal
 from nextok.cli.parser import Flags, Parser, integer, text
 from nextok.loading import DEFAULT_MODEL, load
-from nextok.model import Model
 from nextok.text.reading import read_text
+
+if TYPE_CHECKING:  # `load` imports the model while the weights are being read
+    from nextok.model import Model
 
 
 def add_model_flags(
@@ -62,7 +65,7 @@ def add_file_flags(parser: Parser) -> None:
     )
 
 
-def load_model(arguments: Namespace, name: str | None = None) -> Model:
+def load_model(arguments: Namespace, name: str | None = None) -> "Model":
     """The model that `add_model_flags` describes, or another with the same settings."""
     names = "precision", "threads", "device", "revision", "tokenizer"
     settings = {key: value for key in names if (value := getattr(arguments, key)) is not None}

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Generator, Iterator, Mapping
 from contextlib import closing
 from time import perf_counter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nextok.cli.answers import Answer, field_names, fields
 from nextok.cli.batches import NO_WORK, Batch, prefixed
@@ -23,9 +23,11 @@ from nextok.cli.parser import Parser, text
 from nextok.cli.report import Report
 from nextok.decoding.results import Generation
 from nextok.errors import NextokError, notices
-from nextok.model import Model
 from nextok.text.records import Record, Source
 from nextok.text.writing import Writer, output_format
+
+if TYPE_CHECKING:  # `load` imports the model while the weights are being read
+    from nextok.model import Model
 
 
 def add_arguments(parser: Parser) -> None:
@@ -58,7 +60,7 @@ def run(arguments: Namespace) -> None:
             _each_record(arguments, options, source)
 
 
-def _load(arguments: Namespace) -> Model:
+def _load(arguments: Namespace) -> "Model":
     model = load_model(arguments)
     model._require("generate")
     return model

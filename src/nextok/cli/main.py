@@ -84,6 +84,7 @@ def _import(command: str) -> ModuleType:
             import_module("numpy")
         return import_module(f"nextok.cli.{command}")
     finally:
+        gc.freeze()  # or the first collection would walk every object that the imports made
         gc.enable()
         signal.signal(signal.SIGINT, handler)
 
