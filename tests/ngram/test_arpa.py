@@ -3,7 +3,6 @@
 import csv
 import gzip
 import math
-from contextlib import suppress
 from itertools import product
 from pathlib import Path
 
@@ -109,9 +108,11 @@ def test_a_file_cut_anywhere_is_refused_with_a_line_number(loaded, length):
 )
 def test_an_edited_file_is_refused_or_usable(loaded, start, length, inserted):
     inserted = inserted.encode() if isinstance(inserted, str) else inserted
-    with suppress(NextokError):
+    try:
         model = loaded(SMALL[:start].encode() + inserted + SMALL[start + length :].encode())
-        assert model.score("a a").count == 3 and not np.isnan(model.logits("a")).any()
+    except NextokError:
+        return
+    assert model.score("a a").count == 3 and not np.isnan(model.logits("a")).any()
 
 
 @pytest.mark.parametrize("chunk", [7, 1 << 18])
@@ -141,6 +142,12 @@ def test_faults_are_named(old, new, message, chunk, loaded, monkeypatch):
     monkeypatch.setattr(reading, "_CHUNK", chunk)
     with pytest.raises(NextokError, match=message):
         loaded(SMALL.replace(old, new))
+
+
+def test_no_entry_has_a_probability_above_one(loaded, caplog):
+    model = loaded(SMALL.replace("-0.1\t", "0.5\t"))
+    assert log10(model, "a", eos=False) == 0
+    assert "above 0 (1, from line 12)" in caplog.text
 
 
 def test_a_damaged_archive_is_refused(loaded):

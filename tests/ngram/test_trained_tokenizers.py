@@ -68,6 +68,8 @@ def test_bpe_on_a_long_run():
         ("Привет, мир\n안녕하세요 세계", "word"),
         ("我 喜欢 北京 天安门 。\n他 是 学生", "word"),
         ("我 喜 欢 你", "word"),
+        ("我/r 喜欢/v 北京/ns 天安门/ns 。/w", "word"),
+        ("我用 Python 写代码", "char"),
         ("The city of 北京市 is large", "word"),
         ("我喜欢北京天安门。\n他是学生", "char"),
         ("你好，世界", "char"),
@@ -81,7 +83,8 @@ def test_the_default_follows_the_text(text, kind):
 
 
 def test_words_need_spaces(trained):
-    with pytest.raises(NextokError, match="char or bpe"):
-        trained(["我喜欢北京天安门。"], tokenizer="word")
+    for line in "我喜欢北京天安门。", "你好，世界", "人之初，性本善。", "我\u3000住在\u3000北京":
+        with pytest.raises(NextokError, match="char or bpe"):
+            trained([line] * 2, tokenizer="word")
     tokenizer = trained([MIXED], tokenizer="word").tokenizer
     assert tokenizer.decode(tokenizer.encode(MIXED)) == MIXED

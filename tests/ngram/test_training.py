@@ -31,6 +31,8 @@ def train(tmp_path, monkeypatch):
     [
         ({"arch": None}, "pass --arch ngram"),
         ({"arch": "gpt"}, "cannot train 'gpt'; pass --arch ngram"),
+        ({"arch": "gpt", "minutes": 2}, "cannot train 'gpt'"),
+        ({"oder": 2}, "no setting oder"),
         ({"order": 0}, "order must be an integer from 1 to 10"),
         ({"order": 11}, "order must be an integer from 1 to 10"),
         ({"tokenizer": "letters"}, "tokenizer must be"),
@@ -47,6 +49,8 @@ def train(tmp_path, monkeypatch):
         ({"corpus": os.devnull}, r"no text .* \(0 words on 0 lines\)"),
         ({"valid": "absent.txt"}, "absent.txt does not exist"),
         ({"encoding": "klingon"}, "not a text encoding"),
+        ({"corpus": "-", "valid": "-"}, "only once"),
+        ({"out": "-"}, "out must be"),
         ({"out": None}, "out must be"),
         ({"out": "a\0b"}, "Cannot save"),
         ({"out": "sam.txt/model"}, "Cannot save"),
@@ -86,6 +90,11 @@ def test_sentence_markers_in_a_corpus(trained, caplog):
     assert "Left out 2 <s> and </s>" in caplog.text
 
 
+def test_an_upper_case_unknown_word_is_pointed_out(trained, caplog):
+    assert trained(["a <unk> b"]).score("<unk>").unknown == 1 and "<UNK>" not in caplog.text
+    assert trained(["a <UNK> b"]).score("<UNK>").unknown == 0 and "write <unk>" in caplog.text
+
+
 def test_held_out_perplexity(train, tmp_path, caplog):
     (tmp_path / "valid.txt").write_text("I am ham\nSam flies\n")
     score = train(valid="valid.txt").score("I am ham\nSam flies\n")
@@ -103,6 +112,32 @@ def test_a_model_is_replaced_only_when_asked(out, platform, train, tmp_path, mon
     second = train(out=out, order=2, overwrite=True)
     assert nextok.load(out).score("I am") == second.score("I am") != first.score("I am")
     assert len(list((tmp_path / "deep").iterdir())) == 1
+
+
+@pytest.mark.parametrize(
+    ("precious", "given"),
+    [
+        ("text.arpa", {"corpus": "text.arpa", "out": "./text.arpa"}),
+        ("text.arpa", {"valid": "text.arpa", "out": "text.arpa"}),
+        ("model/tokenizer.json", {}),
+        ("model/ngram.json/notes", {}),
+    ],
+)
+def test_only_a_model_is_ever_replaced(precious, given, train, tmp_path):
+    (tmp_path / precious).parent.mkdir(parents=True, exist_ok=True)
+    (tmp_path / precious).write_text("I am precious")
+    with pytest.raises(NextokError, match="would be lost"):
+        train(overwrite=True, **given)
+    assert (tmp_path / precious).read_text() == "I am precious"
+
+
+@pytest.mark.skipif(os.name != "posix", reason="these are POSIX permissions")
+@pytest.mark.parametrize(("out", "mode"), [("model", 0o700), ("model.arpa", 0o400)])
+def test_a_private_model_stays_private(out, mode, train, tmp_path):
+    train(out=out)
+    (tmp_path / out).chmod(mode)
+    train(out=out, overwrite=True)
+    assert (tmp_path / out).stat().st_mode & 0o777 == mode
 
 
 @pytest.mark.parametrize("out", ["model", "model.arpa"])

@@ -61,7 +61,8 @@ def read_corpus(paths: list[str], encoding: str | None) -> Corpus:
         lines = sum(block.count("\n") for block in blocks)
         names = ", ".join("standard input" if path == "-" else path for path in paths)
         raise NextokError(
-            f"There is no text in {names} (0 words on {lines:,} lines); name a file that has some."
+            f"There is no text in {names} (0 words on {lines:,} line{'s' * (lines != 1)}); name a "
+            "file that has some."
         )
     return Corpus(blocks, sum(map(len, blocks)))
 

@@ -5,7 +5,7 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -17,14 +17,26 @@ _CURRENT_FOLDER, _EXCHANGE = -100, 2  # AT_FDCWD and RENAME_EXCHANGE
 class Destination:
     """Checked when it is made, so that no work is spent on a model that cannot be saved."""
 
-    def __init__(self, out: str, files: Collection[str] | None, overwrite: bool) -> None:
-        """`files` are those of the model's folder, or None if the model is one file."""
+    def __init__(self, out: str, files: Sequence[str] | None, overwrite: bool) -> None:
+        """`files` are those of the model's folder, or None if the model is one file.
+
+        The first is one that no other kind of folder has.
+        """
         self._name, self._files, self._overwrite = out, files, overwrite
         with self._reporting():
             self.path = Path(os.path.expanduser(out)).resolve()  # noqa: PTH111 (Path's may raise)
             self._check()
             ancestor = next(parent for parent in self.path.parents if parent.exists())
             Path(tempfile.mkdtemp(dir=ancestor, prefix=".")).rmdir()
+
+    def spare(self, inputs: Sequence[str]) -> None:
+        for name in inputs:
+            with suppress(OSError, ValueError):  # one of the two is not there
+                if self.path.is_file() and self.path.samefile(name):
+                    raise NextokError(
+                        f"{self._name} is also an input, and would be lost; choose another path "
+                        "for the model."
+                    )
 
     def save(self, write: Callable[[Path], None]) -> None:
         """`write` makes the file that it is given, or fills the empty folder."""
@@ -39,6 +51,8 @@ class Destination:
                 for path in [*new.glob("*"), new]:
                     _sync(path)
                 self._check()  # something may have appeared there meanwhile
+                with suppress(OSError):  # what was private stays so
+                    shutil.copymode(self.path, new)
                 if self._files is None or not self.path.exists():
                     new.replace(self.path)
                 else:
@@ -59,9 +73,10 @@ class Destination:
                     f"{name} is a file, and this model is a folder; choose another path."
                 )
             present = sorted(entry.name for entry in path.iterdir())
-            if others := [each for each in present if each not in self._files]:
+            own = self._files if self._files[0] in present else ()
+            if others := [each for each in present if each not in own or (path / each).is_dir()]:
                 raise NextokError(
-                    f"{name} holds {others[0]}, which is no part of such a model and would be "
+                    f"{name} holds {others[0]}, which belongs to no such model and would be "
                     "lost; choose a new or empty folder."
                 )
             if path.samefile(os.curdir):

@@ -4,6 +4,7 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Never
 
 from nextok.checkpoints import ngrams
 from nextok.checkpoints.arpa.writer import write_arpa
@@ -40,12 +41,16 @@ def train(
     valid: StrPath | None = None,
     encoding: str | None = None,
     overwrite: bool = False,
+    **unknown: Never,
 ) -> Model:
     """Train a model on text files, save it at `out`, and return it. See docs/ngram.md.
 
     `arch` must be "ngram". Each line is a sentence. An `out` that ends in .arpa or .arpa.gz is an
     ARPA file, and any other a folder. The perplexity of `valid` is logged as a notice.
     """
+    if unknown:
+        _check_arch(arch)
+        raise NextokError(f"An n-gram model has no setting {next(iter(unknown))}; leave it out.")
     outcome = run_training(
         corpus,
         out=out,
@@ -76,21 +81,21 @@ def run_training(
     announce: Callable[[str], None] = lambda stage: None,
     **settings: object,
 ) -> Outcome:
-    if not isinstance(arch, str) or arch != "ngram":
-        raise NextokError(
-            f"{'No architecture is named' if arch is None else f'nextok cannot train {arch!a:.40}'}"
-            '; pass --arch ngram (arch="ngram" in Python), the only one that it has.'
-        )
+    _check_arch(arch)
     recipe, paths = checked_recipe(**settings), checked_paths("The corpus", corpus)
-    if not isinstance(out, str | os.PathLike) or not (out := os.fsdecode(out)):
+    if not isinstance(out, str | os.PathLike) or not (out := os.fsdecode(out)) or out == "-":
         refuse("out", out, "the path of a new folder or ARPA file")
     if not isinstance(encoding, str | None):
         refuse("encoding", encoding, "a name such as utf-8 or gb18030")
     is_arpa = out.lower().endswith(ARPA_ENDINGS)
     destination = Destination(out, None if is_arpa else ngrams.FILES, flag("overwrite", overwrite))
+    valid_paths = [] if valid is None else checked_paths("valid", valid)
+    if "-" in paths and "-" in valid_paths:
+        raise NextokError("Standard input can be read only once; put the held-out text in a file.")
+    destination.spare(paths + valid_paths)
     try:
         announce("Reading")
-        held_out = None if valid is None else read_corpus(checked_paths("valid", valid), encoding)
+        held_out = read_corpus(valid_paths, encoding) if valid_paths else None
         estimated, tokens = recipe.follow(read_corpus(paths, encoding), announce)
         announce("Saving")
         destination.save(partial(write_arpa if is_arpa else ngrams.write_folder, estimated))
@@ -102,6 +107,14 @@ def run_training(
         return Outcome(model, tokens, None)
     parts = model._score_call().parts(iter(held_out.blocks))
     return Outcome(model, tokens, joined(parts, detail=False))
+
+
+def _check_arch(arch: object) -> None:
+    if not isinstance(arch, str) or arch != "ngram":
+        raise NextokError(
+            f"{'No architecture is named' if arch is None else f'nextok cannot train {arch!a:.40}'}"
+            '; pass --arch ngram (arch="ngram" in Python), the only one that it has.'
+        )
 
 
 def held_out_summary(score: Score) -> str:

@@ -27,6 +27,7 @@ def read_arpa(path: Path, tokenizer: str | None = None) -> Ngrams:
         for section in sections:
             for values in (section.logprobs, section.backoffs):
                 values[values == _LOG_ZERO] = -np.inf
+    _cap_probabilities(file.name, sections)
     while len(sections) > 1 and not len(sections[-1].lines) and not sections[-2].backoffs.any():
         sections.pop()
     tokens = _put_special_tokens_first(file.name, parser.vocabulary.tokens(), sections)
@@ -41,6 +42,20 @@ def _refuse_binary(path: Path) -> None:
         raise NextokError(f"{path} is in KenLM's binary format; name the ARPA file it came from.")
     if not head.startswith(b"\x1f\x8b") and is_binary(head) and not guess_wide_encoding(head):
         raise NextokError(f"{path} is a binary file; name an ARPA file, or a model's folder.")
+
+
+def _cap_probabilities(name: str, sections: list[Section]) -> None:
+    """Some tools' rounding passes 1."""
+    lines = np.concatenate([section.lines[section.logprobs > 0] for section in sections])
+    if len(lines):
+        notices.warning(
+            "%s has log-probabilities above 0 (%d, from line %d), which are read as 0.",
+            name,
+            len(lines),
+            lines[0],
+        )
+        for section in sections:
+            np.minimum(section.logprobs, 0, out=section.logprobs)
 
 
 def _put_special_tokens_first(name: str, tokens: list[str], sections: list[Section]) -> list[str]:

@@ -1,5 +1,6 @@
 """Choosing a tokenizer for a corpus, and learning its vocabulary."""
 
+import re
 from collections.abc import Iterable
 from itertools import groupby, pairwise
 
@@ -43,11 +44,13 @@ def choose_kind(sample: str, asked: TokenizerKind | None) -> TokenizerKind:
     runs = [(role, len(list(run))) for role, run in groupby(sample.translate(roles))]
     unspaced = [length for role, length in runs if role == "u"]
     order = "".join(role for role, _ in runs)
-    cuts = sum(a == "u" and b == "u" for a, b in pairwise(order.replace(" ", "")))
+    untagged = order.replace("u.w ", "u ")  # a segmenter may write parts of speech: 北京/ns
+    cuts = sum(a == "u" and b == "u" for a, b in pairwise(untagged.replace(" ", "")))
     joins = sum(unspaced) - len(unspaced)
     if sum(unspaced) <= order.count("w") or cuts > _SEGMENTED_SHARE * (cuts + joins):
         return "word"
-    if asked and sum(unspaced) > _LONGEST_MEAN_WORD * len(unspaced):
+    words = sum("u" in word.translate(roles) for word in re.findall(r"\S+", sample, re.ASCII))
+    if asked and sum(unspaced) > _LONGEST_MEAN_WORD * words:
         raise NextokError(
             "The word tokenizer needs spaces between words, and this text, like unsegmented "
             "Chinese, has too few; use the tokenizer char or bpe, or segment the text first."

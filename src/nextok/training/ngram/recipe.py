@@ -41,6 +41,11 @@ class Recipe:
         self._require_room(corpus, kind)
         announce("Learning the vocabulary")
         tokenizer = learn_tokenizer(kind, corpus.lines(), self.vocab_size)
+        if "<UNK>" in tokenizer.tokens:
+            notices.warning(
+                "<UNK> in the corpus is trained as an ordinary word, though KenLM reads it as the "
+                "unknown one; if that is what it stands for, write <unk>."
+            )
         announce("Counting n-grams")
         text, strays = _sentences(corpus, tokenizer)
         if len(text) > MOST_NGRAMS:
