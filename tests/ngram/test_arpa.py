@@ -185,6 +185,13 @@ def test_tokenization_survives(kind, out, trained):
         nextok.load(written._name, tokenizer="word" if kind == "char" else "char")
 
 
+@pytest.mark.parametrize("out", ["model.arpa", "model.arpa.gz"])
+def test_words_with_control_characters_load_back(out, trained):
+    lines = [f"\x01\x02{number}" for number in range(300)]
+    written = trained(lines, out, encoding="utf-8")
+    assert nextok.load(written._name).score(lines) == written.score(lines)
+
+
 @pytest.mark.parametrize("order", [1, 2, 5])
 @pytest.mark.parametrize(
     "settings",

@@ -13,7 +13,9 @@ from nextok.text.tokenizers.trained import (
 )
 from nextok.text.words import is_chinese
 
-_KIND = re.compile(r"# nextok tokenizer: (\S+)")
+SIGNATURE = "# nextok tokenizer: "
+
+_KIND = re.compile(rf"{SIGNATURE}(\S+)")
 _MERGE = re.compile(r"# nextok merge: ([^ ]+) ([^ ]+)")
 # Characters that would end a field or a line go by a name, which no single character can be.
 _NAMES = {" ": "<space>", **{each: f"<U+{ord(each):04X}>" for each in "\0\t\n\v\f\r"}}
@@ -21,7 +23,7 @@ _CHARACTERS = {name: character for character, name in _NAMES.items()}
 
 
 def preamble_lines(tokenizer: TrainedTokenizer) -> Iterator[str]:
-    yield f"# nextok tokenizer: {tokenizer.kind}"
+    yield SIGNATURE + tokenizer.kind
     for first, second in tokenizer.merges:
         yield f"# nextok merge: {first} {second}"
 

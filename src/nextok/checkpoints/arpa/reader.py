@@ -1,11 +1,14 @@
 """Reads ARPA as any tool writes it."""
 
+import zlib
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
 from nextok._ngram import NONE, Trie
 from nextok.checkpoints.arpa.parser import Parser, Section, refuse_line
+from nextok.checkpoints.arpa.preamble import SIGNATURE
 from nextok.checkpoints.files import reading
 from nextok.checkpoints.ngrams import Ids, Level, Ngrams, starts_of
 from nextok.errors import NextokError, notices
@@ -19,8 +22,7 @@ _LOG_ZERO = -99
 
 def read_arpa(path: Path, tokenizer: str | None = None) -> Ngrams:
     """`tokenizer` is the kind to assume if the file does not name one."""
-    _refuse_binary(path)
-    with TextFile(path) as file:
+    with TextFile(path, _text_encoding(path)) as file:
         parser = Parser(file)
         sections = parser.parse()
     if parser.preamble.kind:  # in other tools' files -99 is a number, as it is to KenLM
@@ -35,13 +37,19 @@ def read_arpa(path: Path, tokenizer: str | None = None) -> Ngrams:
     return Ngrams(levels, parser.preamble.tokenizer(file.name, tokens, tokenizer))
 
 
-def _refuse_binary(path: Path) -> None:
+def _text_encoding(path: Path) -> str | None:
+    """Refuses a binary file. None leaves the encoding to be detected."""
     with reading(path) as file:
         head = file.read(4096)
+    with suppress(zlib.error):  # it is not gzip
+        head = zlib.decompressobj(16 + zlib.MAX_WBITS).decompress(head, len(head))
+    if head.startswith(SIGNATURE.encode()) and is_binary(head):
+        return "utf-8"  # the words hold control characters
     if head.startswith(b"mmap lm "):
         raise NextokError(f"{path} is in KenLM's binary format; name the ARPA file it came from.")
     if not head.startswith(b"\x1f\x8b") and is_binary(head) and not guess_wide_encoding(head):
         raise NextokError(f"{path} is a binary file; name an ARPA file, or a model's folder.")
+    return None
 
 
 def _cap_probabilities(name: str, sections: list[Section]) -> None:
