@@ -33,7 +33,7 @@ def test_every_form_of_prompt(tiny_model, tiny_folder):
 @pytest.mark.parametrize(
     "prompt",
     [None, 3, b"abc", {"role": "user"}, [1, "a"], [1.5], [True], [-1], [10**6], "a\ud800",
-     [{"content": "no role"}], ["fine", None], "a" * 5_000_000],
+     [{"content": "no role"}], ["fine", None], np.array(3), "a" * 5_000_000],
     ids=lambda prompt: ascii(prompt)[:20],
 )  # fmt: skip
 def test_a_bad_prompt_is_refused(prompt, tiny_model):

@@ -9,8 +9,8 @@ from nextok.checkpoints.checkpoint import open_checkpoint
 from nextok.checkpoints.hub import locate
 from nextok.checkpoints.ngram_paths import ngram_path
 from nextok.checks import integer, optional, refuse
+from nextok.cores import MOST_THREADS, default_threads
 from nextok.engines.cpu.engine import CpuEngine
-from nextok.engines.cpu.threads import MOST_THREADS, default_threads
 from nextok.errors import NextokError, notices
 from nextok.spec import Transformer
 

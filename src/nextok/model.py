@@ -18,7 +18,7 @@ from nextok.engines.protocol import top as top_ids
 from nextok.errors import NextokError
 from nextok.scoring.calls import ScoreCall, WindowedCall
 from nextok.scoring.results import Score
-from nextok.text.prompts import Prompt, PromptEncoder, SentenceEncoder, TokenIds, is_many
+from nextok.text.prompts import Prompt, PromptEncoder, SentenceEncoder, TokenIds, is_ids, is_many
 from nextok.text.tokenizers.base import Tokenizer
 
 T = TypeVar("T")
@@ -87,7 +87,7 @@ class Model:
     def stream(self, prompt: Prompt, **options: Any) -> Generator[Piece, None, None]:
         """`generate`, piece by piece. A beam search yields what all its beams have settled on."""
         self._require("stream")
-        if is_many(prompt):
+        if is_many(prompt) and not is_ids(prompt):
             raise NextokError("stream takes one prompt; pass an iterator of many to generate.")
         request = self._decoder.request(prompt, checked({"num_return_sequences": 1} | options))
         if request.options.num_return_sequences > 1:
@@ -100,8 +100,8 @@ class Model:
         """The likeliest next tokens, with the model's own probabilities."""
         self._require("predict")
         top = integer(1)("top", top)
-        given = checked({"bos": bos, "truncate": truncate, "max_new_tokens": 0})
-        return self._candidates(self._decoder.peek(self._decoder.request(prompt, given)), top)
+        given = checked({"bos": bos, "truncate": truncate})
+        return self._candidates(self._decoder.peek(prompt, given), top)
 
     def fill(self, text: str | TokenIds, top: int = 5) -> list[list[Candidate]]:
         """The likeliest tokens for each mask in a text."""
@@ -217,7 +217,7 @@ class Model:
         if call not in (calls := _CALLS[self._kind]):
             raise NextokError(
                 f"{self._name} is {'an' if self._kind[0] in 'en' else 'a'} {self._kind} model, "
-                f"which cannot {call}; use {calls[0] if call != 'fill' else 'predict or generate'}."
+                f"which cannot {call}; use {calls[0]}."
             )
 
     def _mask(self) -> int:

@@ -1,10 +1,11 @@
 """A few threads for bulk work that releases the GIL."""
 
-import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
+
+from nextok.cores import default_threads
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -14,11 +15,14 @@ MOST_THREADS = 4  # beyond this they wait for the GIL
 
 def parallel_map(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
     """Unlike an executor's own `map`, this runs only a little ahead of its reader."""
-    threads = min(MOST_THREADS, os.cpu_count() or 1)
+    threads = min(MOST_THREADS, default_threads())
     pending: deque[Future[Result]] = deque()
     with ThreadPoolExecutor(threads) as pool:
         for item in items:
-            pending.append(pool.submit(work, item))
+            try:
+                pending.append(pool.submit(work, item))
+            except RuntimeError as error:  # there is no room for a thread's stack
+                raise MemoryError from error
             if len(pending) > threads:
                 yield pending.popleft().result()
         while pending:

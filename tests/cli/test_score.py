@@ -189,3 +189,8 @@ def test_models_are_ranked_by_bits_per_character(cli, tiny_folder, tiny_model, w
     table = cli(*words, "-i", write("in.txt", text), model=None).lines[1:]
     assert [row.split()[4] for row in table] == [result["model"] for result in results]
     assert sum(row.endswith("[pseudo-log-likelihood, 1 unknown]") for row in table) == 1
+
+
+def test_a_missing_source_is_refused_even_when_skipping(cli):
+    run = cli("score", "--lines", "--on-error", "skip", model="t5", stdin="a fox\na dog\n")
+    assert "--context" in run.refusal

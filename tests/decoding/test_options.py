@@ -123,7 +123,7 @@ class TestEveryOptionWithEverySearch:
         {"logit_bias": {1: math.nan}},
         {"num_return_sequences": 3, "num_beams": 2}, {"min_new_tokens": 5, "max_new_tokens": 4},
         {"logits_processor": lambda *_: None}, {"logits_processor": lambda _, x: x * math.nan},
-        {"max_tokens": 3}, {"temperature": 10**400}, {"seed": -1},
+        {"max_tokens": 3}, {"temperature": 10**400}, {"seed": -1}, {"bad_words": "a" * 101},
     ],
     ids=lambda options: next(iter(options)),
 )  # fmt: skip
@@ -146,6 +146,7 @@ def test_a_bad_option_is_refused_by_name(options, tiny_model):
         ({"repetition_penalty": 1.1}, {"repetition_penalty": 1.0}, {"repetition_penalty": 1.0}),
         ({"max_length": 30, "min_length": 8}, {}, {"max_new_tokens": 27, "min_new_tokens": 5}),
         ({"max_length": 30}, {"max_new_tokens": 99}, {"max_new_tokens": 99}),
+        ({"temperature": 0}, {"top_p": 0.9}, {"do_sample": True, "temperature": 1}),
         ({"top_p": 7}, {"top_p": 1.0}, {"top_p": 1.0}),
     ],
 )
@@ -160,6 +161,7 @@ def test_a_setting_that_cannot_be_obeyed_is_named(setting, altered):
     model = nextok.load(altered("gpt2", **setting))
     with pytest.raises(NextokError, match=f"checkpoint.*{next(iter(setting))}"):
         model.generate("a")
+    assert len(model.predict("a")) == 5
 
 
 def test_penalties_by_hand():

@@ -5,6 +5,8 @@ import itertools
 import multiprocessing
 import os
 import pickle
+import signal
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -112,6 +114,28 @@ def test_ctrl_c_frees_the_cache_and_spares_other_requests(tiny_folder):
     assert tokens == model.generate(PROMPTS[0], **options).token_ids
 
 
+@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="this system has no timer signal")
+def test_ctrl_c_at_any_moment_leaves_the_model_usable(tiny_folder):
+    model = nextok.load(tiny_folder("gpt2"), threads=1)
+    expected = model.generate("a", **LONG)
+    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    try:
+        for index in range(300):
+            with pytest.raises(KeyboardInterrupt):
+                signal.setitimer(signal.ITIMER_REAL, 0.001 + index * 7e-6)
+                for _ in range(10_000):
+                    list(model.stream("a", **LONG))
+    finally:
+        signal.signal(signal.SIGALRM, previous)
+    results = []
+    thread = threading.Thread(
+        target=lambda: results.append(model.generate("a", **LONG)), daemon=True
+    )
+    thread.start()
+    thread.join(60)
+    assert results == [expected]
+
+
 def test_a_failing_processor_disturbs_no_neighbour(tiny_model):
     model = tiny_model("gpt2")
     stream = model.stream("a", **LONG)
@@ -159,12 +183,17 @@ def test_a_thread_joins_a_long_request_in_progress(tiny_model):
 def test_a_model_works_after_a_fork_in_mid_generation(tiny_folder):
     model = nextok.load(tiny_folder("llama"), threads=2)
     expected = model.generate(PROMPTS, **LONG)
+    second = nextok.load(tiny_folder("gpt2"))
+
+    def consult(_, logits):  # so that one model's lock is wanted while another's is held
+        second.logits([7])
+        return logits
 
     def child():
         os._exit(model.generate(PROMPTS, **LONG) != expected)
 
     with ThreadPoolExecutor(1) as thread:
-        busy = thread.submit(model.generate, PROMPTS * 20, **LONG)
+        busy = thread.submit(model.generate, PROMPTS * 20, logits_processor=consult, **LONG)
         for _ in range(3):
             process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
             process.start()

@@ -7,9 +7,9 @@ from tiny import CONTEXT
 
 import nextok
 from nextok.checkpoints.checkpoint import open_checkpoint
+from nextok.cores import default_threads
 from nextok.engines import _native as native
 from nextok.engines.cpu.engine import CpuEngine
-from nextok.engines.cpu.threads import default_threads
 from nextok.engines.protocol import Feed
 
 NONE = np.empty(0, np.float32)

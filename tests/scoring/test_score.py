@@ -194,17 +194,46 @@ def test_many_texts_score_as_each_does_alone(name, tiny_model):
         model.score(texts, contexts[1:])
 
 
-def test_a_shared_context_is_read_once(tiny_folder, monkeypatch):
-    model, counts = nextok.load(tiny_folder("gpt2")), []
-    score = model._engine.score
+def count_tokens_read(model, monkeypatch):
+    counts, score = [], model._engine.score
 
     def counting(feeds, targets):
         counts.extend(len(feed.tokens) for feed in feeds)
         return score(feeds, targets)
 
     monkeypatch.setattr(model._engine, "score", counting)
+    return counts
+
+
+def test_a_shared_context_is_read_once(tiny_folder, monkeypatch):
+    model = nextok.load(tiny_folder("gpt2"))
+    counts = count_tokens_read(model, monkeypatch)
     model.score([[token, 9] for token in range(10, 40)], context=ordinary_ids(300))
     assert sum(counts) == 299 + 30 * 2
+
+
+def test_contexts_that_begin_alike_are_each_read_once(tiny_folder, monkeypatch):
+    model = nextok.load(tiny_folder("gpt2"))
+    contexts = [ordinary_ids(20) + ordinary_ids(100, seed) for seed in (1, 2, 3)] * 10
+    texts = [[10 + index] for index in range(30)]
+    alone = list(map(model.score, texts, contexts))
+    counts = count_tokens_read(model, monkeypatch)
+    assert model.score(texts, contexts) == alone
+    assert sum(counts) == 20 + 3 * 99 + 30
+
+
+def test_a_masked_token_sees_both_sides_in_a_long_text(tiny_model):
+    model, ids = tiny_model("bert"), ordinary_ids(30)
+    found = logprobs(model.score(ids, window=9, stride=1))
+    for index in range(3, 27):
+        assert found[index] == logprobs(model.score(ids[index - 3 : index + 4]))[3]
+
+
+def test_only_scored_characters_count(tiny_model):
+    llama, bert = tiny_model("llama"), tiny_model("bert")
+    assert llama.score(llama.tokenizer.label(llama.tokenizer.bos) + "a fox") == llama.score("a fox")
+    assert bert.score("[CLS]the fox[SEP]") == bert.score("the fox")
+    assert bert.score("\u200b", context="the fox").count == 0
 
 
 def test_scores_before_a_bad_text_are_kept(tiny_model):

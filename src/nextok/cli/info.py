@@ -12,10 +12,10 @@ from nextok.cli.flags import add_json_flag, add_revision_flag
 from nextok.cli.messages import flag_of
 from nextok.cli.parser import Parser
 from nextok.cli.report import Report, quoted
+from nextok.cores import default_threads
 from nextok.decoding.defaults import Defaults, read_rules
 from nextok.decoding.options import Options
 from nextok.engines.cpu.engine import instruction_set
-from nextok.engines.cpu.threads import default_threads
 from nextok.errors import NextokError
 from nextok.loading import DEFAULT_MODEL, kind_of, read_ngrams
 from nextok.spec import Stack, tensor_shapes

@@ -13,6 +13,7 @@ from nextok import __version__
 from nextok.cli.messages import complain, showing_notices
 from nextok.cli.parser import Parser, suggestion
 from nextok.errors import NextokError
+from nextok.text.output import Output
 
 # Each is a module of this package, with `add_arguments(parser)` and `run(arguments)`.
 COMMANDS = {
@@ -53,9 +54,9 @@ def _run(words: list[str]) -> None:
     if name == "help":
         name, rest = rest[0] if rest else "--help", ["--help"]
     if name in ("-h", "--help"):
-        print(_overview())
+        _show(_overview())
     elif name in ("-V", "--version"):
-        print(f"nextok {__version__}")
+        _show(f"nextok {__version__}")
     elif name in COMMANDS:
         command, parser = _import(name), Parser(name, COMMANDS[name])
         command.add_arguments(parser)
@@ -64,6 +65,11 @@ def _run(words: list[str]) -> None:
     else:
         remedy = suggestion(name, COMMANDS) or f"start with one of {', '.join(COMMANDS)}."
         raise NextokError(f"There is no command {name!r:.60}; {remedy}")
+
+
+def _show(text: str) -> None:
+    with Output() as output:
+        output.emit(text + "\n")
 
 
 def _overview() -> str:

@@ -57,6 +57,10 @@ class ScoreInput:
         prefix, shared = self.arguments.prefix, self.arguments.context
         if source.context_column is not None or prefix:
             shared = shared or ""
+        if shared is None:  # a model that needs a source is refused once, not for every record
+            for probe in call.each([("", None)]):
+                if isinstance(probe, NextokError):
+                    raise probe
 
         def pair(record: Record) -> tuple[object, object] | NextokError:
             if record.error:

@@ -46,14 +46,8 @@ class Decoder:
 
     def request(self, prompt: object, given: Mapping[str, Any], index: int = 0) -> Request:
         """`given` holds checked options, and `index` is the prompt's place in its list."""
-        options, tokenizer, start = (
-            self.options(given),
-            self._prompts.tokenizer,
-            self._rules.decoder_start,
-        )
-        room = options.max_new_tokens if start is None else 0
-        ids = self._prompts.encode(prompt, options.bos, options.truncate, room)
-        source, ids = ([], ids) if start is None else (ids, [start])
+        options, tokenizer = self.options(given), self._prompts.tokenizer
+        source, ids = self._inputs(prompt, options, room=options.max_new_tokens)
         options = self.defaults.resolve(given, len(ids))
         seed = None if options.seed is None else options.seed + index
         if seed is None and options.do_sample:
@@ -107,7 +101,7 @@ class Decoder:
         sent_tokens = sent_text = 0
         with self._running(_job(request)) as job:
             while True:
-                with self._scheduler.lock:
+                with self._scheduler.lock.turn():
                     self._scheduler.advance(job)
                     if job.done:
                         break
@@ -126,8 +120,12 @@ class Decoder:
         rest = result.token_ids[sent_tokens:], result.logprobs[sent_tokens:]
         yield Piece(result.text[sent_text:], *rest, result.finish_reason)
 
-    def peek(self, request: Request) -> Logits:
-        """The logits of the token after the prompt."""
+    def peek(self, prompt: object, given: Mapping[str, Any]) -> Logits:
+        """The logits of the token after a prompt. No decoding setting has a say in them."""
+        options = Options(**given)
+        source, ids = self._inputs(prompt, options, room=0)
+        tokenizer = self._prompts.tokenizer
+        request = Request(source, ids, options, 1, None, self._rules, None, tokenizer, False)
         with self._running(Job(request, Peek)) as job:
             while not job.done:
                 self._scheduler.advance(job)
@@ -135,6 +133,12 @@ class Decoder:
             raise job.error
         assert isinstance(job.search, Peek)
         return job.search.logits
+
+    def _inputs(self, prompt: object, options: Options, room: int) -> tuple[list[int], list[int]]:
+        """What the encoder reads, and what the decoder does."""
+        start = self._rules.decoder_start
+        ids = self._prompts.encode(prompt, options.bos, options.truncate, room * (start is None))
+        return ([], ids) if start is None else (ids, [start])
 
     @contextmanager
     def _running(self, job: Job) -> Iterator[Job]:

@@ -122,6 +122,8 @@ class Defaults:
         ) or given.get("top_p", 1) < 1
         if asks_to_sample and "do_sample" not in given:
             values["do_sample"] = True
+        if (asks_to_sample or given.get("do_sample")) and "temperature" not in given:
+            values["temperature"] = values.get("temperature") or 1.0  # not the checkpoint's 0
         if values.get("temperature") == 0:
             values["do_sample"] = False
         if "min_new_tokens" in given:

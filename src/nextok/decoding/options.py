@@ -13,6 +13,7 @@ from nextok.text.tokenizers.base import checked_text
 MOST_SEQUENCES = 1024
 MOST_STRINGS = 100_000
 MOST_STRING_LENGTH = 1000
+MOST_WORD_LENGTH, MOST_WORD_CHARACTERS = 100, 500_000  # every beginning of a ban is indexed
 
 LogitsProcessor = Callable[[list[int], Floats], Any]
 
@@ -32,7 +33,14 @@ def _strings(name: str, value: object) -> tuple[str, ...]:
 
 
 def _words(name: str, value: object) -> tuple[str, ...]:
-    return tuple(word.strip(" ") or word for word in _strings(name, value))
+    words = tuple(word.strip(" ") or word for word in _strings(name, value))
+    lengths = [len(word) for word in words]
+    if max(lengths, default=0) > MOST_WORD_LENGTH or sum(lengths) > MOST_WORD_CHARACTERS:
+        raise NextokError(
+            f"{name} must be at most {MOST_WORD_LENGTH} characters each and "
+            f"{MOST_WORD_CHARACTERS:,} in all; ban fewer or shorter words."
+        )
+    return words
 
 
 def _biases(name: str, value: object) -> dict[int, float]:

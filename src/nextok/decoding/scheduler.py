@@ -47,11 +47,11 @@ class Scheduler:
     @property
     def has_room(self) -> bool:
         """Whether another request could start in the next step."""
-        with self.lock:
+        with self.lock.turn():
             return sum(job.request.rows for job in (*self._running, *self._waiting)) < MOST_ROWS
 
     def submit(self, job: Job) -> None:
-        with self.lock:
+        with self.lock.turn():
             self._waiting.append(job)
 
     def cancel(self, job: Job) -> None:
@@ -62,16 +62,16 @@ class Scheduler:
         if job.done:
             return
         job.error, job.done = NextokError("The request was cancelled."), True
-        if self.lock.acquire(wait=False):
+        if self.lock.raw.acquire(blocking=False):
             try:
                 if not self._stepping:
                     self._retire()
             finally:
-                self.lock.release()
+                self.lock.raw.release()
 
     def advance(self, job: Job) -> None:
         """Run one step, unless the job is done already."""
-        with self.lock:
+        with self.lock.turn():
             if job.done:
                 return
             if self._stepping:

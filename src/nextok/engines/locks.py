@@ -4,40 +4,33 @@ import os
 import threading
 import weakref
 
+_FORK_PATIENCE = 1.0  # seconds
+
 
 class Lock:
-    """Re-entrant, taken in turns, and held across `fork` so that no child inherits half a step.
-
-    A fork takes the newest lock first: make a lock after any that is taken while it is held.
-    """
+    """Re-entrant, taken in turns, and held across `fork` so that no child inherits half a step."""
 
     def __init__(self) -> None:
-        self._lock = threading.RLock()
+        self.raw = threading.RLock()
         # Whoever is next holds this. Without it, a thread that loops would starve the others.
-        self._turnstile = threading.RLock()
-        self._owners: list[int] = []  # once for each time the holder has taken it
+        self._turnstile = threading.Lock()
         with _registry:
             _all[:] = [*(each for each in _all if each()), weakref.ref(self)]
 
-    def acquire(self, wait: bool = True) -> bool:
-        thread = threading.get_ident()
-        if wait and thread not in self._owners:
-            with self._turnstile:
-                self._lock.acquire()
-        elif not self._lock.acquire(blocking=False):
-            return False
-        self._owners.append(thread)
-        return True
+    def turn(self) -> "threading.RLock":
+        """Use as `with lock.turn():`. Ctrl-C cannot land inside a built-in lock's `__exit__`."""
+        if not self.raw._is_owned():  # type: ignore[attr-defined]
+            with self._turnstile, self.raw:
+                pass
+        return self.raw
 
-    def release(self) -> None:
-        self._owners.pop()
-        self._lock.release()
-
-    def __enter__(self) -> None:
-        self.acquire()
-
-    def __exit__(self, *exception: object) -> None:
-        self.release()
+    def _take(self) -> bool:
+        queued = self._turnstile.acquire(timeout=_FORK_PATIENCE)
+        try:
+            return self.raw.acquire(timeout=_FORK_PATIENCE)
+        finally:
+            if queued:
+                self._turnstile.release()
 
 
 _registry = threading.RLock()
@@ -46,22 +39,30 @@ _held: list[Lock] = []
 
 
 def _before_fork() -> None:
+    # A busy lock's holder may be waiting for one taken here, so let go and try the busy one first.
     _registry.acquire()
-    for reference in reversed(_all):
-        if lock := reference():
-            lock.acquire()
+    order = [lock for reference in reversed(_all) if (lock := reference())]
+    while len(_held) < len(order):
+        if (lock := order[len(_held)])._take():
             _held.append(lock)
+        else:
+            order.insert(0, order.pop(len(_held)))
+            _release()
+
+
+def _release() -> None:
+    while _held:
+        _held.pop().raw.release()
 
 
 def _after_fork() -> None:
-    while _held:
-        _held.pop().release()
+    _release()
     _registry.release()
 
 
 def _after_fork_in_child() -> None:
     for lock in _held:  # threads that the child lacks may have been queueing
-        lock._turnstile = threading.RLock()
+        lock._turnstile = threading.Lock()
     _after_fork()
 
 

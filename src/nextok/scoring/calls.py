@@ -3,7 +3,7 @@
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from typing import Any, Protocol
 
-from nextok.checks import flag, integer, optional
+from nextok.checks import flag, integer, optional, refuse
 from nextok.engines.protocol import Engine
 from nextok.errors import NextokError
 from nextok.scoring.passages import Framing, Passage
@@ -98,6 +98,8 @@ class WindowedCall:
                 yield pair
                 continue
             try:
+                if isinstance(pair[0], Iterator):
+                    refuse("A text to score", pair[0], "a string or a list of token ids")
                 yield from self._framing.passages(*pair)
             except NextokError as error:
                 yield error

@@ -61,10 +61,10 @@ class Framing:
             if part.last and self.end is not None and passage.ids[-1:] != [self.end]:
                 passage.ids.append(self.end)
                 passage.spans.append((len(part.text), len(part.text)))
+            passage.skipped += max(0, len(passage.before) - self.memory)
+            passage.before = passage.before[-self.memory :]
             yield passage
-            read = passage.before + passage.ids
-            before = read[-self.memory :]
-            skipped += len(read) - len(before)
+            before, skipped = passage.before + passage.ids, passage.skipped
 
     def _context(self, context: object, joinable: bool) -> tuple[list[int], list[int], str]:
         """The source, the tokens before the text, and a string to tokenise together with it."""
@@ -122,7 +122,11 @@ def _split(
         ids, spans = tokenizer.spans(behind + ahead, target=target)
         # Every token that covers any of the text is the text's.
         begin = bisect_right(spans, len(behind), key=lambda span: span[1]) if behind else 0
-        if not first and begin < len(ids) and spans[begin][0] < len(behind):
+        crosses = begin < len(ids) and spans[begin][0] < len(behind)
+        if crosses and first and ids[begin] != tokenizer.unknown:
+            # A span also takes in characters that the tokenizer drops, which no token covers.
+            begin += tokenizer.spans(behind)[0] == ids[: begin + 1]
+        elif crosses and not first:
             behind = ""  # the tokenizer now disagrees with the cut, and nothing may count twice
             continue
         spans = [(max(0, start - len(behind)), end - len(behind)) for start, end in spans[begin:]]

@@ -63,11 +63,13 @@ class Score:
         """Tokens summed by word, and by character in Chinese. Spaces go with the next word."""
         text, tokens = self._detail
         groups: list[list[Surprisal]] = []
+        blank = True  # the last word is only spaces so far
         for token in tokens:
-            if groups and not _starts_word(text, groups[-1][0].start, groups[-1][-1].end, token):
-                groups[-1].append(token)
-            else:
-                groups.append([token])
+            if not groups or _starts_word(text, groups[-1][-1], token, blank):
+                groups.append([])
+                blank = True
+            groups[-1].append(token)
+            blank = blank and text[token.start : token.end].isspace()
         return [_word(text, group) for group in groups]
 
     @property
@@ -102,15 +104,13 @@ def surprisals(
     return tokens
 
 
-def _starts_word(text: str, word_start: int, word_end: int, token: Surprisal) -> bool:
-    if token.start < word_end:  # it completes a character
+def _starts_word(text: str, previous: Surprisal, token: Surprisal, blank: bool) -> bool:
+    if token.start < previous.end:  # it completes a character
         return False
-    if word_start == word_end or token.start == token.end:  # special tokens stand alone
+    if previous.start == previous.end or token.start == token.end:  # special tokens stand alone
         return True
-    last, first = text[word_end - 1], text[token.start]
-    if last.isspace() and text[word_start:word_end].isspace():
-        return False
-    return last.isspace() or first.isspace() or is_chinese(last) or is_chinese(first)
+    last, first = text[previous.end - 1], text[token.start]
+    return not blank and any(each.isspace() or is_chinese(each) for each in (last, first))
 
 
 def _word(text: str, tokens: list[Surprisal]) -> Surprisal:

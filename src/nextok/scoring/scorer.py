@@ -1,9 +1,9 @@
 """Passages through an engine: sliding windows, flat batches and shared contexts."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain, groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -18,16 +18,16 @@ from nextok.text.tokenizers.base import Tokenizer
 
 # Passages are taken in groups of about this many tokens. A group computes a shared context once.
 GROUP_TOKENS = 4096
-# Contexts that differ in their last few tokens, which the text can merge with, are still shared.
-_KEY_TOKENS = 8
+# A call of its own for a shared context costs about as much as this many tokens in a batch.
+_CALL_TOKENS = 8
 
 Logprobs = NDArray[np.float64]
 
 
 class _Window(NamedTuple):
     source: list[int]
-    tokens: list[int]
-    first: int  # the tokens from here on are scored
+    context: list[int]  # tokens after which no prediction is wanted
+    rest: list[int]  # all but the first of these are scored
     logprobs: Logprobs  # a view of the passage's
 
 
@@ -83,66 +83,64 @@ class Scorer:
                 else:
                     yield self._result(passage, next(results)), passage.last
 
-    def _windows(self, passage: Passage, size: int, logprobs: Logprobs) -> Iterator[_Window]:
+    def _windows(self, passage: Passage, logprobs: Logprobs) -> Iterator[_Window]:
         """Windows start every `stride` tokens, and each scores what none before it reached."""
-        tokens, before = passage.before + passage.ids, len(passage.before)
-        needed = 0 if self.masked else 1  # tokens before the first that a window scores
-        stride, target = min(self.stride, size - needed), max(before, needed)
+        tokens, before, size = passage.before + passage.ids, len(passage.before), self.window
+        stride, target = min(self.stride, size - 1), max(before, 1)  # a token needs one before it
         while target < len(tokens):
             earliest = max(0, passage.skipped + target + 1 - size)
             start = earliest + -earliest % stride - passage.skipped
             end = min(start + size, len(tokens))
             results = logprobs[target - before : end - before]
-            yield _Window(passage.source, tokens[start:end], target - start, results)
+            context = tokens[start : target - 1]
+            yield _Window(passage.source, context, tokens[target - 1 : end], results)
             target = end
 
     def _predict_each(
         self, passages: list[Passage], results: list[Logprobs], batch: _Batch
     ) -> None:
-        families: dict[tuple[int, ...], list[_Window]] = defaultdict(list)
-        for passage, logprobs in zip(passages, results, strict=True):
-            for window in self._windows(passage, self.window, logprobs):
-                key = (*window.source, *window.tokens[: min(window.first - 1, _KEY_TOKENS)])
-                families[key].append(window)
-        for family in families.values():
-            source, tokens = family[0].source, family[0].tokens
-            root = self.engine.open(source)
-            shared = shared_length([window.tokens[: window.first - 1] for window in family])
-            shared = shared if len(family) > 1 else 0
-            for part in chunks(shared, causal=True):
-                self.engine.score([Feed(root, tokens[part], ())], ())
-            for _, tokens, first, logprobs in family:
-                state = root.fork()
-                for part in chunks(len(tokens) - 1 - shared, causal=True):
-                    start, end = shared + part.start, shared + part.stop
-                    scored = min(max(start + 1, first), end + 1)  # from here to `end`, inclusive
-                    feed = Feed(state, tokens[start:end], range(scored - 1 - start, end - start))
-                    into = logprobs[max(0, scored - first) : max(0, end + 1 - first)]
-                    batch.add(feed, tokens[scored : end + 1], into, len(source))
-                    source = []
+        # In sorted order, windows that begin alike are neighbours.
+        windows = chain.from_iterable(map(self._windows, passages, results))
+        ordered = sorted(windows, key=lambda window: (window.source, window.context))
+        for source, group in groupby(ordered, key=lambda window: window.source):
+            family = list(group)
+            root, read, unread_source = self.engine.open(source), list[int](), len(source)
+            for index, (_, context, rest, logprobs) in enumerate(family):
+                known = shared_length([read, context])
+                root, read = root.fork(known), context[: _worth_sharing(family, index, known)]
+                for part in chunks(len(read) - known, causal=True):
+                    self.engine.score([Feed(root, read[known:][part], ())], ())
+                state, tokens = root.fork(), context[len(read) :] + rest
+                first = len(tokens) - len(rest)  # the position that predicts the first target
+                for part in chunks(len(tokens) - 1, causal=True):
+                    wanted = range(max(part.start, first) - part.start, part.stop - part.start)
+                    scored = slice(max(0, part.start - first), max(0, part.stop - first))
+                    feed = Feed(state, tokens[part], wanted)
+                    batch.add(feed, rest[1:][scored], logprobs[scored], unread_source)
+                    unread_source = 0
 
     def _mask_each(self, passages: list[Passage], results: list[Logprobs], batch: _Batch) -> None:
-        leading, trailing, mask = (
-            self.tokenizer.leading,
-            self.tokenizer.trailing,
-            self.tokenizer.mask,
-        )
+        leading, trailing = self.tokenizer.leading, self.tokenizer.trailing
+        mask, size = self.tokenizer.mask, self.window - len(leading) - len(trailing)
         assert mask is not None
-        size = self.window - len(leading) - len(trailing)
         for passage, logprobs in zip(passages, results, strict=True):
-            for _, tokens, first, into in self._windows(passage, size, logprobs):
-                for index in range(first, len(tokens)):
-                    hidden = [*leading, *tokens[:index], mask, *tokens[index + 1 :], *trailing]
-                    feed = Feed(self.engine.open(), hidden, [len(leading) + index])
-                    batch.add(feed, [tokens[index]], into[index - first :][:1])
+            tokens = passage.before + passage.ids
+            for index, token in enumerate(passage.ids):
+                # Each token takes a pass of its own, in the window that it is most central in.
+                at = len(passage.before) + index
+                start = round((at - (size - 1) / 2) / self.stride) * self.stride
+                start = max(0, at + 1 - size, min(start, at, len(tokens) - size))
+                before, after = tokens[start:at], tokens[at + 1 : start + size]
+                hidden = [*leading, *before, mask, *after, *trailing]
+                feed = Feed(self.engine.open(), hidden, [len(leading) + len(before)])
+                batch.add(feed, [token], logprobs[index : index + 1])
 
     def _result(self, passage: Passage, logprobs: Logprobs) -> Score | NextokError:
         if np.isnan(logprobs).any():
             return NextokError(NOT_FINITE)
         unscored = int(bool(passage.ids) and not passage.before and not self.masked)
-        covered = passage.text
-        if unscored:
-            covered = covered[passage.spans[1][0] :] if len(passage.ids) > 1 else ""
+        spans = passage.spans[unscored:]
+        covered = passage.text[spans[0][0] : spans[-1][1] if self.masked else None] if spans else ""
         return Score(
             float(logprobs.sum()),
             len(passage.ids) - unscored,
@@ -153,6 +151,16 @@ class Scorer:
             partial(_describe, self.tokenizer, logprobs, unscored),
             passage,
         )
+
+
+def _worth_sharing(windows: list[_Window], index: int, known: int) -> int:
+    """How much of a window's context to read on behalf of those after it, `known` at least."""
+    context = windows[index].context
+    for others, later in enumerate(windows[index + 1 : index + 1 + _CALL_TOKENS], 1):
+        shared = shared_length([context, later.context])
+        if (shared - known) * others >= _CALL_TOKENS:
+            return shared
+    return known
 
 
 def _describe(tokenizer: Tokenizer, logprobs: Logprobs, unscored: int, passage: Passage) -> Detail:
@@ -166,7 +174,9 @@ def _groups(passages: Iterable[Passage | NextokError]) -> Iterator[list[Passage 
     try:
         for passage in passages:
             group.append(passage)
-            tokens += 1 + len(passage.ids) if isinstance(passage, Passage) else 1
+            tokens += 1
+            if isinstance(passage, Passage):  # a context may cost no time, but it takes memory
+                tokens += len(passage.ids) + (len(passage.before) + len(passage.source)) // 128
             if tokens >= GROUP_TOKENS:
                 yield group
                 group, tokens = [], 0

@@ -37,7 +37,9 @@ def is_many(value: object) -> bool:
     """Whether a value is a collection of prompts rather than one. An empty list is a collection."""
     if not isinstance(value, Iterable) or isinstance(value, str | bytes | Mapping):
         return False
-    return not is_messages(value) and not (is_ids(value) and len(list(value)) > 0)
+    if isinstance(value, np.ndarray) and value.ndim == 0:
+        return False
+    return not is_messages(value) and not (is_ids(value) and any(True for _ in value))
 
 
 @dataclass(frozen=True)

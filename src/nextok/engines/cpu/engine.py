@@ -87,14 +87,14 @@ class CpuEngine:
         states, tokens, wanted = _flatten(batch)
         padded = self.vocab_size + -self.vocab_size % native.PANEL
         logits = np.empty((len(wanted), padded), np.float32)
-        with self._turn():
+        with _within_memory(), self._lock.turn():
             summaries = self._model.predict(states, tokens, wanted, logits)
         rows = zip(logits[:, : self.vocab_size], summaries, strict=True)
         return [Logits(values, each.normaliser, each.leaders) for values, each in rows]
 
     def score(self, batch: Sequence[Feed], targets: Tokens) -> NDArray[np.float64]:
         logprobs = np.empty(len(targets))
-        with self._turn():
+        with _within_memory(), self._lock.turn():
             self._model.score(*_flatten(batch), targets, logprobs)
         return logprobs
 
@@ -102,7 +102,7 @@ class CpuEngine:
         state = self._embedder.open(())
         vectors = np.empty((len(tokens), self._spec.width), np.float32)
         for part in chunks(len(tokens), causal=not self._spec.encoder):
-            with self._turn():
+            with _within_memory(), self._lock.turn():
                 rows = range(part.stop - part.start)
                 self._embedder.embed([state], [tokens[part]], rows, vectors[part], False)
         return vectors
@@ -112,7 +112,7 @@ class CpuEngine:
 
         The encoder's observations come first, if this is the call that makes it run.
         """
-        with self._turn():
+        with _within_memory(), self._lock.turn():
             nothing = np.empty((0, self._spec.width), np.float32)
             seen = self._model.embed([state], [tokens], [], nothing, True)
         names = [
@@ -132,16 +132,15 @@ class CpuEngine:
             for name, each in zip(names[-len(seen) :], seen, strict=True)
         ]
 
-    @contextmanager
-    def _turn(self) -> Iterator[None]:
-        try:
-            with self._lock:
-                yield
-        except MemoryError:
-            raise NextokError(
-                "There is not enough memory for this request; use fewer beams or tokens, or "
-                'precision="int8".'
-            ) from None
+
+@contextmanager
+def _within_memory() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise NextokError(
+            "There is not enough memory for this request; use fewer beams or tokens, or int8."
+        ) from None
 
 
 def _flatten(batch: Sequence[Feed]) -> tuple[list[State], list[Tokens], list[int]]:
