@@ -1,3 +1,4 @@
+import signal
 from functools import cache
 
 import pytest
@@ -7,6 +8,9 @@ import nextok
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
 settings.load_profile("seeded")
+
+# A job started in the background ignores Ctrl-C, and so would the commands that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")
