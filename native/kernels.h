@@ -29,6 +29,9 @@ struct Panels {
   size_t panel_bytes;
   Format format;
   int inputs;
+  // Optional, for int8: each input's weights are stored divided by this, and the input is
+  // multiplied by it instead.
+  const float* balance;
 };
 
 // One output's weights as a checkpoint stores them. Without data, they are zero.

@@ -41,7 +41,7 @@ const std::byte* read(const Stored& part, int64_t first, int64_t last, Scratch<s
 
 }  // namespace
 
-Matrix Loader::add(std::vector<Stored> parts, bool gated, bool int8) {
+Matrix Loader::add(std::vector<Stored> parts, bool gated, bool int8, std::vector<float> balance) {
   require(!parts.empty() && parts.size() <= kMostParts && next_ == 0, "parts cannot be added");
   const Stored& first = parts[0];
   int outputs = 0, inputs = first.inputs;
@@ -62,7 +62,8 @@ Matrix Loader::add(std::vector<Stored> parts, bool gated, bool int8) {
     auto [part, row] = origin(parts, gated, output);
     if (part >= 0) bias[output] = parts[part].bias[row];
   }
-  Matrix matrix(arena_, outputs, inputs, int8 ? Format::int8 : format, std::move(bias));
+  Matrix matrix(arena_, outputs, inputs, int8 ? Format::int8 : format, std::move(bias),
+                std::move(balance));
 
   // A job reads one stretch of each file: whole rows, or whole columns if it is stored so.
   bool by_columns = first.input_stride > first.output_stride;

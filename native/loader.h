@@ -24,7 +24,7 @@ class Loader {
  public:
   // One matrix for several that read the same input: end to end, or for a gate and its values, in
   // turns of 8. It is empty until the work is done. Call this only before any work begins.
-  Matrix add(std::vector<Stored> parts, bool gated, bool int8);
+  Matrix add(std::vector<Stored> parts, bool gated, bool int8, std::vector<float> balance);
 
   // Does up to `most` jobs of about a millisecond, on any number of threads at once, and reports
   // whether any are left to start. Throws if a file cannot be read.

@@ -10,8 +10,9 @@ namespace nextok {
 // Packed weights, outputs x inputs, and a bias. Copies share the weights.
 class Matrix {
  public:
-  // `bias` is empty, or has a value for each output.
-  Matrix(Arena& arena, int outputs, int inputs, Format format, std::vector<float> bias);
+  // `bias` is empty, or has a value for each output, and `balance` likewise for each input.
+  Matrix(Arena& arena, int outputs, int inputs, Format format, std::vector<float> bias,
+         std::vector<float> balance = {});
 
   int outputs() const { return outputs_; }
   int inputs() const { return panels_.inputs; }
@@ -25,6 +26,7 @@ class Matrix {
   Panels panels_;
   Memory memory_;
   std::vector<float> bias_;
+  std::shared_ptr<const std::vector<float>> balance_;  // shared, because `panels_` points into it
 };
 
 }  // namespace nextok

@@ -97,7 +97,8 @@ void Workspace::multiply(const Matrix& matrix, const Norm* norm, Rows<float> x, 
   if (count == 0) return;
   int inputs = matrix.inputs();
   bool quantised = matrix.panels().format == Format::int8;
-  Rows<float> normalised = norm ? normalised_.rows(count, inputs) : x;
+  const float* balance = matrix.panels().balance;
+  Rows<float> normalised = norm || balance ? normalised_.rows(count, inputs) : x;
   Rows<int16_t> rounded = rounded_.rows(quantised ? count : 0, inputs);
   float* scales = quantised ? scales_.rows(1, count).data : nullptr;
   bool may_skip = quantised && extras.after_relu && count >= kSparseRows;
@@ -106,6 +107,8 @@ void Workspace::multiply(const Matrix& matrix, const Norm* norm, Rows<float> x, 
   if (norm || quantised) {
     for_each_row(count, [&](int row) {
       if (norm) apply(*norm, x[row], normalised[row]);
+      const float* input = norm ? normalised[row] : x[row];
+      for (int i = 0; balance && i < inputs; i++) normalised[row][i] = input[i] * balance[i];
       if (quantised) scales[row] = kernels().quantise(normalised[row], inputs, rounded[row]);
       if (may_skip) pairs_left += list_nonzero(rounded[row], inputs, nonzero[row]);
     });

@@ -75,10 +75,15 @@ NEXTOK_INLINE void transpose(const T (&rows)[kPanel][Size], int count, void* tar
   }
 }
 
-inline void pack_int8(const StoredRow* rows, int first, int count, std::byte* block) {
+inline void pack_int8(const StoredRow* rows, int first, int count, const float* balance,
+                      std::byte* block) {
   uint16_t pairs[kPanel][kBlock / 2], scales[kPanel];
   float values[kPanel][kBlock];
   for (int output = 0; output < kPanel; output++) widen(rows[output], first, count, values[output]);
+  for (int i = 0; balance && i < kBlock; i += kLanes) {
+    Floats inverse = splat(1) / load(balance + i);
+    for (float* row : values) store(row + i, load(row + i) * inverse);
+  }
   for (int output = 0; output < kPanel; output++) {
     float exact = magnitude(values[output], kBlock) / 127;
     uint32_t bits;
@@ -102,7 +107,8 @@ inline void pack(const Panels& matrix, int panel, const StoredRow* rows, int fir
   for (int input = first; input < last; input += kBlock) {
     int count = smaller(kBlock, last - input);
     if (matrix.format == Format::int8) {
-      pack_int8(rows, input - first, count, data + input / kBlock * kBlockBytes);
+      pack_int8(rows, input - first, count, matrix.balance ? matrix.balance + input : nullptr,
+                data + input / kBlock * kBlockBytes);
     } else if (matrix.format == Format::float32) {
       float values[kPanel][kBlock];
       for (int i = 0; i < kPanel; i++) widen(rows[i], input - first, count, values[i]);
@@ -131,6 +137,7 @@ inline void unpack(const Panels& matrix, int output, float* row) {
       float scale = from_bfloat(scales[paired(output)]);
       for (int i = 0; i < count; i++)
         values[i] = scale * block[(i / 2 * kPanel + output) * 2 + i % 2];
+      for (int i = 0; matrix.balance && i < count; i++) values[i] *= matrix.balance[first + i];
     } else {
       int place = format == Format::bfloat16 ? paired(output) : output;
       widen({data + place * (format == Format::float32 ? 4 : 2), format, kPanel}, first, count,

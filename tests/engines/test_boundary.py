@@ -67,8 +67,10 @@ def test_misshapen_weights_are_refused(tmp_path):
         [stored(path, (3, 4)), stored(path, (3, 5))],
     ):
         with pytest.raises(ValueError, match=r"parts|size"):
-            loader.add(parts, False, False)
-    matrix = loader.add([stored(path, (3, 4))], False, False)
+            loader.add(parts, False, False, [])
+    with pytest.raises(ValueError, match="balance"):
+        loader.add([stored(path, (3, 4))], False, True, [1.0])
+    matrix = loader.add([stored(path, (3, 4))], False, False, [])
     narrow = native.Norm(np.ones(3, np.float32), NONE, 1e-5)
     positions, heads = native.Positions(NONE, NONE, NONE), native.Heads(1, 1, 4, 1.0)
     with pytest.raises(ValueError, match="do not fit"):

@@ -20,7 +20,11 @@ class Assembly:
         self.loader = native.Loader()
         self.bytes = 0
         tied = model.head is not None and model.head.tied
-        self.tokens = self._matrix([self._stored("tokens", "head.bias" if tied else None)])
+        self.tokens = (
+            self._head_matrix("tokens")
+            if tied
+            else self._matrix([self._stored("tokens", None)], False, [])
+        )
         self.encoder = self._stack("encoder") if model.encoder else None
         self.decoder = self._stack("decoder") if model.decoder else None
         self.head = self._head(model.head) if model.head else None
@@ -76,7 +80,7 @@ class Assembly:
     def _head(self, head: spec.Head) -> native.Head:
         *_, stack = self._model.stacks.values()
         return native.Head(
-            self.tokens if head.tied else self._matrix([self._stored("head.weight", "head.bias")]),
+            self.tokens if head.tied else self._head_matrix("head.weight"),
             head.scale,
             self._linear("head", "transform") if head.transform else None,
             native.Activation[head.transform or "none"],
@@ -89,7 +93,21 @@ class Assembly:
 
     def _linear(self, name: str, *parts: str, gated: bool = False) -> native.Matrix:
         stored = [self._stored(f"{name}.{part}.weight", f"{name}.{part}.bias") for part in parts]
-        return self._matrix(stored, gated)
+        return self._matrix(stored, gated, [])
+
+    def _head_matrix(self, weight: str) -> native.Matrix:
+        """Most of int8's error comes from the head, whose inputs differ widely in size.
+
+        The norm before it says which are large, and their weights get finer steps.
+        """
+        balance = _NONE
+        if self._int8:
+            names = (name for name, _ in spec.tensor_shapes(self._model))
+            *_, last_norm = (name for name in names if name.endswith("norm.weight"))
+            with np.errstate(all="ignore"):
+                gains = np.abs(self._tensors[last_norm].values())
+                balance = np.nan_to_num(np.sqrt(gains.mean() / gains), nan=1).clip(1 / 8, 8)
+        return self._matrix([self._stored(weight, "head.bias")], False, balance.tolist())
 
     def _stored(self, weight: str, bias: str | None) -> native.Stored:
         tensor = self._tensors[weight]
@@ -99,7 +117,9 @@ class Assembly:
             tensor.path, tensor.offset, format, tensor.shape, tensor.strides, values
         )
 
-    def _matrix(self, parts: list[native.Stored], gated: bool = False) -> native.Matrix:
-        matrix = self.loader.add(parts, gated, self._int8)
+    def _matrix(
+        self, parts: list[native.Stored], gated: bool, balance: list[float]
+    ) -> native.Matrix:
+        matrix = self.loader.add(parts, gated, self._int8, balance)
         self.bytes += matrix.bytes
         return matrix
