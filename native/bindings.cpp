@@ -164,6 +164,11 @@ NB_MODULE(_native, m) {
     keep_highest({values.data(), values.size()}, indices);
     return indices;
   });
+  m.def("nucleus", [](const Floats& weights, double share) {
+    require(weights.size() < INT_MAX - kLanes, "too many values");
+    std::vector<int64_t> kept = nucleus({weights.data(), weights.size()}, share);
+    return nb::ndarray<nb::numpy, int64_t, nb::ndim<1>>(kept.data(), {kept.size()}).cast();
+  });
   bind_layers(m);
   bind_transformer(m);
 }

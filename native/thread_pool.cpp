@@ -23,7 +23,7 @@ namespace nextok {
 namespace {
 
 // Long enough to span Python's work between two steps.
-constexpr std::chrono::milliseconds kPatience{1};
+constexpr std::chrono::milliseconds kPatience{3};
 
 std::atomic<int> forks{0};
 #ifdef NEXTOK_CAN_FORK

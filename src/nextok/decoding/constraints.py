@@ -105,7 +105,8 @@ def _add(scores: Floats, ids: Ids, amounts: ArrayLike) -> None:
 
 def _bounded(changed: ArrayLike, original: Floats) -> Floats:
     """Finite, but for the tokens that the model itself rules out."""
-    return np.where(original == -np.inf, original, np.clip(changed, -_LARGEST, _LARGEST))
+    bounded = np.minimum(np.maximum(changed, -_LARGEST), _LARGEST)
+    return np.where(original == -np.inf, original, bounded)
 
 
 def _repeats(history: Ids, size: int) -> Ids:

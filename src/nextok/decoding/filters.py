@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nextok.decoding.options import Options
+from nextok.engines._native import nucleus
 from nextok.engines.protocol import Floats, top
 
 Ids = NDArray[np.intp]
@@ -47,22 +48,7 @@ def survivors(scores: Floats, options: Options) -> Survivors | None:
     ids = np.array(top(scores, options.top_k)) if 0 < options.top_k < len(scores) else None
     kept = weigh(ids, 1 if options.temperature_last else options.temperature)
     if options.top_p < 1:
-        kept = kept.keep(_nucleus(kept.weights, options.top_p))
+        kept = kept.keep(nucleus(kept.weights, options.top_p))
     if options.min_p:
         kept = kept.keep(np.flatnonzero(kept.weights >= options.min_p))  # the best weighs 1
     return weigh(kept.ids, options.temperature) if options.temperature_last else kept
-
-
-def _nucleus(weights: Floats, mass: float) -> Ids:
-    """The smallest set of the heaviest that holds `mass` of the total."""
-    total = float(weights.sum())
-    # Weights below this cannot add up to the mass that is cut off, so they need no sorting.
-    likely = np.flatnonzero(weights >= min(1, (1 - mass) * total / len(weights)))
-    weights = weights[likely]
-    descending = np.sort(weights)[::-1]
-    target = mass * total * (1 - 2e-7)  # so that 0.5 + 0.3 reaches 0.8 in spite of rounding
-    count = min(int(descending.cumsum(dtype=np.float64).searchsorted(target)) + 1, len(likely))
-    lightest = descending[count - 1]
-    kept = weights > lightest
-    kept[np.flatnonzero(weights == lightest)[: count - np.count_nonzero(kept)]] = True
-    return likely[np.flatnonzero(kept)]
