@@ -1,6 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
-PROMPT ?= Once upon a time
+PROMPT ?= Why is the sky blue? Answer briefly.
 
 BIN := $(abspath $(VENV))/bin
 NATIVE := CMakeLists.txt $(shell find native -type f)
@@ -10,7 +10,7 @@ CMAKE := PATH="$(BIN):$$PATH" cmake
 .PHONY: run test lint format test-native test-neon test-sanitizers test-install bench clean
 
 run: $(VENV)/installed
-	$(BIN)/nextok generate "$(PROMPT)" --max-new-tokens 60
+	$(BIN)/nextok chat "$(PROMPT)"
 
 test: $(VENV)/installed $(VENV)/group-test test-native
 	$(BIN)/pytest -q $(ARGS)
