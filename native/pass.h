@@ -1,10 +1,12 @@
 // One pass of a flat batch of tokens through a stack.
 #pragma once
 
+#include <algorithm>
 #include <span>
 #include <vector>
 
 #include "cache.h"
+#include "common.h"
 #include "layers.h"
 #include "thread_pool.h"
 
@@ -32,6 +34,8 @@ struct Extras {
   bool after_relu = false;  // so most inputs may be zero
 };
 
+void apply(const Norm& norm, const float* x, float* y);
+
 // The threads and working space that passes run on.
 class Workspace {
  public:
@@ -58,7 +62,13 @@ class Workspace {
 
   // Calls function(row), on one thread if there are too few rows to repay waking another.
   template <class Function>
-  void for_each_row(int count, const Function& function);
+  void for_each_row(int count, const Function& function) {
+    constexpr int kRowsPerTask = 8;
+    pool_.for_each(divide_up(count, kRowsPerTask), [&](int task, int) {
+      int last = std::min(count, (task + 1) * kRowsPerTask);
+      for (int row = task * kRowsPerTask; row < last; row++) function(row);
+    });
+  }
 
   ThreadPool pool_;
   Scratch<float> residual_, normalised_, projected_, mixed_, scales_, rotations_, scores_;
