@@ -150,12 +150,9 @@ class Scheduler:
         search.advance(logits)
         if not search.live:
             job.done = True
-            if not request.source and request.rows == 1 and first.finish_reason != "blocked":
-                self._keep_conversation(request, search)
-
-    def _keep_conversation(self, request: Request, search: Search) -> None:
-        for draft in search.finished:  # its last token was chosen, but never read
-            self._prefixes.keep(request.prompt + draft.token_ids[:-1], draft.state)
+            chose_last = first.finish_reason in ("stop", "length")  # and never read it
+            if chose_last and request.rows == 1 and not request.source:
+                self._prefixes.keep(request.prompt + first.token_ids[:-1], first.state)
 
     def _restart(self) -> None:
         """After Ctrl-C in mid-step, other callers' jobs start over, and will repeat themselves."""
