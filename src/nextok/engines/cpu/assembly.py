@@ -96,7 +96,7 @@ class Assembly:
         return self._matrix(stored, gated, [])
 
     def _head_matrix(self, weight: str) -> native.Matrix:
-        """Most of int8's error comes from the head, whose inputs differ widely in size.
+        """The head's inputs can differ widely in size, which in T5 causes most of int8's error.
 
         The norm before it says which are large, and their weights get finer steps.
         """
