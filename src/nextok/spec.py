@@ -1,7 +1,7 @@
-"""The shape of a Transformer, apart from any checkpoint family or engine.
+"""The shape of a neural model, apart from any checkpoint family or engine.
 
-A stack is an embedding followed by residual sublayers. `sublayers` lists them, and
-`tensor_shapes` names every weight that a spec needs.
+A Transformer's stack is an embedding followed by residual sublayers. `sublayers` lists them,
+and `tensor_shapes` names every weight that a spec needs.
 """
 
 from collections.abc import Iterator
@@ -112,6 +112,24 @@ class Transformer:
 
 
 @dataclass(frozen=True)
+class Recurrent:
+    """An embedding, `layers` cells as wide as it, and a head with a bias.
+
+    A cell adds a product of its input to one of its own last output. An RNN's output is the tanh of
+    that sum. An LSTM's sum has four parts: input gate, forget gate, candidate and output gate.
+    """
+
+    vocab_size: int
+    width: int
+    layers: int
+    cell: Literal["rnn", "lstm"]
+    tied: bool  # the token table serves as the head's weight
+
+
+Spec = Transformer | Recurrent
+
+
+@dataclass(frozen=True)
 class Sublayer:
     name: str  # the prefix of its tensors, such as "decoder.3.cross_attention"
     body: Attention | FeedForward
@@ -129,13 +147,22 @@ def sublayers(spec: Transformer, stack_name: str) -> Iterator[Sublayer]:
         yield Sublayer(f"{block}.feed_forward", stack.feed_forward)
 
 
-def tensor_shapes(spec: Transformer) -> Iterator[tuple[str, Shape]]:
+def tensor_shapes(spec: Spec) -> Iterator[tuple[str, Shape]]:
     """Every tensor's name and shape. Matrices are outputs x inputs.
 
     Lazy, so that a config that claims a billion layers fails at its first missing tensor.
     """
     width = spec.width
     yield "tokens", (spec.vocab_size, width)
+    if isinstance(spec, Recurrent):
+        sums = width * (4 if spec.cell == "lstm" else 1)
+        for layer in range(spec.layers):
+            yield from _linear(f"cells.{layer}.input", sums, width, bias=True)
+            yield from _linear(f"cells.{layer}.state", sums, width, bias=False)
+        if not spec.tied:
+            yield "head.weight", (spec.vocab_size, width)
+        yield "head.bias", (spec.vocab_size,)
+        return
     for name, stack in spec.stacks.items():
         match stack.positions:
             case LearnedPositions(offset):
