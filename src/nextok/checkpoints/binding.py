@@ -9,7 +9,7 @@ from nextok.checkpoints.config import Config
 from nextok.checkpoints.families.family import Family, Source
 from nextok.checkpoints.tensors import StoredTensors, Tensor, Unsupported
 from nextok.errors import NextokError
-from nextok.spec import Shape, Transformer, tensor_shapes
+from nextok.spec import Shape, Spec, Transformer, tensor_shapes
 
 _TASK_HEAD = re.compile(r"(classifier|classification_head|multiple_choice_head|qa_outputs|score)\.")
 
@@ -49,7 +49,7 @@ class _Inventory:
 
 def bind(
     folder: Path, family: Family, config: Config, stored: StoredTensors
-) -> tuple[Transformer, dict[str, Tensor]]:
+) -> tuple[Spec, dict[str, Tensor]]:
     if task_heads := [name for name in stored if _TASK_HEAD.match(name)]:
         raise NextokError(
             f"{folder} has a task head ({_listed(task_heads)}), which nextok does not run; "
@@ -58,7 +58,7 @@ def bind(
     inventory = _Inventory(folder, family, stored)
     spec = family.read_spec(config, inventory)
     tensors = {name: _resolve(inventory, spec, name, shape) for name, shape in tensor_shapes(spec)}
-    if spec.head and spec.head.tied:
+    if isinstance(spec, Transformer) and spec.head and spec.head.tied:
         # As in transformers, a head whose stored values differ is untied, whatever the config says.
         head, tokens = family.source(spec, "head.weight"), tensors["tokens"]
         source = head if head.name in inventory else _original(inventory, spec, "tokens")
@@ -73,16 +73,16 @@ def bind(
     return spec, tensors
 
 
-def _original(inventory: _Inventory, spec: Transformer, name: str) -> Source:
+def _original(inventory: _Inventory, spec: Spec, name: str) -> Source:
     """Tied tensors may be stored under any one of their names."""
     family = inventory.family
     sources = [family.source(spec, name), *map(Source, family.copies.get(name, ()))]
-    if name == "tokens" and spec.head and spec.head.tied:
+    if name == "tokens" and isinstance(spec, Transformer) and spec.head and spec.head.tied:
         sources.append(family.source(spec, "head.weight"))
     return next((source for source in sources if source.name in inventory), sources[0])
 
 
-def _resolve(inventory: _Inventory, spec: Transformer, name: str, shape: Shape) -> Tensor:
+def _resolve(inventory: _Inventory, spec: Spec, name: str, shape: Shape) -> Tensor:
     original = inventory.claim(_original(inventory, spec, name), shape)
     users = inventory.family.copies.get(name, ())
     first, *others = [

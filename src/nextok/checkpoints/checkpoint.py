@@ -10,14 +10,14 @@ from nextok.checkpoints.generation import read_generation
 from nextok.checkpoints.tensors import Tensor
 from nextok.checkpoints.weights import read_weights
 from nextok.errors import notices
-from nextok.spec import Transformer
+from nextok.spec import Spec
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     folder: Path
     family: str
-    spec: Transformer
+    spec: Spec
     tensors: dict[str, Tensor]  # exactly the names and shapes of `tensor_shapes(spec)`
     generation: dict[str, Any]  # "eos_token_id" is always there, and always a list
 

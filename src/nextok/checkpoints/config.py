@@ -24,6 +24,8 @@ ACTIVATIONS: dict[str, Activation] = {
     "silu": "silu",
     "swish": "silu",
 }
+# The usual name of each activation, which is the first above.
+ACTIVATION_NAMES = {activation: name for name, activation in reversed(ACTIVATIONS.items())}
 _MAX_SIZE = 2**31 - 1
 
 
@@ -33,6 +35,7 @@ class Config:
 
     path: Path
     values: Mapping[str, Any]
+    within: str = ""  # the keys that lead to these values, each followed by a dot
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
         """Fill in absent keys. An explicit null stays."""
@@ -42,10 +45,10 @@ class Config:
         value = self.values.get(key)
         return default if value is None else value
 
-    def size(self, key: str, default: int | None = None) -> int:
+    def size(self, key: str, default: int | None = None, *, least: int = 1) -> int:
         value = self.get(key, default)
-        if type(value) is not int or not 0 < value <= _MAX_SIZE:
-            raise self.invalid(key, f"a whole number from 1 to {_MAX_SIZE:,}")
+        if type(value) is not int or not least <= value <= _MAX_SIZE:
+            raise self.invalid(key, f"a whole number from {least} to {_MAX_SIZE:,}")
         return value
 
     def number(self, key: str, default: float | None = None) -> float:
@@ -54,7 +57,7 @@ class Config:
             raise self.invalid(key, "a positive number that float32 can hold")
         return float(value)
 
-    def flag(self, key: str, default: bool = False) -> bool:
+    def flag(self, key: str, default: bool | None = False) -> bool:
         value = self.get(key, default)
         if not isinstance(value, bool):
             raise self.invalid(key, "true or false")
@@ -65,6 +68,12 @@ class Config:
         if not isinstance(value, dict):
             raise self.invalid(key, "an object")
         return value
+
+    def part(self, key: str) -> Self:
+        """An object that must be there."""
+        if not isinstance(values := self.get(key), dict):
+            raise self.invalid(key, "an object")
+        return replace(self, values=values, within=f"{self.within}{key}.")
 
     def choice(self, key: str, options: Mapping[str, T]) -> T:
         value = self.get(key)
@@ -95,4 +104,4 @@ class Config:
 
     def _setting(self, key: str) -> str:
         value = json.dumps(self.values[key])[:80] if key in self.values else "missing"
-        return f"In {self.path}, {key} is {value}"
+        return f"In {self.path}, {self.within}{key} is {value}"

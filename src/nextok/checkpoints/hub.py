@@ -27,7 +27,7 @@ _VOCABULARIES = (  # any one of these makes a tokenizer
     ("vocab.txt",),
 )
 # In the order of download: a vocabulary that is whole shows that the files before it arrived.
-_SMALL_FILES = (
+SMALL_FILES = (
     *_SETTINGS,
     *("special_tokens_map.json", "added_tokens.json"),
     *dict.fromkeys(name for files in _VOCABULARIES for name in files),
@@ -76,7 +76,7 @@ def _from_hub(name: str, revision: str) -> Path:
 def _download(name: str, revision: str, cache: Path) -> Path:
     from nextok.checkpoints.download import download
 
-    snapshot, absent = download(name, revision, cache, _SMALL_FILES)
+    snapshot, absent = download(name, revision, cache, SMALL_FILES)
     with suppress(OSError):  # without the record, the next load only has to ask again
         _absences(snapshot).mkdir(parents=True, exist_ok=True)
         for file in absent.intersection(_SETTINGS):

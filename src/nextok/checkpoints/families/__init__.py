@@ -3,14 +3,14 @@
 from pathlib import Path
 
 from nextok.checkpoints.config import Config
-from nextok.checkpoints.families import bart, bert, gpt2, llama, marian, qwen2, qwen3, t5
+from nextok.checkpoints.families import bart, bert, gpt2, llama, marian, own, qwen2, qwen3, t5
 from nextok.checkpoints.families.family import Family
 from nextok.checkpoints.files import read_json
 from nextok.errors import NextokError
 
 FAMILIES: dict[str, Family] = {
     module.FAMILY.name: module.FAMILY
-    for module in (gpt2, llama, qwen2, qwen3, t5, bart, marian, bert)
+    for module in (gpt2, llama, qwen2, qwen3, t5, bart, marian, bert, own)
 }
 
 

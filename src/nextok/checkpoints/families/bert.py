@@ -1,9 +1,10 @@
 """BERT, with its masked-language head or as a bare encoder."""
 
 from collections.abc import Container
+from typing import Any
 
-from nextok.checkpoints.config import ACTIVATIONS, Config
-from nextok.checkpoints.families.family import Family, nested
+from nextok.checkpoints.config import ACTIVATION_NAMES, ACTIVATIONS, Config
+from nextok.checkpoints.families.family import Family, nested, tying
 from nextok.spec import Attention, FeedForward, Head, LearnedPositions, Norm, Stack, Transformer
 
 _LAYER = {
@@ -48,9 +49,27 @@ def read_spec(config: Config, stored: Container[str]) -> Transformer:
     )
 
 
+def write_config(spec: Transformer) -> dict[str, Any]:
+    encoder = spec.stacks["encoder"]
+    return {
+        "architectures": ["BertForMaskedLM" if spec.head else "BertModel"],
+        "vocab_size": spec.vocab_size,
+        "hidden_size": spec.width,
+        "max_position_embeddings": spec.context_length,
+        "num_hidden_layers": encoder.layers,
+        "num_attention_heads": encoder.attention.heads,
+        "intermediate_size": encoder.feed_forward.width,
+        "hidden_act": ACTIVATION_NAMES[encoder.feed_forward.activation],
+        "layer_norm_eps": encoder.norm.epsilon,
+        "type_vocab_size": encoder.token_types,
+        **(tying(spec.head) if spec.head else {}),
+    }
+
+
 FAMILY = Family(
     name="bert",
     read_spec=read_spec,
+    write_config=write_config,
     defaults={
         "vocab_size": 30522,
         "hidden_size": 768,
@@ -76,8 +95,6 @@ FAMILY = Family(
         "head.bias": "cls.predictions.bias",
     },
     copies={"head.bias": ("cls.predictions.decoder.bias",)},
-    ignored=(
-        r"(pooler\.dense|cls\.seq_relationship)\.(weight|bias)",  # next-sentence prediction
-        r"embeddings\.(position|token_type)_ids",
-    ),
+    ignored=(r"embeddings\.(position|token_type)_ids",),
+    kept=(r"(pooler\.dense|cls\.seq_relationship)\.(weight|bias)",),  # next-sentence prediction
 )

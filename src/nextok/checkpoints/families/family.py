@@ -1,13 +1,16 @@
 """What describes a family. Its names are data, so they serve for writing as well as for reading."""
 
 import re
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
 from nextok.checkpoints.config import Config
 from nextok.checkpoints.tensors import Tensor
-from nextok.spec import Shape, Transformer
+from nextok.spec import Head, Shape, Spec, Transformer
 
 
 @dataclass(frozen=True)
@@ -32,27 +35,44 @@ class Source:
         outputs = tensor.shape[0] // self.parts
         return tensor.rows(self.part * outputs, outputs)
 
+    def join(self, shares: Sequence[NDArray[np.float32]]) -> NDArray[np.float32]:
+        """The stored tensor, from what `extract` gives for each of its parts."""
+        whole = np.concatenate(shares) if self.parts > 1 else shares[0]
+        whole = whole.T if self.transposed else whole
+        return whole[None] if self.row else whole
+
 
 # The spec's names to the checkpoint's, with {} for a layer's number. An entry is for one tensor,
 # or for a module, whose ".weight" and ".bias" follow from it.
 Names = Mapping[str, str | Source]
 
 
+def tying(head: Head) -> dict[str, Any]:
+    return {"tie_word_embeddings": head.tied}
+
+
 @dataclass(frozen=True)
 class Family:
     name: str  # the config's model_type
-    read_spec: Callable[[Config, Container[str]], Transformer]  # also given the stored names
+    read_spec: Callable[[Config, Container[str]], Spec]  # also given the stored names
     defaults: Mapping[str, Any]  # transformers' values for absent keys
-    names: Names
+    names: Names  # empty if they are the spec's
     prefix: str = ""  # what names lose when a model is saved without its head
     gated_names: Names = field(default_factory=dict)  # replacements, if the feed-forward is gated
     # The modules that use a tied tensor. Each may store a copy of its own, which then prevails.
     copies: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
+    always_shares: bool = False  # transformers ties those copies even if the head is not tied
     ignored: tuple[str, ...] = ()  # patterns of plain names that a language model has no use for
+    kept: tuple[str, ...] = ()  # likewise, but other tasks use them, so fine-tuning keeps them
     aliases: Mapping[str, str] = field(default_factory=dict)  # other spellings of config keys
+    # The nearest config to a spec, in the families that new models are saved in.
+    write_config: Callable[[Transformer], dict[str, Any]] | None = None
+    head_settings: Callable[[Head], dict[str, Any]] = tying
 
-    def source(self, spec: Transformer, name: str) -> Source:
+    def source(self, spec: Spec, name: str) -> Source:
         """Where the tensor that `tensor_shapes(spec)` calls `name` is stored."""
+        if not self.names or not isinstance(spec, Transformer):
+            return Source(name)
         gated = any(stack.feed_forward.gated for stack in spec.stacks.values())
         names = {**self.names, **self.gated_names} if gated else self.names
         key, suffix = re.sub(r"\d+", "{}", name), ""
@@ -69,7 +89,13 @@ class Family:
         return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
 
     def ignores(self, stored_name: str) -> bool:
-        return any(re.fullmatch(pattern, self.plain(stored_name)) for pattern in self.ignored)
+        return self._matches(stored_name, self.ignored + self.kept)
+
+    def keeps(self, stored_name: str) -> bool:
+        return self._matches(stored_name, self.kept)
+
+    def _matches(self, stored_name: str, patterns: tuple[str, ...]) -> bool:
+        return any(re.fullmatch(pattern, self.plain(stored_name)) for pattern in patterns)
 
 
 def nested(ours: str, theirs: str, names: Names) -> dict[str, str | Source]:

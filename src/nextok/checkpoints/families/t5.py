@@ -2,15 +2,17 @@
 
 from collections.abc import Container
 from dataclasses import replace
+from typing import Any
 
 from nextok.checkpoints.config import ACTIVATIONS, Config
-from nextok.checkpoints.families.family import Family, nested
+from nextok.checkpoints.families.family import Family, nested, tying
 from nextok.spec import Attention, FeedForward, Head, Norm, RelativePositions, Stack, Transformer
 
 _PROJECTIONS = {"query": "q", "key": "k", "value": "v", "output": "o"}
 _FEED_FORWARD = {"norm": "layer_norm", "up": "DenseReluDense.wi", "down": "DenseReluDense.wo"}
 _GATED = {"gate": "DenseReluDense.wi_0", "up": "DenseReluDense.wi_1"}
 _RELATIVE_BIAS = "block.0.layer.0.SelfAttention.relative_attention_bias.weight"
+_BUCKETS, _MAX_DISTANCE = "relative_attention_num_buckets", "relative_attention_max_distance"
 
 # Each feed_forward_proj as its activation and whether it is gated.
 _FEED_FORWARD_KINDS = {
@@ -28,7 +30,7 @@ def read_spec(config: Config, stored: Container[str]) -> Transformer:
             heads, heads, config.size("d_kv"), scale=1.0, qkv_bias=False, output_bias=False
         ),
         feed_forward=_feed_forward(config),
-        positions=_positions(config),
+        positions=relative_positions(config, _BUCKETS, _MAX_DISTANCE),
         norm=Norm("rms", config.number("layer_norm_epsilon")),
         norm_first=True,
     )
@@ -59,20 +61,52 @@ def _feed_forward(config: Config) -> FeedForward:
     )
 
 
-def _positions(config: Config) -> RelativePositions:
-    buckets = config.size("relative_attention_num_buckets")
-    max_distance = config.size("relative_attention_max_distance")
+def relative_positions(config: Config, buckets_key: str, distance_key: str) -> RelativePositions:
+    buckets, max_distance = config.size(buckets_key), config.size(distance_key)
     # Each direction needs exact buckets and logarithmic ones, which begin at half the count.
     if buckets < 4:
-        raise config.invalid("relative_attention_num_buckets", "at least 4")
+        raise config.invalid(buckets_key, "at least 4")
     if max_distance <= buckets // 2:
-        raise config.invalid("relative_attention_max_distance", f"above {buckets // 2}")
+        raise config.invalid(distance_key, f"above {buckets // 2}")
     return RelativePositions(buckets, max_distance)
+
+
+def write_config(spec: Transformer) -> dict[str, Any]:
+    encoder, decoder = spec.stacks["encoder"], spec.stacks["decoder"]
+    layer, positions = encoder.feed_forward, encoder.positions
+    kinds = {
+        (ACTIVATIONS[activation], gated): kind
+        for kind, (activation, gated) in reversed(_FEED_FORWARD_KINDS.items())
+    }
+    settings = {
+        "architectures": ["T5ForConditionalGeneration"],
+        "is_encoder_decoder": True,
+        "vocab_size": spec.vocab_size,
+        "d_model": spec.width,
+        "n_positions": spec.context_length,
+        "num_layers": encoder.layers,
+        "num_decoder_layers": decoder.layers,
+        "num_heads": encoder.attention.heads,
+        "d_kv": encoder.attention.head_width,
+        "d_ff": layer.width,
+        "feed_forward_proj": kinds[layer.activation, layer.gated],
+        "layer_norm_epsilon": encoder.norm.epsilon,
+        **(_head_settings(spec.head) if spec.head else {}),
+    }
+    if isinstance(positions, RelativePositions):
+        settings |= {_BUCKETS: positions.buckets, _MAX_DISTANCE: positions.max_distance}
+    return settings
+
+
+def _head_settings(head: Head) -> dict[str, Any]:
+    return {**tying(head), "scale_decoder_outputs": head.scale != 1}
 
 
 FAMILY = Family(
     name="t5",
     read_spec=read_spec,
+    write_config=write_config,
+    head_settings=_head_settings,
     defaults={
         "vocab_size": 32128,
         "d_model": 512,
@@ -80,8 +114,8 @@ FAMILY = Family(
         "d_ff": 2048,
         "num_layers": 6,
         "num_heads": 8,
-        "relative_attention_num_buckets": 32,
-        "relative_attention_max_distance": 128,
+        _BUCKETS: 32,
+        _MAX_DISTANCE: 128,
         "layer_norm_epsilon": 1e-6,
         "feed_forward_proj": "relu",
         "decoder_start_token_id": 0,  # T5 starts from its padding token
@@ -115,6 +149,7 @@ FAMILY = Family(
         **nested("decoder.{}.feed_forward", "decoder.block.{}.layer.2", _GATED),
     },
     copies={"tokens": ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")},
+    always_shares=True,
     # Early conversions stored a bias for cross-attention, which was never trained or used.
     ignored=(r"decoder\.block\.0\.layer\.1\.EncDecAttention\.relative_attention_bias\.weight",),
 )

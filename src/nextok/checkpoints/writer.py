@@ -1,0 +1,126 @@
+"""Saves a model into a folder that exists. A failure to write is an OSError."""
+
+import json
+import shutil
+from collections import defaultdict
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nextok.checkpoints.checkpoint import Checkpoint
+from nextok.checkpoints.config import Config
+from nextok.checkpoints.families import FAMILIES, own
+from nextok.checkpoints.families.family import Family
+from nextok.checkpoints.files import read_json
+from nextok.checkpoints.hub import SMALL_FILES
+from nextok.checkpoints.tensors import Tensor
+from nextok.checkpoints.weights import read_weights
+from nextok.errors import NextokError
+from nextok.spec import Spec, Transformer, tensor_shapes
+
+Arrays = Mapping[str, NDArray[np.float32]]
+
+_TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
+_CARRIED_FILES = (*SMALL_FILES, "chat_template.json", "additional_chat_templates/*.jinja")
+_STALE_SETTINGS = ("auto_map", "transformers_weights")  # they name files that are left behind
+
+
+def write_checkpoint(
+    folder: Path, spec: Spec, tensors: Arrays, generation: Mapping[str, Any]
+) -> None:
+    """In a family that transformers opens, if one expresses the spec, or else in nextok's own.
+
+    `generation` holds keys of generation_config.json.
+    """
+    generation = {key: value for key, value in generation.items() if value not in (None, [])}
+    family, settings = _describe(spec)
+    # An explicit null keeps a family's default id away.
+    token_ids = {key: generation.get(key) for key in _TOKEN_IDS}
+    config = {"model_type": family.name, **settings, **token_ids, "dtype": "float32"}
+    _write_model(folder, config, _stored(family, spec, tensors))
+    if not isinstance(spec, Transformer) or spec.decoder:
+        _write_json(folder / "generation_config.json", generation)
+
+
+def write_like(folder: Path, original: Checkpoint, tensors: Arrays) -> None:
+    """The original with new values, in float32, and with its settings and its tokenizer."""
+    family, spec = FAMILIES[original.family], original.spec
+    config = read_json(original.folder / "config.json")
+    config = {key: value for key, value in config.items() if key not in _STALE_SETTINGS}
+    config |= {key: "float32" for key in ("dtype", "torch_dtype") if key in config}
+    if family is own.FAMILY:
+        config |= own.write_config(spec)
+    elif isinstance(spec, Transformer) and spec.head:  # the stored values may have untied it
+        config |= family.head_settings(spec.head)
+
+    stored, before = _stored(family, spec, tensors), read_weights(original.folder)
+    if not any(name.startswith(family.prefix) for name in before):
+        stored = {name.removeprefix(family.prefix): values for name, values in stored.items()}
+    for name, tensor in before.items():
+        if family.keeps(name) and isinstance(tensor, Tensor):
+            stored[name] = tensor.values()
+    _write_model(folder, config, stored)
+
+    for pattern in _CARRIED_FILES:
+        for path in filter(Path.is_file, original.folder.glob(pattern)):
+            copy = folder / path.relative_to(original.folder)
+            copy.parent.mkdir(exist_ok=True)
+            with suppress(shutil.SameFileError):
+                shutil.copyfile(path, copy)
+
+
+def _describe(spec: Spec) -> tuple[Family, dict[str, Any]]:
+    """The first family whose config for the spec reads back as that very spec."""
+    for family in FAMILIES.values():
+        if not (isinstance(spec, Transformer) and family.write_config):
+            continue
+        # A family may lack a name for a tensor, or refuse a setting.
+        with suppress(KeyError, NextokError):
+            settings = family.write_config(spec)
+            names = {family.source(spec, name).name for name, _ in tensor_shapes(spec)}
+            config = Config(Path(), settings).with_defaults(family.defaults)
+            if family.read_spec(config, names) == spec:
+                return family, settings
+    return own.FAMILY, own.write_config(spec)
+
+
+def _stored(family: Family, spec: Spec, tensors: Arrays) -> dict[str, NDArray[np.float32]]:
+    """The tensors under the family's names and in its layouts."""
+    shapes = {name: values.shape for name, values in tensors.items()}
+    if misfits := shapes.items() ^ dict(tensor_shapes(spec)).items():
+        raise ValueError(f"the tensor {min(misfits)[0]} does not fit the spec")
+    sources = {name: family.source(spec, name) for name in tensors}
+    shares = defaultdict(list)
+    for name in sorted(tensors, key=lambda name: sources[name].part):
+        shares[sources[name].name].append(tensors[name])
+    stored = {}
+    for source in sources.values():
+        if source.part == 0:
+            stored[source.name] = source.join(shares[source.name])
+    # In transformers, one setting ties the head and every other copy.
+    if isinstance(spec, Transformer) and spec.head and not (spec.head.tied or family.always_shares):
+        for name, users in family.copies.items():
+            stored |= dict.fromkeys(users, stored[sources[name].name])
+    return stored
+
+
+def _write_model(folder: Path, config: Mapping[str, Any], stored: Arrays) -> None:
+    from safetensors import SafetensorError
+    from safetensors.numpy import save_file
+
+    settings, weights = folder / "config.json", folder / "model.safetensors"
+    _write_json(settings, config)
+    arrays = {name: np.ascontiguousarray(values, np.float32) for name, values in stored.items()}
+    try:
+        save_file(arrays, weights, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(str(error)) from error
+    shutil.copymode(settings, weights)  # the library makes its file private, whatever the umask
+
+
+def _write_json(path: Path, content: Mapping[str, Any]) -> None:
+    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")
