@@ -2,7 +2,7 @@
 
 import heapq
 from collections.abc import Iterable, Iterator
-from itertools import islice
+from itertools import islice, zip_longest
 from typing import NamedTuple
 
 import numpy as np
@@ -10,7 +10,8 @@ from numpy.typing import NDArray
 
 from nextok.decoding.constraints import Constraints
 from nextok.decoding.draft import Draft
-from nextok.decoding.filters import Ids, coldness, survivors
+from nextok.decoding.filters import Ids, coldness, survivors, weigh
+from nextok.decoding.observer import Offer
 from nextok.decoding.request import Request
 from nextok.decoding.sampling import random_stream
 from nextok.decoding.search import Search
@@ -37,11 +38,16 @@ class BeamSearch(Search):
     def advance(self, logits: list[Logits]) -> None:
         width, parents = self._options.num_beams, self.live
         live: list[Draft] = []
-        for rank, (_, beam, token, total) in enumerate(self._candidates(logits)):
+        children = []
+        candidates = self._candidates(logits)
+        if self._observer:  # it also sees those that the search has no need to reach
+            candidates = list(candidates)
+        for rank, (_, beam, token, total) in enumerate(candidates):
             if rank >= width and (len(live) == width or self._at_limit(parents[0])):
                 break
             draft = parents[beam].fork()
             draft.append(token, logits[beam].logprob(token), total)
+            children.append(draft)
             if not draft.finish_reason:
                 live.append(draft)
                 continue
@@ -53,6 +59,12 @@ class BeamSearch(Search):
             for draft in parents:
                 draft.finish("blocked")
             self.finished = parents
+        if self._observer:
+            offers = [
+                Offer(parents[beam], token, total, child)
+                for (_, beam, token, total), child in zip_longest(candidates, children)
+            ]
+            self._observer.ranked(offers, live, self.finished)
         self.live = live if live and self._may_improve(live[0]) else []
         for draft in parents if self.live else parents + live:
             draft.state.close()
@@ -79,8 +91,10 @@ class BeamSearch(Search):
 
     def _best(self, beam: int, logits: Logits) -> Iterator[_Candidate]:
         draft = self.live[beam]
+        if self._observer:
+            self._observer.predicted(draft, logits)
         if not self._constraints.only_bans(draft):  # the others act on log-probabilities
-            logits = Logits(logits.values - np.float32(logits.normaliser), 0)
+            logits = Logits(self._logprobs(logits), 0)
         self._constraints.apply(logits.values, draft)
         tokens, scores, shift = logits.best(self._breadth), logits.values, logits.normaliser
         if self.request.rules.renormalise and tokens:
@@ -91,7 +105,10 @@ class BeamSearch(Search):
 
     def _draws(self, beam: int, logits: Logits) -> Iterator[_Candidate]:
         assert self._random
-        draft, scores = self.live[beam], logits.values - np.float32(logits.normaliser)
+        draft = self.live[beam]
+        if self._observer:
+            self._observer.predicted(draft, logits)
+        scores = self._logprobs(logits)
         self._constraints.apply(scores, draft)
         tokens = self._filtered(scores)
         gains = scores[tokens].astype(np.float64) * coldness(self._options.temperature)
@@ -104,11 +121,23 @@ class BeamSearch(Search):
         for index in first[np.argsort(places[first])]:
             yield _Candidate(places[index], beam, int(tokens[index]), float(totals[index]))
 
+    def _logprobs(self, logits: Logits) -> Floats:
+        scores = logits.values - np.float32(logits.normaliser)
+        if self._observer:
+            self._observer.rescored("log_softmax", scores)
+        return scores
+
     def _filtered(self, scores: Floats) -> Ids:
-        kept = survivors(scores, self._options)
+        watch = self._observer.filtered if self._observer else None
+        kept = survivors(scores, self._options, watch)
         ids = np.arange(len(scores)) if kept is None or kept.ids is None else kept.ids
         ids = ids[scores[ids] > -np.inf]
-        return ids if len(ids) >= self._each else np.array(top(scores, self._each), np.intp)
+        if len(ids) >= self._each:
+            return ids
+        ids = np.array(top(scores, self._each), np.intp)
+        if watch and ids.size:
+            watch("beam_minimum", weigh(scores, ids, self._options.temperature))
+        return ids
 
 
 def _log_sum_exp(values: NDArray[np.floating]) -> float:

@@ -24,7 +24,12 @@ class Constraints:
         finite = {token: bias for token, bias in biases.items() if bias > -np.inf}
         self._biased, self._biases = _ids(list(finite)), np.array(list(finite.values()))
         self._prompt, self._missing = _ids(request.prompt), _ids(self._rules.missing)
-        self._never = _ids([*self._rules.missing, *self._rules.suppressed, *biases.keys() - finite])
+        never = {
+            "not_in_tokenizer": self._missing,
+            "suppress_tokens": _ids(self._rules.suppressed),
+            "logit_bias": _ids(list(biases.keys() - finite)),
+        }
+        self._never = [(stage, ids) for stage, ids in never.items() if ids.size]
         self._end = _ids(list(self._rules.end))
 
     def only_bans(self, draft: Draft) -> bool:
@@ -39,26 +44,37 @@ class Constraints:
 
     def apply(self, scores: Floats, draft: Draft) -> None:
         """Change logits, or a beam's log-probabilities, in place."""
+        observer = self._request.observer
+        for stage in self._stages(scores, draft):
+            if observer:
+                observer.rescored(stage, scores)
+
+    def _stages(self, scores: Floats, draft: Draft) -> Iterator[str]:
+        """Make each change, and then name it."""
         options = self._options
         history = self._prompt
         if options.repetition_penalty != 1 or options.no_repeat_ngram_size:
             history = np.concatenate([history, _ids(draft.token_ids)])
-        self._penalise(scores, history, draft)
-        for banned in self._bans(history, draft):
+        yield from self._penalise(scores, history, draft)
+        for stage, banned in self._bans(history, draft):
             scores[banned] = -np.inf
+            yield stage
         if forced := self._forced(draft):
             scores[:] = -np.inf
             scores[list(forced)] = 0
+            yield "forced_token"
         if options.logits_processor:
             tokens = self._request.prompt + draft.token_ids
             scores[:] = _process(options.logits_processor, tokens, scores)
             scores[self._missing] = -np.inf
+            yield "logits_processor"
 
-    def _penalise(self, scores: Floats, history: Ids, draft: Draft) -> None:
+    def _penalise(self, scores: Floats, history: Ids, draft: Draft) -> Iterator[str]:
         options = self._options
         window = slice(-options.repetition_window, None)
         if self._biases.size:
             _add(scores, self._biased, self._biases)
+            yield "logit_bias"
         if (penalty := options.repetition_penalty) != 1:
             seen = history[window]
             values = scores[seen]
@@ -66,27 +82,30 @@ class Constraints:
                 factor = np.float32(min(max(penalty, 1 / _LARGEST), _LARGEST))
                 changed = np.where(values < 0, values * factor, values / factor)
             scores[seen] = _bounded(changed, values)
+            yield "repetition_penalty"
         if options.presence_penalty or options.frequency_penalty:
             seen, counts = np.unique(_ids(draft.token_ids[window]), return_counts=True)
             with np.errstate(over="ignore"):
                 _add(scores, seen, -options.presence_penalty - options.frequency_penalty * counts)
+            yield "presence_frequency_penalty"
 
-    def _bans(self, history: Ids, draft: Draft) -> Iterator[Ids]:
+    def _bans(self, history: Ids, draft: Draft) -> Iterator[tuple[str, Ids]]:
         request, rules, new = self._request, self._rules, len(draft.token_ids)
-        if self._never.size:
-            yield self._never
+        yield from self._never
         if new < self._options.min_new_tokens:
-            yield self._end
+            yield "min_new_tokens", self._end
         if rules.suppressed_first and new == bool(rules.forced_first and len(request.prompt) == 1):
-            yield _ids(rules.suppressed_first)
+            yield "suppress_tokens", _ids(rules.suppressed_first)
         if size := self._options.no_repeat_ngram_size:
-            yield _repeats(history, size)
+            yield "no_repeat_ngram_size", _repeats(history, size)
         if rules.suppressed_runs:
             tokens = (*request.prompt, *draft.token_ids)
             runs = rules.suppressed_runs
-            yield _ids([run[-1] for run in runs if tokens[1 - len(run) :] == run[:-1]])
+            endings = [run[-1] for run in runs if tokens[1 - len(run) :] == run[:-1]]
+            yield "suppress_tokens", _ids(endings)
         if request.bans:
-            yield from request.bans.forbidden(draft.text, draft.partial)
+            for banned in request.bans.forbidden(draft.text, draft.partial):
+                yield "bad_words", banned
 
     def _forced(self, draft: Draft) -> tuple[int, ...]:
         new = len(draft.token_ids)

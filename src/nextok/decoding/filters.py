@@ -1,5 +1,6 @@
 """From scores to the probabilities that a token is drawn with."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -32,23 +33,42 @@ def coldness(temperature: float) -> float:
     return 1 / min(max(temperature, 1e-30), 1e30)
 
 
-def survivors(scores: Floats, options: Options) -> Survivors | None:
-    """Temperature, top-k, top-p and min-p. None if every token is forbidden."""
-    peak = scores.max()
-    if peak == -np.inf:
+def weigh(scores: Floats, ids: Ids | None, temperature: float) -> Survivors:
+    """The best of these tokens weighs 1."""
+    scores = scores if ids is None else scores[ids]
+    with np.errstate(over="ignore", under="ignore"):
+        weights = scores - scores.max()
+        weights *= coldness(temperature)
+        return Survivors(ids, np.exp(weights, out=weights))
+
+
+def survivors(
+    scores: Floats, options: Options, watch: Callable[[str, Survivors], None] | None = None
+) -> Survivors | None:
+    """Temperature, top-k, top-p and min-p. None if every token is forbidden.
+
+    `watch` is told the name and the result of each stage that is in force.
+    """
+    if scores.max() == -np.inf:
         return None
 
-    def weigh(ids: Ids | None, temperature: float) -> Survivors:
-        with np.errstate(over="ignore", under="ignore"):
-            weights = (scores if ids is None else scores[ids]) - peak
-            weights *= coldness(temperature)
-            return Survivors(ids, np.exp(weights, out=weights))
+    def after(stage: str, kept: Survivors) -> Survivors:
+        if watch:
+            watch(stage, kept)
+        return kept
 
+    first = 1 if options.temperature_last else options.temperature
+    if watch and first != 1:
+        watch("temperature", weigh(scores, None, first))
     # A temperature never changes the order, so top-k can go first and save the rest their work.
-    ids = np.array(top(scores, options.top_k)) if 0 < options.top_k < len(scores) else None
-    kept = weigh(ids, 1 if options.temperature_last else options.temperature)
+    if 0 < options.top_k < len(scores):
+        kept = after("top_k", weigh(scores, np.array(top(scores, options.top_k)), first))
+    else:
+        kept = weigh(scores, None, first)
     if options.top_p < 1:
-        kept = kept.keep(nucleus(kept.weights, options.top_p))
+        kept = after("top_p", kept.keep(nucleus(kept.weights, options.top_p)))
     if options.min_p:
-        kept = kept.keep(np.flatnonzero(kept.weights >= options.min_p))  # the best weighs 1
-    return weigh(kept.ids, options.temperature) if options.temperature_last else kept
+        kept = after("min_p", kept.keep(np.flatnonzero(kept.weights >= options.min_p)))
+    if first != options.temperature:
+        kept = after("temperature", weigh(scores, kept.ids, options.temperature))
+    return kept

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from nextok.decoding.bans import WordBans
 from nextok.decoding.defaults import TokenRules
+from nextok.decoding.observer import Observer
 from nextok.decoding.options import Options
 from nextok.text.tokenizers.base import Tokenizer
 
@@ -19,6 +20,7 @@ class Request:
     bans: WordBans | None
     tokenizer: Tokenizer
     starts_text: bool  # the output begins a text, rather than continuing the prompt's
+    observer: Observer | None = None
 
     @property
     def rows(self) -> int:

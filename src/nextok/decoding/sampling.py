@@ -28,13 +28,19 @@ class Sampling(Search):
             for index, draft in enumerate(self.live if options.do_sample else ()):
                 self._random[draft] = random_stream(self.request.seed, index)
         for draft, row in zip(self.live, logits, strict=True):
-            scores = row if self._constraints.only_bans(draft) else Logits(row.values.copy(), 0)
+            if self._observer:
+                self._observer.predicted(draft, row)
+            # Sequences may share a row, and an observer must see it untouched each time.
+            in_place = self._constraints.only_bans(draft) and not self._observer
+            scores = row if in_place else Logits(row.values.copy(), 0)
             self._constraints.apply(scores.values, draft)
             if (token := self._choose(scores, draft)) is None:
                 draft.finish("blocked")
             else:
                 logprob = row.logprob(token)
                 draft.append(token, logprob, draft.total + logprob)
+            if self._observer:
+                self._observer.chose(draft)
             if draft.finish_reason:
                 self.finished.append(draft)
         self.live = [draft for draft in self.live if not draft.finish_reason]
@@ -42,5 +48,6 @@ class Sampling(Search):
     def _choose(self, scores: Logits, draft: Draft) -> int | None:
         if not self.request.options.do_sample:
             return next(iter(scores.best(1)), None)
-        kept = survivors(scores.values, self.request.options)
+        watch = self._observer.filtered if self._observer else None
+        kept = survivors(scores.values, self.request.options, watch)
         return kept.draw(self._random[draft].random()) if kept else None

@@ -15,6 +15,9 @@ class Search(ABC):
         self.request = request
         self.live = [Draft(request, state)]
         self.finished: list[Draft] = []
+        self._observer = request.observer
+        if self._observer:
+            self._observer.started()
 
     @abstractmethod
     def advance(self, logits: list[Logits]) -> None:
