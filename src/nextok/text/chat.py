@@ -37,16 +37,17 @@ class ChatTemplate:
         self._longest_first = sorted(special_tokens, key=len, reverse=True)
         self._special = re.compile("|".join(map(re.escape, self._longest_first)) or "(?!)")
 
-    def render(self, messages: object) -> list[Segment]:
-        """The prompt for the assistant's next turn."""
+    def render(self, messages: object, *, as_prompt: bool = True) -> list[Segment]:
+        """The conversation; as a prompt, with the opening of the assistant's next turn."""
         # A marker breaks up the special-token text in messages while the template runs. It is
         # random so that no message holds it, and digits so that no filter alters it.
         marker = f"{int.from_bytes(os.urandom(16)):039}"
         try:
-            marked = _map_strings(_checked(messages), lambda text: self._mark(text, marker))
+            checked = checked_messages(messages)
+            marked = _map_strings(checked, lambda text: self._mark(text, marker))
         except RecursionError:
             raise NextokError("The chat messages are nested too deeply; flatten them.") from None
-        chunks = self._run(marked).split(marker)
+        chunks = self._run(marked, as_prompt).split(marker)
         prompt = "".join(chunks)
         typed = {end - 1 for end in accumulate(map(len, chunks[:-1]))}
 
@@ -60,6 +61,18 @@ class ChatTemplate:
             start = position = match.end()
         segments.append(Segment(prompt[start:], False))
         return [segment for segment in segments if segment.text]
+
+    def render_answer(self, messages: Messages) -> tuple[list[Segment], list[Segment]]:
+        """The prompt for the last message, and what the assistant writes to give it and stop."""
+        prompt, whole = self.render(messages[:-1]), self.render(messages, as_prompt=False)
+        opening = "".join(segment.text for segment in prompt)
+        if "".join(segment.text for segment in whole).startswith(opening):
+            answer = _after(whole, len(opening))
+            end = _closing(answer)
+            return prompt, answer if end is None else answer[: end + 1]
+        # The template words a finished conversation differently from its prompt.
+        answer, end = [Segment(messages[-1].get("content") or "", False)], _closing(whole)
+        return prompt, answer if end is None else [*answer, whole[end]]
 
     def _mark(self, text: str, marker: str) -> str:
         """Put the marker after each character at which a special token starts, or might."""
@@ -78,12 +91,12 @@ class ChatTemplate:
         edges = sorted(cuts)
         return marker.join(text[a:b] for a, b in zip([0, *edges], [*edges, None], strict=True))
 
-    def _run(self, messages: Messages) -> str:
+    def _run(self, messages: Messages, as_prompt: bool) -> str:
         try:
             return self._template.render(
                 self._variables,
                 messages=messages,
-                add_generation_prompt=True,
+                add_generation_prompt=as_prompt,
                 tools=None,
                 documents=None,
             )
@@ -100,7 +113,27 @@ class ChatTemplate:
         return _compile(self._source)
 
 
-def _checked(messages: object) -> Messages:
+def _after(segments: list[Segment], characters: int) -> list[Segment]:
+    rest = []
+    for text, special in segments:
+        if characters < len(text):
+            rest.append(Segment(text[max(characters, 0) :], special and characters <= 0))
+        characters -= len(text)
+    return rest
+
+
+def _closing(segments: list[Segment]) -> int | None:
+    """The first of the special tokens that end a text, with only white space among them."""
+    first = None
+    for index in reversed(range(len(segments))):
+        if segments[index].special:
+            first = index
+        elif not segments[index].text.isspace():
+            break
+    return first
+
+
+def checked_messages(messages: object) -> Messages:
     if not isinstance(messages, list | tuple) or not messages:
         raise NextokError(f"A chat is a list of one or more messages, such as [{_EXAMPLE}].")
     return [_checked_message(message, number) for number, message in enumerate(messages, 1)]

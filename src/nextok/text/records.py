@@ -100,6 +100,14 @@ class Source:
     def put_back(self, record: Record) -> None:
         self._returned.append(record)
 
+    def string(self, record: Record) -> str:
+        """A record's text, for a reader that takes no lists and passes over no bad record."""
+        if record.error:
+            raise NextokError(record.error)
+        if not isinstance(record.text, str):
+            raise self._not_a_string(record)
+        return record.text
+
     def all_columns(self) -> list[str]:
         """`columns`, and the keys that appear only further down a file of JSON Lines."""
         columns = dict.fromkeys(self.columns)
@@ -111,11 +119,14 @@ class Source:
 
     def _open(self) -> Iterator[Record]:
         lines = self.file.marked_lines()
-        suffix = format_suffix(self.name)
-        if suffix not in FORMATS and self.column is None and self.context_column is None:
+        unnamed = self.column is None and self.context_column is None
+        if unnamed and format_suffix(self.name) not in FORMATS:
             first = list(islice(lines, 1))
             return self._line_records(chain(first, lines))
+        return self._open_structured(lines)
 
+    def _open_structured(self, lines: Iterator[str]) -> Iterator[Record]:
+        suffix = format_suffix(self.name)
         start: list[str] = []
         for line in lines:
             start.append(line)
@@ -136,26 +147,34 @@ class Source:
         return _OBVIOUS_COLUMNS if self.column is None else (self.column,)
 
     def _choose_columns(self, named: list[str]) -> None:
-        listing = ", ".join(map(repr, named[:30])) + (", ..." if len(named) > 30 else "")
         if self.context_column is not None:
-            found = _find(self.context_column, self.columns)
+            found = find_column(self.context_column, self.columns)
             if found is None:
                 raise NextokError(
                     f"{self.name} has no column {self.context_column!r}; "
-                    f"give --context-column one of {listing}."
+                    f"give --context-column one of {listing(named)}."
                 )
             self.context_column = found
         others = [name for name in named if name != self.context_column]
         pool = others if self.column is None else self.columns
-        matches = [match for name in self._wanted() if (match := _find(name, pool)) is not None]
+        matches = [
+            match for name in self._wanted() if (match := find_column(name, pool)) is not None
+        ]
         if not matches and (self.column is not None or len(others) != 1):
             lacking = "obvious text column" if self.column is None else f"column {self.column!r}"
-            raise NextokError(f"{self.name} has no {lacking}; give --column one of {listing}.")
+            raise NextokError(
+                f"{self.name} has no {lacking}; give --column one of {listing(named)}."
+            )
         self.column = (matches or others)[0]
         if len(matches) > 1:
             notices.warning(
                 "Reading the column %r of %s; --column chooses another.", self.column, self.name
             )
+
+    def _not_a_string(self, record: Record) -> NextokError:
+        return NextokError(
+            f"{self.name}, line {record.line} has a list where a string is needed; write the text."
+        )
 
     def _record(self, index: int, line: int, raw: str) -> Record:
         error = self.file.undecodable(line) if BAD_BYTE in raw else None
@@ -179,8 +198,8 @@ class Source:
         for line in islice(lines, _LOOK_AHEAD):
             start.append(line)
             keys.update(dict.fromkeys(self._json_fields(line)))
-            has_context = self.context_column is None or _find(self.context_column, keys)
-            if has_context and any(_find(name, keys) for name in self._wanted()):
+            has_context = self.context_column is None or find_column(self.context_column, keys)
+            if has_context and any(find_column(name, keys) for name in self._wanted()):
                 break
         if keys:
             self.columns = list(keys)
@@ -223,8 +242,11 @@ class Source:
     def _open_table(self, lines: Iterator[str], by_content: bool) -> Iterator[Record]:
         self.delimiter = "\t" if self.format == "tsv" else ","
         header, lines = read_header(lines, self._wanted(), self.delimiter)
-        if header is None:
-            return iter(())
+        return iter(()) if header is None else self._open_below(header, lines, by_content)
+
+    def _open_below(
+        self, header: Header, lines: Iterator[str], by_content: bool
+    ) -> Iterator[Record]:
         self.delimiter, self.columns = header.delimiter, header.columns
         if by_content and self.delimiter == "\t":
             self.format = "tsv"
@@ -270,7 +292,11 @@ def format_suffix(name: str) -> str:
     return PurePath(name.lower().removesuffix(".gz")).suffix
 
 
-def _find(name: str, columns: Iterable[str]) -> str | None:
+def listing(names: list[str]) -> str:
+    return ", ".join(map(repr, names[:30])) + (", ..." if len(names) > 30 else "")
+
+
+def find_column(name: str, columns: Iterable[str]) -> str | None:
     """The column of this very name, else the first that differs only in case and spacing."""
     matches = [column for column in columns if fold(column) == fold(name)]
     return name if name in matches else next(iter(matches), None)
@@ -288,7 +314,7 @@ def _row_problem(row: Row, width: int) -> _BadRecord | None:
 
 
 def _json_text(fields: dict[str, Any], name: str) -> Text:
-    key = name if name in fields else _find(name, fields)
+    key = name if name in fields else find_column(name, fields)
     if key is None:
         raise _BadRecord(f"has no key {name!r}; add it, or choose another column")
     value = fields[key]

@@ -2,13 +2,17 @@
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import SupportsIndex
+
+import numpy as np
+from numpy.typing import NDArray
 
 from nextok.errors import NextokError
 
 Span = tuple[int, int]
+IdArray = NDArray[np.uint32]
 
 
 class Tokenizer(ABC):
@@ -26,11 +30,17 @@ class Tokenizer(ABC):
     mask: int | None = None
     special: frozenset[int] = frozenset()
     strips_leading_space: bool = False  # a text's first piece has a space that is no part of it
+    line_feed: int | None = None  # set if the piece after this token has such a space too
+    has_chat_template: bool = False
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """The token ids of a text, between the special tokens that the model expects."""
         ids = self._ids(checked_text(text))
         return [*self.leading, *ids, *self.trailing] if add_special_tokens else ids
+
+    def encode_batch(self, texts: Sequence[str], *, target: bool = False) -> list[IdArray]:
+        """The ids of many texts, with nothing added. `target` is as for `spans`."""
+        return [np.array(self._split(text, target)[0], np.uint32) for text in texts]
 
     def decode(self, ids: Iterable[SupportsIndex], *, skip_special_tokens: bool = True) -> str:
         """The text of token ids. Bytes that make no whole character become U+FFFD."""
@@ -43,6 +53,10 @@ class Tokenizer(ABC):
     def encode_chat(self, messages: object) -> list[int]:
         """The ids of a conversation, ready for the assistant's next turn."""
         raise NextokError("This model has no chat template; pass a plain prompt, not messages.")
+
+    def encode_answer(self, messages: object) -> tuple[list[int], list[int]]:
+        """The prompt for the last message, and that message up to the token that ends its turn."""
+        return self.encode_chat(messages), []
 
     def spans(self, text: str, *, target: bool = False) -> tuple[list[int], list[Span]]:
         """A text's ids, with nothing added, and where each lies in the string.

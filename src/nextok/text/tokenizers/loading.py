@@ -12,8 +12,10 @@ from nextok.text.tokenizers.families import Family
 from nextok.text.tokenizers.pipeline import PipelineTokenizer, bare_copy
 from nextok.text.tokenizers.sentencepiece_model import read_sentencepiece
 from nextok.text.tokenizers.settings import Settings, reading
+from nextok.text.tokenizers.units import CharPipeline, WordPipeline
 
 _MOST_SENTINELS = 100_000
+_OWN_KINDS: dict[str, type[PipelineTokenizer]] = {"char": CharPipeline, "word": WordPipeline}
 _VOCABULARY_FILES = (  # in order of preference
     "source.spm",
     "target.spm",
@@ -80,7 +82,8 @@ def _load_pipeline(path: Path, settings: Settings) -> Tokenizer:
             [token_id for role in before if (token_id := ids.get(role)) is not None],
             [token_id for role in after if (token_id := ids.get(role)) is not None],
         )
-    return PipelineTokenizer(backend, names, frame, settings.chat_template())
+    own = _OWN_KINDS.get(str(settings.get("nextok_tokenizer")), PipelineTokenizer)
+    return own(backend, names, frame, settings.chat_template())
 
 
 def _read_vocabulary(path: Path, sentinels: list[str]) -> tuple[tokenizers.Tokenizer, Family]:

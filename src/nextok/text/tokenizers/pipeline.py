@@ -1,16 +1,17 @@
 """A tokenizer that the `tokenizers` library runs."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 
+import numpy as np
 import tokenizers
 from tokenizers import AddedToken, pre_tokenizers
 
 from nextok.errors import NextokError
-from nextok.text.chat import ChatTemplate, Segment
-from nextok.text.tokenizers.base import Span, Tokenizer, checked_text
-from nextok.text.tokenizers.spelling import ByteLevel, WordPiece, spelling_of
+from nextok.text.chat import ChatTemplate, Segment, checked_messages
+from nextok.text.tokenizers.base import IdArray, Span, Tokenizer, checked_text
+from nextok.text.tokenizers.spelling import ByteLevel, Spelling, WordPiece, spelling_of
 
 _GAP_PROBE = 1024
 _UNHEARD_OF = "\U0010fffd"  # a private-use character that no vocabulary holds
@@ -29,7 +30,7 @@ class PipelineTokenizer(Tokenizer):
         self._named = named
         self._chat_template = chat_template
         self._added: dict[int, AddedToken] = backend.get_added_tokens_decoder()
-        self._spelling = spelling_of(backend)
+        self._spelling = self._find_spelling()
         self._gapless, model_size = _extent(backend)
 
         self.size = max(model_size, max(self._added, default=0) + 1)
@@ -39,6 +40,7 @@ class PipelineTokenizer(Tokenizer):
             for role in ("bos_token", "eos_token", "mask_token")
         )
         self.unknown = self._find_unknown()
+        self.has_chat_template = chat_template is not None
         flagged = (token_id for token_id, token in self._added.items() if token.special)
         self.special = frozenset([*flagged, *self.leading, *self.trailing])
         self.strips_leading_space = self._adds_leading_space()
@@ -47,10 +49,25 @@ class PipelineTokenizer(Tokenizer):
         if self._chat_template is None:
             return super().encode_chat(messages)
         template, encoder = self._chat
-        segments = template.render(messages)
-        for segment in segments:
-            checked_text(segment.text)
-        return encoder.encode(segments)
+        return encoder.encode(template.render(messages))
+
+    def encode_answer(self, messages: object) -> tuple[list[int], list[int]]:
+        if self._chat_template is None:
+            return super().encode_answer(messages)
+        template, encoder = self._chat
+        prompt, answer = template.render_answer(checked_messages(messages))
+        before, both = encoder.encode(prompt), encoder.encode(prompt + answer)
+        # A token may span the two, but a model that is given the prompt cannot write that one.
+        ids = both[len(before) :] if both[: len(before)] == before else encoder.encode(answer)
+        ended = self.eos is None or (answer and answer[-1].special)
+        return before, ids if ended else [*ids, self.eos]
+
+    def encode_batch(self, texts: Sequence[str], *, target: bool = False) -> list[IdArray]:
+        try:
+            encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
+        except Exception:  # one text at a time, the failure is explained
+            return super().encode_batch(texts)
+        return [np.array(encoding.ids, np.uint32) for encoding in encodings]
 
     def label(self, token_id: int) -> str:
         bare = isinstance(self._spelling, WordPiece) and self._find(token_id)
@@ -86,6 +103,9 @@ class PipelineTokenizer(Tokenizer):
         special = [token.content for token in self._added.values() if token.special]
         template = ChatTemplate(self._chat_template or "", self._named, special)
         return template, _SegmentEncoder(self._backend, self.unknown)
+
+    def _find_spelling(self) -> Spelling:
+        return spelling_of(self._backend)
 
     def _find_unknown(self) -> int | None:
         model = self._backend.model
@@ -142,7 +162,7 @@ class _SegmentEncoder:
     def encode(self, segments: Iterable[Segment]) -> list[int]:
         prompt = "".join(self._aliases[text] if special else text for text, special in segments)
         ids = []
-        for token_id in _run(self._twin, prompt).ids:
+        for token_id in _run(self._twin, checked_text(prompt)).ids:
             if token_id in self._true_ids:
                 ids.append(self._true_ids[token_id])
             elif token_id in self._reserved:
