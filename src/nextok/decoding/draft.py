@@ -2,6 +2,7 @@
 
 import codecs
 from dataclasses import dataclass, field
+from typing import Any
 
 from nextok.decoding.request import Request
 from nextok.decoding.results import FinishReason, Hypothesis
@@ -19,6 +20,7 @@ class Draft:
     partial: bytes = b""  # the start of a character that a later token completes
     started: bool = False  # some token has written something
     finish_reason: FinishReason | None = None
+    notes: list[Any] = field(default_factory=list)  # an observer's own; forks inherit them
 
     def fork(self) -> "Draft":
         return Draft(
@@ -30,6 +32,7 @@ class Draft:
             self.text,
             self.partial,
             self.started,
+            notes=self.notes.copy(),
         )
 
     def append(self, token: int, logprob: float, total: float) -> None:

@@ -22,12 +22,12 @@ class Offer(NamedTuple):
 class Observer:
     """Set one on a `Request`, and override what is of interest.
 
-    The calls come from whichever thread runs the step. Their arguments are lent: change nothing,
-    and copy what must outlast the call.
+    The calls come from whichever thread runs the step. Their arguments are lent: change nothing
+    but a draft's notes, and copy what must outlast the call.
     """
 
     def started(self) -> None:
-        """The search begins. After another caller's Ctrl-C it begins again, and repeats itself."""
+        """The search begins. If the scheduler starts it over, it repeats itself."""
 
     def predicted(self, draft: "Draft", logits: Logits) -> None:
         """The model's own logits for a draft's next token. That draft's stages follow."""

@@ -19,11 +19,13 @@ class Sampling(Search):
         super().__init__(request, state)
         self._constraints = Constraints(request)
         self._random: dict[Draft, np.random.Generator] = {}
+        self.sequences: list[Draft] = []  # live or finished, in the order of their random streams
 
     def advance(self, logits: list[Logits]) -> None:
         options, first = self.request.options, self.live[0]
         if not first.token_ids:  # the sequences have shared the prompt, and part here
             self.live += [first.fork() for _ in range(options.num_return_sequences - 1)]
+            self.sequences = self.live.copy()
             logits = logits * len(self.live)
             for index, draft in enumerate(self.live if options.do_sample else ()):
                 self._random[draft] = random_stream(self.request.seed, index)
