@@ -27,7 +27,7 @@ endif()
 find_package(Threads REQUIRED)
 add_library(engine STATIC
   native/cache.cpp native/dispatch.cpp native/loader.cpp native/matrix.cpp native/memory.cpp
-  native/pass.cpp native/products.cpp native/selection.cpp
+  native/pass.cpp native/products.cpp native/readout.cpp native/recurrent.cpp native/selection.cpp
   native/thread_pool.cpp native/transformer.cpp)
 target_link_libraries(engine PUBLIC Threads::Threads)
 

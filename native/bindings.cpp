@@ -12,6 +12,7 @@
 #include "common.h"
 #include "dispatch.h"
 #include "loader.h"
+#include "recurrent.h"
 #include "selection.h"
 #include "transformer.h"
 
@@ -24,21 +25,28 @@ namespace {
 template <class T, size_t Dimensions>
 using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
 using Floats = Array<const float, 1>;
+using Tokens = std::vector<std::vector<int>>;
+using Ints = std::vector<int>;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
 
 std::vector<float> copy(const Floats& values) {
   return {values.data(), values.data() + values.size()};
 }
 
+template <class T>
+std::span<T> all_of(const Array<T, 1>& array) {
+  return {array.data(), array.size()};
+}
+
 // Room for a result for each wanted row.
-Rows<float> rows_of(const Array<float, 2>& array, const Batch& batch, int width) {
+Rows<float> rows_of(const Array<float, 2>& array, const auto& batch, int width) {
   require(array.shape(0) == batch.wanted.size() && array.shape(1) == size_t(width),
           "the array for the result has the wrong shape");
   return {array.data(), array.shape(1)};
 }
 
-auto view(const std::vector<float>& values) {
-  return nb::ndarray<nb::numpy, const float, nb::ndim<1>>(values.data(), {values.size()});
+nb::object to_numpy(const std::vector<float>& values) {
+  return nb::ndarray<nb::numpy, const float, nb::ndim<1>>(values.data(), {values.size()}).cast();
 }
 
 void bind_layers(nb::module_& m) {
@@ -108,14 +116,16 @@ void bind_transformer(nb::module_& m) {
       .def_ro("normaliser", &Summary::normaliser)
       .def_ro("leaders", &Summary::leaders);
   nb::class_<Observation>(m, "Observation")
-      .def_ro("rows", &Observation::rows)
       .def_ro("keys", &Observation::keys)
-      .def_prop_ro("output", [](const Observation& self) { return view(self.output); })
-      .def_prop_ro("weights", [](const Observation& self) { return view(self.weights); });
+      .def_prop_ro("parts",
+                   [](const Observation& self) {
+                     nb::dict parts;
+                     for (const auto& [name, values] : self.parts) parts[name] = to_numpy(values);
+                     return parts;
+                   })
+      .def_prop_ro("weights", [](const Observation& self) { return to_numpy(self.weights); });
 
   using Sequences = std::vector<Sequence*>;
-  using Tokens = std::vector<std::vector<int>>;
-  using Ints = std::vector<int>;
   nb::class_<Transformer>(m, "Transformer")
       .def(nb::init<Matrix, std::optional<Stack>, std::optional<Stack>, std::optional<Head>, int,
                     bool, int>(),
@@ -125,11 +135,30 @@ void bind_transformer(nb::module_& m) {
       .def(
           "embed",
           [](Transformer& self, Sequences sequences, Tokens tokens, Ints wanted,
-             const Array<float, 2>& vectors, bool observe) {
+             const Array<float, 2>& vectors) {
             Batch batch{std::move(sequences), std::move(tokens), std::move(wanted)};
-            Trace trace;
-            self.embed(batch, rows_of(vectors, batch, self.width()), observe ? &trace : nullptr);
-            return trace;
+            self.embed(batch, rows_of(vectors, batch, self.width()));
+          },
+          Unlocked())
+      .def(
+          "observe",
+          [](Transformer& self, Sequence* sequence, Ints tokens, Ints rows, Ints source_rows) {
+            Trace trace{std::move(rows), {}}, source{std::move(source_rows), {}};
+            self.observe({{sequence}, {std::move(tokens)}, {}}, trace, source);
+            return std::pair(std::move(source.observations), std::move(trace.observations));
+          },
+          Unlocked())
+      .def(
+          "read_out",
+          [](Transformer& self, const Array<const float, 2>& vectors,
+             const Array<float, 2>& logits) {
+            size_t count = vectors.shape(0), width = self.width();
+            size_t padded = round_up(self.vocab_size(), kPanel);
+            require(count < INT_MAX && vectors.shape(1) == width && logits.shape(0) == count &&
+                        logits.shape(1) == padded,
+                    "an array has the wrong shape");
+            return self.read_out({vectors.data(), width}, static_cast<int>(count),
+                                 {logits.data(), padded});
           },
           Unlocked())
       .def(
@@ -145,11 +174,42 @@ void bind_transformer(nb::module_& m) {
           [](Transformer& self, Sequences sequences, Tokens tokens, Ints wanted, Ints targets,
              const Array<double, 1>& logprobs) {
             Batch batch{std::move(sequences), std::move(tokens), std::move(wanted)};
-            self.score(batch, targets, {logprobs.data(), logprobs.size()});
+            self.score(batch, targets, all_of(logprobs));
           },
           Unlocked())
       .def_prop_ro("cache_bytes_in_use", &Transformer::cache_bytes_in_use)
       .def_prop_ro("cache_bytes_per_token", &Transformer::cache_bytes_per_token);
+}
+
+void bind_recurrent(nb::module_& m) {
+  using States = const Array<float, 1>&;
+  nb::class_<Cell>(m, "Cell").def(nb::init<Matrix, Matrix>());
+  nb::class_<Recurrent>(m, "Recurrent")
+      .def(nb::init<Matrix, std::vector<Cell>, Matrix, bool, int>())
+      .def(
+          "embed",
+          [](Recurrent& self, States states, Tokens tokens, Ints wanted,
+             const Array<float, 2>& vectors) {
+            RecurrentBatch batch{all_of(states), std::move(tokens), std::move(wanted)};
+            self.embed(batch, rows_of(vectors, batch, self.width()));
+          },
+          Unlocked())
+      .def(
+          "predict",
+          [](Recurrent& self, States states, Tokens tokens, Ints wanted,
+             const Array<float, 2>& logits) {
+            RecurrentBatch batch{all_of(states), std::move(tokens), std::move(wanted)};
+            return self.predict(batch, rows_of(logits, batch, round_up(self.vocab_size(), kPanel)));
+          },
+          Unlocked())
+      .def(
+          "score",
+          [](Recurrent& self, States states, Tokens tokens, Ints wanted, Ints targets,
+             const Array<double, 1>& logprobs) {
+            RecurrentBatch batch{all_of(states), std::move(tokens), std::move(wanted)};
+            self.score(batch, targets, all_of(logprobs));
+          },
+          Unlocked());
 }
 
 }  // namespace
@@ -171,4 +231,5 @@ NB_MODULE(_native, m) {
   });
   bind_layers(m);
   bind_transformer(m);
+  bind_recurrent(m);
 }

@@ -106,6 +106,10 @@ struct Kernels {
   // `scratch` holds kMostTileRows rows of as many whole pages as any query sees.
   void (*attend)(const HeadCache&, const Query*, int count, float scale, float* scratch);
 
+  // Without `memory`, an RNN: the output is the tanh of the sums. An LSTM has four times as many
+  // sums: the input gates, forget gates, candidates and output gates.
+  void (*recur)(const float* sums, int width, float* output, float* memory);
+
   // NaN unless every value is finite.
   double (*log_sum_exp)(const float* x, int count);
   // The first index from `start` whose value exceeds `threshold`, or `count`.

@@ -90,9 +90,10 @@ class Workspace::Pass {
 
   Rows<float> run(const Matrix& tokens, std::span<const int> wanted) {
     embed(tokens);
-    observe();
+    report();
     for (const Sublayer& sublayer : stack_.sublayers) {
       const Norm* before = stack_.final_norm ? &sublayer.norm : nullptr;
+      if (before) note("norm", x_, width_, before);
       if (const auto* attention = std::get_if<Attention>(&sublayer.body)) {
         attend(*attention, before);
       } else {
@@ -100,8 +101,13 @@ class Workspace::Pass {
         if (&sublayer == &stack_.sublayers.back() && !trace_) keep(wanted);
         feed_forward(std::get<FeedForward>(sublayer.body), before);
       }
-      if (!before) space_.normalise(sublayer.norm, x_, rows_);
-      observe();
+      note("sum", x_, width_);
+      if (!before) normalise(sublayer.norm);
+      report();
+    }
+    if (stack_.final_norm) {
+      note("norm", x_, width_, &*stack_.final_norm);
+      report();
     }
     keep(wanted);
     if (stack_.final_norm) space_.normalise(*stack_.final_norm, x_, rows_);
@@ -129,21 +135,32 @@ class Workspace::Pass {
       float* x = x_[row];
       kernels().unpack(table.panels(), tokens[row], x);
       for (int i = 0; i < width_; i++) x[i] *= stack_.embedding_scale;
-      if (!positions.added.empty()) {
-        const float* added = &positions.added[size_t{1} * positions_[row] * width_];
-        for (int i = 0; i < width_; i++) x[i] += added[i];
-      }
-      if (stack_.embedding_norm) apply(*stack_.embedding_norm, x, x);
       for (size_t i = 0; i < pairs; i++) {
         float angle = static_cast<float>(positions_[row]) * positions.frequencies[i];
         rotations_[row][i] = std::cos(angle), rotations_[row][pairs + i] = std::sin(angle);
       }
     });
+    note("token", x_, width_);
+    if (!positions.added.empty()) {
+      Rows<const float> added{positions.added.data(), static_cast<size_t>(width_)};
+      space_.for_each_row(rows_, [&](int row) {
+        for (int i = 0; i < width_; i++) x_[row][i] += added[positions_[row]][i];
+      });
+      if (trace_) note("position", Rows{added[positions_[0]], added.stride}, width_);
+      note("sum", x_, width_);
+    }
+    if (stack_.embedding_norm) normalise(*stack_.embedding_norm);
+  }
+
+  void normalise(const Norm& norm) {
+    space_.normalise(norm, x_, rows_);
+    note("norm", x_, width_);
   }
 
   void feed_forward(const FeedForward& layer, const Norm* norm) {
     Rows<float> inner = space_.projected_.rows(rows_, layer.down.inputs());
     space_.multiply(layer.up, norm, x_, rows_, inner, {layer.activation, layer.gated});
+    note("hidden", inner, layer.down.inputs());
     bool relu =
         layer.activation == Activation::relu || layer.activation == Activation::relu_squared;
     space_.multiply(layer.down, nullptr, inner, rows_, x_,
@@ -166,7 +183,7 @@ class Workspace::Pass {
     }
     if (trace_) {
       seen_.keys = cross ? runs_[0].source_length : runs_[0].start + rows_;
-      seen_.weights.resize(size_t{1} * heads_.queries * rows_ * seen_.keys);
+      seen_.weights.resize(size_t{1} * heads_.queries * trace_->rows.size() * seen_.keys);
     }
     Rows<float> scores =
         space_.scores_.rows(space_.pool_.threads(), kMostTileRows * round_up(most_keys_, kPanel));
@@ -176,6 +193,7 @@ class Workspace::Pass {
       if (!cross && together) remember(layer, runs_[task.run], task.key_head);
       mix(layer, task, scores[thread]);
     });
+    if (trace_) note_attention(cross);
     if (cross || causal_) (cross ? source_head_ : history_head_) += heads_.keys;
     space_.multiply(layer.output, nullptr, mixed_, rows_, x_, {.accumulate = true});
   }
@@ -209,9 +227,7 @@ class Workspace::Pass {
                     .visible = cross ? run.source_length : (causal_ ? position + 1 : run.count),
                     .bias = distances ? &bias[head * distances + distances / 2] : nullptr,
                     .reach = distances / 2,
-                    .weights = trace_
-                                   ? &seen_.weights[(size_t{1} * head * rows_ + row) * seen_.keys]
-                                   : nullptr};
+                    .weights = trace_ ? place_for_weights(head, row) : nullptr};
     }
     kernels().attend(cache(task, cross), queries, task.count, heads_.scale, scores);
   }
@@ -242,13 +258,36 @@ class Workspace::Pass {
     }
   }
 
-  void observe() {
+  // Copies the observed rows. `norm` is one that the pass applies only inside a product, or later.
+  template <class Float>
+  void note(const char* name, Rows<Float> values, int width, const Norm* norm = nullptr) {
     if (!trace_) return;
-    seen_.rows = rows_;
-    for (int row = 0; row < rows_; row++) {
-      seen_.output.insert(seen_.output.end(), x_[row], x_[row] + width_);
+    std::vector<float>& copy = seen_.parts.emplace_back(name, std::vector<float>()).second;
+    for (int row : trace_->rows) {
+      copy.insert(copy.end(), values[row], values[row] + width);
+      if (norm) apply(*norm, values[row], &copy[copy.size() - width]);
     }
-    trace_->push_back(std::exchange(seen_, {}));
+  }
+
+  void note_attention(bool cross) {
+    int queries = heads_.queries * heads_.width, keys = heads_.keys * heads_.width;
+    note("query", projected_, queries);
+    if (!cross) {
+      note("key", Rows{projected_.data + queries, projected_.stride}, keys);
+      note("value", Rows{projected_.data + queries + keys, projected_.stride}, keys);
+    }
+    note("mixed", mixed_, queries);
+  }
+
+  float* place_for_weights(int head, int row) {
+    const std::vector<int>& rows = trace_->rows;
+    auto found = std::ranges::lower_bound(rows, row);
+    if (found == rows.end() || *found != row) return nullptr;
+    return &seen_.weights[(head * rows.size() + (found - rows.begin())) * seen_.keys];
+  }
+
+  void report() {
+    if (trace_) trace_->observations.push_back(std::exchange(seen_, {}));
   }
 
   Workspace& space_;

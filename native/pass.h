@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "cache.h"
@@ -19,13 +20,19 @@ struct Segment {
   const History* source;  // for cross-attention
 };
 
-// What a pass over one segment shows an observer: a record for the embedding, then one a sublayer.
+// What the embedding, a sublayer or the final norm computed for the observed rows.
 struct Observation {
-  int rows, keys;
-  std::vector<float> output;   // rows x width
+  // Named tables of vectors, a row each, in the order computed. The last is the output.
+  std::vector<std::pair<const char*, std::vector<float>>> parts;
+  int keys;
   std::vector<float> weights;  // heads x rows x keys, for attention
 };
-using Trace = std::vector<Observation>;
+
+// What a pass over one segment shows an observer.
+struct Trace {
+  std::vector<int> rows;  // to observe, ascending
+  std::vector<Observation> observations;
+};
 
 // What a product does beyond multiplying; see Product.
 struct Extras {

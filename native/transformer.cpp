@@ -4,20 +4,9 @@
 #include <numeric>
 
 #include "common.h"
-#include "dispatch.h"
-#include "selection.h"
 
 namespace nextok {
 namespace {
-
-constexpr size_t kMostRows = 1 << 20;
-constexpr size_t kLogitsBytes = 24 << 20;  // scoring holds no more logits than this at once
-constexpr size_t kLeaders = 12;            // enough for four beams, with a few of them banned
-constexpr const char* kMisfit = "the weights do not fit the model's shape";
-
-bool fits(const Matrix& matrix, int64_t outputs, int64_t inputs) {
-  return matrix.outputs() == outputs && matrix.inputs() == inputs;
-}
 
 bool fits(const Norm& norm, int width) {
   return std::ssize(norm.weight) == width && (norm.bias.empty() || std::ssize(norm.bias) == width);
@@ -39,7 +28,6 @@ Transformer::Transformer(Matrix tokens, std::optional<Stack> encoder, std::optio
     : tokens_(std::move(tokens)),
       encoder_(std::move(encoder)),
       decoder_(std::move(decoder)),
-      head_(std::move(head)),
       context_length_(context_length),
       workspace_(threads) {
   require(encoder_ || decoder_, "a model needs an encoder or a decoder");
@@ -56,7 +44,10 @@ Transformer::Transformer(Matrix tokens, std::optional<Stack> encoder, std::optio
     history_pages_ = pages(*decoder_, count_attention(*decoder_, false));
     if (encoder_) source_pages_ = pages(*decoder_, count_attention(*decoder_, true));
   }
-  if (head_) check(*head_);
+  if (head) {
+    check(*head);
+    readout_.emplace(std::move(*head));
+  }
 }
 
 void Transformer::check(const Stack& stack, bool may_cross) const {
@@ -91,39 +82,25 @@ void Transformer::check(const Head& head) const {
           kMisfit);
 }
 
-void Transformer::check(std::span<const int> tokens) const {
-  require(std::ranges::all_of(tokens, [&](int id) { return id >= 0 && id < vocab_size(); }),
-          "a token id lies outside the vocabulary");
-}
-
 void Transformer::check(const Batch& batch) const {
   require(batch.sequences.size() == batch.tokens.size(), "each sequence needs its tokens");
-  int64_t rows = 0;
+  check_batch(batch.tokens, batch.wanted, vocab_size());
   for (size_t i = 0; i < batch.tokens.size(); i++) {
     const Sequence* sequence = batch.sequences[i];
     require(sequence && sequence->history.pool == history_pages_,
             "a sequence is closed or belongs to another model");
-    int64_t count = std::ssize(batch.tokens[i]);
-    require(count > 0 && sequence->history.length + count <= context_length_,
-            "a sequence has no new tokens, or more than the context holds");
-    check(batch.tokens[i]);
-    rows += count;
+    require(sequence->history.length + std::ssize(batch.tokens[i]) <= context_length_,
+            "a sequence has more tokens than the context holds");
   }
-  require(rows <= int64_t{kMostRows}, "a batch is too large");
   std::vector<Sequence*> sorted = batch.sequences;
   std::ranges::sort(sorted);
   require(std::ranges::adjacent_find(sorted) == sorted.end(), "a sequence is in a batch twice");
-  int previous = -1;
-  for (int row : batch.wanted) {
-    require(row > previous && row < rows, "wanted rows must ascend within the batch");
-    previous = row;
-  }
 }
 
 Sequence Transformer::open(std::vector<int> source) const {
   require(source.empty() == !source_pages_, "a source goes with an encoder-decoder model");
   require(std::ssize(source) <= context_length_, "a source is longer than the context");
-  check(source);
+  check_tokens(source, vocab_size());
   Sequence sequence{{history_pages_}, nullptr};
   if (source_pages_) {
     sequence.source = std::make_shared<Source>(Source{std::move(source), {source_pages_}});
@@ -140,6 +117,7 @@ void Transformer::encode(std::span<Source* const> sources, Trace* trace) {
     rows += sources[i]->tokens.size();
   }
   require(rows <= kMostRows, "a batch is too large");
+  if (trace) check_rows(trace->rows, static_cast<int64_t>(rows));
   std::vector<int> all(rows);
   std::iota(all.begin(), all.end(), 0);
   Rows<float> encoded = workspace_.run(*encoder_, tokens_, false, segments, all, trace);
@@ -151,9 +129,8 @@ void Transformer::encode(std::span<Source* const> sources, Trace* trace) {
   for (Source* source : sources) source->keys.length = static_cast<int>(source->tokens.size());
 }
 
-Rows<float> Transformer::run(const Batch& batch, Trace* trace) {
+Rows<float> Transformer::run(const Batch& batch, Trace* trace, Trace* source_trace) {
   check(batch);
-  require(!trace || batch.sequences.size() == 1, "only one sequence can be observed at a time");
   std::vector<Segment> segments;
   std::vector<Source*> fresh;
   for (size_t i = 0; i < batch.sequences.size(); i++) {
@@ -163,61 +140,47 @@ Rows<float> Transformer::run(const Batch& batch, Trace* trace) {
       fresh.push_back(source.get());
     }
   }
-  if (!fresh.empty()) encode(fresh, trace);
+  if (!fresh.empty()) encode(fresh, source_trace);
   return workspace_.run(decoder_ ? *decoder_ : *encoder_, tokens_, decoder_.has_value(), segments,
                         batch.wanted, trace);
 }
 
-void Transformer::project(Rows<float> vectors, int count, Rows<float> logits) {
-  for (int row = 0; row < count && head_->scale != 1; row++) {
-    for (float& value : std::span(vectors[row], width())) value *= head_->scale;
-  }
-  if (head_->transform) {
-    Rows<float> transformed = transformed_.rows(count, width());
-    workspace_.multiply(*head_->transform, nullptr, vectors, count, transformed,
-                        {head_->activation});
-    vectors = transformed;
-  }
-  workspace_.multiply(head_->output, head_->norm ? &*head_->norm : nullptr, vectors, count, logits);
-}
-
-void Transformer::embed(const Batch& batch, Rows<float> vectors, Trace* trace) {
-  Rows<float> result = run(batch, trace);
+void Transformer::embed(const Batch& batch, Rows<float> vectors) {
+  Rows<float> result = run(batch);
   for (size_t row = 0; row < batch.wanted.size(); row++) {
     std::copy_n(result[row], width(), vectors[row]);
   }
 }
 
 std::vector<Summary> Transformer::predict(const Batch& batch, Rows<float> logits) {
-  require(head_.has_value(), "the model has no head");
+  require(readout_.has_value(), "the model has no head");
   int count = static_cast<int>(batch.wanted.size());
-  project(run(batch, nullptr), count, logits);
-  std::vector<Summary> summaries(count, {0, std::vector<int>(kLeaders)});
-  workspace_.pool().for_each(count, [&](int row, int) {
-    auto& [normaliser, leaders] = summaries[row];
-    normaliser = kernels().log_sum_exp(logits[row], vocab_size());
-    keep_highest(std::span(logits[row], vocab_size()), leaders);
-  });
-  return summaries;
+  return readout_->predict(workspace_, run(batch, nullptr), count, logits);
 }
 
 void Transformer::score(const Batch& batch, std::span<const int> targets,
                         std::span<double> logprobs) {
-  require(head_.has_value(), "the model has no head");
+  require(readout_.has_value(), "the model has no head");
   require(targets.size() == batch.wanted.size() && targets.size() == logprobs.size(),
           "each wanted row needs a target");
-  check(targets);
-  Rows<float> vectors = run(batch, nullptr);
-  size_t chunk = std::max<size_t>(1, kLogitsBytes / sizeof(float) / vocab_size() / 12) * 12;
-  for (size_t first = 0; first < targets.size(); first += chunk) {
-    int count = static_cast<int>(std::min(chunk, targets.size() - first));
-    Rows<float> logits = logits_.rows(count, vocab_size());
-    project({vectors[first], vectors.stride}, count, logits);
-    workspace_.pool().for_each(count, [&](int row, int) {
-      logprobs[first + row] =
-          logits[row][targets[first + row]] - kernels().log_sum_exp(logits[row], vocab_size());
-    });
-  }
+  check_tokens(targets, vocab_size());
+  readout_->score(workspace_, run(batch, nullptr), targets, logprobs);
+}
+
+void Transformer::observe(const Batch& batch, Trace& trace, Trace& source) {
+  require(batch.tokens.size() == 1, "only one sequence can be observed at a time");
+  check_rows(trace.rows, std::ssize(batch.tokens[0]));
+  run(batch, &trace, &source);
+}
+
+std::vector<Summary> Transformer::read_out(Rows<const float> vectors, int count,
+                                           Rows<float> logits) {
+  require(readout_.has_value(), "the model has no head");
+  Rows<float> given = given_.rows(count, width());
+  for (int row = 0; row < count; row++) std::copy_n(vectors[row], width(), given[row]);
+  const std::optional<Norm>& norm = (decoder_ ? decoder_ : encoder_)->final_norm;
+  if (norm) workspace_.normalise(*norm, given, count);
+  return readout_->predict(workspace_, given, count, logits);
 }
 
 size_t Transformer::cache_bytes_in_use() const {

@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "pass.h"
+#include "readout.h"
 
 namespace nextok {
 
@@ -13,12 +13,6 @@ struct Batch {
   std::vector<Sequence*> sequences;
   std::vector<std::vector<int>> tokens;
   std::vector<int> wanted;
-};
-
-// What is worked out from a row of logits while it is still in cache.
-struct Summary {
-  double normaliser;         // the log-sum-exp
-  std::vector<int> leaders;  // the best few tokens, in order
 };
 
 // A whole model. It checks every shape when built and every batch when run, so that the passes and
@@ -33,9 +27,14 @@ class Transformer {
 
   // Each of these runs a batch through the decoder, or else the encoder, and fills a result for
   // each wanted row: its final vector; its logits and their summary; or one log-probability.
-  void embed(const Batch& batch, Rows<float> vectors, Trace* trace);
+  void embed(const Batch& batch, Rows<float> vectors);
   std::vector<Summary> predict(const Batch& batch, Rows<float> logits);
   void score(const Batch& batch, std::span<const int> targets, std::span<double> logprobs);
+
+  // Runs a batch of one sequence. `source` is filled only if this is what makes the encoder run.
+  void observe(const Batch& batch, Trace& trace, Trace& source);
+  // The logits that `count` vectors would give, were they the last sublayer's output.
+  std::vector<Summary> read_out(Rows<const float> vectors, int count, Rows<float> logits);
 
   int width() const { return tokens_.inputs(); }
   int vocab_size() const { return tokens_.outputs(); }
@@ -46,20 +45,18 @@ class Transformer {
   void check(const Stack& stack, bool may_cross) const;
   void check(const Head& head) const;
   void check(const Batch& batch) const;
-  void check(std::span<const int> tokens) const;
 
-  Rows<float> run(const Batch& batch, Trace* trace);
+  Rows<float> run(const Batch& batch, Trace* trace = nullptr, Trace* source_trace = nullptr);
   void encode(std::span<Source* const> sources, Trace* trace);
-  void project(Rows<float> vectors, int count, Rows<float> logits);
 
   Matrix tokens_;
   std::optional<Stack> encoder_, decoder_;
-  std::optional<Head> head_;
+  std::optional<Readout> readout_;
   int context_length_;
   // An encoder's pages hold one layer at a time.
   std::shared_ptr<PagePool> encoder_pages_, source_pages_, history_pages_;
   Workspace workspace_;
-  Scratch<float> transformed_, logits_;
+  Scratch<float> given_;
 };
 
 }  // namespace nextok

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from nextok.checkpoints.writer import write_checkpoint
 from nextok.spec import (
     Attention,
     FeedForward,
@@ -18,8 +19,10 @@ from nextok.spec import (
     Transformer,
     tensor_shapes,
 )
+from nextok.text.tokenizers import neural
 
 VOCAB, WIDTH, CONTEXT = 37, 12, 48
+ALPHABET = " ,.abcdefghijklmnopqrstuvwxyz京住北在我是"
 
 
 def _transformer(encoder, decoder, head):
@@ -71,3 +74,20 @@ def random_tensors(spec, seed=0):
         )
         for name, shape in tensor_shapes(spec)
     }
+
+
+def save(folder, spec, seed=0):
+    """A whole model with random weights, and a tokenizer of characters. Returns the tensors."""
+    source = isinstance(spec, Transformer) and spec.encoder
+    specials = neural.STREAM
+    generation = {"bos_token_id": 1}  # a line feed
+    if source:
+        specials = neural.TRANSLATION if spec.decoder else neural.MASKED
+        generation = {"pad_token_id": 0}
+    if source and spec.decoder:
+        generation |= {"decoder_start_token_id": 0, "eos_token_id": 1}
+    folder.mkdir(exist_ok=True)
+    neural.write_tokenizer(folder, "char", specials, [ALPHABET], spec.vocab_size)
+    tensors = random_tensors(spec, seed)
+    write_checkpoint(folder, spec, tensors, generation)
+    return tensors

@@ -1,6 +1,7 @@
 // Compiled once for each instruction set. The kernels call no templates of the standard library,
 // whose copies the linker would share between instruction sets.
 #include "kernels/attention.h"
+#include "kernels/cell.h"
 #include "kernels/linear.h"
 #include "kernels/norm.h"
 #include "kernels/packing.h"
@@ -22,6 +23,7 @@ extern const Kernels table = {
     .prefetch = prefetch,
     .remember = remember,
     .attend = attend,
+    .recur = recur,
     .log_sum_exp = log_sum_exp,
     .find_above = find_above,
 };

@@ -5,17 +5,18 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from nextok.checkpoints.checkpoint import open_checkpoint
+from nextok.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from nextok.checkpoints.hub import locate
 from nextok.checkpoints.ngram_paths import ngram_path
 from nextok.checks import integer, optional, refuse
 from nextok.cores import MOST_THREADS, default_threads
 from nextok.engines.cpu.engine import CpuEngine
 from nextok.errors import NextokError, notices
-from nextok.spec import Transformer
+from nextok.spec import Recurrent, Spec
 
 if TYPE_CHECKING:
     from nextok.checkpoints.ngrams import Ngrams
+    from nextok.engines.recurrent.engine import RecurrentEngine
     from nextok.model import Kind, Model
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -30,7 +31,7 @@ def load(
     revision: str | None = None,
     tokenizer: str | None = None,
 ) -> "Model":
-    """Load a Hugging Face checkpoint, by its name on the Hub or from a folder, or an n-gram model.
+    """Load a neural model, by its name on the Hub or from a folder, or an n-gram model.
 
     `precision="full"` keeps the stored weights and computes in float32; `"int8"` quantises them
     while loading. `threads` defaults to the cores that this process may use. `tokenizer` is for
@@ -54,7 +55,7 @@ def load(
         return ngram_model(path, read_ngrams(path, revision, tokenizer))
     if tokenizer is not None:
         raise NextokError(f"Only an ARPA file takes a tokenizer, and {name} is none; leave it out.")
-    return _load_transformer(name, precision, threads, revision)
+    return _load_checkpoint(name, precision, threads, revision)
 
 
 def read_ngrams(path: Path, revision: str | None, tokenizer: str | None) -> "Ngrams":
@@ -82,7 +83,7 @@ def ngram_model(path: Path, ngrams: "Ngrams") -> "Model":
     return Model(name, reload, "n-gram", engine, ngrams.tokenizer, {"eos_token_id": []})
 
 
-def _load_transformer(
+def _load_checkpoint(
     name: str, precision: str, threads: int | None, revision: str | None
 ) -> "Model":
     folder = locate(name, revision)
@@ -91,7 +92,7 @@ def _load_transformer(
     on_disk = Path(name).expanduser().is_dir()
     name, revision = (str(folder.resolve()), None) if on_disk else (name, folder.name)
     try:
-        engine = CpuEngine(checkpoint, precision == "int8", threads or default_threads())
+        engine = _engine(checkpoint, precision == "int8", threads or default_threads())
         with engine.loading():  # these imports too take time that the weights can use
             from nextok.model import Model
             from nextok.text.tokenizers.loading import load_tokenizer
@@ -106,7 +107,17 @@ def _load_transformer(
     return Model(name, reload, kind, engine, tokenizer, checkpoint.generation)
 
 
-def kind_of(spec: Transformer) -> "Kind":
+def _engine(checkpoint: Checkpoint, int8: bool, threads: int) -> "CpuEngine | RecurrentEngine":
+    if isinstance(checkpoint.spec, Recurrent):
+        from nextok.engines.recurrent.engine import RecurrentEngine
+
+        return RecurrentEngine(checkpoint.spec, checkpoint.tensors, int8, threads)
+    return CpuEngine(checkpoint, int8, threads)
+
+
+def kind_of(spec: Spec) -> "Kind":
+    if isinstance(spec, Recurrent):
+        return "decoder"
     if spec.decoder:
         return "encoder-decoder" if spec.encoder else "decoder"
     return "masked" if spec.head else "encoder"

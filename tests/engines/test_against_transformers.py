@@ -74,7 +74,7 @@ def test_an_observer_sees_each_layer(name, tiny_model, oracle):
 def test_an_observer_sees_the_encoder_and_cross_attention(tiny_model, oracle):
     engine, source, target = tiny_model("t5")._engine, SOURCE[:30], IDS[:20]
     state = engine.open(source)
-    first = {each.name: each for each in engine.observe(state, target[:15])}
+    first = {each.name: each for each in engine.observe(state, target[:15], [], range(30))}
     later = {each.name: each for each in engine.observe(state, target[15:])}
     expected = oracle("t5")(
         torch.tensor([source]), decoder_input_ids=torch.tensor([target]), output_attentions=True

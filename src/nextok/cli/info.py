@@ -15,10 +15,10 @@ from nextok.cli.report import Report, quoted
 from nextok.cores import default_threads
 from nextok.decoding.defaults import Defaults, read_rules
 from nextok.decoding.options import Options
-from nextok.engines.cpu.engine import instruction_set
+from nextok.engines.calls import instruction_set
 from nextok.errors import NextokError
 from nextok.loading import DEFAULT_MODEL, kind_of, read_ngrams
-from nextok.spec import Stack, tensor_shapes
+from nextok.spec import Recurrent, Spec, Stack, tensor_shapes
 from nextok.text.layouts import json_text
 from nextok.text.tokenizers.loading import load_tokenizer
 
@@ -52,7 +52,7 @@ def run(arguments: Namespace) -> None:
 
 
 def describe(name: str, revision: str | None) -> dict[str, Any]:
-    """What a model's files say of it. A Transformer's weights are not read."""
+    """What a model's files say of it. A neural model's weights are not read."""
     if path := ngram_path(name):
         levels, trained = read_ngrams(path, revision, None)
         return {
@@ -65,21 +65,19 @@ def describe(name: str, revision: str | None) -> dict[str, Any]:
         }
     folder = locate(name, revision)
     checkpoint, tokenizer = open_checkpoint(folder), load_tokenizer(folder)
-    spec = checkpoint.spec
+    spec, kind = checkpoint.spec, kind_of(checkpoint.spec)
     facts = {
         "model": name,
         "folder": str(folder),
         "family": checkpoint.family,
-        "kind": kind_of(spec),
+        "kind": kind,
         "parameters": sum(math.prod(shape) for _, shape in tensor_shapes(spec)),
         "vocab_size": spec.vocab_size,
-        "context_length": spec.context_length,
-        "width": spec.width,
-        **{name: _shape(stack) for name, stack in spec.stacks.items()},
+        **_structure(spec),
     }
-    if spec.decoder:
+    if kind in ("decoder", "encoder-decoder"):
         generation = checkpoint.generation
-        rules = read_rules(generation, spec.vocab_size, [], tokenizer.eos, bool(spec.encoder))
+        rules = read_rules(generation, spec.vocab_size, [], tokenizer.eos, kind != "decoder")
         defaults = Defaults(generation)
         facts["end_tokens"] = [
             {"token_id": token, "text": tokenizer.label(token)} for token in sorted(rules.end)
@@ -90,6 +88,14 @@ def describe(name: str, revision: str | None) -> dict[str, Any]:
             **defaults.options(),
         }
     return facts
+
+
+def _structure(spec: Spec) -> dict[str, Any]:
+    if isinstance(spec, Recurrent):
+        layers = {"cell": spec.cell, "layers": spec.layers}
+        return {"context_length": None, "width": spec.width, **layers}
+    stacks = {name: _shape(stack) for name, stack in spec.stacks.items()}
+    return {"context_length": spec.context_length, "width": spec.width, **stacks}
 
 
 def _shape(stack: Stack) -> dict[str, int]:
@@ -109,6 +115,8 @@ def _shown(key: str, value: Any) -> str:
                 "{layers} layers, {heads} heads ({kv_heads} key-value) of width {head_width}, "
                 "feed-forward width {feed_forward_width:,}"
             ).format_map(value)
+        case "context_length" if value is None:
+            return "unbounded"
         case "ngrams":
             return " + ".join(f"{count:,}" for count in value)
         case "end_tokens":

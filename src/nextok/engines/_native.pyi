@@ -107,9 +107,8 @@ class Summary:
     leaders: list[int]
 
 class Observation:
-    rows: int
     keys: int
-    output: _Floats
+    parts: dict[str, _Floats]
     weights: _Floats
 
 class Transformer:
@@ -130,9 +129,13 @@ class Transformer:
         tokens: Items[Items[int]],
         wanted: Items[int],
         vectors: _Floats,
-        observe: bool,
         /,
-    ) -> list[Observation]: ...
+    ) -> None: ...
+    def observe(
+        self, sequence: object, tokens: Items[int], rows: Items[int], source_rows: Items[int], /
+    ) -> tuple[list[Observation], list[Observation]]:
+        """The observations of the source, if the encoder ran, and those of the tokens."""
+    def read_out(self, vectors: _Floats, logits: _Floats, /) -> list[Summary]: ...
     def predict(
         self,
         sequences: Items[object],
@@ -154,3 +157,26 @@ class Transformer:
     def cache_bytes_in_use(self) -> int: ...
     @property
     def cache_bytes_per_token(self) -> int: ...
+
+class Cell:
+    def __init__(self, input: Matrix, state: Matrix, /) -> None: ...
+
+class Recurrent:
+    def __init__(
+        self, tokens: Matrix, cells: Items[Cell], head: Matrix, lstm: bool, threads: int, /
+    ) -> None: ...
+    def embed(
+        self, states: _Floats, tokens: Items[Items[int]], wanted: Items[int], vectors: _Floats, /
+    ) -> None: ...
+    def predict(
+        self, states: _Floats, tokens: Items[Items[int]], wanted: Items[int], logits: _Floats, /
+    ) -> list[Summary]: ...
+    def score(
+        self,
+        states: _Floats,
+        tokens: Items[Items[int]],
+        wanted: Items[int],
+        targets: Items[int],
+        logprobs: NDArray[np.float64],
+        /,
+    ) -> None: ...

@@ -15,6 +15,7 @@ Floats = NDArray[np.float32]
 # Tokens to give an engine in one call: enough to keep the arithmetic units busy, and few enough
 # that Ctrl-C and other requests do not wait long.
 STEP_TOKENS = 256
+UNBOUNDED = 2**31 - 1  # the context length of a model that reads texts of any length
 NOT_FINITE = (
     "The model's output is not finite: its weights hold NaN or infinity, or they overflow; "
     "use another copy of the checkpoint."

@@ -40,7 +40,7 @@ def checked_ends(settings: Mapping[str, object]) -> list[bool | None]:
 
 
 class WindowedCall:
-    """For a model that reads a text as one sequence, through a context of limited length."""
+    """For a model that reads a text as one sequence, in windows if its context is limited."""
 
     def __init__(
         self,

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nextok.checks import refuse
+from nextok.engines.protocol import UNBOUNDED
 from nextok.errors import NextokError
 from nextok.text.prompts import PromptEncoder, is_ids, without_frame
 from nextok.text.tokenizers.base import Span, Tokenizer
@@ -26,7 +27,8 @@ class Passage:
     before: list[int]  # what the model has read: a start token, a context, earlier parts
     skipped: int  # tokens before those, too far back to matter
     source: list[int]
-    last: bool  # of its text
+    first: bool  # of its text
+    last: bool
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class Framing:
     decoder_start: int | None  # set when the context is a source
     bos: bool | None
     end: int | None  # the end token, if it is to be scored
-    memory: int  # how many earlier tokens a part may need
+    window: int  # if UNBOUNDED, the model carries its state from each part to the next
     masked: bool
 
     def passages(self, text: Any, context: object) -> Iterator[Passage]:
@@ -54,15 +56,18 @@ class Framing:
             refuse("A text to score", text, "a string or a list of token ids")
         skipped = 0
         for index, part in enumerate(parts):
-            passage = Passage(part.text, part.ids, part.spans, before, skipped, source, part.last)
+            passage = Passage(
+                part.text, part.ids, part.spans, before, skipped, source, index == 0, part.last
+            )
             self.prompts.known(part.context + part.ids)
-            if index == 0:
+            if passage.first:
                 self._begin(passage, part.context, spelled=not is_ids(text))
             if part.last and self.end is not None and passage.ids[-1:] != [self.end]:
                 passage.ids.append(self.end)
                 passage.spans.append((len(part.text), len(part.text)))
-            passage.skipped += max(0, len(passage.before) - self.memory)
-            passage.before = passage.before[-self.memory :]
+            needed = 1 if self.window == UNBOUNDED and not passage.first else self.window
+            passage.skipped += max(0, len(passage.before) - needed)
+            passage.before = passage.before[-needed:]
             yield passage
             before, skipped = passage.before + passage.ids, passage.skipped
 

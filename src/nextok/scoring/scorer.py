@@ -1,15 +1,15 @@
-"""Passages through an engine: sliding windows, flat batches and shared contexts."""
+"""Passages through an engine: windows or a carried state, flat batches and shared contexts."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
-from itertools import chain, groupby
+from itertools import chain, groupby, starmap
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nextok.engines.protocol import NOT_FINITE, STEP_TOKENS, Engine, Feed, chunks
+from nextok.engines.protocol import NOT_FINITE, STEP_TOKENS, UNBOUNDED, Engine, Feed, State, chunks
 from nextok.errors import NextokError
 from nextok.scoring.passages import Passage
 from nextok.scoring.results import Detail, Score, surprisals
@@ -51,6 +51,18 @@ class _Batch:
         if self._tokens >= STEP_TOKENS:  # so a full chunk always runs before the next one
             self.run()
 
+    def read(
+        self, state: State, tokens: list[int], results: Logprobs, source_length: int = 0
+    ) -> None:
+        """Feed all but the last token, and score as many of the last ones as there are results."""
+        first = len(tokens) - 1 - len(results)  # the position that predicts the first target
+        for part in chunks(len(tokens) - 1, causal=True):
+            wanted = range(max(part.start, first) - part.start, part.stop - part.start)
+            scored = slice(max(0, part.start - first), max(0, part.stop - first))
+            targets = tokens[first + 1 + scored.start : first + 1 + scored.stop]
+            self.add(Feed(state, tokens[part], wanted), targets, results[scored], source_length)
+            source_length = 0
+
     def run(self) -> None:
         logprobs = self._engine.score(self._feeds, self._targets)
         for results in self._results:
@@ -70,11 +82,19 @@ class Scorer:
         self, passages: Iterable[Passage | NextokError]
     ) -> Iterator[tuple[Score | NextokError, bool]]:
         """Each passage's score or error, in order, and whether it ends its text."""
+        carried: State | None = None  # has read all but the last token of a text's earlier parts
         for group in _groups(passages):
             good = [passage for passage in group if isinstance(passage, Passage)]
             logprobs = [np.zeros(len(passage.ids)) for passage in good]
+            separate = []
+            for passage, values in zip(good, logprobs, strict=True):
+                if self.window == UNBOUNDED and not (passage.first and passage.last):
+                    carried = self.engine.open() if passage.first or not carried else carried
+                    self._carry(carried, passage, values)
+                else:
+                    separate.append((passage, values))
             batch = _Batch(self.engine)
-            (self._mask_each if self.masked else self._predict_each)(good, logprobs, batch)
+            (self._mask_each if self.masked else self._predict_each)(separate, batch)
             batch.run()
             results = iter(logprobs)
             for passage in group:
@@ -96,34 +116,35 @@ class Scorer:
             yield _Window(passage.source, context, tokens[target - 1 : end], results)
             target = end
 
-    def _predict_each(
-        self, passages: list[Passage], results: list[Logprobs], batch: _Batch
-    ) -> None:
+    def _carry(self, state: State, passage: Passage, logprobs: Logprobs) -> None:
+        tokens, batch = passage.before + passage.ids, _Batch(self.engine)
+        batch.read(state, tokens, logprobs[0 if passage.before else 1 :])
+        batch.run()
+
+    def _predict_each(self, passages: list[tuple[Passage, Logprobs]], batch: _Batch) -> None:
         # In sorted order, windows that begin alike are neighbours.
-        windows = chain.from_iterable(map(self._windows, passages, results))
+        windows = chain.from_iterable(starmap(self._windows, passages))
         ordered = sorted(windows, key=lambda window: (window.source, window.context))
         for source, group in groupby(ordered, key=lambda window: window.source):
             family = list(group)
             root, read, unread_source = self.engine.open(source), list[int](), len(source)
             for index, (_, context, rest, logprobs) in enumerate(family):
                 known = shared_length([read, context])
-                root, read = root.fork(known), context[: _worth_sharing(family, index, known)]
+                if known < len(read) and self.engine.cache_bytes_per_token:
+                    root = root.fork(known)
+                elif known < len(read):  # a state of fixed size cannot go back
+                    root, known = self.engine.open(source), 0
+                read = context[: _worth_sharing(family, index, known)]
                 for part in chunks(len(read) - known, causal=True):
                     self.engine.score([Feed(root, read[known:][part], ())], ())
-                state, tokens = root.fork(), context[len(read) :] + rest
-                first = len(tokens) - len(rest)  # the position that predicts the first target
-                for part in chunks(len(tokens) - 1, causal=True):
-                    wanted = range(max(part.start, first) - part.start, part.stop - part.start)
-                    scored = slice(max(0, part.start - first), max(0, part.stop - first))
-                    feed = Feed(state, tokens[part], wanted)
-                    batch.add(feed, rest[1:][scored], logprobs[scored], unread_source)
-                    unread_source = 0
+                batch.read(root.fork(), context[len(read) :] + rest, logprobs, unread_source)
+                unread_source = 0
 
-    def _mask_each(self, passages: list[Passage], results: list[Logprobs], batch: _Batch) -> None:
+    def _mask_each(self, passages: list[tuple[Passage, Logprobs]], batch: _Batch) -> None:
         leading, trailing = self.tokenizer.leading, self.tokenizer.trailing
         mask, size = self.tokenizer.mask, self.window - len(leading) - len(trailing)
         assert mask is not None
-        for passage, logprobs in zip(passages, results, strict=True):
+        for passage, logprobs in passages:
             tokens = passage.before + passage.ids
             for index, token in enumerate(passage.ids):
                 # Each token takes a pass of its own, in the window that it is most central in.

@@ -23,9 +23,13 @@ _JOBS_BETWEEN_SIGNALS = 64
 
 
 class Observation(NamedTuple):
-    name: str  # "decoder.embedding", or a sublayer's
-    output: Floats  # positions x width
-    weights: Floats | None  # heads x positions x keys, for attention
+    name: str  # "decoder.embedding", a sublayer's, or "decoder.final_norm"
+    parts: dict[str, Floats]  # rows x width each, in the order computed
+    weights: Floats | None = None  # heads x rows x keys, for attention
+
+    @property
+    def output(self) -> Floats:
+        return next(reversed(self.parts.values()))
 
 
 def instruction_set() -> str:
@@ -40,7 +44,7 @@ class CpuEngine:
 
     def __init__(self, checkpoint: Checkpoint, int8: bool, threads: int) -> None:
         instruction_set()  # a bad choice is an error here, not in the middle of a step
-        self._spec = spec = checkpoint.spec
+        self.spec = spec = checkpoint.spec
         parts = Assembly(spec, checkpoint.tensors, int8)
         self._loader, self._threads = parts.loader, threads
         # With int8 weights the cache is float16: that costs far less accuracy than they do.
@@ -85,12 +89,10 @@ class CpuEngine:
 
     def step(self, batch: Sequence[Feed]) -> list[Logits]:
         states, tokens, wanted = _flatten(batch)
-        padded = self.vocab_size + -self.vocab_size % native.PANEL
-        logits = np.empty((len(wanted), padded), np.float32)
+        logits = self._room_for_logits(len(wanted))
         with _within_memory(), self._lock.turn():
             summaries = self._model.predict(states, tokens, wanted, logits)
-        rows = zip(logits[:, : self.vocab_size], summaries, strict=True)
-        return [Logits(values, each.normaliser, each.leaders) for values, each in rows]
+        return self._predictions(logits, summaries)
 
     def score(self, batch: Sequence[Feed], targets: Tokens) -> NDArray[np.float64]:
         logprobs = np.empty(len(targets))
@@ -100,37 +102,58 @@ class CpuEngine:
 
     def embed(self, tokens: Tokens) -> Floats:
         state = self._embedder.open(())
-        vectors = np.empty((len(tokens), self._spec.width), np.float32)
-        for part in chunks(len(tokens), causal=not self._spec.encoder):
+        vectors = np.empty((len(tokens), self.spec.width), np.float32)
+        for part in chunks(len(tokens), causal=not self.spec.encoder):
             with _within_memory(), self._lock.turn():
                 rows = range(part.stop - part.start)
-                self._embedder.embed([state], [tokens[part]], rows, vectors[part], False)
+                self._embedder.embed([state], [tokens[part]], rows, vectors[part])
         return vectors
 
-    def observe(self, state: State, tokens: Tokens) -> list[Observation]:
-        """Read tokens as `step` would, and hand out what each sublayer computed.
+    def observe(
+        self,
+        state: State,
+        tokens: Tokens,
+        rows: Sequence[int] | None = None,
+        source_rows: Sequence[int] = (),
+    ) -> list[Observation]:
+        """Read tokens as `step` would, and hand out what was computed for some rows, or for all.
 
-        The encoder's observations come first, if this is the call that makes it run.
+        The encoder's observations of `source_rows` come first, if this call makes it run.
         """
+        rows = range(len(tokens)) if rows is None else rows
         with _within_memory(), self._lock.turn():
-            nothing = np.empty((0, self._spec.width), np.float32)
-            seen = self._model.embed([state], [tokens], [], nothing, True)
-        names = [
-            name
-            for stack in self._spec.stacks
-            for name in (
-                f"{stack}.embedding",
-                *(each.name for each in sublayers(self._spec, stack)),
-            )
-        ]
+            of_source, of_tokens = self._model.observe(state, tokens, rows, source_rows)
+        *_, last = self.spec.stacks
         return [
-            Observation(
-                name,
-                each.output.reshape(each.rows, -1),
-                each.weights.reshape(-1, each.rows, each.keys) if each.keys else None,
-            )
-            for name, each in zip(names[-len(seen) :], seen, strict=True)
+            *self._named("encoder", of_source, len(source_rows)),
+            *self._named(last, of_tokens, len(rows)),
         ]
+
+    def read_out(self, vectors: Floats) -> list[Logits]:
+        """What the model would predict if these were the outputs of its last sublayer."""
+        logits = self._room_for_logits(len(vectors))
+        with _within_memory(), self._lock.turn():
+            summaries = self._model.read_out(np.ascontiguousarray(vectors), logits)
+        return self._predictions(logits, summaries)
+
+    def _room_for_logits(self, count: int) -> Floats:
+        return np.empty((count, self.vocab_size + -self.vocab_size % native.PANEL), np.float32)
+
+    def _predictions(self, logits: Floats, summaries: list[native.Summary]) -> list[Logits]:
+        rows = zip(logits[:, : self.vocab_size], summaries, strict=True)
+        return [Logits(values, each.normaliser, each.leaders) for values, each in rows]
+
+    def _named(
+        self, stack: str, seen: list[native.Observation], rows: int
+    ) -> Iterator[Observation]:
+        if not (seen and rows):
+            return
+        middle = [sublayer.name for sublayer in sublayers(self.spec, stack)]
+        names = [f"{stack}.embedding", *middle, f"{stack}.final_norm"]
+        for name, each in zip(names, seen, strict=False):  # not every stack has a final norm
+            parts = {part: values.reshape(rows, -1) for part, values in each.parts.items()}
+            weights = each.weights.reshape(-1, rows, each.keys) if each.keys else None
+            yield Observation(name, parts, weights)
 
 
 @contextmanager

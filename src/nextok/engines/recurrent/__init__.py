@@ -1,0 +1,1 @@
+"""RNNs and LSTMs on the CPU, through the native module."""
