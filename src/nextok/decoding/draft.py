@@ -45,6 +45,8 @@ class Draft:
             self.finish("length" if at_limit and request.rules.forced_last else "stop")
             return
         piece = request.tokenizer.piece(token)
+        if (self.token_ids[-2:-1] or request.prompt[-1:]) == [request.tokenizer.line_feed]:
+            piece = piece.removeprefix(b" ")
         if piece and not self.started:
             self.started = True
             if request.starts_text and request.tokenizer.strips_leading_space:

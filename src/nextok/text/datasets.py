@@ -1,9 +1,9 @@
 """A file to train on: whether it holds text, pairs or conversations, and in which columns."""
 
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import chain, islice
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, TypeVar
 
 from nextok.errors import NextokError, notices
 from nextok.text.chat import checked_messages
@@ -11,14 +11,15 @@ from nextok.text.reading import BAD_BYTE
 from nextok.text.records import FORMATS, Record, Source, find_column, format_suffix, listing
 from nextok.text.tables import Header, Row, fold, read_header, read_rows
 
+T = TypeVar("T")
 Shape = Literal["text", "pairs", "chat"]
 
 _SOURCES = ("source", "src", "prompt", "input", "question", "instruction")
 _TARGETS = ("target", "tgt", "trg", "completion", "output", "answer", "response", "translation")
 _WHOLES = ("messages", "text")
-_NAME = re.compile(r"[^\W\d][\w-]{0,23}")
+_NAME = re.compile(r"[^\W\d][\w -]{0,23}")
 _ROWS_COMPARED = 20
-_LINES_JOINED = 1024
+_BLOCK_CHARACTERS = 1 << 16
 
 
 class Example(NamedTuple):
@@ -58,6 +59,8 @@ class Dataset(Source):
         if self.format == "lines":
             yield from self._blocks()
         for record in self:
+            if record.fields.get(self.column or "", "") is None:  # JSON's null is an empty cell
+                record.error = None
             if not record.error and not any(map(_is_filled, record.fields.values())):
                 continue  # a blank line or row is no record
             if self.context_column is not None:
@@ -69,8 +72,8 @@ class Dataset(Source):
 
     def _blocks(self) -> Iterator[Example]:
         line = 1
-        while lines := list(islice(self._lines, _LINES_JOINED)):
-            block = "\n".join(lines) + "\n"
+        for lines in batches(self._lines, len, _BLOCK_CHARACTERS):
+            block = "\n".join([*lines, ""])
             if (bad := block.find(BAD_BYTE)) >= 0:
                 raise NextokError(self.file.undecodable(line + block.count("\n", 0, bad)))
             yield Example("text", block, self.name, line)
@@ -101,11 +104,17 @@ class Dataset(Source):
         if filled and self._is_json_record(filled[0]):
             self.format = "jsonl"
             return self._open_json(lines)
+        names = re.split(r'[,;\t"]', filled[0]) if filled and len(filled[0]) < 200 else []
+        if _among(_SOURCES, names) and _among(_TARGETS, names):
+            return self._open_structured(lines)
         if "text" not in self._shapes and 2 * sum("\t" in line for line in filled) > len(filled):
             self.format = "tsv"
             return self._open_table(lines, by_content=False)
         self._lines = lines
         return iter(())
+
+    def _suffice(self, keys: Collection[str]) -> bool:
+        return False  # a first record that lacks its target must not make pairs pass for text
 
     def _is_json_record(self, line: str) -> bool:
         if line.lstrip().startswith("["):
@@ -121,6 +130,10 @@ class Dataset(Source):
         below = list(islice(lines, _ROWS_COMPARED))
         if self._is_header(header, below):
             return self._open_below(header, chain(below, lines), by_content)
+        if header.has_titles:
+            notices.warning(
+                "Taking line %d of %s as its first row.", len(header.above) + 1, self.name
+            )
         width = len(header.row.cells)
         unnamed = Row([header.delimiter * (width - 1)], [""] * width)
         self.delimiter = header.delimiter
@@ -195,6 +208,18 @@ class Dataset(Source):
                 f"{self.name} has no column {name!r}; give {flag} one of {listing(named)}."
             )
         return found
+
+
+def batches(items: Iterable[T], size: Callable[[T], int], most: int) -> Iterator[list[T]]:
+    """Lists that close when their items' sizes reach `most`."""
+    batch, total = [], 0
+    for item in items:
+        batch.append(item)
+        if (total := total + size(item) + 1) >= most:
+            yield batch
+            batch, total = [], 0
+    if batch:
+        yield batch
 
 
 def _among(names: Iterable[str], columns: Iterable[str]) -> list[str]:

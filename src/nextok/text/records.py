@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import chain, islice
 from pathlib import PurePath
@@ -198,13 +198,16 @@ class Source:
         for line in islice(lines, _LOOK_AHEAD):
             start.append(line)
             keys.update(dict.fromkeys(self._json_fields(line)))
-            has_context = self.context_column is None or find_column(self.context_column, keys)
-            if has_context and any(find_column(name, keys) for name in self._wanted()):
+            if self._suffice(keys):
                 break
         if keys:
             self.columns = list(keys)
             self._choose_columns(self.columns)
         return self._json_records(chain(start, lines))
+
+    def _suffice(self, keys: Collection[str]) -> bool:
+        has_context = self.context_column is None or find_column(self.context_column, keys)
+        return bool(has_context) and any(find_column(name, keys) for name in self._wanted())
 
     def _json_fields(self, line: str) -> dict[str, Any]:
         try:

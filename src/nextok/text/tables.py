@@ -101,9 +101,16 @@ def _find_header(
     guesses = [(delimiter, _guess_header(rows)) for delimiter, rows in seen.items()]
     return max(
         (guess for guess in guesses if guess[1]),
-        key=lambda guess: guess[1][-1].filled,
+        key=lambda guess: _plausibility(guess[0], seen[guess[0]][len(guess[1]) - 1 :]),
         default=None,
     )
+
+
+def _plausibility(delimiter: str, rows: list[Row]) -> tuple[bool, bool, int]:
+    """A first row of prose has commas too, but the rows below it have other numbers of them."""
+    widths = [len(row.cells) for row in rows if row.filled]
+    regular = rows[0].filled > 1 and widths.count(widths[0]) > 0.8 * len(widths)
+    return regular, regular and delimiter == "\t", rows[0].filled
 
 
 def _could_head(above: list[Row], row: Row, asked_for: bool) -> bool:

@@ -14,6 +14,8 @@ from nextok.errors import NextokError
 Span = tuple[int, int]
 IdArray = NDArray[np.uint32]
 
+_NO_TEMPLATE = "This model has no chat template; pass a plain prompt, not messages."
+
 
 class Tokenizer(ABC):
     """Turns text into token ids and back. Threads may share one.
@@ -52,11 +54,11 @@ class Tokenizer(ABC):
 
     def encode_chat(self, messages: object) -> list[int]:
         """The ids of a conversation, ready for the assistant's next turn."""
-        raise NextokError("This model has no chat template; pass a plain prompt, not messages.")
+        raise NextokError(_NO_TEMPLATE)
 
     def encode_answer(self, messages: object) -> tuple[list[int], list[int]]:
         """The prompt for the last message, and that message up to the token that ends its turn."""
-        return self.encode_chat(messages), []
+        raise NextokError(_NO_TEMPLATE)
 
     def spans(self, text: str, *, target: bool = False) -> tuple[list[int], list[Span]]:
         """A text's ids, with nothing added, and where each lies in the string.

@@ -59,8 +59,9 @@ class PipelineTokenizer(Tokenizer):
         before, both = encoder.encode(prompt), encoder.encode(prompt + answer)
         # A token may span the two, but a model that is given the prompt cannot write that one.
         ids = both[len(before) :] if both[: len(before)] == before else encoder.encode(answer)
-        ended = self.eos is None or (answer and answer[-1].special)
-        return before, ids if ended else [*ids, self.eos]
+        if self.eos is not None and not (answer and answer[-1].special):
+            ids.append(self.eos)
+        return before, ids
 
     def encode_batch(self, texts: Sequence[str], *, target: bool = False) -> list[IdArray]:
         try:

@@ -84,7 +84,7 @@ class Settings:
         path = self._folder / "chat_template.jinja"
         if path.is_file():
             with reading(path):
-                return path.read_text(encoding="utf-8")
+                return path.read_text(encoding="utf-8") or None
         template = self.get("chat_template")
         if isinstance(template, list):
             template = {entry["name"]: entry["template"] for entry in template}

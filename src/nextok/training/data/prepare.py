@@ -56,7 +56,9 @@ def prepare(
         read = spool(scratch / "corpus", files, _SHAPES[kind])
         held_out = None
         if valid:
-            valid_files = files._replace(paths=valid, targets=valid_target or None)
+            valid_files = files._replace(
+                paths=valid, targets=valid_target or None, target_flag="--valid-target"
+            )
             held_out = spool(scratch / "held-out", valid_files, (read.shape,))
 
         if isinstance(tokenizer, Path):

@@ -1,14 +1,14 @@
 """A user's files, read once and kept on disk for the passes that follow."""
 
 import marshal
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import chain, zip_longest
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from nextok.errors import NextokError, notices
-from nextok.text.datasets import Dataset, Example, Shape
+from nextok.text.datasets import Dataset, Example, Shape, batches
 from nextok.text.records import Source
 
 _BATCH_CHARACTERS = 1 << 18
@@ -21,6 +21,7 @@ class Files(NamedTuple):
     column: str | None
     target_column: str | None
     encoding: str | None
+    target_flag: str = "--target"
 
     def __str__(self) -> str:
         return ", ".join(_name(path) for path in self.paths + (self.targets or []))
@@ -48,54 +49,43 @@ class Spool:
 
 def spool(path: Path, files: Files, shapes: tuple[Shape, ...]) -> Spool:
     """`shapes` are those that the model can learn from, and the files must all have one of them."""
-    examples = _examples(files, shapes)
-    first = next(examples, None)
-    shape = shapes[0] if first is None else first.shape
-    kept = characters = 0
-    skipped = _Skipped()
+    shape: Shape | None = None
+    characters = skipped = 0
+    first_skipped, has_content = "", False
     with path.open("wb") as file:
-        usable = skipped.without(
-            _of_shape(chain([first] if first else [], examples), shape, shapes)
-        )
-        for batch, size in _batches(usable):
-            if shape == "text":
-                stored: Any = "".join([example.value for example in batch])
-                kept += not stored.isspace()
-            else:
-                stored = [e.value if shape == "pairs" else (e.value, e.place) for e in batch]
-                kept += len(batch)
-            characters += size
+        for batch in batches(_examples(files, shapes), lambda e: e.characters, _BATCH_CHARACTERS):
+            shape, kept = shape or batch[0].shape, []
+            for example in batch:
+                _check_shape(example, shape, shapes, files.target_flag)
+                if _teaches(example):
+                    kept.append(example)
+                    characters += example.characters
+                else:
+                    skipped, first_skipped = skipped + 1, first_skipped or example.place
+            stored = _stored(kept, shape)
+            has_content = has_content or bool(stored.strip() if shape == "text" else stored)
             marshal.dump(marshal.dumps(stored), file)  # as bytes, which load in one read
+
+    records = f"{skipped:,} record{'s' * (skipped != 1)}"
     lack = "an empty side" if shape == "pairs" else "no answer by the assistant"
-    if not kept:
-        count = f"0 words in {characters:,} characters"
-        if skipped.count:
-            count = f"{skipped.count:,} of {skipped.count:,} records have {lack}"
+    if shape is None or not has_content:
+        found = (
+            f"only {records} with {lack}" if skipped else f"0 words in {characters:,} characters"
+        )
         raise NextokError(
-            f"There is nothing to train on in {files} ({count}); name a file with some "
-            f"{_SHAPES[shape]}."
+            f"There is nothing to learn from in {files} ({found}); name a file with some "
+            f"{_SHAPES[shape or shapes[0]]}."
         )
-    if skipped.count:
-        notices.warning(
-            "Skipped %s with %s, starting at %s.",
-            f"{skipped.count:,} record{'s' * (skipped.count > 1)}",
-            lack,
-            skipped.first,
-        )
+    if skipped:
+        notices.warning("Skipped %s with %s, starting at %s.", records, lack, first_skipped)
     return Spool(path, str(files), shape, characters)
 
 
-class _Skipped:
-    count = 0
-    first = ""
-
-    def without(self, examples: Iterable[Example]) -> Iterator[Example]:
-        for example in examples:
-            if _teaches(example):
-                yield example
-            else:
-                self.count += 1
-                self.first = self.first or example.place
+def _stored(examples: list[Example], shape: Shape) -> Any:
+    if shape == "chat":
+        return [(example.value, example.place) for example in examples]
+    values = [example.value for example in examples]
+    return "".join(values) if shape == "text" else values
 
 
 def _teaches(example: Example) -> bool:
@@ -104,39 +94,20 @@ def _teaches(example: Example) -> bool:
     return example.shape == "text" or all(side.strip() for side in example.value)
 
 
-def _batches(examples: Iterable[Example]) -> Iterator[tuple[list[Example], int]]:
-    batch, size = [], 0
-    for example in examples:
-        batch.append(example)
-        size += example.characters
-        if size >= _BATCH_CHARACTERS:
-            yield batch, size
-            batch, size = [], 0
-    if batch:
-        yield batch, size
-
-
-def _of_shape(
-    examples: Iterable[Example], shape: Shape, allowed: tuple[Shape, ...]
-) -> Iterator[Example]:
-    for example in examples:
-        if example.shape not in allowed:
-            remedy = {
-                "text": "give it plain text, or name a column of text with --column",
-                "pairs": "name the aligned file with --target, or give a TSV, CSV or JSON Lines "
-                "file of two columns",
-                "chat": 'give JSON Lines like {"messages": [...]}',
-            }
-            raise NextokError(
-                f"{example.file} holds {_SHAPES[example.shape]}, but {_SHAPES[allowed[0]]} "
-                f"{'is' if allowed[0] == 'text' else 'are'} needed here; {remedy[allowed[0]]}."
-            )
-        if example.shape != shape:
-            raise NextokError(
-                f"{example.place} holds {_SHAPES[example.shape]}, after {_SHAPES[shape]}; "
-                "train on one kind at a time."
-            )
-        yield example
+def _check_shape(example: Example, first: Shape, allowed: tuple[Shape, ...], flag: str) -> None:
+    if example.shape not in allowed:
+        need = {
+            "text": "plain text is needed; name one text file, or one column with --column",
+            "pairs": f"pairs are needed; name the aligned file with {flag}, or give a TSV, CSV or "
+            "JSON Lines file with a source and a target",
+            "chat": 'conversations are needed; give JSON Lines like {"messages": [...]}',
+        }
+        raise NextokError(f"{example.file} holds {_SHAPES[example.shape]}, but {need[allowed[0]]}.")
+    if example.shape != first:
+        raise NextokError(
+            f"{example.place} holds {_SHAPES[example.shape]}, after {_SHAPES[first]}; "
+            "train on one kind at a time."
+        )
 
 
 def _examples(files: Files, shapes: tuple[Shape, ...]) -> Iterator[Example]:
@@ -147,8 +118,8 @@ def _examples(files: Files, shapes: tuple[Shape, ...]) -> Iterator[Example]:
         return
     if len(files.targets) != len(files.paths):
         raise NextokError(
-            f"There are {len(files.paths)} source files and {len(files.targets)} target files; "
-            "name one target for each source, in the same order."
+            f"The source files number {len(files.paths)}, the target files {len(files.targets)}; "
+            f"give {files.target_flag} one file for each source, in the same order."
         )
     for path, target in zip(files.paths, files.targets, strict=True):
         with (
@@ -167,8 +138,8 @@ def _aligned(sources: Source, targets: Source) -> Iterator[Example]:
         if source and target:
             pair = sources.string(source), targets.string(target)
             yield Example("pairs", pair, sources.name, source.line)
-        else:  # blank lines at the end of one file shift nothing
-            unmatched |= bool((sources if source else targets).string(source or target).strip())
+        elif surplus := source or target:  # blank lines at the end of one file shift nothing
+            unmatched |= bool(surplus.raw.strip())
     if unmatched:
         raise NextokError(
             f"{sources.name} has {source_count:,} lines and {targets.name} has {target_count:,}; "
