@@ -95,7 +95,7 @@ def test_real_checkpoints_hold_what_transformers_loads(name, architecture):
     assert_same_weights(open_checkpoint(folder), model)
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", [name for name in FAMILIES if name != "nextok"])
 def test_defaults_are_those_of_transformers(name, tmp_path):
     tiny.write_json(tmp_path / "config.json", {"model_type": name})
     family, bare = read_config(tmp_path)

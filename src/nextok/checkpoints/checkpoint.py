@@ -7,6 +7,7 @@ from typing import Any
 from nextok.checkpoints.binding import bind
 from nextok.checkpoints.families import read_config
 from nextok.checkpoints.generation import read_generation
+from nextok.checkpoints.limits import check_limits
 from nextok.checkpoints.tensors import Tensor
 from nextok.checkpoints.weights import read_weights
 from nextok.errors import notices
@@ -32,4 +33,5 @@ def open_checkpoint(folder: Path) -> Checkpoint:
             family.name,
         )
     spec, tensors = bind(folder, family, config, read_weights(folder))
+    check_limits(config.path, spec)
     return Checkpoint(folder, family.name, spec, tensors, read_generation(config))
