@@ -100,6 +100,10 @@ def test_every_form_of_a_text_gives_the_same_ids(run, write, name):
 
 ONE_FILE = {
     "bare.tsv": lines(map("\t".join, PAIRS)),
+    "quoted.tsv": lines(
+        "\t".join('"' + t.replace('"', '""') + '"' for t in pair) for pair in PAIRS
+    ),
+    "trailing.tsv": lines(f"{a}\t{b}\t" for a, b in PAIRS),
     "bare.csv": table(PAIRS),
     "languages.tsv": table([("en", "zh"), *PAIRS], "\t"),
     "semicolons.csv": table([("English text", "中文"), *PAIRS], ";"),

@@ -127,6 +127,15 @@ def test_rare_units_give_way_to_the_vocabulary_size(run):
     assert prepared.tokenizer.decode(prepared.train.tokens) == "a a a b b <unk>\n" * 3
 
 
+def test_bpe_has_a_token_for_each_recurring_character(run):
+    characters = [chr(code) for code in range(0x4E00, 0x5600, 4)]
+    text = "".join(characters * 2) + "龘 <0xE9>" + " ".join(SENTENCES[:5] * 50) + "\n"
+    own = run(text, "decoder", "bpe").tokenizer
+    assert {len(own.encode(character)) for character in characters} == {1}
+    assert len(own.encode("龘")) == 3
+    assert own.decode(own.encode(text)) == text
+
+
 def test_default_tokenizers(run, monkeypatch):
     def chosen(content, kind="decoder"):
         folder = run(content, kind, None).tokenizer_folder
@@ -152,6 +161,7 @@ def test_generated_words_start_a_line_without_a_space(run, tmp_path):
         whole = model.tokenizer.decode(model.tokenizer.encode(prompt) + out.token_ids)
         assert prompt + out.text == whole
     assert model.score("a b\n", bos=True).count == 3
+    assert model.score(model.tokenizer.encode("a\nb")).tokens[-1].text == "b"
 
 
 def test_fill_with_a_learned_tokenizer(run, tmp_path):

@@ -170,6 +170,7 @@ def spell(tokenizer: Tokenizer, ids: list[int], starts_text: bool) -> tuple[str,
         piece = tokenizer.piece(token)
         if piece and strip:
             piece, strip = piece.removeprefix(b" "), False
+        strip = strip or token == tokenizer.line_feed
         texts.append(decoder.decode(piece))
         start, length = length, length + len(texts[-1])
         spans.append((start, length + bool(decoder.getstate()[0])))

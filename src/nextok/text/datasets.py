@@ -128,30 +128,36 @@ class Dataset(Source):
         if header is None:
             return iter(())
         below = list(islice(lines, _ROWS_COMPARED))
-        if self._is_header(header, below):
+        rows = [row for row in read_rows(iter(below), header) if row.filled]
+        if self._is_header(header.row, rows):
             return self._open_below(header, chain(below, lines), by_content)
         if header.has_titles:
             notices.warning(
                 "Taking line %d of %s as its first row.", len(header.above) + 1, self.name
             )
-        width = len(header.row.cells)
-        unnamed = Row([header.delimiter * (width - 1)], [""] * width)
+        # The rows are read as if under a header of empty names, quoted as the first row is.
+        width, quoted = len(header.row.cells), f'"{header.delimiter}"' in header.row.lines[0]
+        unnamed = Row([header.delimiter.join(['""' * quoted] * width)], [""] * width)
         self.delimiter = header.delimiter
         self.header = "".join(line + "\n" for line in header.above)
         blank = Header(unnamed, header.delimiter, header.above, has_titles=False)
         self.columns = blank.columns
-        self._choose_columns(self.columns)
+        used = {
+            n for row in [header.row, *rows] for n, cell in enumerate(row.cells) if cell.strip()
+        }
+        # One column in use may be a pair's side whose other begins further down.
+        named = [name for n, name in enumerate(self.columns) if n in used or len(used) < 2]
+        self._choose_columns(named)
         return self._table_records(chain(header.row.lines, below, lines), blank)
 
-    def _is_header(self, header: Header, below: list[str]) -> bool:
+    def _is_header(self, first: Row, rows: list[Row]) -> bool:
         """Whether a row has a known name, or looks like names where the rows below do not."""
-        if _among(self._wanted(), header.row.cells):
+        if _among(self._wanted(), first.cells):
             return True
         if any(re.fullmatch(r"column \d+", fold(name)) for name in self._wanted()):
             return False
-        rows = [row for row in read_rows(iter(below), header) if row.filled]
         asked = bool(self._asked or self._asked_target)
-        return asked or (_all_names(header.row) and 2 * sum(map(_all_names, rows)) <= len(rows))
+        return asked or (_all_names(first) and 2 * sum(map(_all_names, rows)) <= len(rows))
 
     def _choose_columns(self, named: list[str]) -> None:
         source = self._asked and self._required(self._asked, "--column", named)

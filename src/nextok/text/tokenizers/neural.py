@@ -18,6 +18,7 @@ from nextok.text.tokenizers.units import WORDS
 _BPE_PIECES = (
     r"\n| ?[\p{L}\p{M}]{1,32}| ?\p{N}{1,3}| ?[^\s\p{L}\p{M}\p{N}]{1,32}|[^\S\n]{1,32}(?!\S)|\s"
 )
+_MOST_ALPHABET_SHARE = 2 / 3  # of a BPE vocabulary; the rest is left for merges
 
 
 @dataclass(frozen=True)
@@ -44,7 +45,7 @@ def write_tokenizer(
     """`vocab_size` is an upper bound, and counts the special tokens."""
     by_role = dict(specials.by_role)
     if kind == "bpe":
-        pipeline = _learn_bpe([*by_role.values()], texts, vocab_size)
+        pipeline = _learn_bpe([*by_role.values()], list(texts), vocab_size)
     else:
         reserved = [*by_role.values(), specials.unknown, "\n"]
         pipeline = _learn_units(kind, reserved, specials.unknown, texts, vocab_size)
@@ -77,8 +78,7 @@ def _learn_units(
 ) -> Tokenizer:
     integer(len(reserved) + 1)("vocab_size", size)
     unit = Unit.word if kind == "word" else Unit.character
-    counts = dict(zip(*count_tokens((text.encode() for text in texts), unit), strict=True))
-    tokens = sorted(counts.keys() - reserved, key=lambda token: (-counts[token], token))
+    tokens = [token for token, _ in _ranked(texts, unit) if token not in reserved]
     ids = {token: token_id for token_id, token in enumerate([*reserved, *tokens][:size])}
     pipeline = Tokenizer(models.WordLevel(ids, unknown))
     if kind == "char":
@@ -96,23 +96,39 @@ def _learn_units(
     return pipeline
 
 
-def _learn_bpe(reserved: list[str], texts: Iterable[str], size: int) -> Tokenizer:
-    alphabet = pre_tokenizers.ByteLevel.alphabet()
-    integer(len(reserved) + len(alphabet), MOST_BPE_TOKENS)("vocab_size", size)
-    pipeline = Tokenizer(models.BPE())
-    pipeline.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(Regex(_BPE_PIECES), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
-    )
-    pipeline.decoder = decoders.ByteLevel()
+def _learn_bpe(reserved: list[str], texts: list[str], size: int) -> Tokenizer:
+    """Merges characters, not bytes, so that a Chinese one is a token before any word is.
+
+    A character outside the alphabet is spelled in bytes.
+    """
+    alphabet = [chr(code) for code in range(0x80)]
+    reserved = reserved + [f"<0x{byte:02X}>" for byte in range(0x80, 0x100)]
+    least = len(reserved) + len(alphabet)
+    integer(least, MOST_BPE_TOKENS)("vocab_size", size)
+    alphabet += recurring_characters(texts)[: int((size - least) * _MOST_ALPHABET_SHARE)]
     trainer = trainers.BpeTrainer(
         vocab_size=size,
         min_frequency=2,
         show_progress=False,
         special_tokens=reserved,
         initial_alphabet=alphabet,
+        limit_alphabet=len(alphabet),
     )
-    pipeline.train_from_iterator(texts, trainer)
+    learner = Tokenizer(models.BPE(byte_fallback=True))
+    learner.pre_tokenizer = pre_tokenizers.Split(Regex(_BPE_PIECES), "isolated")
+    learner.train_from_iterator(texts, trainer)
+    pipeline = Tokenizer(learner.model)  # in which the bytes are not special tokens
+    pipeline.pre_tokenizer = learner.pre_tokenizer
+    pipeline.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
     return pipeline
+
+
+def recurring_characters(texts: Iterable[str]) -> list[str]:
+    """Those beyond ASCII, the commonest first."""
+    ranked = _ranked(texts, Unit.character)
+    return [character for character, count in ranked if count > 1 and not character.isascii()]
+
+
+def _ranked(texts: Iterable[str], unit: Unit) -> list[tuple[str, int]]:
+    counts = zip(*count_tokens((text.encode() for text in texts), unit), strict=True)
+    return sorted(counts, key=lambda entry: (-entry[1], entry[0]))

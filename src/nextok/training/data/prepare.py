@@ -88,7 +88,9 @@ def prepare(
             "free some disk space there."
         ) from None
     generation = _generation(kind, loaded) if learned else {}
-    return Prepared(*parts, folder, learned, generation, references, storing.fingerprint(*parts))
+    return Prepared(
+        parts[0], parts[1], folder, learned, generation, references, storing.fingerprint(*parts)
+    )
 
 
 def _no_template(corpus: Spool) -> NextokError:

@@ -1,13 +1,12 @@
 """Which tokenizer suits a corpus, and how large its vocabulary should be."""
 
 import math
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 
 from nextok.text.tokenizers.learning import choose_kind
-from nextok.text.tokenizers.neural import Specials, write_tokenizer
+from nextok.text.tokenizers.neural import Specials, recurring_characters, write_tokenizer
 from nextok.text.tokenizers.trained import TokenizerKind
 from nextok.training.data.cutting import even_blocks
 from nextok.training.data.spool import Spool
@@ -15,7 +14,6 @@ from nextok.training.data.spool import Spool
 _BPE_FROM = 5_000_000  # characters of text; less is too little to learn the pieces' meanings from
 _MOST_UNITS = 50_000
 _MOST_PIECES = 16_384
-_LEAST_COUNT = 5  # for a character to deserve a piece
 
 _BPE_SAMPLE, _TELLING_SAMPLE, _SAMPLE_PARTS = 1 << 23, 1 << 16, 256
 
@@ -47,16 +45,8 @@ def _kind(corpus: Spool, asked: TokenizerKind | None) -> TokenizerKind:
 
 def _piece_count(sample: list[str], characters: int) -> int:
     """Grows slowly with the corpus, since the head's cost grows with it."""
-    counts: Counter[str] = Counter()
-    for text in sample:
-        if not text.isascii():
-            counts.update(text)
-    # In a script like Chinese, merges are spent on each character before any goes to a word.
-    wide = sum(
-        count >= _LEAST_COUNT and character > "\u07ff" for character, count in counts.items()
-    )
-    pieces = min(max(3 * math.isqrt(characters), 512) + wide, _MOST_PIECES)
-    return math.ceil(pieces / 64) * 64
+    pieces = max(3 * math.isqrt(characters), 512) + len(recurring_characters(sample))
+    return min(math.ceil(pieces / 64) * 64, _MOST_PIECES)
 
 
 def _sample(blocks: Iterable[str], characters: int, wanted: int) -> Iterator[str]:
