@@ -240,6 +240,27 @@ void check_rows(const Kernels& k, int count) {
   }
 }
 
+void check_cells(const Kernels& k, int width) {
+  auto sigmoid = [](double x) { return 1 / (1 + std::exp(-x)); };
+  for (float deviation : {1.0f, 200.0f}) {
+    std::vector<float> sums = normal(4 * width, deviation), before = normal(width);
+    std::vector<float> plain(width), gated(width), memory = before;
+    k.recur(sums.data(), width, plain.data(), nullptr);
+    k.recur(sums.data(), width, gated.data(), memory.data());
+    bool right = true;
+    for (int i = 0; i < width; i++) {
+      auto sum = [&](int part) { return double{sums[part * width + i]}; };
+      double kept = sigmoid(sum(1)) * before[i] + sigmoid(sum(0)) * std::tanh(sum(2));
+      right &= near(plain[i], std::tanh(sum(0)), 1e-6) && near(memory[i], kept, 1e-6) &&
+               near(gated[i], sigmoid(sum(3)) * std::tanh(kept), 1e-6);
+    }
+    expect(right, k.name, "recurrent cells");
+    sums[0] = NAN;
+    k.recur(sums.data(), width, gated.data(), memory.data());
+    expect(std::isnan(gated[0]), k.name, "a cell passes NaN on");
+  }
+}
+
 void check_selection() {
   std::vector<float> values = normal(1000);
   for (float& value : values) value = value < -1 ? -INFINITY : std::round(value * 8);
@@ -292,6 +313,7 @@ int main() {
       }
     }
     for (int count : {1, 7, 8, 65, 5000}) check_rows(*k, count);
+    for (int width : {1, 7, 8, 203}) check_cells(*k, width);
   }
   check_selection();
   check_thread_pool();

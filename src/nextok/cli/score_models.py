@@ -38,10 +38,24 @@ def compare_models(subject: ScoreInput, arguments: Namespace) -> None:
                 _show(totals, report)
             else:
                 report.rows({"model": name, **figures(total)} for name, total in totals)
+    if subject.by_record and (flags := _levelling(arguments, [total for _, total in totals])):
+        notices.warning(
+            "The models do not score the same parts of each record; add %s to compare them fairly.",
+            flags,
+        )
     if any(total.pseudo for _, total in totals):
         notices.warning("A masked model gives %s.", PSEUDO)
     if any(total.unknown for _, total in totals):
         notices.warning("Unknown tokens flatter a model, which is spared spelling them out.")
+
+
+def _levelling(arguments: Namespace, totals: list[Score]) -> str:
+    """Only some models score a first token, and only n-grams the end of a line."""
+    starts_differ = len({total._characters for total in totals if not total.pseudo}) > 1
+    ends_differ = len({bool(ngram_path(name)) for name in arguments.model}) > 1
+    flags = ["--bos"] if starts_differ and arguments.bos is None else []
+    flags += ["--no-eos"] if ends_differ and arguments.eos is None else []
+    return " ".join(flags)
 
 
 @contextmanager

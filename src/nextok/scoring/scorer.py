@@ -97,11 +97,11 @@ class Scorer:
             (self._mask_each if self.masked else self._predict_each)(separate, batch)
             batch.run()
             results = iter(logprobs)
-            for passage in group:
-                if isinstance(passage, NextokError):
-                    yield passage, True
+            for each in group:
+                if isinstance(each, NextokError):
+                    yield each, True
                 else:
-                    yield self._result(passage, next(results)), passage.last
+                    yield self._result(each, next(results)), each.last
 
     def _windows(self, passage: Passage, logprobs: Logprobs) -> Iterator[_Window]:
         """Windows start every `stride` tokens, and each scores what none before it reached."""
