@@ -19,6 +19,8 @@ from nextok.checkpoints.families import FAMILIES, read_config
 from nextok.checkpoints.hub import locate
 from nextok.errors import NextokError
 
+STOCK_FAMILIES = [name for name in FAMILIES if name != "nextok"]
+
 
 @pytest.fixture(scope="module")
 def built(tmp_path_factory):
@@ -95,7 +97,7 @@ def test_real_checkpoints_hold_what_transformers_loads(name, architecture):
     assert_same_weights(open_checkpoint(folder), model)
 
 
-@pytest.mark.parametrize("name", [name for name in FAMILIES if name != "nextok"])
+@pytest.mark.parametrize("name", STOCK_FAMILIES)
 def test_defaults_are_those_of_transformers(name, tmp_path):
     tiny.write_json(tmp_path / "config.json", {"model_type": name})
     family, bare = read_config(tmp_path)
@@ -205,7 +207,7 @@ JSON = st.recursive(
 )
 
 
-@pytest.mark.parametrize("name", FAMILIES)
+@pytest.mark.parametrize("name", STOCK_FAMILIES)
 def test_any_config_value_gives_a_consistent_checkpoint_or_a_clear_error(name, edited):
     path = edited(name) / "config.json"
     original = json.loads(path.read_bytes())

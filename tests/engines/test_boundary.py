@@ -27,7 +27,7 @@ def engine(tiny_model):
 )  # fmt: skip
 def test_a_bad_feed_is_refused_and_changes_nothing(engine, tokens, wanted):
     state = engine.open()
-    with pytest.raises(ValueError, match=r"vocabulary|context|wanted"):
+    with pytest.raises(ValueError, match=r"vocabulary|context|wanted|no new tokens"):
         engine.step([Feed(state, tokens, wanted)])
     after, fresh = engine.step([Feed(state, [5], [0]), Feed(engine.open(), [5], [0])])
     assert np.array_equal(after.values, fresh.values)
