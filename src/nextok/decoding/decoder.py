@@ -4,12 +4,14 @@ import random
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from nextok.decoding.bans import PieceIndex, WordBans
 from nextok.decoding.beam import BeamSearch
 from nextok.decoding.defaults import Defaults, TokenRules
+from nextok.decoding.draft import Draft
 from nextok.decoding.options import Options
 from nextok.decoding.request import Request
 from nextok.decoding.results import Generation, Hypothesis, Piece
@@ -24,13 +26,35 @@ from nextok.text.prompts import PromptEncoder, is_messages, shared_length
 MOST_AHEAD = 1024
 
 
+@dataclass
+class Cursor:
+    """How much of a result has been streamed."""
+
+    tokens: int = 0
+    characters: int = 0
+
+    def agreed(self, drafts: list[Draft]) -> Piece | None:
+        """Whatever else every draft agrees on."""
+        end = shared_length([draft.token_ids for draft in drafts])
+        if end <= self.tokens:
+            return None
+        texts, new = [draft.certain_text for draft in drafts], slice(self.tokens, end)
+        text = texts[0][self.characters : shared_length(texts)]
+        self.tokens, self.characters = end, self.characters + len(text)
+        return Piece(text, drafts[0].token_ids[new], drafts[0].logprobs[new])
+
+    def rest(self, result: Hypothesis) -> Piece:
+        tokens = result.token_ids[self.tokens :], result.logprobs[self.tokens :]
+        return Piece(result.text[self.characters :], *tokens, result.finish_reason)
+
+
 class Decoder:
     def __init__(
         self, engine: Engine, prompts: PromptEncoder, defaults: Defaults, rules: TokenRules
     ) -> None:
         self._engine, self._prompts, self._rules = engine, prompts, rules
         self.defaults = defaults
-        self._scheduler = Scheduler(engine)
+        self.scheduler = Scheduler(engine)
         self._last_bans: tuple[tuple[str, ...], WordBans] | None = None
 
     def options(self, given: Mapping[str, Any]) -> Options:
@@ -68,7 +92,7 @@ class Decoder:
         self, requests: Iterable[Request | NextokError]
     ) -> Generator[Generation | NextokError, None, None]:
         """A result or an error for each request, in order, reading ahead only while it helps."""
-        scheduler, unread = self._scheduler, iter(requests)
+        scheduler, unread = self.scheduler, iter(requests)
         queue: deque[Job | NextokError] = deque()
         failure: Exception | None = None  # of the input: it comes after the results before it
         try:
@@ -81,7 +105,9 @@ class Decoder:
                     except Exception as error:
                         failure = error
                     else:
-                        queue.append(request if isinstance(request, NextokError) else _job(request))
+                        queue.append(
+                            request if isinstance(request, NextokError) else job_for(request)
+                        )
                         if isinstance(job := queue[-1], Job) and not job.done:
                             scheduler.submit(job)
                 elif queue:
@@ -98,27 +124,19 @@ class Decoder:
 
     def stream(self, request: Request) -> Generator[Piece, None, None]:
         """Whatever every contender agrees on, as soon as they do."""
-        sent_tokens = sent_text = 0
-        with self._running(_job(request)) as job:
+        cursor = Cursor()
+        with self._running(job_for(request)) as job:
             while True:
-                with self._scheduler.lock.turn():
-                    self._scheduler.advance(job)
+                with self.scheduler.lock.turn():
+                    self.scheduler.advance(job)
                     if job.done:
                         break
-                    drafts = job.search.contenders() if job.search else []
-                    agreed = shared_length([draft.token_ids for draft in drafts])
-                    if agreed <= sent_tokens:
-                        continue
-                    texts = [draft.certain_text for draft in drafts]
-                    text = texts[0][sent_text : shared_length(texts)]
-                    new = slice(sent_tokens, agreed)
-                    piece = Piece(text, drafts[0].token_ids[new], drafts[0].logprobs[new])
-                sent_tokens, sent_text = agreed, sent_text + len(text)
-                yield piece
+                    piece = cursor.agreed(job.search.contenders() if job.search else [])
+                if piece:
+                    yield piece
         if isinstance(result := _outcome(job), NextokError):
             raise result
-        rest = result.token_ids[sent_tokens:], result.logprobs[sent_tokens:]
-        yield Piece(result.text[sent_text:], *rest, result.finish_reason)
+        yield cursor.rest(result)
 
     def peek(self, prompt: object, given: Mapping[str, Any]) -> Logits:
         """The logits of the token after a prompt. No decoding setting has a say in them."""
@@ -128,7 +146,7 @@ class Decoder:
         request = Request(source, ids, options, 1, None, self._rules, None, tokenizer, False)
         with self._running(Job(request, Peek)) as job:
             while not job.done:
-                self._scheduler.advance(job)
+                self.scheduler.advance(job)
         if job.error:
             raise job.error
         assert isinstance(job.search, Peek)
@@ -144,10 +162,10 @@ class Decoder:
     def _running(self, job: Job) -> Iterator[Job]:
         try:
             if not job.done:
-                self._scheduler.submit(job)
+                self.scheduler.submit(job)
             yield job
         finally:
-            self._scheduler.cancel(job)
+            self.scheduler.cancel(job)
 
     def _bans(self, words: tuple[str, ...]) -> WordBans:
         known = self._last_bans
@@ -160,7 +178,7 @@ class Decoder:
         return PieceIndex(self._prompts.tokenizer.pieces[: self._engine.vocab_size])
 
 
-def _job(request: Request) -> Job:
+def job_for(request: Request) -> Job:
     strategy = BeamSearch if request.options.num_beams > 1 else Sampling
     return Job(request, strategy, done=request.limit == 0)
 

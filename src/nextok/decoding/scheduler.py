@@ -5,10 +5,10 @@ It has no thread of its own. Whichever caller is waiting runs the next step, for
 
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
-from nextok.decoding.prefixes import PrefixCache
+from nextok.decoding.prefixes import PAGE_TOKENS, PrefixCache
 from nextok.decoding.request import Request
 from nextok.decoding.search import Search
 from nextok.engines.locks import Lock
@@ -18,31 +18,73 @@ from nextok.errors import NextokError
 # Beyond either limit requests wait, though one alone always runs. More rows would be no faster.
 MOST_ROWS = 64
 MOST_CACHE_BYTES = 4 << 30
+# Most texts end far short of their limit, so room is reserved for this many new tokens at first.
+FIRST_RESERVE = 256
+
+
+def cache_tokens(request: Request, new_tokens: int) -> int:
+    """The most cache that a request takes while its sequences have this many tokens."""
+    shared = len(request.source) + len(request.prompt) + 2 * PAGE_TOKENS
+    return shared + request.rows * (new_tokens + 2 * PAGE_TOKENS)
 
 
 @dataclass(eq=False)
 class Job:
     request: Request
     strategy: Callable[[Request, State], Search]
+    # Given a position and the predictions of the prompt's own tokens from there on.
+    reader: Callable[[int, list[Logits]], None] | None = None
     search: Search | None = None  # None until it is admitted
     read: int = 0  # tokens of the prompt
+    reused: int = 0  # of those, how many came from the prefix cache
+    reserve: int = FIRST_RESERVE
     done: bool = False
     error: BaseException | None = None
 
     @property
-    def most_tokens(self) -> int:
-        request = self.request
-        return len(request.source) + len(request.prompt) + request.rows * request.limit
+    def is_repeatable(self) -> bool:
+        """A caller's function may remember what it has seen."""
+        return not self.request.options.logits_processor
+
+    @property
+    def reserved_tokens(self) -> int:
+        limit = self.request.limit
+        return cache_tokens(self.request, min(self.reserve, limit) if self.is_repeatable else limit)
+
+
+@dataclass
+class Totals:
+    """Tokens, since the model was loaded."""
+
+    read: int = 0  # of prompts and sources
+    reused: int = 0  # of prompts, from the prefix cache
+    written: int = 0
 
 
 class Scheduler:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._prefixes = PrefixCache(engine)
+        self.cache_capacity = self._tokens_in(MOST_CACHE_BYTES)
+        self.totals = Totals()
         self._waiting: deque[Job] = deque()
         self._running: list[Job] = []
         self._stepping = False
         self.lock = Lock()  # hold it to look at a job that is not done
+
+    def share_cache(self, size: int, prefixes: int) -> None:
+        """Hold the cache to `size` bytes. So many prefixes may use whatever the jobs do not."""
+        with self.lock.turn():
+            self.cache_capacity = self._tokens_in(size)
+            self._prefixes = PrefixCache(self._engine, prefixes, size)
+
+    @property
+    def running(self) -> int:
+        return len(self._running)
+
+    @property
+    def waiting(self) -> int:
+        return len(self._waiting)
 
     @property
     def has_room(self) -> bool:
@@ -93,6 +135,7 @@ class Scheduler:
     def _step(self) -> None:
         budget = STEP_TOKENS  # for prompts and sources; a sequence's next token always goes in
         plans = []
+        self._grow_reserves()
         for job in self._running:
             feeds = self._feeds(job, budget)
             budget -= sum(len(feed.tokens) for feed in feeds if len(feed.tokens) > 1)
@@ -101,14 +144,33 @@ class Scheduler:
             feeds = self._feeds(admitted, budget)
             budget -= len(admitted.request.source) + sum(len(feed.tokens) for feed in feeds)
             plans.append((admitted, feeds))
+        self._prefixes.trim(self._spare(self._running))
         logits = iter(self._engine.step([feed for _, feeds in plans for feed in feeds]))
         for job, feeds in plans:
-            rows = [next(logits) for feed in feeds if feed.wanted]
+            rows = [next(logits) for feed in feeds for _ in feed.wanted]
             if rows and not job.done:
                 try:
                     self._choose(job, rows)
                 except Exception as error:  # a fault of one request disturbs no other
                     job.error, job.done = error, True
+
+    def _grow_reserves(self) -> None:
+        """If the cache then overflows, the youngest jobs go back to wait, and will start over."""
+        for job in self._running:
+            if job.search and len(job.search.live[0].token_ids) >= job.reserve:
+                job.reserve *= 2
+        for job in self._running[::-1]:
+            if len(self._running) == 1 or self._spare(self._running) >= 0:
+                return
+            if job.is_repeatable:
+                self._set_back(job)
+
+    def _spare(self, jobs: Iterable[Job]) -> float:
+        return self.cache_capacity - sum(job.reserved_tokens for job in jobs)
+
+    def _tokens_in(self, size: int) -> float:
+        per_token = self._engine.cache_bytes_per_token
+        return size // per_token if per_token else math.inf
 
     def _admit(self) -> Job | None:
         if not self._waiting:
@@ -116,14 +178,16 @@ class Scheduler:
         job = self._waiting[0]
         together = [*self._running, job]
         rows = sum(each.request.rows for each in together)
-        cache = sum(each.most_tokens for each in together) * self._engine.cache_bytes_per_token
-        if self._running and (rows > MOST_ROWS or cache > MOST_CACHE_BYTES):
+        if self._running and (rows > MOST_ROWS or self._spare(together) < 0):
             return None
         request = job.request
-        if request.source:
+        if request.source or job.reader:
             state, job.read = self._engine.open(request.source), 0
         else:
             state, job.read = self._prefixes.open(request.prompt)
+        job.reused = job.read
+        self.totals.reused += job.reused
+        self.totals.read += len(request.source)
         job.search = job.strategy(request, state)
         self._running.append(job)
         self._waiting.popleft()
@@ -136,8 +200,9 @@ class Scheduler:
             return [Feed(draft.state, draft.token_ids[-1:], (0,)) for draft in live]
         tokens = prompt[job.read : job.read + max(budget, 0)]
         job.read += len(tokens)
-        wanted = (len(tokens) - 1,) if job.read == len(prompt) else ()
-        return [Feed(live[0].state, tokens, wanted)] if tokens else []
+        self.totals.read += 0 if job.request.source else len(tokens)
+        first_wanted = 0 if job.reader else len(tokens) - (job.read == len(prompt))
+        return [Feed(live[0].state, tokens, range(first_wanted, len(tokens)))] if tokens else []
 
     def _choose(self, job: Job, logits: list[Logits]) -> None:
         assert job.search
@@ -145,8 +210,16 @@ class Scheduler:
         if any(math.isnan(row.normaliser) for row in logits):
             raise NextokError(NOT_FINITE)
         first = search.live[0]
+        if job.reader and not first.token_ids:
+            position = job.read - len(logits) + 1
+            own = len(request.prompt) - position
+            job.reader(position, logits[:own])
+            if not (logits := logits[own:]):
+                return
         if not request.source and not first.token_ids:
             self._prefixes.keep(request.prompt, first.state)
+        if request.limit:
+            self.totals.written += len(logits) if first.token_ids else request.rows
         search.advance(logits)
         if not search.live:
             job.done = True
@@ -157,11 +230,15 @@ class Scheduler:
     def _restart(self) -> None:
         """After Ctrl-C in mid-step, other callers' jobs start over, and will repeat themselves."""
         while self._running:
-            job = self._running.pop()
-            self._release(job)
-            if not job.done and job not in self._waiting:
-                job.search = None
-                self._waiting.appendleft(job)
+            self._set_back(self._running[-1])
+
+    def _set_back(self, job: Job) -> None:
+        if not job.done and job not in self._waiting:
+            self._waiting.appendleft(job)
+        self._running.remove(job)
+        self._release(job)
+        if not job.done:
+            job.search = None
 
     def _retire(self) -> None:
         for job in [job for job in self._running if job.done]:

@@ -3,8 +3,16 @@
 import os
 import threading
 import weakref
+from contextvars import ContextVar
 
 _FORK_PATIENCE = 1.0  # seconds
+
+# Lets another thread stop a long call: once the event is set, the call gets no further turn.
+abandoned: ContextVar[threading.Event | None] = ContextVar("abandoned", default=None)
+
+
+class Abandoned(BaseException):
+    """Nobody waits for the call's result any longer."""
 
 
 class Lock:
@@ -19,10 +27,16 @@ class Lock:
 
     def turn(self) -> "threading.RLock":
         """Use as `with lock.turn():`. Ctrl-C cannot land inside a built-in lock's `__exit__`."""
-        if not self.raw._is_owned():  # type: ignore[attr-defined]
+        if not self._is_mine():
+            # Under another lock the thread may be in mid-step, on behalf of other callers.
+            if (event := abandoned.get()) and event.is_set() and not _holds_any():
+                raise Abandoned
             with self._turnstile, self.raw:
                 pass
         return self.raw
+
+    def _is_mine(self) -> bool:
+        return bool(self.raw._is_owned())  # type: ignore[attr-defined]
 
     def _take(self) -> bool:
         queued = self._turnstile.acquire(timeout=_FORK_PATIENCE)
@@ -36,6 +50,10 @@ class Lock:
 _registry = threading.RLock()
 _all: list[weakref.ref[Lock]] = []
 _held: list[Lock] = []
+
+
+def _holds_any() -> bool:
+    return any(lock._is_mine() for reference in _all if (lock := reference()))
 
 
 def _before_fork() -> None:
