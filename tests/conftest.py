@@ -1,3 +1,4 @@
+import shutil
 import signal
 from functools import cache
 
@@ -49,8 +50,6 @@ def tiny_model(tiny_folder):
 @pytest.fixture
 def altered(tiny_folder, tmp_path_factory):
     """A copy of a layout, with other settings in generation_config.json."""
-    import shutil
-
     from tiny import edit_json
 
     def copy(name, **generation):
@@ -60,3 +59,18 @@ def altered(tiny_folder, tmp_path_factory):
         return folder
 
     return copy
+
+
+@pytest.fixture(scope="session")
+def browser():
+    """The system's Chromium, kept from making connections of its own."""
+    if not (path := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("chromium is not on PATH")
+    from playwright.sync_api import sync_playwright
+
+    flags = ["--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
+    flags += ["--disable-background-networking", "--disable-component-update"]
+    with sync_playwright() as playwright:
+        chromium = playwright.chromium.launch(executable_path=path, args=flags)
+        yield chromium
+        chromium.close()

@@ -14,6 +14,7 @@ from nextok.errors import NextokError
 if TYPE_CHECKING:
     from nextok.decoding.distribution import distribution
     from nextok.decoding.results import Candidate, Generation
+    from nextok.explain.explanation import Explanation
     from nextok.loading import load
     from nextok.model import Model
     from nextok.scoring.results import Score
@@ -22,6 +23,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Candidate",
+    "Explanation",
     "Generation",
     "Model",
     "NextokError",
@@ -34,6 +36,7 @@ __all__ = [
 # Imported on first use, so that `nextok --help` waits for none of them.
 _MODULES = {
     "Candidate": "decoding.results",
+    "Explanation": "explain.explanation",
     "Generation": "decoding.results",
     "Model": "model",
     "Score": "scoring.results",

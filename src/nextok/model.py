@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
-from typing import Any, Literal, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 import numpy as np
 
@@ -21,8 +21,15 @@ from nextok.scoring.results import Score
 from nextok.text.prompts import Prompt, PromptEncoder, SentenceEncoder, TokenIds, is_ids, is_many
 from nextok.text.tokenizers.base import Tokenizer
 
+if TYPE_CHECKING:  # most programs never explain, and need not wait for these imports
+    from nextok.explain.explanation import Explanation
+    from nextok.explain.focus import Focus
+    from nextok.explain.inquiry import Inquiry
+    from nextok.explain.subject import Subject
+
 T = TypeVar("T")
 Kind = Literal["decoder", "encoder-decoder", "masked", "encoder", "n-gram"]
+Indices = Iterable[int] | int | None
 
 _CALLS: dict[Kind, tuple[str, ...]] = {
     "decoder": ("generate", "stream", "predict", "score", "logits", "embed"),
@@ -106,15 +113,36 @@ class Model:
     def fill(self, text: str | TokenIds, top: int = 5) -> list[list[Candidate]]:
         """The likeliest tokens for each mask in a text."""
         self._require("fill")
-        top, mask = integer(1)("top", top), self._mask()
-        ids = self._prompts.encode(text, truncate=None)
-        masks = [index for index, token in enumerate(ids) if token == mask]
-        if not masks:
-            raise NextokError(
-                f"The text has no mask to fill; put {self.tokenizer.label(mask)} in it."
-            )
-        rows = self._engine.step([Feed(self._engine.open(), ids, masks)])
+        top, ids = integer(1)("top", top), self._prompts.encode(text, truncate=None)
+        rows = self._engine.step([Feed(self._engine.open(), ids, self._masks_in(ids))])
         return [self._candidates(row, top) for row in rows]
+
+    def explain(
+        self,
+        prompt: Prompt,
+        *,
+        top: int = 10,
+        layers: Indices = None,
+        steps: Indices = None,
+        **options: Any,
+    ) -> "Explanation":
+        """`generate`, or `fill`, with the reasons for each token. See docs/explain.md.
+
+        Each step lists its `top` candidates. `layers` and `steps`, which count from 0, say where
+        to look inside the network; by default, at as many as keep the result small.
+        """
+        if "generate" in _CALLS[self._kind]:
+            inquiry = self._inquiry(prompt, options, top, layers, steps)
+            (generation,) = _raising(self._decoder.generate([inquiry.request]))
+            return inquiry.explanation(generation)
+        from nextok.explain.inquiry import explain_text
+
+        subject, focus = self._to_explain(prompt, top, layers, steps)
+        if name := next(iter(checked(options)), None):
+            raise NextokError(f"{name} must be left out: {self._name} does not generate.")
+        ids = self._prompts.encode(prompt, truncate=None)
+        masks = self._masks_in(ids) if self._kind == "masked" else []
+        return explain_text(subject, focus, ids, masks, self._rules.missing)
 
     def logits(self, prompt: Prompt, *, bos: bool | None = None) -> Floats:
         """positions x vocabulary. After a source there is one position: the decoder's first."""
@@ -197,6 +225,35 @@ class Model:
             list(_raising(requests(), "Prompt")) if check_first else requests()
         )
 
+    def _inquiry(
+        self,
+        prompt: object,
+        options: Mapping[str, object],
+        top: int = 10,
+        layers: Indices = None,
+        steps: Indices = None,
+    ) -> "Inquiry":
+        """An observed request, for a caller that runs it itself."""
+        from nextok.explain.inquiry import Inquiry
+
+        self._require("generate")
+        subject, focus = self._to_explain(prompt, top, layers, steps)
+        given = checked(options)
+        request = self._decoder.request(prompt, given)
+        origins = self._decoder.defaults.origins(given, len(request.prompt))
+        return Inquiry(subject, focus, request, origins)
+
+    def _to_explain(
+        self, prompt: object, top: int, layers: Indices, steps: Indices
+    ) -> tuple["Subject", "Focus"]:
+        from nextok.explain.focus import checked_focus
+        from nextok.explain.subject import Subject
+
+        if is_many(prompt) and not is_ids(prompt):
+            raise NextokError("explain takes one prompt; call it once for each.")
+        subject = Subject(self._name, self._kind, self._engine, self.tokenizer)
+        return subject, checked_focus(top, layers, steps, subject.depth)
+
     def _score_call(self, **settings: object) -> ScoreCall:
         self._require("score")
         if self._kind == "n-gram":
@@ -224,6 +281,12 @@ class Model:
         if self.tokenizer.mask is None or self.tokenizer.mask >= self._engine.vocab_size:
             raise NextokError("The model's tokenizer has no mask token; only embed can be used.")
         return self.tokenizer.mask
+
+    def _masks_in(self, ids: list[int]) -> list[int]:
+        mask = self._mask()
+        if masks := [index for index, token in enumerate(ids) if token == mask]:
+            return masks
+        raise NextokError(f"The text has no mask to fill; put {self.tokenizer.label(mask)} in it.")
 
     def _candidates(self, logits: Logits, count: int) -> list[Candidate]:
         scores = _finite(logits).values.copy()

@@ -140,6 +140,18 @@ class Defaults:
         self._refuse_unsupported(options)
         return options
 
+    def origins(self, given: Mapping[str, Any], prompt_length: int) -> dict[str, str]:
+        """Where each option's value comes from. It is "implied" if another option decided it."""
+        checkpoint = {**self._lengths(prompt_length), **self.options(given)}
+        stated = vars(Options(**checkpoint | dict(given)))
+        origins = {
+            **dict.fromkeys(stated, "default"),
+            **dict.fromkeys(checkpoint, "checkpoint"),
+            **dict.fromkeys(given, "caller"),
+        }
+        in_force = vars(self.resolve(given, prompt_length))
+        return origins | {name: "implied" for name in stated if in_force[name] != stated[name]}
+
     def _lengths(self, prompt_length: int) -> dict[str, int]:
         """max_length and min_length count the prompt too. One that it uses up is ignored."""
         lengths = {}

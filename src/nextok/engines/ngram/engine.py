@@ -1,17 +1,19 @@
 """An n-gram model as an engine. Its state is the last few tokens."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nextok._ngram import DamagedError, Trie
+from nextok._ngram import NONE, DamagedError, Trie
 from nextok.checkpoints.ngrams import Level
 from nextok.engines.protocol import Feed, Floats, Logits, Tokens
 from nextok.errors import NextokError
-from nextok.text.tokenizers.trained import Lines
+from nextok.text.tokenizers.trained import START, Lines
 
 
 @dataclass(slots=True)
@@ -25,12 +27,20 @@ class History:
         """There is nothing to free."""
 
 
+class Lookup(NamedTuple):
+    """A search for a token after a context. The figures are natural logarithms."""
+
+    context: list[int]
+    logprob: float | None  # None if the model lacks this n-gram
+    backoff: float | None  # then the price of a shorter context; None if it lacks this one too
+
+
 class NgramEngine:
     context_length = 2**31 - 1  # a text may have any length
     cache_bytes_per_token = 0
 
     def __init__(self, name: str, levels: list[Level]) -> None:
-        self._name, self._trie = name, Trie(levels)
+        self._name, self._levels, self._trie = name, levels, Trie(levels)
         self.counts = [len(level.tokens) for level in levels]
         self.order, self.vocab_size = len(levels), self.counts[0]
 
@@ -69,6 +79,24 @@ class NgramEngine:
         with self._trusting():
             logprobs, counts, unknowns = self._trie.score_sentences(*lines, bos, eos)
             return _sound(logprobs), counts, unknowns
+
+    def observe(self, history: list[int], token: int) -> list[Lookup]:
+        """The n-grams tried for a token, longest first, down to the one that matched."""
+        lookups = []
+        recent = self._recent(history)
+        longest = max((i for i, each in enumerate(recent) if each == START), default=0)
+        for context in (recent[start:] for start in range(longest, len(recent) + 1)):
+            if (logprob := self._stored([*context, token], "logprobs")) is not None:
+                return [*lookups, Lookup(context, logprob, None)]
+            backoff = self._stored(context, "backoffs") if context else None
+            lookups.append(Lookup(context, None, backoff))
+        return lookups
+
+    def _stored(self, ngram: list[int], column: str) -> float | None:
+        with self._trusting():
+            (index,) = self._trie.find(np.array([ngram], np.uint32))
+        value = math.nan if index == NONE else getattr(self._levels[len(ngram) - 1], column)[index]
+        return None if math.isnan(value) else float(value) * math.log(10)
 
     def _histories(self, batch: Sequence[Feed]) -> Iterator[list[int]]:
         """Read every feed, and give what precedes each wanted prediction."""

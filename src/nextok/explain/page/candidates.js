@@ -1,0 +1,113 @@
+// One step: the candidates through each stage, from the model's logits to the choice.
+
+// The options whose values head a stage's column.
+const SETTINGS_OF_STAGE = {
+  repetition_penalty: ["repetition_penalty"],
+  presence_frequency_penalty: ["presence_penalty", "frequency_penalty"],
+  min_new_tokens: ["min_new_tokens"],
+  no_repeat_ngram_size: ["no_repeat_ngram_size"],
+  temperature: ["temperature"],
+  top_k: ["top_k"],
+  top_p: ["top_p"],
+  min_p: ["min_p"],
+};
+const FILTERS = new Set(["top_k", "top_p", "min_p", "beam_minimum"]);
+
+function candidatesPanel({ data, step }) {
+  if (!step) return null;
+  if (!step.candidates.length) return panel("candidates", figures(data, step), note(t("unobserved")));
+  const stages = step.stages.map((stage, index) => {
+    const settings = (SETTINGS_OF_STAGE[stage.name] ?? []).map((name) => data.options[name].value);
+    const title = [t(`stage.${stage.name}`), settings.join(", ")].join(" ").trim();
+    const changes = ({ logits }) => logits[index] !== null && logits[index] !== logits[index - 1];
+    const showsLogits = !FILTERS.has(stage.name) && step.candidates.some(changes);
+    return { ...stage, index, title, showsLogits };
+  });
+  const ngram = data.model.kind === "n-gram";
+  const meaning = ({ name }) => t(name === "model" && ngram ? "stage.counts.note" : `stage.${name}.note`);
+  const choice = step.token_id === null ? "blocked" : (data.search ?? "mask");
+  return panel(
+    "candidates",
+    figures(data, step),
+    scrolling("candidates", candidatesTable(step, stages)),
+    el(
+      "ol",
+      { class: "stages" },
+      stages.map((stage) => el("li", {}, el("b", {}, stage.title), t("colon"), meaning(stage))),
+      el("li", {}, el("b", {}, t("choice")), t("colon"), t(`choice.${choice}`)),
+    ),
+  );
+}
+
+function figures(data, step) {
+  if (step.token_id === null) return null;
+  const figure = (name, value, values) =>
+    el(
+      "div",
+      {},
+      el("dt", {}, t(`figure.${name}`)),
+      el("dd", {}, value),
+      el("dd", {}, t(`figure.${name}.note`, values)),
+    );
+  const { index, logprob, total, entropy } = step;
+  const earlier = index ? data.steps[index - 1].total : 0;
+  const surprisal = logprob === null ? "∞" : fixed(-logprob);
+  const choices = Math.exp(entropy);
+  return el(
+    "dl",
+    { class: "figures" },
+    figure("probability", percent(Math.exp(logprob ?? -Infinity)), { surprisal }),
+    figure("entropy", t("nats", { value: fixed(entropy) }), {
+      choices: choices < 10 ? choices.toFixed(1) : whole(choices),
+    }),
+    data.generation && figure("total", `${fixed(earlier)} + (${fixed(logprob)}) = ${fixed(total)}`),
+  );
+}
+
+function candidatesTable(step, stages) {
+  const heading = (stage) => [
+    el("b", {}, `${stage.index + 1}. ${stage.title}`),
+    t(stage.showsLogits ? "candidates.both" : "candidates.probability"),
+  ];
+  const cell = ({ logits, probabilities }, { index, showsLogits }) => {
+    if (logits[index] === null) {
+      return el("td", { class: "removed" }, logits[index - 1] !== null && t("candidates.removed"));
+    }
+    const logit = showsLogits && el("span", { class: "logit" }, fixed(logits[index]));
+    return el("td", {}, logit, bar(probabilities[index]));
+  };
+  const rows = step.candidates.map((candidate) => {
+    const chosen = candidate.token_id === step.token_id;
+    return el(
+      "tr",
+      { class: classes(chosen && "chosen", candidate.removed_by && "out") },
+      el(
+        "th",
+        { scope: "row", title: `id ${candidate.token_id}` },
+        token(candidate.text),
+        chosen && el("small", {}, t("candidates.chosen")),
+      ),
+      stages.map((stage) => cell(candidate, stage)),
+    );
+  });
+  const others = ({ index, remaining }) => {
+    const listed = step.candidates.filter(({ logits }) => logits[index] !== null);
+    const share = listed.reduce((sum, { probabilities }) => sum + probabilities[index], 0);
+    return remaining > listed.length ? percent(Math.max(1e-9, 1 - share)) : "—";
+  };
+  const footer = (key, value) =>
+    el("tr", {}, el("th", { scope: "row" }, t(key)), stages.map((stage) => el("td", {}, value(stage))));
+  return el(
+    "table",
+    { class: "candidates" },
+    el("thead", {}, el("tr", {}, el("th", {}, el("b", {}, t("token"))), stages.map((stage) => el("th", {}, heading(stage))))),
+    el("tbody", {}, rows),
+    el(
+      "tfoot",
+      {},
+      footer("candidates.others", others),
+      footer("candidates.remaining", (stage) => whole(stage.remaining)),
+      footer("figure.entropy", (stage) => fixed(stage.entropy)),
+    ),
+  );
+}
