@@ -7,6 +7,7 @@ import numpy as np
 from nextok import spec
 from nextok.checkpoints.tensors import Tensor
 from nextok.engines import _native as native
+from nextok.engines.calls import stored
 from nextok.engines.positions import relative_buckets, rotary_frequencies, sinusoids
 
 _NONE = np.empty(0, np.float32)
@@ -23,7 +24,7 @@ class Assembly:
         self.tokens = (
             self._head_matrix("tokens")
             if tied
-            else self._matrix([self._stored("tokens", None)], False, [])
+            else self._matrix([stored(self._tensors, "tokens", None)], False, [])
         )
         self.encoder = self._stack("encoder") if model.encoder else None
         self.decoder = self._stack("decoder") if model.decoder else None
@@ -92,8 +93,8 @@ class Assembly:
         return native.Norm(self._tensors[f"{name}.weight"].values(), bias, stack.norm.epsilon)
 
     def _linear(self, name: str, *parts: str, gated: bool = False) -> native.Matrix:
-        stored = [self._stored(f"{name}.{part}.weight", f"{name}.{part}.bias") for part in parts]
-        return self._matrix(stored, gated, [])
+        names = [(f"{name}.{part}.weight", f"{name}.{part}.bias") for part in parts]
+        return self._matrix([stored(self._tensors, *pair) for pair in names], gated, [])
 
     def _head_matrix(self, weight: str) -> native.Matrix:
         """The head's inputs can differ widely in size, which in T5 causes most of int8's error.
@@ -107,15 +108,7 @@ class Assembly:
             with np.errstate(all="ignore"):
                 gains = np.abs(self._tensors[last_norm].values())
                 balance = np.nan_to_num(np.sqrt(gains.mean() / gains), nan=1).clip(1 / 8, 8)
-        return self._matrix([self._stored(weight, "head.bias")], False, balance.tolist())
-
-    def _stored(self, weight: str, bias: str | None) -> native.Stored:
-        tensor = self._tensors[weight]
-        values = self._tensors[bias].values() if bias and bias in self._tensors else _NONE
-        format = native.Format[tensor.dtype]
-        return native.Stored(
-            tensor.path, tensor.offset, format, tensor.shape, tensor.strides, values
-        )
+        return self._matrix([stored(self._tensors, weight, "head.bias")], False, balance.tolist())
 
     def _matrix(
         self, parts: list[native.Stored], gated: bool, balance: list[float]

@@ -1,9 +1,7 @@
 """The engine protocol, over the native Transformer."""
 
-import sys
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from typing import NamedTuple
 
 import numpy as np
@@ -11,15 +9,20 @@ from numpy.typing import NDArray
 
 from nextok.checkpoints.checkpoint import Checkpoint
 from nextok.engines import _native as native
+from nextok.engines.calls import (
+    instruction_set,
+    loading,
+    logits_room,
+    predictions,
+    wanted_rows,
+    within_memory,
+)
 from nextok.engines.cpu.assembly import Assembly
 from nextok.engines.locks import Lock
 from nextok.engines.protocol import Feed, Floats, Logits, State, Tokens, chunks
-from nextok.errors import NextokError
-from nextok.spec import sublayers
+from nextok.spec import Transformer, sublayers
 
 _LONGEST_CONTEXT = 1 << 24  # float32 cannot tell later positions apart
-_LOADING_THREADS = 8  # more would only wait for the disk
-_JOBS_BETWEEN_SIGNALS = 64
 
 
 class Observation(NamedTuple):
@@ -32,18 +35,12 @@ class Observation(NamedTuple):
         return next(reversed(self.parts.values()))
 
 
-def instruction_set() -> str:
-    try:
-        return native.instruction_set()
-    except ValueError as error:
-        raise NextokError(str(error)) from None
-
-
 class CpuEngine:
     """It has no weights until `loading` has ended."""
 
     def __init__(self, checkpoint: Checkpoint, int8: bool, threads: int) -> None:
         instruction_set()  # a bad choice is an error here, not in the middle of a step
+        assert isinstance(checkpoint.spec, Transformer)
         self.spec = spec = checkpoint.spec
         parts = Assembly(spec, checkpoint.tensors, int8)
         self._loader, self._threads = parts.loader, threads
@@ -60,25 +57,8 @@ class CpuEngine:
         self.cache_bytes_per_token = self._model.cache_bytes_per_token
         self.weight_bytes = parts.bytes
 
-    @contextmanager
-    def loading(self) -> Iterator[None]:
-        """Read the weights on the other threads during the block, and on this one too after it."""
-        loader, helpers = self._loader, min(self._threads, _LOADING_THREADS) - 1
-        with ThreadPoolExecutor(max(helpers, 1)) as pool:
-            try:
-                shares = [pool.submit(loader.work, sys.maxsize) for _ in range(helpers)]
-                yield
-                try:
-                    while loader.work(_JOBS_BETWEEN_SIGNALS):
-                        pass
-                    for share in shares:
-                        share.result()
-                except RuntimeError:
-                    raise NextokError(
-                        "The checkpoint's files changed while they were read; load it again."
-                    ) from None
-            finally:
-                loader.cancel()
+    def loading(self) -> AbstractContextManager[None]:
+        return loading(self._loader, self._threads)
 
     @property
     def cache_bytes_in_use(self) -> int:
@@ -89,14 +69,14 @@ class CpuEngine:
 
     def step(self, batch: Sequence[Feed]) -> list[Logits]:
         states, tokens, wanted = _flatten(batch)
-        logits = self._room_for_logits(len(wanted))
-        with _within_memory(), self._lock.turn():
+        logits = logits_room(len(wanted), self.vocab_size)
+        with within_memory(), self._lock.turn():
             summaries = self._model.predict(states, tokens, wanted, logits)
-        return self._predictions(logits, summaries)
+        return predictions(logits, summaries, self.vocab_size)
 
     def score(self, batch: Sequence[Feed], targets: Tokens) -> NDArray[np.float64]:
         logprobs = np.empty(len(targets))
-        with _within_memory(), self._lock.turn():
+        with within_memory(), self._lock.turn():
             self._model.score(*_flatten(batch), targets, logprobs)
         return logprobs
 
@@ -104,7 +84,7 @@ class CpuEngine:
         state = self._embedder.open(())
         vectors = np.empty((len(tokens), self.spec.width), np.float32)
         for part in chunks(len(tokens), causal=not self.spec.encoder):
-            with _within_memory(), self._lock.turn():
+            with within_memory(), self._lock.turn():
                 rows = range(part.stop - part.start)
                 self._embedder.embed([state], [tokens[part]], rows, vectors[part])
         return vectors
@@ -121,7 +101,7 @@ class CpuEngine:
         The encoder's observations of `source_rows` come first, if this call makes it run.
         """
         rows = range(len(tokens)) if rows is None else rows
-        with _within_memory(), self._lock.turn():
+        with within_memory(), self._lock.turn():
             of_source, of_tokens = self._model.observe(state, tokens, rows, source_rows)
         *_, last = self.spec.stacks
         return [
@@ -131,17 +111,10 @@ class CpuEngine:
 
     def read_out(self, vectors: Floats) -> list[Logits]:
         """What the model would predict if these were the outputs of its last sublayer."""
-        logits = self._room_for_logits(len(vectors))
-        with _within_memory(), self._lock.turn():
+        logits = logits_room(len(vectors), self.vocab_size)
+        with within_memory(), self._lock.turn():
             summaries = self._model.read_out(np.ascontiguousarray(vectors), logits)
-        return self._predictions(logits, summaries)
-
-    def _room_for_logits(self, count: int) -> Floats:
-        return np.empty((count, self.vocab_size + -self.vocab_size % native.PANEL), np.float32)
-
-    def _predictions(self, logits: Floats, summaries: list[native.Summary]) -> list[Logits]:
-        rows = zip(logits[:, : self.vocab_size], summaries, strict=True)
-        return [Logits(values, each.normaliser, each.leaders) for values, each in rows]
+        return predictions(logits, summaries, self.vocab_size)
 
     def _named(
         self, stack: str, seen: list[native.Observation], rows: int
@@ -156,20 +129,5 @@ class CpuEngine:
             yield Observation(name, parts, weights)
 
 
-@contextmanager
-def _within_memory() -> Iterator[None]:
-    try:
-        yield
-    except MemoryError:
-        raise NextokError(
-            "There is not enough memory for this request; use fewer beams or tokens, or int8."
-        ) from None
-
-
 def _flatten(batch: Sequence[Feed]) -> tuple[list[State], list[Tokens], list[int]]:
-    wanted: list[int] = []
-    first_row = 0
-    for feed in batch:
-        wanted += [first_row + index for index in feed.wanted]
-        first_row += len(feed.tokens)
-    return [feed.state for feed in batch], [feed.tokens for feed in batch], wanted
+    return [feed.state for feed in batch], [feed.tokens for feed in batch], wanted_rows(batch)
