@@ -82,6 +82,8 @@ def _shape(name: str, stack: spec.Stack) -> dict[str, Any]:
         "heads": stack.attention.heads,
         "head_width": stack.attention.head_width,
         "positions": _POSITIONS[type(stack.positions)],
+        "embedding_scale": stack.embedding_scale,
+        "segments": bool(stack.token_types),
         "norm": stack.norm.kind,
         "norm_first": stack.norm_first,
         "activation": stack.feed_forward.activation,

@@ -4,24 +4,21 @@ from functools import cache
 from importlib.resources import files
 from string import Template
 
-_STYLES = "theme", "layout", "panels"
+_PANELS = "text", "candidates", "beams", "lookups", "guesses", "attention", "path", "options"
+_STYLES = "theme", "layout", "heatmap", *_PANELS
 # They share one scope, in this order.
-_SCRIPTS = (
-    *("dom", "english", "chinese", "language", "format", "heatmap"),
-    *("text", "candidates", "beams", "lookups", "guesses", "attention", "path", "options"),
-    "view",
-)
+_SCRIPTS = "dom", "english", "chinese", "language", "format", "heatmap", *_PANELS, "view"
 
 
 @cache
 def style() -> str:
-    return "\n".join(_read(f"{name}.css") for name in _STYLES)
+    return "\n".join(_read("styles", f"{name}.css") for name in _STYLES)
 
 
 @cache
 def script() -> str:
     """It defines one global, `nextok`; see the end of view.js."""
-    body = "\n".join(_read(f"{name}.js") for name in _SCRIPTS)
+    body = "\n".join(_read("scripts", f"{name}.js") for name in _SCRIPTS)
     return f'(() => {{\n"use strict";\n{body}}})();\n'
 
 
@@ -30,5 +27,5 @@ def document(json_text: str) -> str:
     return Template(_read("index.html")).substitute(style=style(), script=script(), data=data)
 
 
-def _read(name: str) -> str:
-    return files(__name__).joinpath(name).read_text(encoding="utf-8")
+def _read(*path: str) -> str:
+    return files(__name__).joinpath(*path).read_text(encoding="utf-8")

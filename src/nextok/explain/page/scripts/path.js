@@ -14,8 +14,11 @@ function pathPanel(view) {
       "div",
       { class: "controls" },
       inside.stacks.length > 1 &&
-        chooser("path-stack", t("path.stack"), stackChoices, stack.name, (name) => view.change({ stack: name })),
+        chooser("path-stack", t("path.stack"), stackChoices, stack.name, (name) =>
+          view.change({ stack: name }),
+        ),
       positionChooser(view, "path-token", stack),
+      predictsNote(view, stack, view.position(stack)),
     ),
     row < 0 ? note(t("unobserved")) : pathOf(view, stack, row),
   );
@@ -30,11 +33,13 @@ function pathOf(view, stack, row) {
   const length = stack.name === "decoder" ? position + 1 : last ? data.prompt.length : sourceLength;
   const layers = [...new Set(stack.path.map(({ layer }) => layer))].filter((each) => each !== null);
   const layer = layers.includes(view.state.layer) ? view.state.layer : layers[0];
-  const within = (block) => stack.path.filter((each) => each.block === block && (each.layer ?? layer) === layer);
+  const within = (block) =>
+    stack.path.filter((each) => each.block === block && (each.layer ?? layer) === layer);
   const facts = {
     ...stack,
     width: whole(data.inside.width),
     vocabulary: whole(data.model.vocab_size),
+    scale: stack.embedding_scale && brief(stack.embedding_scale),
     activation: stack.activation && t(`activation.${stack.activation}`),
   };
 
@@ -63,7 +68,8 @@ function pathOf(view, stack, row) {
   }
 
   const section = (name, ...stations) =>
-    stations.flat(Infinity).some(Boolean) && el("section", {}, el("h3", {}, t(`block.${name}`)), el("ol", {}, stations));
+    stations.flat(Infinity).some(Boolean) &&
+    el("section", {}, el("h3", {}, t(`block.${name}`)), el("ol", {}, stations));
   const input = stack.rows.slice(0, row + 1).filter((each) => each.position > position - 5);
   const step = last && view.steps.find((each) => each.position === position);
   const best = step ? step.candidates.slice(0, 5) : [];
@@ -74,7 +80,11 @@ function pathOf(view, stack, row) {
     { class: "path" },
     section(
       "embedding",
-      station("ids", [length], tokenStrip(input, (each) => [each.token_id, each.position === position ? 0.6 : 0], false)),
+      station(
+        "ids",
+        [length],
+        tokenStrip(input, (each) => [each.token_id, each.position === position ? 0.6 : 0], false),
+      ),
       vectorStations("embedding"),
       ownPositions && station(`position.${stack.positions}`, [], null),
     ),
@@ -82,15 +92,36 @@ function pathOf(view, stack, row) {
       el(
         "div",
         { class: "layer" },
-        el("div", { class: "controls" }, layerChooser(view, "path-layer", layers, layer), note(t(stack.layers > 1 ? "path.layers" : "path.one_layer", facts))),
-        ["recurrent", "attention", "cross_attention", "feed_forward"].map((block) => section(block, vectorStations(block))),
+        el(
+          "div",
+          { class: "controls" },
+          layerChooser(view, "path-layer", layers, layer),
+          note(t(stack.layers > 1 ? "path.layers" : "path.one_layer", facts)),
+        ),
+        ["recurrent", "attention", "cross_attention", "feed_forward"].map((block) =>
+          section(block, vectorStations(block)),
+        ),
       ),
     section(
       best.length ? "head" : "output",
       vectorStations("final_norm"),
       best.length > 0 && [
-        station("logits", [1, data.model.vocab_size], tokenStrip(best, likelihood((each) => fixed(each.logits[0])))),
-        station("softmax", [1, data.model.vocab_size], tokenStrip(best, likelihood((each) => percent(each.probabilities[0])))),
+        station(
+          "logits",
+          [1, data.model.vocab_size],
+          tokenStrip(
+            best,
+            likelihood((each) => fixed(each.logits[0])),
+          ),
+        ),
+        station(
+          "softmax",
+          [1, data.model.vocab_size],
+          tokenStrip(
+            best,
+            likelihood((each) => percent(each.probabilities[0])),
+          ),
+        ),
       ],
     ),
     !last && note(phrase("path.to_decoder", { token: token(text) })),
@@ -99,9 +130,12 @@ function pathOf(view, stack, row) {
 
 /** Where a part's meaning depends on its place, so does the name of its words. */
 function partName({ inside }, stack, { block, part }) {
+  if (part === "token" && (stack.embedding_scale ?? 1) !== 1) return "scaled_token";
+  if (part === "position" && stack.segments) return "position.segment";
   if (part === "position") return `position.${stack.positions}`;
   if (part === "norm") return `norm.${stack.norm}`;
-  if (part === "hidden") return block === "recurrent" ? inside.architecture : stack.gated ? "gated" : "hidden";
+  if (part === "hidden")
+    return block === "recurrent" ? inside.architecture : stack.gated ? "gated" : "hidden";
   if (part === "sum") return block === "embedding" ? "input" : "sum";
   if (part === "update") return block === "feed_forward" ? "down" : "merged";
   return part === "query" && block === "cross_attention" ? "cross_query" : part;
@@ -110,7 +144,10 @@ function partName({ inside }, stack, { block, part }) {
 function vectorStrip({ values, rms, width }, row) {
   return el(
     "div",
-    { class: classes("values", width > VALUES && "more"), title: t("path.rms", { rms: brief(rms[row]) }) },
+    {
+      class: classes("values", width > VALUES && "more"),
+      title: t("path.rms", { rms: brief(rms[row]) }),
+    },
     values[row].slice(0, VALUES).map((value) => el("span", signed(value, rms[row]), brief(value))),
   );
 }
@@ -135,11 +172,24 @@ function statePanel(view) {
     return el("td", { ...signed(value, 0.5), title: fixed(value) });
   };
   const columns = values[0].map((_, index) => String(index));
-  const sizes = { size: whole(inside.state_size), width: whole(inside.width), layers: stack.layers };
+  const sizes = {
+    size: whole(inside.state_size),
+    width: whole(inside.width),
+    layers: stack.layers,
+  };
   return panel(
     "state",
     el("p", {}, t(`state.${inside.architecture}`, sizes)),
-    el("div", { class: "controls" }, layerChooser(view, "state-layer", states.map((each) => each.layer), layer)),
+    el(
+      "div",
+      { class: "controls" },
+      layerChooser(
+        view,
+        "state-layer",
+        states.map((each) => each.layer),
+        layer,
+      ),
+    ),
     heatmap(view, "state", stack, { rows: indexedRows(stack), columns, cell }),
   );
 }

@@ -14,7 +14,10 @@ function heatmap(view, key, stack, { rows, columns, cell }) {
     ),
   );
   const head = headings("", columns.map(token));
-  return scrolling(key, el("table", { class: classes("heatmap", size) }, head, el("tbody", {}, body)));
+  return scrolling(
+    key,
+    el("table", { class: classes("heatmap", size) }, head, el("tbody", {}, body)),
+  );
 }
 
 /** `weights[row.index]` ends where the causal mask begins. */
@@ -25,16 +28,19 @@ function weightMap(view, key, stack, rows, keys, weights) {
     const title = `${spelled(row.text)} → ${spelled(keys[column].text)}: ${percent(weight)}`;
     return el(
       "td",
-      { class: shade(weight) > 0.6 && "strong", "--share": shade(weight), title },
-      roomy && weight >= 0.005 && weight.toFixed(2),
+      { class: shade(weight) > 0.72 && "strong", "--share": shade(weight), title },
+      roomy && weight.toFixed(2),
     );
   }
   return heatmap(view, key, stack, { rows, columns: keys.map((each) => each.text), cell });
 }
 
-/** Most weights are small, and would vanish on a linear scale. */
-function shade(weight) {
-  return weight ** 0.7;
+/** Readers expect a step's work to happen at the token it wrote. It happens at the one before. */
+function predictsNote({ step }, stack, position) {
+  if (stack.name !== "decoder" || !step || step.position !== position || step.token_id === null)
+    return null;
+  const read = stack.rows.find((row) => row.position === position);
+  return read && note(phrase("predicts", { read: token(read.text), next: token(step.text) }));
 }
 
 function indexedRows(stack) {

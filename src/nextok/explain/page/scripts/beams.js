@@ -40,22 +40,39 @@ function beamsPanel(view) {
     );
   }
 
-  const each = (draw) => levels.map((nodes, level) => nodes.map((node, rank) => draw(node, level, rank)));
+  const each = (draw) =>
+    levels.map((nodes, level) => nodes.map((node, rank) => draw(node, level, rank)));
   const tallest = Math.max(...levels.map((nodes) => nodes.length));
   const tree = el(
     "div",
-    { class: "tree", "--width": `${x(levels.length - 1) + NODE.width + NODE.left}px`, "--height": `${y(tallest)}px` },
+    {
+      class: "tree",
+      "--width": `${x(levels.length - 1) + NODE.width + NODE.left}px`,
+      "--height": `${y(tallest)}px`,
+    },
     el("svg", { "aria-hidden": "true" }, each(edge)),
     levels.map((_, index) =>
-      el("span", { class: index === view.step?.index && "current", ...at(x(index), 0) }, t("step", { index })),
+      el(
+        "span",
+        { class: index === view.step?.index && "current", ...at(x(index), 0) },
+        t("step", { index }),
+      ),
     ),
     each(box),
   );
-  const fates = FATES.filter((fate) => levels.some((nodes) => nodes.some((node) => node.fate === fate)));
-  const key = (name, label) => el("span", {}, el("span", { class: `swatch fate ${name}` }), t(label));
+  const fates = FATES.filter((fate) =>
+    levels.some((nodes) => nodes.some((node) => node.fate === fate)),
+  );
+  const key = (name, label) =>
+    el("span", {}, el("span", { class: `swatch fate ${name}` }), t(label));
   return panel(
     "beams",
-    el("p", { class: "legend" }, key("kept best", "fate.best"), fates.map((fate) => key(fate, `fate.${fate}`))),
+    el(
+      "p",
+      { class: "legend" },
+      key("kept best", "fate.best"),
+      fates.map((fate) => key(fate, `fate.${fate}`)),
+    ),
     scrolling("tree", tree),
     current && hypothesisLine(levels, current),
   );

@@ -15,10 +15,12 @@ function attentionPanel(view) {
       .filter(({ maps }) => maps.length),
   );
   if (!kinds.length) return null;
-  const { name, stack, keys, maps } = kinds.find((kind) => kind.name === state.attention) ?? kinds[0];
+  const { name, stack, keys, maps } =
+    kinds.find((kind) => kind.name === state.attention) ?? kinds[0];
   const { layer, weights } = maps.find((map) => map.layer === state.layer) ?? maps[0];
   const heads = weights.map((map, head) => ({ head, map, label: String(head) }));
-  if (heads.length > 1) heads.unshift({ head: null, map: meanOf(weights), label: t("attention.mean") });
+  if (heads.length > 1)
+    heads.unshift({ head: null, map: meanOf(weights), label: t("attention.mean") });
   const shown = heads.find(({ head }) => head === state.head) ?? heads[0];
   const rows = indexedRows(stack);
   const row = rows.find(({ position }) => position === view.position(stack));
@@ -42,11 +44,24 @@ function attentionPanel(view) {
       "div",
       { class: "controls" },
       kinds.length > 1 &&
-        chooser("attention-kind", t("attention.kind"), kindChoices, name, (attention) => view.change({ attention })),
-      layerChooser(view, "attention-layer", maps.map((map) => map.layer), layer),
+        chooser("attention-kind", t("attention.kind"), kindChoices, name, (attention) =>
+          view.change({ attention }),
+        ),
+      layerChooser(
+        view,
+        "attention-layer",
+        maps.map((map) => map.layer),
+        layer,
+      ),
       positionChooser(view, "attention-token", stack),
+      predictsNote(view, stack, row?.position),
     ),
-    heads.length > 1 && el("div", { class: "heads", role: "group", "aria-label": t("attention.heads") }, heads.map(headButton)),
+    heads.length > 1 &&
+      el(
+        "div",
+        { class: "heads", role: "group", "aria-label": t("attention.heads") },
+        heads.map(headButton),
+      ),
     el(
       "div",
       { class: "beside" },
@@ -106,5 +121,8 @@ function alignmentPanel(view) {
     .filter(({ position }) => written.has(position))
     .map((row) => ({ ...row, text: written.get(row.position) }));
   if (!rows.length) return null;
-  return panel("alignment", weightMap(view, "alignment", stack, rows, stack.source_keys, stack.alignment));
+  return panel(
+    "alignment",
+    weightMap(view, "alignment", stack, rows, stack.source_keys, stack.alignment),
+  );
 }

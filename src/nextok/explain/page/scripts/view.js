@@ -1,9 +1,6 @@
 // An explanation in an element: what is selected, and redrawing when that changes.
 
-const PANELS = [
-  aboutLine,
-  textPanel,
-  stepper,
+const STEP_PANELS = [
   beamsPanel,
   candidatesPanel,
   lookupsPanel,
@@ -12,8 +9,6 @@ const PANELS = [
   statePanel,
   guessesPanel,
   pathPanel,
-  optionsPanel,
-  omittedPanel,
 ];
 const views = new WeakMap(); // by element
 
@@ -47,15 +42,23 @@ class View {
     const inText = document.activeElement?.matches(".piece");
     const inTree = document.activeElement?.matches(".fate");
     this.change({ step, positions: {}, node: null });
-    const [piece, node] = [".piece", ".fate"].map((each) => this.element.querySelector(`${each}[aria-current]`));
+    const [piece, node] = [".piece", ".fate"].map((each) =>
+      this.element.querySelector(`${each}[aria-current]`),
+    );
     reveal(piece, ".passage");
     if (node) reveal(node, ".scroll");
     (inText ? piece : inTree ? node : null)?.focus({ preventScroll: true });
   }
 
   change(changes) {
+    // Panels change in height from step to step. The one being read should stay where it is.
+    const bounds = (element) => element.getBoundingClientRect();
+    const panels = () => [...this.element.querySelectorAll("[data-panel]")];
+    const reading = panels().findIndex((each) => bounds(each).bottom > innerHeight / 4);
+    const top = reading > 0 && bounds(panels()[reading]).top;
     Object.assign(this.state, changes);
     this.draw();
+    if (reading > 0 && panels()[reading]) scrollBy(0, bounds(panels()[reading]).top - top);
   }
 
   draw() {
@@ -65,10 +68,12 @@ class View {
     const before = new Map(
       keyed(this.element).map((each) => [each.dataset.key, [each.scrollLeft, each.scrollTop]]),
     );
+    const panels = STEP_PANELS.map((draw) => draw(this)).filter(Boolean);
     const root = el(
       "div",
       { class: "explanation", tabindex: -1, onkeydown: (event) => this.press(event) },
-      PANELS.map((draw) => draw(this)),
+      [aboutLine(this), textPanel(this), stepper(this, panels)],
+      [panels, optionsPanel(this), omittedPanel(this)],
     );
     views.set(root, this);
     this.element.replaceChildren(root);
@@ -81,7 +86,8 @@ class View {
   }
 
   press(event) {
-    if (event.altKey || event.ctrlKey || event.metaKey || event.target.matches("select, .scroll")) return;
+    if (event.altKey || event.ctrlKey || event.metaKey || event.target.matches("select, .scroll"))
+      return;
     const { step } = this.state;
     const ends = event.target.matches(".piece") && { Home: 0, End: this.steps.length - 1 };
     const target = { ArrowLeft: step - 1, ArrowRight: step + 1, ...ends }[event.key];
@@ -95,8 +101,10 @@ class View {
 function reveal(element, selector) {
   const box = element.closest(selector);
   const [inner, outer] = [element, box].map((each) => each.getBoundingClientRect());
-  if (inner.left < outer.left || inner.right > outer.right) box.scrollLeft += inner.left - outer.left - outer.width / 2 + inner.width / 2;
-  if (inner.top < outer.top || inner.bottom > outer.bottom) box.scrollTop += inner.top - outer.top - outer.height / 2;
+  if (inner.left < outer.left || inner.right > outer.right)
+    box.scrollLeft += inner.left - outer.left - outer.width / 2 + inner.width / 2;
+  if (inner.top < outer.top || inner.bottom > outer.bottom)
+    box.scrollTop += inner.top - outer.top - outer.height / 2;
 }
 
 /** Draws the result of `Explanation.to_dict()`. Given the same one again, it keeps the selection. */
@@ -107,6 +115,11 @@ function render(element, data) {
 
 document.addEventListener("nextok:language", () => {
   for (const root of document.querySelectorAll(".explanation")) views.get(root)?.draw();
+});
+
+document.addEventListener("keydown", (event) => {
+  if (event.target === document.body)
+    views.get(document.querySelector(".explanation"))?.press(event);
 });
 
 globalThis.nextok = { render, switches, el, language: () => language };

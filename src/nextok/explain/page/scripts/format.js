@@ -17,11 +17,11 @@ function whole(value) {
 
 function percent(share) {
   if (share > 0 && share < 1e-4) return "<0.01%";
-  return `${(100 * share).toFixed(share > 0 && share < 0.01 ? 2 : 1)}%`;
+  return `${(100 * share).toFixed(share > 0 && share < 0.00995 ? 2 : 1)}%`;
 }
 
-function bar(share) {
-  return el("span", { class: "bar", "--share": share }, el("span", {}, percent(share)));
+function bar(share, lead, label = percent(share)) {
+  return el("span", { class: "bar", "--share": share }, lead, el("span", {}, label));
 }
 
 /** Characters that are invisible, or that would reorder their neighbours, as escapes. */
@@ -44,6 +44,11 @@ function token(text) {
     { class: "token" },
     parts.map((part, index) => (index % 2 ? el("i", {}, "·".repeat(part.length)) : part)),
   );
+}
+
+/** Most shares are small, and would vanish on a linear scale of colour. */
+function shade(share) {
+  return share ** 0.7;
 }
 
 /** Attributes that colour a signed value by how it compares with a typical one. */

@@ -13,6 +13,15 @@ const CHINESE = {
   mask: "掩码 {index}",
   "step.previous": "上一步",
   "step.next": "下一步",
+  predicts: "{read} 是刚读入的词元，它的向量用来预测下一个：{next}",
+  "beams.link": "束搜索",
+  "candidates.link": "候选词元",
+  "lookups.link": "n 元组",
+  "alignment.link": "对齐",
+  "attention.link": "注意力",
+  "state.link": "状态",
+  "guesses.link": "逐层猜测",
+  "path.link": "计算过程",
   unobserved: "为控制页面大小，这一步没有记录。可以用 steps= 或 --steps 指定它。",
 
   "about.vocabulary": "词表大小 {size}",
@@ -29,9 +38,11 @@ const CHINESE = {
   "search.sampled_beam": "带采样的束搜索",
 
   "text.title": "文本",
-  "text.note": "方框里的词元（token）是模型逐个写出的。颜色越深，模型越觉得意外。点击一个词元，或按 ← →，看看它是怎样选出来的。",
+  "text.note":
+    "方框里的词元（token）是模型逐个写出的。颜色越深，模型越觉得意外。点击一个词元，或按 ← →，看看它是怎样选出来的。",
   "masks.title": "文本",
-  "masks.note": "模型一次读完整段文本，根据前后文猜出每个掩码。方框里是它认为最可能的词元（token）；颜色越深，把握越小。",
+  "masks.note":
+    "模型一次读完整段文本，根据前后文猜出每个掩码。方框里是它认为最可能的词元（token）；颜色越深，把握越小。",
   "tokens.title": "文本",
   "tokens.note": "这个模型把每个词元（token）变成一个向量。它没有输出层，所以不做预测。",
   "text.source": "原文",
@@ -49,7 +60,9 @@ const CHINESE = {
   "ending.blocked": "所有词元都被选项禁止了。打开最后一步 ∅，可以看到是哪些选项。",
 
   "candidates.title": "从分数到词元",
-  "candidates.note": "从左往右看：每一列是又经过一道处理后的分布。每当有词元被剔除，剩下的词元就重新归一化。",
+  "candidates.note": "这一步可能出现的词元，按模型给出的概率排列。词元里的小圆点表示空格。",
+  "candidates.stages":
+    "从左往右看：每一列是又经过一道处理后的分布。每当有词元被剔除，剩下的词元就重新归一化。",
   "candidates.both": "logit → 概率",
   "candidates.probability": "概率",
   "candidates.chosen": "✓ 选中",
@@ -73,7 +86,8 @@ const CHINESE = {
   "stage.repetition_penalty": "重复惩罚",
   "stage.repetition_penalty.note": "对文本中出现过的词元，正分除以这个数，负分乘以这个数。",
   "stage.presence_frequency_penalty": "存在、频率惩罚",
-  "stage.presence_frequency_penalty.note": "对已经写出的词元，前一个数只扣一次，后一个数每出现一次就扣一次。",
+  "stage.presence_frequency_penalty.note":
+    "对已经写出的词元，前一个数只扣一次，后一个数每出现一次就扣一次。",
   "stage.not_in_tokenizer": "空余编号",
   "stage.not_in_tokenizer.note": "剔除在分词器里没有对应文本的编号。",
   "stage.suppress_tokens": "模型禁用",
@@ -107,7 +121,8 @@ const CHINESE = {
   "choice.blocked": "没有词元可选，生成到此结束。",
 
   "beams.title": "束搜索",
-  "beams.note": "每一步，各条候选序列都向后延伸一个词元，只有最好的几条能留下。数字是累计的对数概率（已计入惩罚和温度）。点击方框可以查看整条序列。",
+  "beams.note":
+    "每一步，各条候选序列都向后延伸一个词元，只有最好的几条能留下。数字是累计的对数概率（已计入惩罚和温度）。点击方框可以查看整条序列。",
   "fate.best": "通向最终结果",
   "fate.kept": "保留",
   "fate.pruned": "剪枝",
@@ -118,10 +133,12 @@ const CHINESE = {
   "fate.pruned.note": "剪枝：累计值 {total}，名额已被更好的序列占满。",
   "fate.finished.note": "完成：累计值 {total}，除以长度的 length_penalty 次方，得分为 {score}。",
   "fate.outranked.note": "这条序列已经结束，累计值 {total}，得分 {score}，但名额被其他序列占了。",
-  "fate.abandoned.note": "累计值 {total}。它还没写完，但已有足够多的好序列完成，搜索就此停止（见 early_stopping）。",
+  "fate.abandoned.note":
+    "累计值 {total}。它还没写完，但已有足够多的好序列完成，搜索就此停止（见 early_stopping）。",
 
   "lookups.title": "匹配到的 n 元组",
-  "lookups.note": "模型先用最长的上文查找选中的词元。没见过就回退：乘上这段上文的回退权重，去掉最早的一个词元，再查一次。",
+  "lookups.note":
+    "模型先用最长的上文查找选中的词元。没见过就回退：乘上这段上文的回退权重，去掉最早的一个词元，再查一次。",
   "lookups.order": "{order} 元",
   "lookups.ngram": "查找",
   "lookups.outcome": "结果",
@@ -132,14 +149,16 @@ const CHINESE = {
   "lookups.product": "这个词元的概率",
 
   "alignment.title": "原文与输出的对齐",
-  "alignment.note": "每一行是一个输出词元，显示解码器选它的时候在看原文的哪里。数值是交叉注意力在后一半各层、各头上的平均。",
+  "alignment.note":
+    "每一行是一个输出词元，显示解码器选它的时候在看原文的哪里。数值是交叉注意力在后一半各层、各头上的平均。",
   "attention.title": "注意力",
-  "attention.note": "每一行是一个正在收集信息的词元，各列表示它从对应的词元那里取了多少，一行之和为 1。每个注意力头都有自己的关注方式。",
+  "attention.note":
+    "每一行是一个正在收集信息的词元，各列表示它从对应的词元那里取了多少，一行之和为 1。每个注意力头都有自己的关注方式。",
   "attention.kind": "类型",
   "attention.decoder": "解码器自注意力",
   "attention.cross": "交叉注意力",
   "attention.encoder": "编码器自注意力",
-  "attention.decoder.note": "因果掩码：任何词元都看不到它后面的词元。每一步对应的那一行是刚读入的词元，它的向量用来预测下一个。",
+  "attention.decoder.note": "因果掩码：任何词元都看不到它后面的词元。",
   "attention.cross.note": "行是解码器已经读入的词元，列是原文。整段原文始终可见。",
   "attention.encoder.note": "编码器没有因果掩码：每个词元都能看到前后的全部文本。",
   "attention.masked": "被因果掩码遮住",
@@ -149,16 +168,20 @@ const CHINESE = {
   "attention.heaviest": "{token} 最关注的词元",
 
   "state.title": "状态的逐步变化",
-  "state.note": "循环网络一次读一个词元，它的全部记忆都在状态里。每一行是读入一个词元后某一层输出的前几个数：蓝色为正，橙色为负。",
+  "state.note":
+    "循环网络一次读一个词元，它的全部记忆都在状态里。每一行是读入一个词元后某一层输出的前几个数：蓝色为正，橙色为负。",
   "state.rnn": "无论文本多长，状态都只有 {size} 个数：{layers} × {width}，每层一个隐藏向量。",
-  "state.lstm": "无论文本多长，状态都只有 {size} 个数：{layers} × 2 × {width}，每层一个隐藏向量和一个记忆单元。",
+  "state.lstm":
+    "无论文本多长，状态都只有 {size} 个数：{layers} × 2 × {width}，每层一个隐藏向量和一个记忆单元。",
 
   "guesses.title": "每一层的最佳猜测",
-  "guesses.note": "假如算到某一层就停下，直接送进输出层，模型会猜什么？只有最后一层是为此训练的，所以前面几层的猜测比较粗糙。蓝色表示与选中的词元一致。",
+  "guesses.note":
+    "假如算到某一层就停下，直接送进输出层，模型会猜什么？只有最后一层是为此训练的，所以前面几层的猜测比较粗糙。蓝色表示与选中的词元一致。",
   "guesses.rank": "选中的词元排第 {rank}",
 
   "path.title": "一个词元的计算过程",
-  "path.note": "自上而下是真实的计算过程。每一行给出张量的形状（多为“位置数 × 维度”），以及这个词元对应的前几个数：蓝色为正，橙色为负。",
+  "path.note":
+    "自上而下是真实的计算过程。每一行给出张量的形状（多为“位置数 × 维度”），以及这个词元对应的前几个数：蓝色为正，橙色为负。",
   "path.stack": "部分",
   "stack.encoder": "编码器",
   "stack.decoder": "解码器",
@@ -177,6 +200,10 @@ const CHINESE = {
   "part.ids.note": "把文本切成词元，每个词元对应词表中的一个编号。",
   "part.token": "词嵌入",
   "part.token.note": "按编号从 {vocabulary} × {width} 的表中取出一行。",
+  "part.scaled_token": "词嵌入",
+  "part.scaled_token.note": "按编号从 {vocabulary} × {width} 的表中取出一行，再乘以 {scale}。",
+  "part.position.segment": "位置编码",
+  "part.position.segment.note": "表示位置的向量，加上标记“第一句”的向量，两者都是学出来的。",
   "part.position.learned": "位置编码",
   "part.position.learned.note": "一个学出来的向量，表示词元所在的位置。",
   "part.position.sinusoidal": "位置编码",
@@ -230,7 +257,8 @@ const CHINESE = {
   "activation.silu": "SiLU",
 
   "options.title": "生效的选项",
-  "options.note": "取值优先听调用者的，其次是模型自带的配置，最后是 nextok 的默认值。选项和随机种子相同，结果就相同。",
+  "options.note":
+    "取值以调用者指定的为先，其次是模型自带的配置，最后是 nextok 的默认值。选项和随机种子相同，结果就相同。",
   "options.defaults": "取 nextok 默认值的选项",
   "options.unused": "；这种搜索方式用不到它",
   "origin.caller": "由调用者指定",
@@ -240,7 +268,8 @@ const CHINESE = {
   "origin.random": "随机选取",
 
   "omitted.title": "省略的内容",
-  "omitted.note": "为控制页面大小，较长的运行会有所删减。可以用 layers= 和 steps=（或 --layers 和 --steps）选择要看的部分。",
+  "omitted.note":
+    "为控制页面大小，较长的运行会有所删减。可以用 layers= 和 steps=（或 --layers 和 --steps）选择要看的部分。",
   "omitted.prompt": "提示共 {total} 个词元，只显示最后 {shown} 个。",
   "omitted.source": "原文共 {total} 个词元，只显示前 {shown} 个。",
   "omitted.candidates": "共 {total} 步，其中 {shown} 步列出了候选词元。",
@@ -249,7 +278,8 @@ const CHINESE = {
   "omitted.layers": "共 {total} 层，显示其中 {shown} 层。",
   "omitted.attention_layers": "{total} 层中有 {shown} 层给出了注意力图。",
   "omitted.keys": "自注意力图共 {total} 列，只保留权重最大的 {shown} 列，所以一行之和可能小于 1。",
-  "omitted.source_keys": "交叉注意力图共 {total} 列，只保留权重最大的 {shown} 列，所以一行之和可能小于 1。",
+  "omitted.source_keys":
+    "交叉注意力图共 {total} 列，只保留权重最大的 {shown} 列，所以一行之和可能小于 1。",
   "omitted.beam_steps": "搜索共 {total} 步，树中只显示前 {shown} 步。",
   "omitted.beam_offers": "共有 {total} 个候选，树中只显示较好的 {shown} 个。",
   "omitted.values": "{name} 共有 {total} 个值，只列出 {shown} 个。",

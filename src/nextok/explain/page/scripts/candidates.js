@@ -12,10 +12,12 @@ const SETTINGS_OF_STAGE = {
   min_p: ["min_p"],
 };
 const FILTERS = new Set(["top_k", "top_p", "min_p", "beam_minimum"]);
+const FOR_EVERY_TOKEN = new Set(["temperature", "log_softmax"]);
 
 function candidatesPanel({ data, step }) {
   if (!step) return null;
-  if (!step.candidates.length) return panel("candidates", figures(data, step), note(t("unobserved")));
+  if (!step.candidates.length)
+    return panel("candidates", figures(data, step), note(t("unobserved")));
   const stages = step.stages.map((stage, index) => {
     const settings = (SETTINGS_OF_STAGE[stage.name] ?? []).map((name) => data.options[name].value);
     const title = [t(`stage.${stage.name}`), settings.join(", ")].join(" ").trim();
@@ -24,11 +26,13 @@ function candidatesPanel({ data, step }) {
     return { ...stage, index, title, showsLogits };
   });
   const ngram = data.model.kind === "n-gram";
-  const meaning = ({ name }) => t(name === "model" && ngram ? "stage.counts.note" : `stage.${name}.note`);
+  const meaning = ({ name }) =>
+    t(name === "model" && ngram ? "stage.counts.note" : `stage.${name}.note`);
   const choice = step.token_id === null ? "blocked" : (data.search ?? "mask");
   return panel(
     "candidates",
     figures(data, step),
+    stages.length > 1 && note(t("candidates.stages")),
     scrolling("candidates", candidatesTable(step, stages)),
     el(
       "ol",
@@ -52,6 +56,8 @@ function figures(data, step) {
   const { index, logprob, total, entropy } = step;
   const earlier = index ? data.steps[index - 1].total : 0;
   const surprisal = logprob === null ? "∞" : fixed(-logprob);
+  const addsUp = fixed(Number(earlier?.toFixed(2)) + Number(logprob?.toFixed(2))) === fixed(total);
+  const sum = `${fixed(earlier)} + (${fixed(logprob)}) ${addsUp ? "=" : "≈"} ${fixed(total)}`;
   const choices = Math.exp(entropy);
   return el(
     "dl",
@@ -60,7 +66,7 @@ function figures(data, step) {
     figure("entropy", t("nats", { value: fixed(entropy) }), {
       choices: choices < 10 ? choices.toFixed(1) : whole(choices),
     }),
-    data.generation && figure("total", `${fixed(earlier)} + (${fixed(logprob)}) = ${fixed(total)}`),
+    data.generation && figure("total", sum),
   );
 }
 
@@ -69,12 +75,13 @@ function candidatesTable(step, stages) {
     el("b", {}, `${stage.index + 1}. ${stage.title}`),
     t(stage.showsLogits ? "candidates.both" : "candidates.probability"),
   ];
-  const cell = ({ logits, probabilities }, { index, showsLogits }) => {
+  const cell = ({ logits, probabilities }, { name, index, showsLogits }) => {
     if (logits[index] === null) {
       return el("td", { class: "removed" }, logits[index - 1] !== null && t("candidates.removed"));
     }
-    const logit = showsLogits && el("span", { class: "logit" }, fixed(logits[index]));
-    return el("td", {}, logit, bar(probabilities[index]));
+    const moved = index > 0 && !FOR_EVERY_TOKEN.has(name) && logits[index] !== logits[index - 1];
+    const logit = el("span", { class: classes("logit", moved && "moved") }, fixed(logits[index]));
+    return el("td", {}, bar(probabilities[index], showsLogits && logit));
   };
   const rows = step.candidates.map((candidate) => {
     const chosen = candidate.token_id === step.token_id;
@@ -96,11 +103,25 @@ function candidatesTable(step, stages) {
     return remaining > listed.length ? percent(Math.max(1e-9, 1 - share)) : "—";
   };
   const footer = (key, value) =>
-    el("tr", {}, el("th", { scope: "row" }, t(key)), stages.map((stage) => el("td", {}, value(stage))));
+    el(
+      "tr",
+      {},
+      el("th", { scope: "row" }, t(key)),
+      stages.map((stage) => el("td", {}, bar(0, stage.showsLogits && el("span"), value(stage)))),
+    );
   return el(
     "table",
-    { class: "candidates" },
-    el("thead", {}, el("tr", {}, el("th", {}, el("b", {}, t("token"))), stages.map((stage) => el("th", {}, heading(stage))))),
+    { class: "candidates", "--stages": stages.length },
+    el(
+      "thead",
+      {},
+      el(
+        "tr",
+        {},
+        el("th", {}, el("b", {}, t("token"))),
+        stages.map((stage) => el("th", {}, heading(stage))),
+      ),
+    ),
     el("tbody", {}, rows),
     el(
       "tfoot",

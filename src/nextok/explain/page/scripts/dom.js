@@ -54,5 +54,13 @@ function chooser(key, label, choices, current, choose) {
 }
 
 function headings(...labels) {
-  return el("thead", {}, el("tr", {}, labels.flat().map((label) => el("th", {}, label))));
+  return el(
+    "thead",
+    {},
+    el(
+      "tr",
+      {},
+      labels.flat().map((label) => el("th", {}, label)),
+    ),
+  );
 }

@@ -25,7 +25,16 @@ function lookupsPanel({ step }) {
         { class: "lookups" },
         headings("", t("lookups.ngram"), t("lookups.outcome"), t("lookups.factor")),
         el("tbody", {}, rows),
-        el("tfoot", {}, el("tr", {}, el("td", { colspan: 3 }, t("lookups.product")), el("td", {}, `= ${product}`))),
+        el(
+          "tfoot",
+          {},
+          el(
+            "tr",
+            {},
+            el("td", { colspan: 3 }, t("lookups.product")),
+            el("td", {}, `= ${product}`),
+          ),
+        ),
       ),
     ),
   );

@@ -22,7 +22,11 @@ function textPanel(view) {
   let lines;
   if (!data.generation) {
     const masks = new Map(steps.map((step) => [step.position, step]));
-    lines = [data.prompt.map((each) => (masks.has(each.position) ? chosen(masks.get(each.position)) : given(each)))];
+    lines = [
+      data.prompt.map((each) =>
+        masks.has(each.position) ? chosen(masks.get(each.position)) : given(each),
+      ),
+    ];
   } else if (data.source.length) {
     lines = [
       [caption("text.source"), data.source.map(given)],
@@ -33,9 +37,19 @@ function textPanel(view) {
   }
   return panel(
     data.generation ? "text" : steps.length ? "masks" : "tokens",
-    el("div", { class: "passage", "data-key": "passage" }, lines.map((line) => el("p", {}, line))),
+    el(
+      "div",
+      { class: "passage", "data-key": "passage" },
+      lines.map((line) => el("p", {}, line)),
+    ),
     steps.length > 0 &&
-      el("p", { class: "legend" }, t("text.expected"), el("span", { class: "ramp" }), t("text.surprising")),
+      el(
+        "p",
+        { class: "legend" },
+        t("text.expected"),
+        el("span", { class: "ramp" }),
+        t("text.surprising"),
+      ),
     data.ending && endingLine(data.ending),
     data.generation && results(data),
   );
@@ -56,7 +70,7 @@ function stepButton(view, step) {
       "aria-current": current && "step",
       tabindex: current ? 0 : -1,
       title: step.token_id !== null && percent(Math.exp(step.logprob ?? -Infinity)),
-      "--share": Math.min(1, -(step.logprob ?? -Infinity) / MOST_SURPRISAL),
+      "--share": shade(Math.min(1, Math.abs(step.logprob ?? Infinity) / MOST_SURPRISAL)),
       onclick: () => view.open(step.index),
     },
     escaped(step.text) || "∅",
@@ -87,7 +101,8 @@ function results({ generation: { hypotheses }, steps }) {
   );
 }
 
-function stepper(view) {
+/** `panels` are those that it links to. */
+function stepper(view, panels) {
   const { data, step, steps } = view;
   if (!step) return null;
   const move = (key, arrow, index) =>
@@ -102,7 +117,14 @@ function stepper(view) {
       },
       arrow,
     );
-  const before = data.generation ? [...data.prompt, ...steps.slice(0, step.index)].slice(-6) : [];
+  const prompt = data.source.length ? [] : data.prompt;
+  const before = data.generation ? [...prompt, ...steps.slice(0, step.index)].slice(-5) : [];
+  const jump = (target) =>
+    el(
+      "button",
+      { type: "button", onclick: () => target.scrollIntoView() },
+      t(`${target.dataset.panel}.link`),
+    );
   return el(
     "nav",
     { class: "stepper" },
@@ -115,5 +137,6 @@ function stepper(view) {
       el("bdi", { class: "before" }, escaped(before.map((each) => each.text).join("")), " "),
       token(step.text),
     ),
+    el("div", { class: "jumps" }, panels.map(jump)),
   );
 }
