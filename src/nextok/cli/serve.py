@@ -1,0 +1,77 @@
+"""`nextok serve`: a model behind OpenAI's API."""
+
+import os
+import re
+from argparse import Namespace
+from importlib.util import find_spec
+
+from nextok import checks
+from nextok.cli.flags import add_model_flags, load_model
+from nextok.cli.messages import remark
+from nextok.cli.parser import Parser, integer, text
+from nextok.errors import NextokError, notices
+from nextok.loading import DEFAULT_MODEL
+from nextok.server import listening
+from nextok.server.settings import Settings
+
+KEY_VARIABLE = "NEXTOK_API_KEY"
+_EXTRA = "fastapi", "prometheus_client", "uvicorn"
+_MEBIBYTE = 1 << 20
+
+
+def add_arguments(parser: Parser) -> None:
+    add = parser.add_argument
+    add("--host", type=text, default=Settings.host, help="to listen on (default: %(default)s)")
+    add("--port", type=integer, default=8000, help="default: %(default)s; 0 takes a free one")
+    add("--api-key", metavar="KEY", help=f"that clients must send (default: ${KEY_VARIABLE})")
+    add(
+        "--max-requests",
+        type=integer,
+        default=Settings.max_requests,
+        metavar="N",
+        help="running or waiting; any more are told to try again (default: %(default)s)",
+    )
+    add(
+        "--cache-size",
+        type=integer,
+        default=Settings.cache_bytes // _MEBIBYTE,
+        metavar="MIB",
+        help="for the keys and values of all requests and kept prefixes (default: %(default)s)",
+    )
+    add_model_flags(parser)
+
+
+def run(arguments: Namespace) -> None:
+    if not all(map(find_spec, _EXTRA)):
+        raise NextokError("The server needs more packages; run `pip install 'nextok[serve]'`.")
+    port = checks.integer(0, 65535)("port", arguments.port)
+    max_requests = checks.integer(1)("max_requests", arguments.max_requests)
+    cache_bytes = checks.integer(1, 1 << 30)("cache_size", arguments.cache_size) * _MEBIBYTE
+    name, key = arguments.model or DEFAULT_MODEL, _api_key(arguments)
+    with listening.bind(arguments.host, port) as listener:
+        model, url = load_model(arguments), listening.url(listener)
+        is_loopback = listening.is_loopback(listener)
+        if not (is_loopback or key):
+            notices.warning("Anyone who can reach %s can use the model; set --api-key.", url)
+        from nextok.server.app import create_app
+        from nextok.server.running import Server
+
+        settings = Settings(name, arguments.host, is_loopback, key, max_requests, cache_bytes)
+        server = Server(
+            create_app(model, settings),
+            announce=lambda: remark(f"Serving {name} at {url} (the API is under /v1)"),
+        )
+        server.run([listener])
+    if server.interrupted:
+        raise KeyboardInterrupt
+
+
+def _api_key(arguments: Namespace) -> str | None:
+    key = os.environ.get(KEY_VARIABLE) if arguments.api_key is None else arguments.api_key
+    # An empty key is most likely an unset shell variable, and must not leave the server open.
+    if key is not None and not re.fullmatch("[!-~]+", key):
+        source = KEY_VARIABLE if arguments.api_key is None else "--api-key"
+        raise NextokError(
+            f"{source} is empty, or holds more than visible ASCII characters; choose another key."
+        )
+    return key

@@ -1,0 +1,171 @@
+"""Updates in the shapes of OpenAI's responses: whole, or as the chunks of a stream."""
+
+import codecs
+import time
+import uuid
+from abc import ABC, abstractmethod
+from collections import defaultdict
+from collections.abc import Iterator
+from typing import Any
+
+from nextok.server.logprobs import Entry
+from nextok.server.orders import Order, Origin, Update
+from nextok.server.wire import event
+from nextok.text.tokenizers.base import Tokenizer
+
+Shape = dict[str, Any]
+
+_IMPOSSIBLE = -9999.0  # what OpenAI writes for minus infinity, which JSON lacks
+_FINISH_REASONS = {"stop": "stop", "length": "length", "blocked": "content_filter", None: None}
+
+
+class Answer(ABC):
+    _ID: str
+    _WHOLE: str
+    _CHUNK: str
+
+    def __init__(self, order: Order, model_name: str, tokenizer: Tokenizer) -> None:
+        self._order, self._question, self._tokenizer = order, order.question, tokenizer
+        self._head = {
+            "id": f"{self._ID}-{uuid.uuid4().hex}",
+            "object": self._CHUNK if order.question.stream else self._WHOLE,
+            "created": int(time.time()),
+            "model": model_name,
+        }
+        self._begun: set[int] = set()
+
+    def whole(self, updates: list[Update]) -> Shape:
+        """Without a stream, each choice has one update."""
+        ordered = sorted(updates, key=lambda update: update.choice)
+        choices = [self._choice(update, self._content(update)) for update in ordered]
+        return self._head | {"choices": choices, "usage": self._usage()}
+
+    def events(self, updates: list[Update]) -> bytes:
+        tail = {"usage": None} if self._question.stream_usage else {}
+        choices = (choice for update in updates for choice in self._chunks(update))
+        return b"".join(event(self._head | {"choices": [choice]} | tail) for choice in choices)
+
+    def last_events(self) -> bytes:
+        usage = event(self._head | {"choices": [], "usage": self._usage()})
+        return (usage if self._question.stream_usage else b"") + b"data: [DONE]\n\n"
+
+    @abstractmethod
+    def _content(self, update: Update) -> Shape:
+        """The fields of a choice that hold an update's text and log-probabilities."""
+
+    @abstractmethod
+    def _chunks(self, update: Update) -> Iterator[Shape]: ...
+
+    def _is_first(self, update: Update) -> bool:
+        is_first = update.choice not in self._begun
+        self._begun.add(update.choice)
+        return is_first
+
+    def _choice(self, update: Update, content: Shape) -> Shape:
+        choice = {"index": update.choice, **content}
+        choice["finish_reason"] = _FINISH_REASONS[update.finish_reason]
+        if update.finish_reason and update.origin.seed is not None:
+            choice["seed"] = update.origin.seed
+        return choice
+
+    def _usage(self) -> Shape:
+        usage = self._order.usage
+        return {
+            "prompt_tokens": usage.prompt,
+            "completion_tokens": usage.completion,
+            "total_tokens": usage.prompt + usage.completion,
+            "prompt_tokens_details": {"cached_tokens": usage.cached},
+        }
+
+
+class ChatAnswer(Answer):
+    _ID, _WHOLE, _CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def _content(self, update: Update) -> Shape:
+        message = {"role": "assistant", "content": update.text, "refusal": None}
+        return {"message": message, "logprobs": self._logprobs(update.entries)}
+
+    def _chunks(self, update: Update) -> Iterator[Shape]:
+        """The role and the ending have chunks of their own, and some clients count on that."""
+        unfinished = update._replace(finish_reason=None)
+        if self._is_first(update):
+            delta = {"role": "assistant", "content": ""}
+            yield self._choice(unfinished, {"delta": delta, "logprobs": None})
+        if update.text or update.entries:
+            delta, logprobs = {"content": update.text}, self._logprobs(update.entries)
+            yield self._choice(unfinished, {"delta": delta, "logprobs": logprobs})
+        if update.finish_reason:
+            yield self._choice(update, {"delta": {}, "logprobs": None})
+
+    def _logprobs(self, entries: list[Entry]) -> Shape | None:
+        if self._question.alternatives is None:
+            return None
+        content = [
+            self._token(token, logprob) | {"top_logprobs": [self._token(*each) for each in others]}
+            for token, logprob, others in entries
+        ]
+        return {"content": content, "refusal": None}
+
+    def _token(self, token: int, logprob: float | None) -> Shape:
+        label, piece = self._tokenizer.label(token), self._tokenizer.piece(token)
+        return {"token": label, "logprob": _finite(logprob), "bytes": list(piece) or None}
+
+
+class CompletionAnswer(Answer):
+    _ID, _WHOLE, _CHUNK = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, order: Order, model_name: str, tokenizer: Tokenizer) -> None:
+        super().__init__(order, model_name, tokenizer)
+        self._rulers: dict[int, _Ruler] = defaultdict(lambda: _Ruler(tokenizer))
+
+    def _content(self, update: Update) -> Shape:
+        origin = update.origin
+        echoes = self._is_first(update) and self._question.echo
+        text = origin.text + update.text if echoes else update.text
+        if self._question.alternatives is None:
+            return {"text": text, "logprobs": None}
+        entries, ruler = update.entries, self._rulers[update.choice]
+        offsets = [ruler.offset(entry.token, origin) for entry in entries]
+        if echoes and origin.echo:
+            entries, offsets = origin.echo.entries + entries, origin.echo.offsets + offsets
+        logprobs = {
+            "tokens": [self._tokenizer.label(entry.token) for entry in entries],
+            "token_logprobs": [_finite(entry.logprob) for entry in entries],
+            "top_logprobs": [self._likeliest(entry) for entry in entries],
+            "text_offset": offsets,
+        }
+        return {"text": text, "logprobs": logprobs}
+
+    def _chunks(self, update: Update) -> Iterator[Shape]:
+        yield self._choice(update, self._content(update))
+
+    def _likeliest(self, entry: Entry) -> Shape | None:
+        """The alternatives, and the token itself. Of two that are spelled alike, the likelier."""
+        if entry.logprob is None:
+            return None
+        likeliest: Shape = {}
+        for token, logprob in (*entry.alternatives, (entry.token, entry.logprob)):
+            likeliest.setdefault(self._tokenizer.label(token), _finite(logprob))
+        return likeliest
+
+
+class _Ruler:
+    """Where each new token starts, in characters from the start of the prompt."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        self._tokenizer = tokenizer
+        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        self._length, self._started = 0, False
+
+    def offset(self, token: int, origin: Origin) -> int:
+        piece, start = self._tokenizer.piece(token), self._length
+        if piece and not self._started:
+            self._started = True
+            if origin.starts_text and self._tokenizer.strips_leading_space:
+                piece = piece.removeprefix(b" ")
+        self._length += len(self._decoder.decode(piece))
+        return len(origin.text) + start
+
+
+def _finite(logprob: float | None) -> float | None:
+    return None if logprob is None else max(logprob, _IMPOSSIBLE)

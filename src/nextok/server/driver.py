@@ -1,0 +1,132 @@
+"""The thread that waits on the scheduler for every client, so that the event loop never does."""
+
+import asyncio
+import logging
+import threading
+import time
+from collections.abc import AsyncGenerator
+from dataclasses import dataclass, field
+from queue import SimpleQueue
+
+from nextok.decoding.scheduler import Scheduler
+from nextok.errors import NextokError
+from nextok.server.orders import Order, Update
+from nextok.server.wire import ApiError
+
+# Waking the event loop and a client takes a core from the engine, so it is done for several tokens
+# at once. A first token and an ending never wait.
+DELIVERY_SECONDS = 0.04
+
+log = logging.getLogger("nextok.server")
+
+
+@dataclass(eq=False)
+class _Ticket:
+    order: Order
+    # The driver's side.
+    updates: list[Update] = field(default_factory=list)
+    has_begun: bool = False
+    failure: ApiError | None = None
+    # The event loop's side. The driver never waits for a reader.
+    inbox: list[Update] = field(default_factory=list)
+    news: asyncio.Event = field(default_factory=asyncio.Event)
+    has_ended: bool = False
+    has_left: bool = False
+
+
+class Driver:
+    """Build and close it on the event loop."""
+
+    def __init__(self, scheduler: Scheduler) -> None:
+        self._scheduler, self._loop = scheduler, asyncio.get_running_loop()
+        self._arrivals: SimpleQueue[_Ticket | None] = SimpleQueue()
+        self._tickets: list[_Ticket] = []
+        self._delivered = 0.0
+        self._thread = threading.Thread(target=self._run, name="nextok-driver", daemon=True)
+        self._thread.start()
+
+    async def updates(self, order: Order) -> AsyncGenerator[list[Update], None]:
+        """Run an order. Closing the generator stops the work before the next step."""
+        self._arrivals.put(ticket := _Ticket(order))
+        try:
+            while ticket.inbox or not ticket.has_ended:
+                await ticket.news.wait()
+                ticket.news.clear()
+                updates, ticket.inbox = ticket.inbox, []
+                if updates:
+                    yield updates
+        finally:
+            ticket.has_left = True
+        if ticket.failure:
+            raise ticket.failure
+
+    def close(self) -> None:
+        self._arrivals.put(None)
+        self._thread.join()
+
+    def _run(self) -> None:
+        while self._take_arrivals():
+            with self._scheduler.lock.turn():
+                self._step()
+            self._deliver()
+        for ticket in self._tickets:
+            ticket.order.cancel(self._scheduler)
+
+    def _take_arrivals(self) -> bool:
+        """Sleeps while there is nothing to do. False when it is time to stop."""
+        while not (self._tickets and self._arrivals.empty()):
+            if (ticket := self._arrivals.get()) is None:
+                return False
+            self._tickets.append(ticket)
+        return True
+
+    def _step(self) -> None:
+        scheduler, tickets = self._scheduler, self._tickets
+        for ticket in tickets:
+            if ticket.has_left:
+                ticket.order.cancel(scheduler)
+        feeding = tickets
+        while feeding := [ticket for ticket in feeding if ticket.order.submit_one(scheduler)]:
+            pass
+        jobs = [task.job for each in tickets for task in each.order.active if not task.job.done]
+        try:
+            if jobs:
+                scheduler.advance(jobs[0])
+        except Exception as error:
+            # The engine failed, most likely for lack of memory. The other jobs will start over.
+            largest = max(jobs, key=lambda job: job.reserved_tokens)
+            scheduler.cancel(largest)
+            largest.error = error
+        for ticket in tickets:
+            try:
+                ticket.updates += ticket.order.updates()
+            except Exception as error:
+                ticket.failure = failure(error)
+                ticket.order.cancel(scheduler)
+
+    def _deliver(self) -> None:
+        now = time.monotonic()
+        is_time = now - self._delivered >= DELIVERY_SECONDS
+        post = []
+        for ticket in self._tickets:
+            if ticket.order.is_done or (ticket.updates and (is_time or not ticket.has_begun)):
+                post.append((ticket, ticket.updates, ticket.order.is_done))
+                ticket.updates, ticket.has_begun = [], True
+        if post:
+            self._tickets = [ticket for ticket in self._tickets if not ticket.order.is_done]
+            self._delivered = now if is_time else self._delivered
+            self._loop.call_soon_threadsafe(_receive, post)
+
+
+def _receive(post: list[tuple[_Ticket, list[Update], bool]]) -> None:
+    for ticket, updates, has_ended in post:
+        ticket.inbox += updates
+        ticket.has_ended = has_ended
+        ticket.news.set()
+
+
+def failure(error: Exception) -> ApiError:
+    """For a fault that is not the request's. Details may name files, so only the log has them."""
+    expected = isinstance(error, NextokError)
+    log.error("A request failed: %s", error, exc_info=None if expected else error)
+    return ApiError(500, "The server failed to answer this request; its log says why.")

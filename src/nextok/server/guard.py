@@ -1,0 +1,140 @@
+"""Before every route: who may ask, how much at once, and whether they are still there."""
+
+import asyncio
+import hmac
+import re
+import time
+from collections.abc import Collection
+
+from fastapi import FastAPI
+from starlette.datastructures import Headers
+from starlette.routing import Route
+from starlette.types import Message, Receive, Scope, Send
+
+from nextok.server.metrics import Metrics
+from nextok.server.settings import Settings
+from nextok.server.wire import ApiError
+
+MOST_BODY_BYTES = 4 << 20
+BODY_SECONDS = 60
+_CLIENT_LEFT = 499  # as nginx logs it
+# An address cannot be rebound to another machine, and browsers keep these names on this one.
+_LOCAL_HOST = re.compile(r"([\d.]+|\[[\da-f:.]+\]|([\w-]+\.)*localhost\.?)(:\d+)?", re.IGNORECASE)
+
+
+class Guard:
+    def __init__(
+        self, app: FastAPI, settings: Settings, metrics: Metrics, public: Collection[str]
+    ) -> None:
+        self._routes = {route.path for route in app.routes if isinstance(route, Route)}
+        self._app, self._settings, self._metrics, self._public = app, settings, metrics, public
+        self._in_progress = 0
+        metrics.in_progress.set_function(lambda: self._in_progress)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            return await self._app(scope, receive, send)
+        scope["arrival"], status, is_whole = time.monotonic(), _CLIENT_LEFT, False
+
+        async def sending(message: Message) -> None:
+            nonlocal status, is_whole
+            status = message.get("status", status)
+            await send(message)
+            is_whole = "body" in message and not message.get("more_body")
+
+        try:
+            if scope["method"] == "POST" or scope["path"] not in self._public:
+                self._check_caller(Headers(scope=scope))
+            if scope["method"] == "POST":
+                await self._run_work(scope, receive, sending)
+            else:
+                await self._app(scope, receive, sending)
+        except ApiError as error:
+            await error.response()(scope, receive, sending)
+        finally:
+            # If any path could be a label, callers could add series without end.
+            route = scope["path"] if scope["path"] in self._routes else "other"
+            status = scope.get("failure", status if is_whole else _CLIENT_LEFT)
+            self._metrics.responses.labels(route, status).inc()
+
+    def _check_caller(self, headers: Headers) -> None:
+        if key := self._settings.api_key:
+            scheme, _, given = headers.get("authorization", "").partition(" ")
+            matches = hmac.compare_digest(given.strip().encode("latin-1"), key.encode())
+            if not matches or scheme.lower() != "bearer":
+                message = "The API key is missing or wrong; send `Authorization: Bearer KEY`."
+                challenge = {"WWW-Authenticate": "Bearer"}
+                raise ApiError(401, message, code="invalid_api_key", headers=challenge)
+            return
+        # Without a key, any web page in the user's browser could post here. It has to give its
+        # own origin, or else point a name of its own at this machine.
+        host, origin = headers.get("host", "localhost"), headers.get("origin")
+        if origin is not None and origin.partition("://")[2].lower() != host.lower():
+            raise ApiError(403, "Pages of other origins may not use this server; use its own page.")
+        known = _LOCAL_HOST.fullmatch(host) or host.partition(":")[0] == self._settings.host
+        if self._settings.is_loopback and not known:
+            message = (
+                f"This server does not answer to the name {host!r:.60}; use localhost or its "
+                "address, or start it with --api-key."
+            )
+            raise ApiError(403, message)
+
+    async def _run_work(self, scope: Scope, receive: Receive, send: Send) -> None:
+        headers = Headers(scope=scope)
+        _check_size(int(headers.get("content-length", 0)))
+        media_type = headers.get("content-type", "application/json").partition(";")[0]
+        if media_type.strip().lower() != "application/json":
+            raise ApiError(400, "The body must be JSON; send `Content-Type: application/json`.")
+        if self._in_progress >= self._settings.max_requests:
+            message = f"The server has {self._in_progress:,} requests in hand; try again shortly."
+            raise ApiError(429, message, code="queue_full", headers={"Retry-After": "1"})
+        self._in_progress += 1
+        try:
+            if (body := await _read_body(receive)) is not None:
+                await self._run_while_connected(scope, body, receive, send)
+        finally:
+            self._in_progress -= 1
+            self._metrics.seconds.observe(time.monotonic() - scope["arrival"])
+
+    async def _run_while_connected(
+        self, scope: Scope, body: bytes, receive: Receive, send: Send
+    ) -> None:
+        async def replay() -> Message:
+            return {"type": "http.request", "body": body}
+
+        async def watch() -> None:
+            while (await receive())["type"] != "http.disconnect":
+                pass
+            work.cancel()
+
+        work = asyncio.ensure_future(self._app(scope, replay, send))
+        watcher = asyncio.create_task(watch())
+        try:
+            await asyncio.wait([work])
+        finally:
+            watcher.cancel()
+            work.cancel()
+        if not work.cancelled():
+            work.result()
+
+
+async def _read_body(receive: Receive) -> bytes | None:
+    """None if the client left."""
+    body = bytearray()
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            while (message := await receive())["type"] == "http.request":
+                body += message.get("body", b"")
+                _check_size(len(body))
+                if not message.get("more_body"):
+                    return bytes(body)
+    except TimeoutError:
+        message_text = f"The body did not arrive within {BODY_SECONDS} seconds; send it again."
+        raise ApiError(408, message_text, headers={"Connection": "close"}) from None
+    return None
+
+
+def _check_size(size: int) -> None:
+    if size > MOST_BODY_BYTES:
+        message = f"The body is over the limit of {MOST_BODY_BYTES:,} bytes; send less at once."
+        raise ApiError(413, message, code="request_too_large")

@@ -1,0 +1,71 @@
+"""The log-probabilities of a prompt's tokens, and the likeliest alternatives to any token."""
+
+from collections.abc import Collection
+from typing import NamedTuple
+
+from nextok.decoding.draft import Draft
+from nextok.decoding.observer import Observer
+from nextok.engines.protocol import Logits
+from nextok.scoring.passages import spell
+from nextok.text.prompts import LINE_END, PromptEncoder, SentenceEncoder
+
+Alternatives = list[tuple[int, float]]  # token ids and log-probabilities, best first
+
+
+class Entry(NamedTuple):
+    token: int
+    logprob: float | None  # None where nothing predicts the token
+    alternatives: Alternatives
+
+
+class Recorder(Observer):
+    """Leaves each step's alternatives in the draft's notes, so that they follow a beam."""
+
+    def __init__(self, count: int, missing: Collection[int]) -> None:
+        self._count, self._missing = count, missing
+
+    def predicted(self, draft: Draft, logits: Logits) -> None:
+        draft.notes.append(self.alternatives(logits))
+
+    def alternatives(self, logits: Logits) -> Alternatives:
+        best = logits.best(self._count)
+        if any(token in self._missing for token in best):
+            wider = logits.best(self._count + len(self._missing))
+            best = [token for token in wider if token not in self._missing][: self._count]
+        return [(token, logits.logprob(token)) for token in best]
+
+
+class Echo:
+    """A prompt as the client sent it: without a start token that the model added."""
+
+    def __init__(self, prompts: PromptEncoder, prompt: str | list[int], read: list[int]) -> None:
+        own = prompts.body(prompt)
+        self._read, self._first = read, max(0, len(read) - len(own))
+        self._lines_restart = isinstance(prompts, SentenceEncoder)
+        self._start = prompts.bos
+        tokens = read[self._first :]
+        self.entries = [Entry(token, None, []) for token in tokens]
+        if isinstance(prompt, str) and tokens == own:
+            self.text, self.offsets = prompt, _offsets(prompts, prompt)
+        else:
+            self.text, spans = spell(prompts.tokenizer, tokens, starts_text=True)
+            self.offsets = [start for start, _ in spans]
+
+    def score(self, recorder: Recorder, position: int, rows: list[Logits]) -> None:
+        for index, row in enumerate(rows, position):
+            token = self._read[index]
+            if index >= self._first and not (self._lines_restart and token == self._start):
+                entry = Entry(token, row.logprob(token), recorder.alternatives(row))
+                self.entries[index - self._first] = entry
+
+
+def _offsets(prompts: PromptEncoder, text: str) -> list[int]:
+    ends = list(LINE_END.finditer(text)) if isinstance(prompts, SentenceEncoder) else []
+    offsets, start = [], 0
+    for end in [*ends, None]:
+        _, spans = prompts.tokenizer.spans(text[start : end.start() if end else None])
+        offsets += [start + first for first, _ in spans]
+        if end:  # it closes one sentence and opens the next
+            start = end.end()
+            offsets += [end.start(), *[start] * len(prompts.tokenizer.leading)]
+    return offsets

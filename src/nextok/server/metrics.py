@@ -1,0 +1,57 @@
+"""What `/metrics` reports."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from nextok.model import Model
+
+_SECONDS = 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600
+
+
+class Metrics(Collector):
+    def __init__(self, model: Model) -> None:
+        self._engine, self._scheduler = model._engine, model._decoder.scheduler
+        self.registry = registry = CollectorRegistry()
+        self.responses = Counter(
+            "nextok_requests",
+            "Requests, by route and status. 499 means that the client left.",
+            ["route", "status"],
+            registry=registry,
+        )
+        self.in_progress = Gauge(
+            "nextok_requests_in_progress", "Requests that hold a place.", registry=registry
+        )
+        self.seconds = Histogram(
+            "nextok_request_seconds",
+            "From a request's arrival to the end of its answer.",
+            buckets=_SECONDS,
+            registry=registry,
+        )
+        self.first_token = Histogram(
+            "nextok_first_token_seconds",
+            "From a streamed request's arrival to its first token.",
+            buckets=_SECONDS,
+            registry=registry,
+        )
+        ProcessCollector(registry=registry)
+        registry.register(self)
+
+    def collect(self) -> Iterator[Metric]:
+        """No lock is taken, so a scrape never waits for a step."""
+        scheduler, totals = self._scheduler, self._scheduler.totals
+        for name, summary, value in (
+            ("prompt_tokens", "Tokens of prompts that the model read.", totals.read),
+            ("cached_tokens", "Tokens of prompts that the cache supplied.", totals.reused),
+            ("generated_tokens", "Tokens chosen, counting every beam's.", totals.written),
+        ):
+            yield CounterMetricFamily(f"nextok_{name}", summary, value)
+        in_use = getattr(self._engine, "cache_bytes_in_use", 0)
+        for name, summary, value in (
+            ("prompts_running", "Prompts that take part in each step.", scheduler.running),
+            ("prompts_waiting", "Prompts that wait for room.", scheduler.waiting),
+            ("cache_bytes", "Cache in use, by running prompts and kept prefixes.", in_use),
+        ):
+            yield GaugeMetricFamily(f"nextok_{name}", summary, value)

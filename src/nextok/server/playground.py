@@ -1,0 +1,117 @@
+"""The page at `/`, and the routes that only it uses."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from importlib.resources import files
+from typing import Any
+
+from fastapi import FastAPI, Request, Response
+
+from nextok.checks import flag, integer
+from nextok.errors import NextokError
+from nextok.explain import page
+from nextok.model import Model
+from nextok.server.fields import Fields, about, string, within
+from nextok.server.orders import fitted
+from nextok.server.wire import Json
+from nextok.server.workers import Workers
+
+MOST_CHARACTERS = 20_000
+MOST_NEW_TOKENS = 256
+_NEW_TOKENS = 32
+_WORKERS = 2  # each holds a whole explanation in memory
+
+_HEADERS = {
+    "Cache-Control": "no-cache",
+    "Content-Security-Policy": "default-src 'self'; img-src data:; base-uri 'none'; "
+    "form-action 'none'; frame-ancestors 'none'",
+    "X-Content-Type-Options": "nosniff",
+}
+_FIGURES = "logprob", "count", "perplexity", "bits_per_char", "unknown", "pseudo"
+
+
+class Playground:
+    def __init__(self, model: Model, name: str) -> None:
+        self._model, self._name = model, name
+        self._generates = model._kind not in ("masked", "encoder")
+        self.workers = Workers(_WORKERS)
+        self.files = {
+            "/": (_read("index.html"), "text/html"),
+            "/playground.css": (page.style() + _read("playground.css"), "text/css"),
+            "/playground.js": (
+                page.script() + _read("words.js") + _read("playground.js"),
+                "text/javascript",
+            ),
+        }
+
+    def add_routes(self, app: FastAPI) -> None:
+        async def file(request: Request) -> Response:
+            content, media_type = self.files[request.scope["path"]]
+            return Response(content, headers=_HEADERS, media_type=media_type)
+
+        for path in self.files:
+            app.get(path)(file)
+        app.get("/playground/model")(self._route(self._describe))
+        app.post("/playground/explain")(self._route(self._explain))
+        app.post("/playground/score")(self._route(self._score))
+
+    def _route(self, answer: Callable[[bytes], object]) -> Callable[[Request], Any]:
+        """The work takes the model a step at a time, in turn with the streams."""
+
+        def respond(body: bytes) -> Response:
+            with about(None):
+                return Json(answer(body))
+
+        async def route(request: Request) -> Response:
+            body = await request.body() if request.method == "POST" else b""
+            return await self.workers.run(respond, body)
+
+        return route
+
+    def _describe(self, _: bytes) -> object:
+        tokenizer = self._model.tokenizer
+        try:
+            chats = bool(tokenizer.encode_chat([{"role": "user", "content": "Hello"}]))
+        except NextokError:
+            chats = False
+        return {
+            "name": self._name,
+            "kind": self._model._kind,
+            "generates": self._generates,
+            "chats": chats,
+            "mask": None if tokenizer.mask is None else tokenizer.label(tokenizer.mask),
+        }
+
+    def _explain(self, body: bytes) -> object:
+        fields = Fields(body)
+        prompt: Any = fields.require("prompt", _text)
+        if fields.take("chat", flag):
+            prompt = [{"role": "user", "content": prompt}]
+        options = fields.options()
+        fields.finish()
+        if self._generates:
+            length = options.setdefault("max_new_tokens", _NEW_TOKENS)
+            integer(1, MOST_NEW_TOKENS)("max_new_tokens", length)
+            fitted(self._model, self._model._decoder.request(prompt, options))
+        explanation = self._model.explain(prompt, **options).to_dict()
+        explanation["model"]["name"] = self._name
+        return explanation
+
+    def _score(self, body: bytes) -> object:
+        fields = Fields(body)
+        text, context = fields.require("text", _text), fields.take("context", _text)
+        fields.finish()
+        score = self._model.score(text, context or None)
+        return {name: getattr(score, name) for name in _FIGURES} | {
+            "tokens": list(map(asdict, score.tokens))
+        }
+
+
+def _text(name: str, value: object) -> str:
+    text = string(name, value)
+    within(name, len(text), "characters", MOST_CHARACTERS)
+    return text
+
+
+def _read(name: str) -> str:
+    return files("nextok.server").joinpath("static", name).read_text(encoding="utf-8")

@@ -1,0 +1,145 @@
+"""The playground's routes, and the page itself in Chromium."""
+
+import pytest
+from server.harness import NAME, Turnstile, eventually, raw_request
+
+EXPLAIN, SCORE = "/playground/explain", "/playground/score"
+SHOWN = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "max_new_tokens": 24, "seed": 1}
+LONG_TEXT = "the fox " * 2000
+
+
+@pytest.fixture
+def visit(browser):
+    """Opens a server's page, which may raise no error and ask nothing of any other server."""
+    contexts, faults = [], []
+
+    def open_page(server):
+        contexts.append(browser.new_context(locale="en-US"))
+        page = contexts[-1].new_page()
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("console", lambda line: "status of 4" in line.text or faults.append(line.text))
+        page.on("request", lambda each: each.url.startswith(server.url) or faults.append(each.url))
+        page.goto(server.url)
+        return page
+
+    yield open_page
+    for context in contexts:
+        context.close()
+    assert not faults
+
+
+def settled(page):
+    page.wait_for_selector("#result[aria-busy=false]", state="attached")
+    return page
+
+
+def chosen_tokens(page):
+    return settled(page).locator("button.piece").count(), page.inner_text(".passage")
+
+
+def explained(page, change):
+    """What the server sends for a change to the inputs."""
+    with page.expect_response(f"**{EXPLAIN}") as answer:
+        change()
+    settled(page)
+    return answer.value.json()
+
+
+def test_moving_a_slider_changes_the_text_and_its_explanation(visit, served, library):
+    page, model, options = visit(served("gpt2")), library("gpt2"), dict(SHOWN)
+    seen = {chosen_tokens(page)}
+    for name, value in [("temperature", 2), ("top_k", 3), ("top_p", 0.3), ("num_beams", 3)]:
+        options[name] = value
+        data = explained(page, lambda: page.fill(f"[name={name}]", str(value)))  # noqa: B023
+        expected = model.generate("Once upon a time", **options)
+        assert data["generation"]["token_ids"] == expected.token_ids
+        assert chosen_tokens(page)[0] == len(expected.token_ids)
+        seen.add(chosen_tokens(page))
+    assert len(seen) == 5
+    assert page.is_visible("[data-panel=beams]") and NAME in page.inner_text(".about")
+
+    page.fill("[name=prompt]", "<img src=x> 北京")
+    data = explained(page, lambda: page.check("[name=chat]"))
+    chat = [{"role": "user", "content": "<img src=x> 北京"}]
+    assert data["generation"]["token_ids"] == model.generate(chat, **options).token_ids
+    assert "<img src=x>" in page.inner_text(".passage")
+
+
+def test_scoring_in_both_languages_on_a_narrow_screen(visit, served, library):
+    page = visit(served("ngram"))
+    page.set_viewport_size({"width": 380, "height": 800})
+    page.click("text=Score")
+    page.fill("[name=text]", "the fox <b>")
+    score = library("ngram").score("the fox <b>")
+    assert settled(page).locator("mark bdi").all_inner_texts() == [t.text for t in score.tokens]
+    assert float(page.locator(".figures dd").first.inner_text()) == round(score.logprob, 2)
+    page.click("[data-key=language]")
+    assert "困惑度" in page.inner_text(".figures") and "打分" in page.inner_text(".modes")
+    assert page.evaluate("document.documentElement.scrollWidth") <= 380
+
+
+def test_filling_masks(visit, served, library):
+    page = settled(visit(served("bert")))
+    assert not page.is_visible("[name=temperature]")
+    page.fill("[name=prompt]", "the fox ")
+    page.wait_for_selector("#problem:has-text('no mask to fill')")
+    data = explained(page, lambda: page.click("text=Insert a mask"))
+    ((best, *_),) = library("bert").fill("the fox [MASK]")
+    assert [step["token_id"] for step in data["steps"]] == [best.token_id]
+    assert page.inner_text("button.piece") == best.text and not page.is_visible("#problem")
+
+
+def test_the_page_asks_for_the_key(visit, serve):
+    page = visit(serve("t5", api_key="secret"))
+    page.fill("[name=key]", "guess")
+    page.keyboard.press("Enter")
+    page.wait_for_selector("#problem:has-text('not this server')")
+    page.fill("[name=key]", "secret")
+    page.keyboard.press("Enter")
+    assert settled(page).is_visible("[data-panel=text]") and not page.is_visible("#key")
+
+
+def test_its_routes_have_limits(served):
+    for path, fields in [
+        (EXPLAIN, {"prompt": "a", "max_new_tokens": 257}),
+        (EXPLAIN, {"prompt": "a", "min_new_tokens": 10**6}),
+        (EXPLAIN, {"prompt": "a", "num_beams": 100}),
+        (SCORE, {"text": "a" * 20_001}),
+        (SCORE, {"text": "\ud800"}),
+        (SCORE, {}),
+    ]:
+        assert served("ngram").post(path, **fields).status_code == 400
+
+
+def test_a_stream_flows_while_a_text_is_scored(serve):
+    server = serve()
+    engine, turns = server.model._engine, []
+    turnstile, score = Turnstile(engine), engine.score
+    engine.score = lambda *batch: (score(*batch), turns.append(len(turnstile.calls)))[0]
+    stream = {"prompt": "a", "max_tokens": 300, "min_new_tokens": 300, "stream": True}
+    with server.connect(raw_request("/v1/completions", **stream)):
+        turnstile.reach(1)
+        with server.connect(raw_request(SCORE, text=LONG_TEXT)) as scoring:
+            eventually(lambda: turns)
+            turnstile.open()
+            assert scoring.recv(12) == b"HTTP/1.1 200"
+    assert len(set(turns)) > 3
+
+
+@pytest.mark.parametrize(
+    ("path", "fields", "method"),
+    [
+        (SCORE, {"text": LONG_TEXT}, "score"),
+        (EXPLAIN, {"prompt": "a", "min_new_tokens": 30}, "step"),
+    ],
+    ids=["score", "explain"],
+)
+def test_work_stops_when_its_client_leaves(path, fields, method, serve):
+    server = serve()
+    turnstile = Turnstile(server.model._engine, method)
+    with server.connect(raw_request(path, **fields)):
+        turnstile.reach(3)
+    server.wait_for_requests(0)
+    turnstile.open()
+    server.close()  # which waits for the workers
+    assert len(turnstile.calls) == 3 and server.model._engine.cache_bytes_in_use == 0
