@@ -15,6 +15,7 @@ import pytest
 from toy import ordinary_ids
 
 import nextok
+from nextok.engines.locks import Abandoned, abandoned
 
 PROMPTS = [ordinary_ids(length, seed=length) for length in (1, 15, 16, 17, 290, 33, 5, 270)]
 LONG = {"max_new_tokens": 20, "min_new_tokens": 20}
@@ -63,6 +64,52 @@ def test_prompts_of_a_batch_share_a_long_beginning(tiny_folder, monkeypatch):
     counts = count_tokens_read(model, monkeypatch)
     model.generate([[*PROMPTS[4], token] for token in range(10, 30)], max_new_tokens=1)
     assert sum(counts) < 3 * len(PROMPTS[4])
+
+
+def with_cache_for(tokens, folder):
+    model = nextok.load(folder, threads=1)
+    model._decoder.scheduler.share_cache(tokens * model._engine.cache_bytes_per_token, prefixes=16)
+    return model
+
+
+@pytest.mark.parametrize("name", ["gpt2", "t5"])
+def test_requests_that_outgrow_the_cache_start_over_unchanged(
+    name, tiny_folder, tiny_model, monkeypatch
+):
+    model, prompts = with_cache_for(1020, tiny_folder(name)), [[7], [8], [9]]
+    options = {"max_new_tokens": 300, "min_new_tokens": 300, "temperature": 1.5, "seed": 0}
+    counts = count_tokens_read(model, monkeypatch)
+    assert model.generate(prompts, **options) == tiny_model(name).generate(prompts, **options)
+    assert counts[0] == 3 and sum(counts) > 900  # all began at once, though not all could end so
+
+
+def test_a_processor_never_sees_a_step_twice(tiny_folder):
+    model, lengths = with_cache_for(1020, tiny_folder("gpt2")), []
+    options = {"max_new_tokens": 300, "min_new_tokens": 300}
+
+    def note(tokens, logits):
+        lengths.append(len(tokens))
+        return logits
+
+    older = model.stream([7], **options), model.stream([8], max_new_tokens=310, min_new_tokens=310)
+    for stream in older:
+        next(stream)
+    model.generate([9], logits_processor=note, max_new_tokens=270, min_new_tokens=270)
+    assert lengths == list(range(1, 271))
+
+
+def test_an_abandoned_call_ends_between_steps(tiny_folder):
+    model, left, steps = nextok.load(tiny_folder("gpt2")), threading.Event(), []
+
+    def leave(tokens, logits):
+        left.set()
+        steps.append(model.logits([7]))  # within a step, the model's locks still give turns
+        return logits
+
+    with ThreadPoolExecutor(1, initializer=abandoned.set, initargs=[left]) as thread:
+        call = thread.submit(model.generate, "a", logits_processor=leave, **LONG)
+    assert isinstance(call.exception(), Abandoned)
+    assert len(steps) == 1 and cached_tokens(model) == 0
 
 
 def test_an_iterator_is_read_lazily_and_in_order(tiny_model):

@@ -1,6 +1,7 @@
 from functools import cache
 
 import pytest
+import specs
 from server.harness import Served
 
 import nextok
@@ -12,9 +13,12 @@ def folder(tiny_folder, tmp_path_factory):
 
     @cache
     def find(name):
-        if name != "ngram":
+        if name not in ("ngram", "lstm"):
             return tiny_folder(name)
         root = tmp_path_factory.mktemp(name)
+        if name == "lstm":
+            specs.save(root, specs.recurrent())
+            return root
         lines = "the fox jumps over the dog\nthe dog sleeps\na fox sleeps over there\n"
         (root / "corpus.txt").write_text(lines * 3 + "the fox sleeps\n")
         nextok.train(root / "corpus.txt", arch="ngram", order=3, out=root / "model")

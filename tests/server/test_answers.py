@@ -12,7 +12,7 @@ from toy import END, ordinary_ids, scripted, toy
 
 import nextok
 
-KINDS = ["gpt2", "llama", "t5", "ngram"]
+KINDS = ["gpt2", "llama", "t5", "ngram", "lstm"]
 SEARCHES = [
     {"temperature": 0},
     {"temperature": 1.3, "seed": 5, "top_p": 0.9},
@@ -169,9 +169,9 @@ def test_logprobs_are_those_of_transformers(search, served, oracle, library):
         assert top == pytest.approx({label(each): row[each].item() for each in listed}, abs=2e-4)
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama", "ngram"])
+@pytest.mark.parametrize("name", ["gpt2", "llama", "ngram", "lstm"])
 def test_echo_scores_a_prompt(name, served, library):
-    text = "the fox sleeps" if name == "ngram" else "他说 龘𠮷😀 ok"
+    text = "the fox sleeps " * 30 + "ok" if name in ("ngram", "lstm") else "他说 龘𠮷😀 ok"
     answer = served(name).post(prompt=text, echo=True, logprobs=0, max_tokens=0).json()
     (choice,), tokens = answer["choices"], library(name).score(text, eos=False).tokens
     assert (choice["text"], choice["finish_reason"]) == (text, "length")

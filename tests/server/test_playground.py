@@ -48,14 +48,15 @@ def explained(page, change):
 def test_moving_a_slider_changes_the_text_and_its_explanation(visit, served, library):
     page, model, options = visit(served("gpt2")), library("gpt2"), dict(SHOWN)
     seen = {chosen_tokens(page)}
+    page.click("[data-key=step-1]")
     for name, value in [("temperature", 2), ("top_k", 3), ("top_p", 0.3), ("num_beams", 3)]:
         options[name] = value
         data = explained(page, lambda: page.fill(f"[name={name}]", str(value)))  # noqa: B023
-        expected = model.generate("Once upon a time", **options)
+        expected = model.generate("Once upon a time, there was a", **options)
         assert data["generation"]["token_ids"] == expected.token_ids
         assert chosen_tokens(page)[0] == len(expected.token_ids)
         seen.add(chosen_tokens(page))
-    assert len(seen) == 5
+    assert len(seen) == 5 and page.is_visible("[data-key=step-1][aria-current]")
     assert page.is_visible("[data-panel=beams]") and NAME in page.inner_text(".about")
 
     page.fill("[name=prompt]", "<img src=x> 北京")

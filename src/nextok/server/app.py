@@ -19,7 +19,7 @@ from nextok.server.orders import Order
 from nextok.server.playground import Playground
 from nextok.server.questions import Question, check_model, read_chat, read_completion
 from nextok.server.settings import Settings
-from nextok.server.wire import ApiError, EventStream, Json, event
+from nextok.server.wire import SERVER_FAULT, ApiError, EventStream, Json, event
 from nextok.server.workers import Workers
 
 _PREFIXES = 64
@@ -58,8 +58,8 @@ class _Api:
     def __init__(self, model: Model, name: str, metrics: Metrics) -> None:
         self._model, self._name, self._metrics = model, name, metrics
         self._names = name, PurePath(name).name
-        self._card = {"id": name, "object": "model", "created": int(time.time())}
-        self._card["owned_by"] = "nextok"
+        created = int(time.time())
+        self._card = {"id": name, "object": "model", "created": created, "owned_by": "nextok"}
         self.workers = Workers(_WORKERS)
 
     async def completions(self, request: Request) -> Response:
@@ -127,5 +127,5 @@ async def _error_response(request: Request, error: Exception) -> Response:
         )
         error = ApiError(error.status_code, message, headers=error.headers)
     elif not isinstance(error, ApiError):  # it is raised again after this, and so logged
-        error = ApiError(500, "The server failed to answer this request; its log says why.")
+        error = ApiError(500, SERVER_FAULT)
     return error.response()

@@ -11,13 +11,13 @@ from queue import SimpleQueue
 from nextok.decoding.scheduler import Scheduler
 from nextok.errors import NextokError
 from nextok.server.orders import Order, Update
-from nextok.server.wire import ApiError
+from nextok.server.wire import SERVER_FAULT, ApiError
 
 # Waking the event loop and a client takes a core from the engine, so it is done for several tokens
 # at once. A first token and an ending never wait.
 DELIVERY_SECONDS = 0.04
 
-log = logging.getLogger("nextok.server")
+log = logging.getLogger("uvicorn.error")  # where the faults of a route go too
 
 
 @dataclass(eq=False)
@@ -101,7 +101,7 @@ class Driver:
             try:
                 ticket.updates += ticket.order.updates()
             except Exception as error:
-                ticket.failure = failure(error)
+                ticket.failure = _failure(error)
                 ticket.order.cancel(scheduler)
 
     def _deliver(self) -> None:
@@ -125,8 +125,8 @@ def _receive(post: list[tuple[_Ticket, list[Update], bool]]) -> None:
         ticket.news.set()
 
 
-def failure(error: Exception) -> ApiError:
+def _failure(error: Exception) -> ApiError:
     """For a fault that is not the request's. Details may name files, so only the log has them."""
     expected = isinstance(error, NextokError)
     log.error("A request failed: %s", error, exc_info=None if expected else error)
-    return ApiError(500, "The server failed to answer this request; its log says why.")
+    return ApiError(500, SERVER_FAULT)

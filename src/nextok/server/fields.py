@@ -100,11 +100,12 @@ def _option_check(option: str) -> Check[object]:
     def check(name: str, value: object) -> object:
         if option == "seed":  # OpenAI's is signed
             return integer(-(2 ** (_SEED_BITS - 1)), 2**_SEED_BITS)(name, value) % 2**_SEED_BITS
+        declaration = DECLARATIONS[option]
         if most := _MOST.get(option):
-            if isinstance(DECLARATIONS[option].default, int):
-                integer(DECLARATIONS[option].default, most)(name, value)
+            if isinstance(least := declaration.default, int):
+                integer(least, most)(name, value)
             elif isinstance(value, Sized) and not isinstance(value, str):
                 within(name, len(value), "entries", most)
-        return DECLARATIONS[option].metadata["check"](name, value)
+        return declaration.metadata["check"](name, value)
 
     return check

@@ -187,7 +187,8 @@ def _tasks(model: Model, question: Question) -> list[Task]:
         preface = f"Prompt {place}: " if len(question.prompts) > 1 else ""
         with about("messages" if question.chat else "prompt", preface):
             requests.append(model._decoder.request(prompt, given, place))
-    entries = MOST_ENTRIES / (1 + (question.alternatives or 0)) / question.choices
+    sequences = max(question.choices, requests[0].rows)
+    entries = MOST_ENTRIES / (1 + (question.alternatives or 0)) / sequences
     if question.echo:
         entries -= sum(len(request.source or request.prompt) for request in requests)
     with about("max_tokens"):
@@ -199,8 +200,9 @@ def _tasks(model: Model, question: Question) -> list[Task]:
 def _options(model: Model, question: Question) -> dict[str, Any]:
     """OpenAI's fields have OpenAI's defaults, and the others the checkpoint's."""
     given = {"max_new_tokens": model._engine.context_length, "top_p": 1.0, **question.options}
-    try:
+    with about("model"):
         model._require("generate")
+    try:
         beams = given.get("num_beams") or model._decoder.defaults.options(given).get("num_beams", 1)
         if beams == 1:
             given.setdefault("temperature", 1.0)
@@ -216,8 +218,8 @@ def _options(model: Model, question: Question) -> dict[str, Any]:
     except NextokError as error:
         message = re.sub(r"\bnum_return_sequences\b", "n", str(error))
         message = re.sub(r"\bmax_new_tokens\b", "max_tokens", message)
-        named = re.match(r"[a-z_]+\b(?=[ =])", message) if model._kind != "masked" else None
-        raise ApiError(400, message, named and named[0]) from None
+        named = re.match(r"(?:[a-z]+(?:_[a-z]+)+|n|bos|echo)(?=[ =])", message)
+        raise ApiError(400, message, named[0] if named else None) from None
     return given
 
 

@@ -34,6 +34,14 @@ class Playground:
     def __init__(self, model: Model, name: str) -> None:
         self._model, self._name = model, name
         self._generates = model._kind not in ("masked", "encoder")
+        mask = model.tokenizer.mask
+        self._description = {
+            "name": name,
+            "kind": model._kind,
+            "generates": self._generates,
+            "chats": _chats(model),
+            "mask": None if mask is None else model.tokenizer.label(mask),
+        }
         self.workers = Workers(_WORKERS)
         self.files = {
             "/": (_read("index.html"), "text/html"),
@@ -49,9 +57,12 @@ class Playground:
             content, media_type = self.files[request.scope["path"]]
             return Response(content, headers=_HEADERS, media_type=media_type)
 
+        async def describe() -> Response:
+            return Json(self._description)
+
         for path in self.files:
             app.get(path)(file)
-        app.get("/playground/model")(self._route(self._describe))
+        app.get("/playground/model")(describe)
         app.post("/playground/explain")(self._route(self._explain))
         app.post("/playground/score")(self._route(self._score))
 
@@ -63,24 +74,9 @@ class Playground:
                 return Json(answer(body))
 
         async def route(request: Request) -> Response:
-            body = await request.body() if request.method == "POST" else b""
-            return await self.workers.run(respond, body)
+            return await self.workers.run(respond, await request.body())
 
         return route
-
-    def _describe(self, _: bytes) -> object:
-        tokenizer = self._model.tokenizer
-        try:
-            chats = bool(tokenizer.encode_chat([{"role": "user", "content": "Hello"}]))
-        except NextokError:
-            chats = False
-        return {
-            "name": self._name,
-            "kind": self._model._kind,
-            "generates": self._generates,
-            "chats": chats,
-            "mask": None if tokenizer.mask is None else tokenizer.label(tokenizer.mask),
-        }
 
     def _explain(self, body: bytes) -> object:
         fields = Fields(body)
@@ -105,6 +101,14 @@ class Playground:
         return {name: getattr(score, name) for name in _FIGURES} | {
             "tokens": list(map(asdict, score.tokens))
         }
+
+
+def _chats(model: Model) -> bool:
+    """Finding out also compiles the template, which the first chat would otherwise wait for."""
+    try:
+        return bool(model.tokenizer.encode_chat([{"role": "user", "content": "Hello"}]))
+    except NextokError:
+        return False
 
 
 def _text(name: str, value: object) -> str:

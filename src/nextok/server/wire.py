@@ -9,6 +9,8 @@ from starlette.types import Receive, Scope, Send
 from nextok.text.layouts import json_text
 from nextok.text.output import encode
 
+SERVER_FAULT = "The server failed to answer this request; its log says why."
+
 # JSON allows these in a string, but some clients would end an event's line at them.
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 

@@ -42,7 +42,7 @@
       return report(error);
     }
     const isMasked = model.kind === "masked";
-    inputs.prompt.value = isMasked ? `The capital of France is ${model.mask}.` : "Once upon a time";
+    inputs.prompt.value = isMasked ? `The capital of France is ${model.mask}.` : "Once upon a time, there was a";
     inputs.text.value = "The quick brown fox jumps over the lazy dog.";
     if (model.kind === "encoder-decoder") {
       inputs.prompt.value = inputs.context.value = "translate English to German: The house is small.";
@@ -79,7 +79,7 @@
     try {
       const content = await call(mode, fields(), signal);
       if (mode === "score") score = content;
-      else nextok.render(result, content);
+      else showExplanation(content);
       report(null);
     } catch (error) {
       if (signal.aborted) return;
@@ -87,6 +87,13 @@
       report(error);
     }
     result.ariaBusy = false;
+  }
+
+  /** The step that was open stays open, so that a slider's effect on it can be watched. */
+  function showExplanation(explanation) {
+    const step = result.querySelector(".piece[aria-current]")?.dataset.key;
+    nextok.render(result, explanation);
+    result.querySelector(`[data-key="${step}"]:not([aria-current])`)?.click();
   }
 
   /** Writes everything that depends on the language or the inputs. */
@@ -111,7 +118,7 @@
     const searches = inputs.num_beams.value > 1 ? ["beam", "sampled_beam"] : ["greedy", "sampling"];
     find("#search").textContent = say(`search.${searches[Number(samples)]}`);
     find("#options").classList.toggle("greedy", !samples);
-    if (score) result.replaceChildren(scorePanel(score));
+    if (score) result.replaceChildren(el("p", { class: "about" }, el("b", {}, model.name)), scorePanel(score));
   }
 
   function scorePanel({ tokens, pseudo, ...figures }) {
