@@ -1,7 +1,7 @@
 """The playground's routes, and the page itself in Chromium."""
 
 import pytest
-from server.harness import NAME, Turnstile, eventually, raw_request
+from server.harness import NAME, Turnstile, raw_request
 
 EXPLAIN, SCORE = "/playground/explain", "/playground/score"
 SHOWN = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "max_new_tokens": 24, "seed": 1}
@@ -114,15 +114,16 @@ def test_its_routes_have_limits(served):
 
 def test_a_stream_flows_while_a_text_is_scored(serve):
     server = serve()
-    engine, turns = server.model._engine, []
-    turnstile, score = Turnstile(engine), engine.score
-    engine.score = lambda *batch: (score(*batch), turns.append(len(turnstile.calls)))[0]
+    engine, score, turns = server.model._engine, server.model._engine.score, []
+    engine.score = lambda *batch: (score(*batch), turns.append(len(steps.calls)))[0]
+    steps, scores = Turnstile(engine), Turnstile(engine, "score")
     stream = {"prompt": "a", "max_tokens": 300, "min_new_tokens": 300, "stream": True}
     with server.connect(raw_request("/v1/completions", **stream)):
-        turnstile.reach(1)
+        steps.reach(1)
         with server.connect(raw_request(SCORE, text=LONG_TEXT)) as scoring:
-            eventually(lambda: turns)
-            turnstile.open()
+            scores.reach(1)
+            steps.open()
+            scores.open()
             assert scoring.recv(12) == b"HTTP/1.1 200"
     assert len(set(turns)) > 3
 

@@ -43,7 +43,10 @@ def add_arguments(parser: Parser) -> None:
 
 def run(arguments: Namespace) -> None:
     if not all(map(find_spec, _EXTRA)):
-        raise NextokError("The server needs more packages; run `pip install 'nextok[serve]'`.")
+        raise NextokError(
+            "The server needs more packages; install them with `pip install '.[serve]'` in "
+            "nextok's folder (nextok[serve])."
+        )
     port = checks.integer(0, 65535)("port", arguments.port)
     max_requests = checks.integer(1)("max_requests", arguments.max_requests)
     cache_bytes = checks.integer(1, 1 << 30)("cache_size", arguments.cache_size) * _MEBIBYTE

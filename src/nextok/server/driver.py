@@ -14,8 +14,8 @@ from nextok.server.orders import Order, Update
 from nextok.server.wire import SERVER_FAULT, ApiError
 
 # Waking the event loop and a client takes a core from the engine, so it is done for several tokens
-# at once. A first token and an ending never wait.
-DELIVERY_SECONDS = 0.04
+# at once, and less often the more clients there are. A first token and an ending never wait.
+_PAUSE_SECONDS, _PAUSE_SECONDS_A_PROMPT = 0.05, 0.003
 
 log = logging.getLogger("uvicorn.error")  # where the faults of a route go too
 
@@ -106,7 +106,8 @@ class Driver:
 
     def _deliver(self) -> None:
         now = time.monotonic()
-        is_time = now - self._delivered >= DELIVERY_SECONDS
+        pause = _PAUSE_SECONDS + _PAUSE_SECONDS_A_PROMPT * self._scheduler.running
+        is_time = now - self._delivered >= pause
         post = []
         for ticket in self._tickets:
             if ticket.order.is_done or (ticket.updates and (is_time or not ticket.has_begun)):
