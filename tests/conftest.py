@@ -61,7 +61,7 @@ def altered(tiny_folder, tmp_path_factory):
     return copy
 
 
-@pytest.fixture(scope="session")
+@pytest.fixture(scope="module")  # while it lives, Playwright holds this thread's event loop
 def browser():
     """The system's Chromium, kept from making connections of its own."""
     if not (path := shutil.which("chromium") or shutil.which("chromium-browser")):

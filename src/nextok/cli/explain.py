@@ -35,7 +35,10 @@ def run(arguments: Namespace) -> None:
         raise NextokError("--html - and --json would share standard output; name a file.")
     # The file is opened first, so that a bad path costs no wait.
     with nullcontext() if arguments.html is None else Output(arguments.html) as page:
-        explanation = load_model(arguments).explain(
+        model = load_model(arguments)
+        if arguments.chat and not model.tokenizer.has_chat_template:
+            raise NextokError("This model has no chat template; leave out --chat.")
+        explanation = model.explain(
             [{"role": "user", "content": prompt}] if arguments.chat else prompt,
             top=arguments.top,
             layers=arguments.layers,

@@ -72,7 +72,10 @@ def _heading(facts: Facts) -> Iterator[str]:
     yield f"{name.capitalize()}: {' '.join(quoted(token['text']) for token in facts[name])}"
     for name, option in facts["options"].items():
         if origin := _ORIGINS.get(option["origin"]):
-            value = quoted(json.dumps(option["value"], ensure_ascii=False))[1:-1]
+            value = option["value"]
+            if isinstance(value, dict):  # a bias is None for minus infinity
+                value = {token: "-inf" if bias is None else bias for token, bias in value.items()}
+            value = quoted(json.dumps(value, ensure_ascii=False))[1:-1]
             yield f"  {name} = {value} ({origin}{'' if option['used'] else '; not used'})"
 
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from nextok.engines.protocol import Floats
+from nextok.engines.protocol import Feed, Floats
 from nextok.engines.recurrent.engine import RecurrentEngine
 from nextok.explain.replay import Replay, labelled, station
 
@@ -18,6 +18,9 @@ def look_into_recurrent(engine: RecurrentEngine, replay: Replay) -> dict[str, An
     replay.omissions.note("layers", len(layers), spec.layers)
     vectors: dict[tuple[str, int | None, str], list[Floats]] = defaultdict(list)
     for tokens, within in replay.pieces(rows, causal=True):
+        if not within:
+            engine.step([Feed(state, tokens, ())])
+            continue
         embedding, *cells = engine.observe(state, tokens)
         vectors["embedding", None, "token"].append(embedding.output[within])
         for layer in layers:

@@ -82,7 +82,7 @@ class NgramEngine:
 
     def observe(self, history: list[int], token: int) -> list[Lookup]:
         """The n-grams tried for a token, longest first, down to the one that matched."""
-        lookups = []
+        lookups: list[Lookup] = []
         recent = self._recent(history)
         longest = max((i for i, each in enumerate(recent) if each == START), default=0)
         for context in (recent[start:] for start in range(longest, len(recent) + 1)):

@@ -69,7 +69,14 @@ function attentionPanel(view) {
       row ? heaviest(row, keys, shown.map[row.index]) : note(t("unobserved")),
     ),
     note(name === "decoder" && el("span", { class: "swatch masked" }), t(`attention.${name}.note`)),
+    keysNote(view, stack, name === "cross"),
   );
+}
+
+function keysNote({ data }, stack, cross) {
+  const name = cross ? "source_keys" : "keys";
+  const cut = data.omitted[name];
+  return stack[name].length === cut?.shown && note(t(`omitted.${name}`, cut));
 }
 
 function layerChooser(view, key, layers, current) {
@@ -124,5 +131,6 @@ function alignmentPanel(view) {
   return panel(
     "alignment",
     weightMap(view, "alignment", stack, rows, stack.source_keys, stack.alignment),
+    keysNote(view, stack, true),
   );
 }

@@ -49,6 +49,7 @@ const CHINESE = {
   "text.output": "输出",
   "text.expected": "十分确定",
   "text.surprising": "概率不到千分之一",
+  "text.bytes": "形如 \\xe5\\x8c 的词元只包含一个字符的部分字节，几个拼起来才是完整的字。",
   "text.score": "得分",
   "text.result": "词元拼成的文本",
   "text.results": "结果按得分排列，本页讲解第一个",

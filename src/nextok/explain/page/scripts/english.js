@@ -50,6 +50,7 @@ const ENGLISH = {
   "text.output": "Output",
   "text.expected": "certain",
   "text.surprising": "1 in 1,000 or less",
+  "text.bytes": "A token such as \\xe5\\x8c holds only some of the bytes of a character.",
   "text.score": "Score",
   "text.result": "The tokens joined into text",
   "text.results": "Results, best first; this page follows the first",
@@ -74,7 +75,7 @@ const ENGLISH = {
   "figure.probability": "The model's probability",
   "figure.probability.note": "surprisal, −ln p: {surprisal} nats",
   "figure.entropy": "Entropy",
-  "figure.entropy.note": "as unsure as among {choices} equal choices",
+  "figure.entropy.note": "like a choice among {choices} equals",
   "figure.total": "Chain rule: ln P of the output so far",
   "figure.total.note": "the earlier tokens' sum, plus this token's ln p",
 
@@ -100,7 +101,7 @@ const ENGLISH = {
   "stage.suppress_tokens.note": "removes tokens that the checkpoint's own settings forbid here.",
   "stage.min_new_tokens": "Minimum length",
   "stage.min_new_tokens.note": "removes the end token until this many tokens are written.",
-  "stage.no_repeat_ngram_size": "No repeat of",
+  "stage.no_repeat_ngram_size": "No-repeat n-gram",
   "stage.no_repeat_ngram_size.note":
     "removes any token that would repeat a run of this many tokens.",
   "stage.bad_words": "Banned words",
@@ -202,7 +203,7 @@ const ENGLISH = {
   "path.stack": "Stack",
   "stack.encoder": "Encoder",
   "stack.decoder": "Decoder",
-  "path.layers": "This block runs {layers} times, each with weights of its own.",
+  "path.layers": "The model has {layers} layers like this, each with its own weights.",
   "path.one_layer": "The model has just this one layer.",
   "path.rms": "root mean square of the whole vector: {rms}",
   "path.to_decoder":

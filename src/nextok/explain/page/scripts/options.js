@@ -8,7 +8,15 @@ function optionsPanel(view) {
       "tr",
       { class: !used && "unused" },
       el("th", { scope: "row" }, el("code", {}, name)),
-      el("td", {}, el("code", {}, value === null ? "—" : escaped(JSON.stringify(value)))),
+      el(
+        "td",
+        {},
+        el(
+          "code",
+          {},
+          value === null ? "—" : escaped(JSON.stringify(value, (_, each) => each ?? "-inf")),
+        ),
+      ),
       el("td", {}, t(`origin.${origin}`), !used && t("options.unused")),
     );
   const table = (defaults) => {

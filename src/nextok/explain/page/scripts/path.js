@@ -166,10 +166,11 @@ function statePanel(view) {
   if (!inside?.state_size) return null;
   const [stack] = inside.stacks;
   const states = stack.path.filter(({ part }) => part === "hidden");
-  const { layer, values } = states.find((each) => each.layer === view.state.layer) ?? states[0];
+  const { layer, values, rms } =
+    states.find((each) => each.layer === view.state.layer) ?? states[0];
   const cell = ({ index }, column) => {
     const value = values[index][column];
-    return el("td", { ...signed(value, 0.5), title: fixed(value) });
+    return el("td", { ...signed(value, rms[index]), title: fixed(value) });
   };
   const columns = values[0].map((_, index) => String(index));
   const sizes = {

@@ -50,9 +50,14 @@ function textPanel(view) {
         el("span", { class: "ramp" }),
         t("text.surprising"),
       ),
+    [...data.source, ...data.prompt, ...steps].some(hasBytes) && note(t("text.bytes")),
     data.ending && endingLine(data.ending),
     data.generation && results(data),
   );
+}
+
+function hasBytes({ text }) {
+  return /\\x[89a-f][0-9a-f]/.test(text);
 }
 
 function lineEnd({ text }) {
@@ -89,7 +94,7 @@ function endingLine({ reason, detail }) {
 
 /** The finished texts, if there are several, or if pieces of characters make the one hard to read. */
 function results({ generation: { hypotheses }, steps }) {
-  if (hypotheses.length === 1 && !steps.some((step) => step.text.includes("\\x"))) return null;
+  if (hypotheses.length === 1 && !steps.some(hasBytes)) return null;
   const rows = hypotheses.map(({ score, text }) =>
     el("tr", {}, el("td", {}, fixed(score, 3)), el("td", { dir: "auto" }, escaped(text))),
   );

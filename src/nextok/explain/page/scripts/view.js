@@ -111,6 +111,8 @@ function reveal(element, selector) {
 function render(element, data) {
   const view = views.get(element.firstElementChild);
   (view?.data === data ? view : new View(element, data)).draw();
+  const piece = element.querySelector(".piece[aria-current]");
+  if (piece) reveal(piece, ".passage"); // it may come after a long prompt
 }
 
 document.addEventListener("nextok:language", () => {
