@@ -7,15 +7,18 @@ NATIVE := CMakeLists.txt $(shell find native -type f)
 CXX_FILES := $(shell find native tests benchmarks -name '*.cpp' -o -name '*.h')
 CMAKE := PATH="$(BIN):$$PATH" cmake
 
-.PHONY: run test lint format test-native test-neon test-sanitizers test-install bench clean
+.PHONY: run textbook test lint format test-native test-neon test-sanitizers test-install bench clean
 
 run: $(VENV)/installed
 	$(BIN)/nextok chat "$(PROMPT)"
 
-test: $(VENV)/installed $(VENV)/group-test test-native
+textbook: $(VENV)/extra-train
+	$(BIN)/python examples/textbook.py
+
+test: $(VENV)/extras test-native
 	$(BIN)/pytest -q $(ARGS)
 
-lint: $(VENV)/installed $(VENV)/group-lint
+lint: $(VENV)/extras $(VENV)/group-lint
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
@@ -41,7 +44,7 @@ test-neon: $(VENV)/group-test
 	qemu-aarch64 -L /usr/aarch64-linux-gnu build/neon/checks
 
 # The C++ checks, then the Python tests that drive the engine. Needs gcc on Linux.
-test-sanitizers: $(VENV)/installed $(VENV)/group-test
+test-sanitizers: $(VENV)/extras
 	$(call build,sanitized-checks,-DNEXTOK_CHECKS=ON -DNEXTOK_SANITIZE=ON)
 	build/sanitized-checks/checks
 	$(BIN)/pip install -q --no-deps --upgrade --target build/sanitized \
@@ -50,13 +53,13 @@ test-sanitizers: $(VENV)/installed $(VENV)/group-test
 		ASAN_OPTIONS=detect_leaks=0 \
 		PYTHONPATH="build/sanitized:$$($(BIN)/python -c 'import site; print(*site.getsitepackages())')" \
 		$(BIN)/python -S -m pytest -q --capture=sys -m "not hub and not process" $(SANITIZED_TESTS)
-SANITIZED_TESTS ?= tests/engines tests/decoding/test_scheduler.py tests/scoring \
+SANITIZED_TESTS ?= tests/engines tests/recurrent tests/decoding/test_scheduler.py tests/scoring \
 	tests/ngram/test_folders.py tests/ngram/test_arpa.py tests/ngram/test_sentences.py
 
 test-install: $(VENV)/group-test
 	$(BIN)/python tests/install.py
 
-bench: $(VENV)/installed $(VENV)/group-bench
+bench: $(VENV)/extras $(VENV)/group-bench
 	$(BIN)/python -m benchmarks $(ARGS)
 
 clean:
@@ -69,6 +72,16 @@ $(VENV)/created:
 
 $(VENV)/installed: $(VENV)/created pyproject.toml $(NATIVE)
 	$(BIN)/pip install -q --editable .
+	touch $@
+
+# pip finds nextok installed, so these add to it without compiling it again.
+$(VENV)/extra-train: $(VENV)/installed
+	$(BIN)/pip install -q 'nextok[train]'
+	touch $@
+
+# The test group comes first, because it pins torch, of which the extras take a range.
+$(VENV)/extras: $(VENV)/installed $(VENV)/group-test
+	$(BIN)/pip install -q 'nextok[train,serve]'
 	touch $@
 
 $(VENV)/group-%: $(VENV)/created pyproject.toml

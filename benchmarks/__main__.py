@@ -5,7 +5,18 @@ import sys
 import time
 from pathlib import Path
 
-from benchmarks import beams, footprint, generation, ngram, quality, scoring
+from benchmarks import (
+    beams,
+    explain,
+    footprint,
+    generation,
+    ngram,
+    quality,
+    scoring,
+    serving,
+    serving_checks,
+    training,
+)
 from benchmarks.inputs import ROOT, Run
 from benchmarks.pairing import BenchmarkError
 from benchmarks.report import HEADER, machine
@@ -26,15 +37,27 @@ GROUPS = {
         beams.translate_one,
         beams.translate_file,
         scoring.score,
+        explain.explain,
     ],
     "resources": [footprint.memory, scoring.score_length],
     "ngram": [ngram.ngram_train, ngram.ngram_use, ngram.ngram_growth],
+    "serving": [serving.serve_one, serving.serve_many],
+    "training": [
+        training.shakespeare,
+        training.ptb_lstm,
+        training.multi30k,
+        training.luxun,
+        training.luxun_bert,
+        training.tatoeba,
+    ],
     "quality": [
         quality.logprobs,
         quality.int8_divergence,
         quality.beam_tokens,
         quality.int8_bleu,
         quality.summaries,
+        serving_checks.serve_soak,
+        serving_checks.serve_harness,
     ],
 }
 NAMES = {case: case.__name__.replace("_", "-") for group in GROUPS.values() for case in group}
@@ -60,7 +83,7 @@ def parse() -> argparse.Namespace:
         type=Path,
         default=ROOT.parent / "shared" / "data",
         metavar="FOLDER",
-        help="holds wikitext2/test.txt, multi30k/raw/ and ptb/ (../shared/data)",
+        help="holds the data sets that docs/benchmarks.md lists (../shared/data)",
     )
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.cases if name not in CHOICES]:
@@ -69,8 +92,8 @@ def parse() -> argparse.Namespace:
         parser.error("--pairs must be at least 1")
     if not arguments.data.is_dir():
         parser.error(
-            f"{arguments.data} is missing; give --data a folder that holds wikitext2/test.txt "
-            "and multi30k/raw/{train.en,test2016.en,test2016.de}"
+            f"{arguments.data} is missing; give --data a folder that holds the data sets that "
+            "docs/benchmarks.md lists"
         )
     return arguments
 

@@ -42,7 +42,7 @@ def execute(*command: object) -> str:
 
 def gguf(model: str, kind: str) -> Path:
     def build(path: Path) -> None:
-        converter = cached(f"llama-cpp-python-{version('llama-cpp-python')}", _fetch_llama_cpp)
+        converter = llama_cpp_source()
         # The converter refuses the attention masks in GPT-2's file, and saving again drops them.
         saved = path.with_name("saved")
         execute(sys.executable, "-c", _SAVE_AGAIN, checkpoint(model), saved)
@@ -72,6 +72,10 @@ def onnx(model: str) -> Path:
 
 def _name(model: str, package: str) -> str:
     return f"{model.rpartition('/')[2]}-{package}-{version(package)}"
+
+
+def llama_cpp_source() -> Path:
+    return cached(f"llama-cpp-python-{version('llama-cpp-python')}", _fetch_llama_cpp)
 
 
 def _fetch_llama_cpp(path: Path) -> None:

@@ -12,7 +12,7 @@ from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryFile
 
-from benchmarks.conversion import _fetch_llama_cpp, cached, execute
+from benchmarks.conversion import cached, execute, llama_cpp_source
 from benchmarks.pairing import THREADS, BenchmarkError
 from benchmarks.runners import TUNED_ALLOCATOR
 
@@ -45,7 +45,7 @@ def _llama_program() -> Path:
     release = version("llama-cpp-python")
 
     def build(path: Path) -> None:
-        source, folder = cached(f"llama-cpp-python-{release}", _fetch_llama_cpp), path.parent / "b"
+        source, folder = llama_cpp_source(), path.parent / "b"
         options = [f"-D{name}=OFF" for name in _SWITCHED_OFF]
         options += "-DGGML_NATIVE=ON", "-DCMAKE_BUILD_TYPE=Release"
         execute("cmake", "-S", source, "-B", folder, *options)

@@ -24,6 +24,17 @@ def main():
             command = [scripts / "nextok", "chat", "What is the capital of France?"]
             answer = subprocess.check_output(command, cwd=folder, text=True)
             assert "Paris" in answer, answer
+            explain = [
+                scripts / "nextok",
+                "explain",
+                "Hi",
+                "--max-new-tokens",
+                "1",
+                "--html",
+                "a.html",
+            ]
+            subprocess.run(explain, cwd=folder, check=True, stdout=subprocess.DEVNULL)
+            assert list(environment.rglob("nextok/server/**/*.html"))
             assert not list(environment.rglob("site-packages/torch"))
             print(f"{source}: {answer}")
 

@@ -50,7 +50,7 @@ def test_flags_mean_what_the_keywords_do(run):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (("train", "sam.txt", "--out", "m"), "pass --arch ngram, the only"),
+        (("train", "sam.txt", "--out", "m", "--order", 2), "pass --arch ngram"),
         (TRAIN, "--out is missing"),
         ((*TRAIN, "--out", "m", "--order", 11), "--order must be"),
         ((*TRAIN, "--out", "m", "--prune", "1,x"), "--prune must be an integer"),

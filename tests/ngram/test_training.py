@@ -29,9 +29,7 @@ def train(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("given", "message"),
     [
-        ({"arch": None}, "pass --arch ngram"),
-        ({"arch": "gpt"}, "cannot train 'gpt'; pass --arch ngram"),
-        ({"arch": "gpt", "minutes": 2}, "cannot train 'gpt'"),
+        ({"minutes": 2}, "An n-gram model has no setting minutes"),
         ({"oder": 2}, "no setting oder"),
         ({"order": 0}, "order must be an integer from 1 to 10"),
         ({"order": 11}, "order must be an integer from 1 to 10"),
@@ -55,7 +53,7 @@ def train(tmp_path, monkeypatch):
         ({"out": "a\0b"}, "Cannot save"),
         ({"out": "sam.txt/model"}, "Cannot save"),
         ({"out": "sam.txt", "overwrite": True}, "is a file"),
-        ({"out": ".", "overwrite": True}, "holds sam.txt"),
+        ({"out": ".", "overwrite": True}, "is the current folder"),
     ],
 )
 def test_bad_arguments_leave_nothing(given, message, train, tmp_path):

@@ -22,7 +22,9 @@ COMMANDS = {
     "predict": "list the likeliest next tokens",
     "score": "measure how probable a text is",
     "fill": "fill the masks in a text",
-    "train": "train an n-gram model on text files",
+    "explain": "show why the model chose each token",
+    "train": "train or fine-tune a model on your files",
+    "serve": "serve a model through OpenAI's API, with a playground",
     "info": "describe this installation, or a model",
 }
 

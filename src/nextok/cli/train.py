@@ -1,91 +1,95 @@
 """`nextok train`."""
 
+import math
+import os
 import sys
 from argparse import Namespace
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from time import perf_counter
+from typing import Any
 
 from nextok.cli.figures import figures
-from nextok.cli.flags import add_json_flag
 from nextok.cli.messages import counted, is_terminal
-from nextok.cli.parser import Parser, integer, number
+from nextok.cli.parser import Parser
 from nextok.cli.report import Report
+from nextok.cli.train_flags import add_train_flags
 from nextok.engines.ngram.engine import NgramEngine
-from nextok.text.tokenizers.learning import BPE_VOCAB_SIZE
 from nextok.text.tokenizers.trained import TrainedTokenizer
-from nextok.training.ngram.recipe import DEFAULT_ORDER, MOST_ORDER
-from nextok.training.train import held_out_summary, run_training
+from nextok.training.ngram.run import held_out_summary, run_training
+from nextok.training.train import gathered, train_neural
+
+Result = tuple[dict[str, Any], str]  # for a program, and for a person
 
 
 def add_arguments(parser: Parser) -> None:
-    add = parser.add_argument
-    add(
-        "corpus",
-        nargs="+",
-        metavar="CORPUS",
-        help="text files, a sentence a line; - is standard input",
-    )
-    add("-o", "--out", required=True, metavar="PATH", help="a folder, or an .arpa or .arpa.gz file")
-    add("--arch", metavar="NAME", help="the kind of model: ngram")
-    add("--valid", metavar="FILE", help="report the perplexity of this held-out text")
-    add("--encoding", metavar="NAME", help="of the text files (default: detected)")
-    add("--overwrite", action="store_true", help="replace a model that is already at --out")
-    add_json_flag(parser)
-
-    add = parser.add_argument_group("tokens").add_argument
-    add(
-        "--tokenizer", metavar="NAME", help="word, char or bpe (default: word, or char for Chinese)"
-    )
-    add(
-        "--vocab-size",
-        type=integer,
-        metavar="N",
-        help=f"keep the commonest N tokens (default: all; {BPE_VOCAB_SIZE} for bpe)",
-    )
-
-    add = parser.add_argument_group("n-gram").add_argument
-    add("--order", type=integer, metavar="N", help=f"1 to {MOST_ORDER} (default: {DEFAULT_ORDER})")
-    add("--smoothing", metavar="NAME", help="kneser-ney (the default), mle or add-k")
-    add("--add-k", type=number, metavar="K", help="what add-k adds to each count (default: 1)")
-    add(
-        "--prune",
-        type=_counts,
-        metavar="N",
-        help="drop n-grams seen at most N times; or a count for each order, as in 0,0,1",
-    )
+    add_train_flags(parser)
 
 
 def run(arguments: Namespace) -> None:
-    settings = {name: value for name, value in vars(arguments).items() if name != "json"}
+    given = vars(arguments).copy()
+    corpus, as_json = given.pop("corpus"), given.pop("json")
+    out, arch, settings = gathered(given.pop("out"), given.pop("arch"), given.pop("config"), given)
+    if arch == "ngram":
+        result: Result | None = _ngram(corpus, out, settings)
+    else:
+        result = _neural(corpus, out, arch, settings)
+    if result:
+        with Report(as_json) as report:
+            report.rows([result[0]]) if as_json else report.emit(result[1])
+
+
+def _neural(corpus: list[str], out: str, arch: str | None, given: dict[str, Any]) -> Result | None:
+    # OpenMP's threads spin for milliseconds by default, which is ruinous on cores that are shared.
+    os.environ.setdefault("GOMP_SPINCOUNT", "5000")
+    outcome = train_neural(corpus, out, arch, given)
+    if not outcome.leads:
+        return None
+    record, last = outcome.record, outcome.record.metrics[-1] if outcome.record.metrics else {}
+    facts: dict[str, Any] = {
+        "model": out,
+        "arch": outcome.arch,
+        "parameters": outcome.parameters,
+        "steps": record.step,
+        "tokens": record.tokens,
+        "seconds": record.seconds,
+        "best_step": record.best_step,
+        "valid_loss": record.best_loss,
+        **{name: last[name] for name in ("bleu", "chrf") if name in last},
+    }
+    text = (
+        f"Saved {out}: {outcome.arch} with {outcome.parameters:,} parameters, after "
+        f"{counted(record.step, 'step')} in {record.seconds:,.0f} s.\n"
+    )
+    if (loss := record.best_loss) is not None:
+        perplexity = math.exp(min(loss, 100))
+        text += f"Held-out loss {loss:.3f} (perplexity {perplexity:,.2f})"
+        text += f" at step {record.best_step:,}, which is kept.\n"
+    if "bleu" in last:
+        pairs = counted(last["pairs"], "held-out pair")
+        text += f"BLEU {last['bleu']} and chrF {last['chrf']} on {pairs}.\n"
+    return facts, text
+
+
+def _ngram(corpus: list[str], out: str, given: dict[str, Any]) -> Result:
     started = perf_counter()
     with _stages() as announce:
-        outcome = run_training(**settings, announce=announce)
+        outcome = run_training(corpus, out, given, announce)
     engine, tokenizer = outcome.model._engine, outcome.model.tokenizer
     assert isinstance(engine, NgramEngine) and isinstance(tokenizer, TrainedTokenizer)
-    with Report(arguments.json) as report:
-        if arguments.json:
-            facts = {
-                "model": arguments.out,
-                "tokenizer": tokenizer.kind,
-                "tokens": outcome.tokens,
-                "ngrams": engine.counts,
-                "valid": outcome.valid and figures(outcome.valid),
-            }
-            report.rows([facts])
-            return
-        report.emit(
-            f"Saved {arguments.out}: {counted(sum(engine.counts), 'n-gram')} up to order "
-            f"{engine.order}, from {counted(outcome.tokens, f'{tokenizer.kind} token')} in "
-            f"{perf_counter() - started:.1f} s.\n"
-        )
-        if outcome.valid:
-            report.emit(held_out_summary(outcome.valid) + "\n")
-
-
-def _counts(word: str) -> int | list[int]:
-    counts = [integer(each) for each in word.split(",")]
-    return counts if len(counts) > 1 else counts[0]
+    facts = {
+        "model": out,
+        "tokenizer": tokenizer.kind,
+        "tokens": outcome.tokens,
+        "ngrams": engine.counts,
+        "valid": outcome.valid and figures(outcome.valid),
+    }
+    text = (
+        f"Saved {out}: {counted(sum(engine.counts), 'n-gram')} up to order {engine.order}, from "
+        f"{counted(outcome.tokens, f'{tokenizer.kind} token')} in "
+        f"{perf_counter() - started:.1f} s.\n"
+    )
+    return facts, text + (held_out_summary(outcome.valid) + "\n" if outcome.valid else "")
 
 
 @contextmanager

@@ -1,40 +1,70 @@
 """Puts a model in its place so that a kill or a full disk leaves the last whole one there."""
 
 import ctypes
+import hashlib
+import json
 import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from nextok.checkpoints import ngrams
 from nextok.errors import NextokError
 
+RUN_RECORD = "training/run.json"  # in a neural model's folder
 _CURRENT_FOLDER, _EXCHANGE = -100, 2  # AT_FDCWD and RENAME_EXCHANGE
 
 
 class Destination:
     """Checked when it is made, so that no work is spent on a model that cannot be saved."""
 
-    def __init__(self, out: str, files: Sequence[str] | None, overwrite: bool) -> None:
-        """`files` are those of the model's folder, or None if the model is one file.
-
-        The first is one that no other kind of folder has.
-        """
-        self._name, self._files, self._overwrite = out, files, overwrite
+    def __init__(self, out: str, is_folder: bool, overwrite: bool, resume: bool = False) -> None:
+        self.name, self._is_folder, self._overwrite = out, is_folder, overwrite
         with self._reporting():
             self.path = Path(os.path.expanduser(out)).resolve()  # noqa: PTH111 (Path's may raise)
+            self.resumed = resume and (self.path / RUN_RECORD).exists()
+            self._ours = self.resumed  # whether what is there is an earlier save of this run
+            if resume and not self.resumed and (self.path / "config.json").exists():
+                raise NextokError(
+                    f"{out} holds a model without {RUN_RECORD}, so there is no run to resume; go "
+                    "on from the model with --from, into another folder."
+                )
             self._check()
-            ancestor = next(parent for parent in self.path.parents if parent.exists())
-            Path(tempfile.mkdtemp(dir=ancestor, prefix=".")).rmdir()
+            Path(tempfile.mkdtemp(dir=self._ancestor(), prefix=".")).rmdir()
+
+    @contextmanager
+    def scratch(self, rank: int) -> Iterator[Path]:
+        """An empty folder on the model's disk. It replaces one that a killed run has left."""
+        from filelock import FileLock, Timeout
+
+        with self._reporting():
+            digest = hashlib.sha256(bytes(self.path)).hexdigest()[:12]
+            folder = self._ancestor() / f".nextok-{digest}-{rank}"
+            folder.mkdir(exist_ok=True)
+            lock = FileLock(folder / "lock")
+            try:
+                lock.acquire(blocking=False)
+            except Timeout:
+                raise NextokError(
+                    f"Another run is training into {self.name}; choose another path."
+                ) from None
+            shutil.rmtree(folder / "corpus", ignore_errors=True)
+            (folder / "corpus").mkdir()
+        try:
+            yield folder / "corpus"
+        finally:
+            lock.release()
+            shutil.rmtree(folder, ignore_errors=True)
 
     def spare(self, inputs: Sequence[str]) -> None:
         for name in inputs:
             with suppress(OSError, ValueError):  # one of the two is not there
                 if self.path.is_file() and self.path.samefile(name):
                     raise NextokError(
-                        f"{self._name} is also an input, and would be lost; choose another path "
+                        f"{self.name} is also an input, and would be lost; choose another path "
                         "for the model."
                     )
 
@@ -45,50 +75,58 @@ class Destination:
             staging = Path(tempfile.mkdtemp(".partial", ".nextok-", self.path.parent))
             try:
                 new = staging / self.path.name
-                if self._files is not None:
+                if self._is_folder:
                     new.mkdir()
                 write(new)
-                for path in [*new.glob("*"), new]:
+                for path in [*new.rglob("*"), new]:
                     _sync(path)
                 self._check()  # something may have appeared there meanwhile
+                if self._ours and self.path.is_dir():
+                    _carry_additions(self.path, new)
                 with suppress(OSError):  # what was private stays so
                     shutil.copymode(self.path, new)
-                if self._files is None or not self.path.exists():
+                if not self._is_folder or not self.path.exists():
                     new.replace(self.path)
                 else:
                     _replace_folder(new, self.path)
                 _sync(self.path.parent)
+                self._ours = True
             finally:
                 shutil.rmtree(staging, ignore_errors=True)
 
+    def _ancestor(self) -> Path:
+        return next(parent for parent in self.path.parents if parent.exists())
+
     def _check(self) -> None:
-        path, name = self.path, self._name
+        path, name = self.path, self.name
         if not path.exists():
             return
-        if self._files is None and not path.is_file():
+        if not self._is_folder and not path.is_file():
             raise NextokError(f"{name} is not a regular file; choose another path for the model.")
-        if self._files is not None:
+        if self._is_folder:
             if not path.is_dir():
                 raise NextokError(
                     f"{name} is a file, and this model is a folder; choose another path."
                 )
-            present = sorted(entry.name for entry in path.iterdir())
-            own = self._files if self._files[0] in present else ()
-            if others := [each for each in present if each not in own or (path / each).is_dir()]:
+            if path.samefile(os.curdir):
+                raise NextokError(f"{name} is the current folder; name a new folder for the model.")
+            if self._ours:
+                return
+            present, own = sorted(entry.name for entry in path.iterdir()), _model_files(path)
+            if others := [each for each in present if each not in own]:
                 raise NextokError(
                     f"{name} holds {others[0]}, which belongs to no such model and would be "
                     "lost; choose a new or empty folder."
                 )
-            if path.samefile(os.curdir):
-                raise NextokError(f"{name} is the current folder; name a new folder for the model.")
             if not present:
                 return
         elif not path.stat().st_size:
             return
         if not self._overwrite:
+            resume = "go on with --resume, " if (path / RUN_RECORD).exists() else ""
             raise NextokError(
-                f"{name} exists already; choose another path, or replace it with --overwrite "
-                "(overwrite=True in Python)."
+                f"{name} exists already; choose another path, {resume}or replace it with "
+                "--overwrite (overwrite=True in Python)."
             )
 
     @contextmanager
@@ -98,9 +136,38 @@ class Destination:
         except (OSError, ValueError, RuntimeError) as error:  # the last two are for bad paths
             cause = getattr(error, "strerror", None) or error
             raise NextokError(
-                f"Cannot save the model at {self._name} ({cause}); choose a place that you may "
+                f"Cannot save the model at {self.name} ({cause}); choose a place that you may "
                 "write to and that has room."
             ) from error
+
+
+def _model_files(folder: Path) -> Collection[str]:
+    """The entries of a folder that training put there."""
+    if (folder / ngrams.FILES[0]).exists():
+        return [name for name in ngrams.FILES if not (folder / name).is_dir()]
+    with suppress(OSError, ValueError, KeyError, TypeError):
+        return set(json.loads((folder / RUN_RECORD).read_bytes())["files"])
+    return ()
+
+
+def _carry_additions(old: Path, new: Path) -> None:
+    """Keep what the user has put in a run's folder. A link keeps an open log file alive too."""
+
+    def link(source: str, target: str) -> None:
+        try:
+            os.link(source, target)
+        except OSError:
+            shutil.copy2(source, target)
+
+    replaced = {entry.name for entry in new.iterdir()}
+    shutil.copytree(
+        old,
+        new,
+        symlinks=True,
+        ignore=lambda folder, names: replaced if Path(folder) == old else (),
+        copy_function=link,
+        dirs_exist_ok=True,
+    )
 
 
 def _replace_folder(new: Path, old: Path) -> None:

@@ -1,30 +1,25 @@
-"""`nextok.train`."""
+"""`nextok.train`: gathers the settings, and hands them to the trainer for the architecture."""
 
 import os
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
-from typing import Never
+import tomllib
+from collections.abc import Collection, Mapping, Sequence
+from difflib import get_close_matches
+from time import monotonic
+from typing import TYPE_CHECKING, Any
 
-from nextok.checkpoints import ngrams
-from nextok.checkpoints.arpa.writer import write_arpa
-from nextok.checkpoints.ngram_paths import ARPA_ENDINGS
-from nextok.checks import flag, refuse
+from nextok.checks import optional, refuse
 from nextok.errors import NextokError, notices
-from nextok.loading import load, ngram_model
+from nextok.loading import load
 from nextok.model import Model
-from nextok.scoring.results import Score, joined
-from nextok.text.reading import StrPath
-from nextok.training.corpus import checked_paths, read_corpus
-from nextok.training.ngram.recipe import checked_recipe
-from nextok.training.saving import Destination
+from nextok.text.reading import StrPath, read_text
+from nextok.training.neural import job
+from nextok.training.neural.settings import one_of
+from nextok.training.ngram import run as ngram
 
+if TYPE_CHECKING:
+    from nextok.training.neural.session import Outcome
 
-@dataclass(frozen=True)
-class Outcome:
-    model: Model
-    tokens: int  # of the corpus, with each sentence's end
-    valid: Score | None
+ARCHITECTURES = ("ngram", *job.KINDS)
 
 
 def train(
@@ -32,93 +27,76 @@ def train(
     *,
     out: StrPath,
     arch: str | None = None,
-    order: int | None = None,
-    tokenizer: str | None = None,
-    vocab_size: int | None = None,
-    smoothing: str | None = None,
-    add_k: float | None = None,
-    prune: int | Sequence[int] | None = None,
-    valid: StrPath | None = None,
-    encoding: str | None = None,
-    overwrite: bool = False,
-    **unknown: Never,
+    config: StrPath | None = None,
+    **settings: Any,
 ) -> Model:
-    """Train a model on text files, save it at `out`, and return it. See docs/ngram.md.
+    """Train a model on files, save it at `out`, and return it.
 
-    `arch` must be "ngram". Each line is a sentence. An `out` that ends in .arpa or .arpa.gz is an
-    ARPA file, and any other a folder. The perplexity of `valid` is logged as a notice.
+    `arch` is "gpt" (the default), "rnn", "lstm", "seq2seq", "bert" or "ngram". The settings are the
+    flags of `nextok train`, such as `minutes=2`, `valid="held-out.txt"` or `from_model="gpt2"`,
+    and prevail over those in `config`, a TOML file. See docs/training.md and docs/ngram.md.
     """
-    if unknown:
-        _check_arch(arch)
-        raise NextokError(f"An n-gram model has no setting {next(iter(unknown))}; leave it out.")
-    outcome = run_training(
-        corpus,
-        out=out,
-        arch=arch,
-        order=order,
-        tokenizer=tokenizer,
-        vocab_size=vocab_size,
-        smoothing=smoothing,
-        add_k=add_k,
-        prune=prune,
-        valid=valid,
-        encoding=encoding,
-        overwrite=overwrite,
-    )
-    if outcome.valid:
-        notices.warning("%s", held_out_summary(outcome.valid))
-    return outcome.model
+    path, arch, settings = gathered(out, arch, config, settings)
+    if arch == "ngram":
+        estimated = ngram.run_training(corpus, path, settings)
+        if estimated.valid:
+            notices.warning("%s", ngram.held_out_summary(estimated.valid))
+        return estimated.model
+    train_neural(corpus, path, arch, settings)
+    return load(os.path.abspath(os.path.expanduser(path)), threads=settings.get("threads"))  # noqa: PTH100, PTH111
 
 
-def run_training(
-    corpus: object,
-    *,
-    out: object,
-    arch: object,
-    valid: object,
-    encoding: object,
-    overwrite: object,
-    announce: Callable[[str], None] = lambda stage: None,
-    **settings: object,
-) -> Outcome:
-    _check_arch(arch)
-    recipe, paths = checked_recipe(**settings), checked_paths("The corpus", corpus)
-    if not isinstance(out, str | os.PathLike) or not (out := os.fsdecode(out)) or out == "-":
+def gathered(
+    out: object, arch: object, config: object, settings: Mapping[str, Any]
+) -> tuple[str, str | None, dict[str, Any]]:
+    """The path, the architecture and the settings, of which none is None or of another kind's."""
+    if not isinstance(out, str | os.PathLike) or not (path := os.fsdecode(out)) or path == "-":
         refuse("out", out, "the path of a new folder or ARPA file")
-    if not isinstance(encoding, str | None):
-        refuse("encoding", encoding, "a name such as utf-8 or gb18030")
-    is_arpa = out.lower().endswith(ARPA_ENDINGS)
-    destination = Destination(out, None if is_arpa else ngrams.FILES, flag("overwrite", overwrite))
-    valid_paths = [] if valid is None else checked_paths("valid", valid)
-    if "-" in paths and "-" in valid_paths:
-        raise NextokError("Standard input can be read only once; put the held-out text in a file.")
-    destination.spare(paths + valid_paths)
-    try:
-        announce("Reading")
-        held_out = read_corpus(valid_paths, encoding) if valid_paths else None
-        estimated, tokens = recipe.follow(read_corpus(paths, encoding), announce)
-        announce("Saving")
-        destination.save(partial(write_arpa if is_arpa else ngrams.write_folder, estimated))
-    except MemoryError:
-        raise NextokError("Training ran out of memory; use less text or a lower order.") from None
-    # Parsing an ARPA file would give these very arrays again. A folder's are mapped, and so freed.
-    model = ngram_model(destination.path, estimated) if is_arpa else load(destination.path)
-    if held_out is None:
-        return Outcome(model, tokens, None)
-    parts = model._score_call().parts(iter(held_out.blocks))
-    return Outcome(model, tokens, joined(parts, detail=False))
-
-
-def _check_arch(arch: object) -> None:
-    if not isinstance(arch, str) or arch != "ngram":
-        raise NextokError(
-            f"{'No architecture is named' if arch is None else f'nextok cannot train {arch!a:.40}'}"
-            '; pass --arch ngram (arch="ngram" in Python), the only one that it has.'
-        )
-
-
-def held_out_summary(score: Score) -> str:
-    return (
-        f"Held-out perplexity {score.perplexity:,.2f} over {score.count:,} tokens "
-        f"({score.unknown:,} unknown), {score.bits_per_char:.3f} bits a character."
+    given = {name: value for name, value in {**settings, "arch": arch}.items() if value is not None}
+    stored = _read_config(config)
+    if given.keys() & (lengths := {"minutes", "steps"}):
+        stored = {name: value for name, value in stored.items() if name not in lengths}
+    given = stored | given
+    chosen = optional(one_of(ARCHITECTURES), "arch", given.pop("arch", None))
+    own, others = (
+        (ngram.OPTIONS, job.OPTIONS) if chosen == "ngram" else (job.OPTIONS, ngram.OPTIONS)
     )
+    for name in given:
+        if name not in own:
+            raise NextokError(_misplaced(name, chosen, own, others))
+    return path, chosen, given
+
+
+def train_neural(
+    corpus: object, out: str, arch: str | None, settings: Mapping[str, Any]
+) -> "Outcome":
+    called_at = monotonic()
+    checked = job.checked_job(corpus, out, arch, settings)
+    from nextok.training.neural.session import run_job  # PyTorch takes seconds to import
+
+    return run_job(checked, called_at)
+
+
+def _read_config(path: object) -> dict[str, Any]:
+    if path is None:
+        return {}
+    if not isinstance(path, str | os.PathLike):
+        refuse("config", path, "the path of a TOML file")
+    try:
+        stored = tomllib.loads(read_text(path, None))
+    except tomllib.TOMLDecodeError as error:
+        raise NextokError(
+            f"{path} is not TOML ({error}); write lines like `width = 128`."
+        ) from None
+    names = {key: "from_model" if key == "from" else key.replace("-", "_") for key in stored}
+    return {names[key]: value for key, value in stored.items()}
+
+
+def _misplaced(name: str, arch: str | None, own: Collection[str], others: Collection[str]) -> str:
+    if name not in others:
+        near = get_close_matches(name, own, n=1, cutoff=0.7)
+        remedy = f"did you mean {near[0]}?" if near else "leave it out."
+        return f"Training has no setting {name}; {remedy}"
+    if arch == "ngram":
+        return f"An n-gram model has no setting {name}; leave it out."
+    return f"Only an n-gram model has the setting {name}; pass --arch ngram, or leave it out."

@@ -1,0 +1,207 @@
+"""Training: against nanoGPT by the clock, and against published quality from saved recipes."""
+
+import json
+from collections import Counter
+from collections.abc import Iterator
+from pathlib import Path
+from statistics import median
+from tempfile import TemporaryDirectory
+from typing import NamedTuple
+
+import nextok
+from benchmarks.inputs import CACHE, Run
+from benchmarks.pairing import Worker
+from benchmarks.report import Row, figure, ratio_row, verdict
+
+RECIPES = Path(__file__).with_name("recipes")
+_SHORT_SHARE = 1 / 6  # of nanoGPT's time, given to nextok to reach its loss
+_BEAMS = 5
+_MASK_EVERY = 7  # characters, which is about BERT's 15%
+
+
+def shakespeare(run: Run) -> Iterator[Row]:
+    """Default settings against nanoGPT's CPU recipe, on Tiny Shakespeare."""
+    from benchmarks.runners.nanogpt import NanoGpt, Nextok
+
+    text = run.file("tinyshakespeare/input.txt").read_text(encoding="utf-8")
+    cut, steps = int(0.9 * len(text)), run.size(2000, 100)
+    with TemporaryDirectory() as scratch:
+        files = Path(scratch, "train.txt"), Path(scratch, "held-out.txt")
+        for path, part in zip(files, (text[:cut], text[cut:]), strict=True):
+            path.write_text(part, encoding="utf-8")
+        with Worker(NanoGpt, *files) as peer, Worker(Nextok, *files) as ours:
+            peer.train(20, 0), ours.train(1, 0)  # the warm-up, which pays for the imports
+            pairs = []
+            for seed in range(run.pairs):
+                theirs = peer.train(steps, seed)
+                pairs.append(
+                    (*theirs, ours.train(theirs[0] * _SHORT_SHARE, seed), ours.loss_in_windows())
+                )
+            their_seconds, their_loss, seconds, loss = map(median, zip(*pairs, strict=True))
+            whole_seconds, whole_loss = ours.train(their_seconds, 0), ours.loss_by_score()
+    peer_figures = f"nanoGPT: {their_loss:.3f} in {figure(their_seconds)} s"
+    # A turn that does not reach the peer's loss counts as never getting there.
+    ratios = [their / our * (our_loss <= goal) for their, goal, our, our_loss in pairs]
+    work = "Tiny Shakespeare, time to nanoGPT's loss"
+    yield ratio_row(work, f"{loss:.3f} in {figure(seconds)} s", peer_figures, ratios, 4)
+    yield Row(
+        "Tiny Shakespeare, loss by `score` in nanoGPT's time",
+        f"{whole_loss:.3f} in {figure(whole_seconds)} s",
+        peer_figures,
+        target=verdict("1.62 at most", whole_loss <= 1.62 and whole_seconds <= their_seconds),
+    )
+
+
+def ptb_lstm(run: Run) -> Iterator[Row]:
+    """An LSTM's test perplexity on the Penn Treebank."""
+    trained = _train(run, "ptb-lstm", corpus="ptb/ptb.train.txt.gz", valid="ptb/ptb.valid.txt")
+    score = trained.model.score(_text(run, "ptb/ptb.test.txt"), bos=True)
+    yield Row(
+        "Penn Treebank, LSTM, test perplexity",
+        f"{score.perplexity:.2f} over {score.count:,} tokens; {trained}",
+        "Zaremba et al., small: 115.91",
+        target=verdict("lower, in 30 min", score.perplexity < 115.91 and trained.minutes <= 30),
+    )
+
+
+def multi30k(run: Run) -> Iterator[Row]:
+    """BLEU on Multi30k test2016, German to English, tokenised."""
+    trained = _train(run, "multi30k", **_pairs("multi30k/tok", "val", "de", "en"))
+    sources, references = (run.lines(f"multi30k/tok/test2016.{side}") for side in ("de", "en"))
+    for name, bleu, chrf, _ in _translations(run, trained.model, sources, references, "none"):
+        yield Row(
+            f"Multi30k, German to English, {name}",
+            f"BLEU {bleu:.2f}, chrF {chrf:.1f}; {trained}",
+            "published, greedy: 36.52",
+            target=verdict("higher, in 45 min", bleu > 36.52 and trained.minutes <= 45),
+        )
+
+
+def tatoeba(run: Run) -> Iterator[Row]:
+    """BLEU and sample translations on Tatoeba, Chinese to English, from both presets."""
+    sources, references = (run.lines(f"tatoeba-zh-en/test.{side}") for side in ("zh", "en"))
+    for recipe, label in ("tatoeba", "default"), ("tatoeba-classic", "classic"):
+        trained = _train(run, recipe, **_pairs("tatoeba-zh-en", "valid", "zh", "en"))
+        for name, bleu, chrf, texts in _translations(
+            run, trained.model, sources, references, "13a"
+        ):
+            work = f"Tatoeba, Chinese to English, {label} `seq2seq`, {name}"
+            yield Row(work, f"BLEU {bleu:.2f}, chrF {chrf:.1f}; {trained}")
+            for index in range(0, len(texts), max(len(texts) // 4, 1))[1:4]:
+                yield Row(f"{work}: {sources[index]}", texts[index], references[index])
+
+
+def luxun(run: Run) -> Iterator[Row]:
+    """Bits a character on Lu Xun's test pieces, from the bigram to the GPT."""
+    valid, test = (_text(run, f"luxun/{part}.txt") for part in ("valid", "test"))
+    with TemporaryDirectory() as scratch:
+        corpus = run.file("luxun/train.txt")
+        ngrams = {
+            order: nextok.train(corpus, arch="ngram", order=order, out=Path(scratch, str(order)))
+            for order in range(2, run.size(10, 3) + 1)
+        }
+        best = min(ngrams, key=lambda order: ngrams[order].score(valid).bits_per_char)
+        rivals = {
+            name: ngrams[order].score(test).bits_per_char
+            for name, order in (("bigram", 2), (f"{best}-gram", best))
+        }
+    for name, bits in rivals.items():
+        yield Row(f"Lu Xun, {name}", f"{bits:.3f} bits a character")
+    bigram, best_ngram = rivals
+    for recipe, label, rival in (
+        ("luxun-rnn", "RNN", None),
+        ("luxun-lstm", "LSTM", best_ngram),
+        ("luxun-gpt", "GPT", best_ngram),
+        ("luxun-classic", "classic GPT", bigram),
+    ):
+        trained = _train(run, recipe, corpus="luxun/train.txt", valid="luxun/valid.txt")
+        bits = trained.model.score(test, bos=True).bits_per_char
+        row = Row(f"Lu Xun, {label}", f"{bits:.3f} bits a character; {trained}")
+        yield (
+            row._replace(target=verdict(f"below the {rival}", bits < rivals[rival]))
+            if rival
+            else row
+        )
+
+
+def luxun_bert(run: Run) -> Iterator[Row]:
+    """How often BERT's first guess is right, over every character of Lu Xun's test pieces."""
+    trained = _train(run, "luxun-bert", corpus="luxun/train.txt", valid="luxun/valid.txt")
+    text = _text(run, "luxun/test.txt")[: run.size(10**6, 1000)]
+    ours, commonest = (
+        masked_accuracy(trained.model, text),
+        Counter(_text(run, "luxun/train.txt")).most_common(1)[0][0],
+    )
+    baseline = text.count(commonest) / len(text)
+    yield Row(
+        "Lu Xun, BERT, masked accuracy",
+        f"{ours:.1%}; {trained}",
+        f"always `{commonest}`: {baseline:.1%}",
+        f"{ours / baseline:.2f}x",
+        verdict("3x", ours >= 3 * baseline),
+    )
+
+
+def masked_accuracy(model: nextok.Model, text: str, window: int = 60) -> float:
+    """Each character is masked once, with every seventh of its window."""
+    right = 0
+    for start in range(0, len(text), window):
+        characters = text[start : start + window]
+        for first in range(min(_MASK_EVERY, len(characters))):
+            shown = list(characters)
+            hidden = shown[first::_MASK_EVERY]
+            shown[first::_MASK_EVERY] = ["[MASK]"] * len(hidden)
+            guesses = model.fill("".join(shown), top=1)
+            right += sum(
+                guess.text == truth for (guess,), truth in zip(guesses, hidden, strict=True)
+            )
+    return right / len(text)
+
+
+class _Trained(NamedTuple):
+    model: nextok.Model
+    minutes: float
+    parameters: int
+
+    def __str__(self) -> str:
+        return f"{self.parameters / 1e6:.1f} M parameters, {self.minutes:.1f} min"
+
+
+def _train(run: Run, recipe: str, **files: str) -> _Trained:
+    """The model is kept, and an unfinished run is resumed. Delete its folder to train anew."""
+    from safetensors.numpy import load_file
+
+    out = CACHE / ("trained-quick" if run.quick else "trained") / recipe
+    paths = {name: run.file(path) for name, path in files.items()}
+    length = {"steps": 3} if run.quick else {}
+    model = nextok.train(**paths, out=out, config=RECIPES / f"{recipe}.toml", resume=True, **length)
+    seconds = json.loads((out / "training/run.json").read_bytes())["seconds"]
+    parameters = sum(each.size for each in load_file(out / "model.safetensors").values())
+    return _Trained(model, seconds / 60, parameters)
+
+
+def _pairs(folder: str, valid: str, source: str, target: str) -> dict[str, str]:
+    return {
+        "corpus": f"{folder}/train.{source}",
+        "target": f"{folder}/train.{target}",
+        "valid": f"{folder}/{valid}.{source}",
+        "valid_target": f"{folder}/{valid}.{target}",
+    }
+
+
+def _translations(
+    run: Run, model: nextok.Model, sources: list[str], references: list[str], tokenize: str
+) -> Iterator[tuple[str, float, float, list[str]]]:
+    from sacrebleu.metrics import BLEU, CHRF
+
+    count = run.size(len(sources), 8)
+    for name, beams in ("greedy", 1), (f"beam {_BEAMS}", _BEAMS):
+        results = model.generate(sources[:count], num_beams=beams, max_new_tokens=100)
+        texts = [result.text for result in results]
+        metrics = BLEU(tokenize=tokenize, force=True), CHRF()
+        bleu, chrf = (each.corpus_score(texts, [references[:count]]).score for each in metrics)
+        yield name, bleu, chrf, texts
+
+
+def _text(run: Run, name: str) -> str:
+    return run.file(name).read_text(encoding="utf-8")

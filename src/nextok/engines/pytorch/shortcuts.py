@@ -1,0 +1,48 @@
+"""Two of PyTorch's modules, with the same meaning, made cheaper on the CPU.
+
+As they come, they take longer there than a small model's products do.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+
+class Dropout(nn.Dropout):
+    """One 64-bit random number decides four units, rather than one."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not (self.training and self.p and x.is_cpu):
+            return super().forward(x)
+        bits = torch.empty(x.numel() // 4 + 1, dtype=torch.int64).random_(-(2**63), None)
+        draws = bits.view(torch.int16)[: x.numel()].view(x.shape).to(x.dtype)
+        return x * draws.ge_((self.p - 0.5) * 2**16).div_(1 - self.p)
+
+
+class RMSNorm(nn.RMSNorm):
+    """x / sqrt(mean(x^2) + epsilon) * weight"""
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = x.to(self.weight.dtype)
+        return _RMSNorm.apply(x, self.weight, self.eps) if x.is_cpu else super().forward(x)
+
+
+class _RMSNorm(torch.autograd.Function):
+    """Borrows the layer norm's fused gradient, and takes back its term for the centring."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+        factor = length.square_().div_(len(weight)).add_(epsilon).rsqrt_()
+        context.save_for_backward(x, weight, factor)
+        return (x * factor).mul_(weight)
+
+    @staticmethod
+    def backward(context: Any, *outer: Tensor) -> tuple[Tensor, Tensor, None]:
+        x, weight, factor = context.saved_tensors
+        gradient, mean = outer[0].contiguous(), torch.zeros_like(factor)
+        of_x, of_weight, _ = torch.ops.aten.native_layer_norm_backward(
+            gradient, x, weight.shape, mean, factor, weight, None, [True, True, False]
+        )
+        return of_x.add_((gradient @ weight)[..., None] * factor / len(weight)), of_weight, None

@@ -1,0 +1,77 @@
+"""The processes that `torchrun` started, or this one alone."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, distributed
+
+from nextok.errors import NextokError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Team:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0  # among the processes of this machine
+    local_size: int = 1
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def sum(self, values: Tensor) -> Tensor:
+        if self.size > 1:
+            distributed.all_reduce(values := values.to(self.device, copy=True))
+        return values
+
+    def from_leader(self, work: Callable[[], T], each_machine: bool = False) -> T:
+        """One process does the work, or one on each machine. All get its result, or its error."""
+        if self.size == 1:
+            return work()
+        doer = self.rank - self.local_rank if each_machine else 0
+        try:
+            own = work() if self.rank == doer else None
+        except NextokError as error:
+            own = error  # type: ignore[assignment]
+        results: list[Any] = [None] * self.size
+        distributed.all_gather_object(results, own)
+        for result in results:
+            if isinstance(result, NextokError):
+                raise result
+        return results[doer]  # type: ignore[no-any-return]
+
+
+@contextmanager
+def joining(device: str) -> Iterator[Team]:
+    if device == "cuda" and not torch.cuda.is_available():
+        raise NextokError(
+            "PyTorch finds no CUDA device; install a build of it with CUDA, or use the device cpu."
+        )
+    launched = "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
+    local_rank = int(os.environ.get("LOCAL_RANK", 0)) if launched else 0
+    place = torch.device(device, local_rank) if device == "cuda" else torch.device(device)
+    if not launched:
+        yield Team(place)
+        return
+    if device == "cuda":
+        torch.cuda.set_device(place)
+    if ours := not distributed.is_initialized():
+        # The others wait while one process tokenises, however large the corpus is.
+        backend = "nccl" if device == "cuda" else "gloo"
+        distributed.init_process_group(backend, timeout=timedelta(days=1))
+    try:
+        local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+        yield Team(
+            place, distributed.get_rank(), distributed.get_world_size(), local_rank, local_size
+        )
+    finally:
+        if ours:
+            distributed.destroy_process_group()

@@ -1,0 +1,23 @@
+"""Looks into the folder of a training run."""
+
+import json
+from pathlib import Path
+
+from safetensors.numpy import load_file
+
+
+def record(folder="model"):
+    return json.loads((Path(folder) / "training/run.json").read_bytes())
+
+
+def metrics(folder="model"):
+    return [json.loads(line) for line in (Path(folder) / "metrics.jsonl").read_bytes().splitlines()]
+
+
+def state(folder="model"):
+    return load_file(Path(folder) / "training/state.safetensors")
+
+
+def contents(folder="model"):
+    files = (path for path in Path(folder).rglob("*") if path.is_file())
+    return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}

@@ -1,0 +1,217 @@
+"""Stopping, resuming, failing and sharing a run among processes."""
+
+import errno
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import runs
+import torch
+
+import nextok
+from nextok import NextokError
+from nextok.training.neural import clock, folder, loop
+
+FIXTURE = Path(__file__).parent.parent / "fixtures" / "run-v1"
+
+
+@pytest.fixture
+def saving_always(monkeypatch):
+    monkeypatch.setattr(loop, "_SAVING_SHARE", np.inf)
+
+
+@pytest.mark.parametrize("arch", ["gpt", "lstm", "seq2seq", "bert"])
+def test_a_resumed_run_equals_an_uninterrupted_one(arch, train, at_step):
+    given = {"steps": 30, "dropout": 0.2, "seed": 7, "shortlist": 5}
+    train(arch, out="whole", **given)
+    for step in 0, 13:  # before the first review, and between two
+        at_step(step)
+        with pytest.raises(KeyboardInterrupt):
+            train(arch, **given, resume=True)
+        assert runs.record()["step"] == step + 1
+        assert nextok.load("model").score("1", context="1").logprob < 0
+    train(arch, **given, resume=True)
+    whole, resumed = runs.contents("whole"), runs.contents()
+    for name in "model.safetensors", "training/state.safetensors", "config.json", "tokenizer.json":
+        assert resumed[name] == whole[name], name
+    assert [line["loss"] for line in runs.metrics()] == [
+        line["loss"] for line in runs.metrics("whole")
+    ]
+
+
+def test_another_seed_gives_another_model(train):
+    train(out="a", seed=1), train(out="b", seed=2)
+    assert runs.contents("a")["model.safetensors"] != runs.contents("b")["model.safetensors"]
+
+
+def test_a_finished_run_goes_on_only_when_made_longer(train, caplog):
+    train(steps=5)
+    before = runs.contents()
+    train(steps=5, resume=True)
+    assert runs.contents() == before
+    assert "has finished" in caplog.text
+    train(steps=9, resume=True)
+    assert runs.record()["step"] == 9
+
+
+def test_resuming_refuses_other_text_other_settings_and_damage(train, tmp_path):
+    train()
+    before = runs.contents()
+    (tmp_path / "other.txt").write_text("猫吃鱼。\n" * 200, encoding="utf-8")
+    for given, message in [
+        ({"corpus": "other.txt"}, "on other text"),
+        ({"width": 64}, "had width 32, and cannot go on with 64"),
+        ({"heads": 4}, "chose its own heads"),
+        ({"arch": "lstm"}, "had arch gpt"),
+    ]:
+        with pytest.raises(NextokError, match=message):
+            train(**given, steps=8, resume=True)
+    assert runs.contents() == before
+    for name in "training/state.safetensors", "training/run.json":
+        Path("model", name).write_bytes(before[name][:200])
+        with pytest.raises(NextokError, match=f"{Path(name).name} is missing or damaged"):
+            train(steps=8, resume=True)
+    Path("model/training/run.json").write_text(json.dumps({"format_version": 2}))
+    with pytest.raises(NextokError, match="upgrade nextok"):
+        train(steps=8, resume=True)
+
+
+def test_a_checkpoint_of_format_version_1_resumes(tmp_path):
+    shutil.copytree(FIXTURE / "model", tmp_path / "model")
+    nextok.train(FIXTURE / "corpus.txt", out=tmp_path / "model", resume=True, threads=1)
+    losses = [line["loss"] for line in runs.metrics(tmp_path / "model")]
+    assert losses == pytest.approx(json.loads((FIXTURE / "losses.json").read_bytes()), abs=2e-3)
+
+
+def test_a_model_is_replaced_only_when_asked_and_users_files_never(train, at_step, saving_always):
+    train()
+    with pytest.raises(NextokError, match=r"exists already.*--resume.*--overwrite"):
+        train()
+    at_step(3, lambda learner: Path("model/notes.txt").write_text("mine"))
+    train("lstm", overwrite=True)
+    assert runs.record()["choices"]["arch"] == "lstm"
+    train("lstm", steps=6, resume=True)
+    assert Path("model/notes.txt").read_text() == "mine"
+    with pytest.raises(NextokError, match=r"holds notes\.txt"):
+        train(overwrite=True)
+    assert os.listdir() == ["model"]  # noqa: PTH208
+
+
+def test_two_runs_cannot_share_a_folder(train, at_step):
+    def second(learner):
+        with pytest.raises(NextokError, match="Another run"):
+            train()
+
+    at_step(0, second)
+    train()
+    assert runs.record()["finished"]
+
+
+def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(train, at_step, saving_always):
+    at_step(13, lambda learner: learner._tensors["tokens"].data.fill_(torch.inf))
+    with pytest.raises(NextokError, match=r"not finite after 13 steps.*step 12 is kept"):
+        train(steps=20)
+    assert all(np.isfinite(each).all() for each in runs.state().values())
+    train(steps=20, resume=True, learning_rate=0.001)
+    assert runs.record()["finished"]
+
+
+def test_a_full_disk_leaves_the_last_whole_checkpoint(train, at_step, monkeypatch, saving_always):
+    def fill(learner):
+        fill.before = runs.contents()
+        monkeypatch.setattr(folder, "draw_curve", fail)
+
+    def fail(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    at_step(5, fill)
+    with pytest.raises(NextokError, match="No space left"):
+        train(steps=20)
+    assert runs.contents() == fill.before
+    assert os.listdir() == ["model"]  # noqa: PTH208
+
+
+def test_minutes_are_kept_to_and_the_rate_falls_with_them(train, monkeypatch):
+    from nextok.training import train as entry
+    from nextok.training.neural.learner import Learner
+
+    now, learn, places = [0.0], Learner.learn, []
+
+    def slow(self, batch, step, progress):
+        now[0] += 1.5
+        places.append(progress)
+        return learn(self, batch, step, progress)
+
+    monkeypatch.setattr(Learner, "learn", slow)
+    for module in entry, clock, loop:
+        monkeypatch.setattr(module, "monotonic", lambda: now[0])
+    train(minutes=1)
+    assert 57 <= now[0] <= 60
+    assert places == sorted(places) and places[0] < 0.03 and 0.95 < places[-1] < 1
+
+
+@pytest.mark.parametrize("arch", ["seq2seq", "lstm"])
+def test_accumulating_changes_no_gradient(arch, train):
+    given = {"batch_size": 12, "dropout": 0, "steps": 2}
+    train(arch, out="whole", **given), train(arch, accumulate=5, **given)
+    assert_alike(runs.state("whole"), runs.state())
+
+
+def assert_alike(first, second):
+    assert first.keys() == second.keys()
+    for name, values in first.items():
+        assert np.abs(second[name] - values).max() <= 2e-2 * np.abs(values).max(), name
+
+
+def command(corpora, *words):
+    sizes = ["--layers", "1", "--width", "32", "--context-length", "24", "--batch-size", "8"]
+    return ["-m", "nextok", "train", corpora / "text.txt", "--threads", "1", *sizes, *words]
+
+
+@pytest.mark.process
+def test_two_gloo_ranks_equal_one_process(train, corpora):
+    train("lstm", out="alone", steps=6, dropout=0, shortlist=5)
+    launcher = ["-m", "torch.distributed.run", "--nproc-per-node", "2"]
+    launcher += [
+        "--rdzv-backend",
+        "c10d",
+        "--rdzv-endpoint",
+        "127.0.0.1:0",
+        "--local-addr",
+        "127.0.0.1",
+    ]
+    flags = "--arch lstm --steps 6 --dropout 0 --shortlist 5 --accumulate 2 --json --out model"
+    result = subprocess.run(
+        [sys.executable, *launcher, *command(corpora, *flags.split())],
+        capture_output=True,
+        text=True,
+        env=os.environ | {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"},
+    )
+    assert result.returncode == 0, result.stderr
+    assert json.loads(result.stdout)["steps"] == 6  # said once
+    assert_alike(runs.state("alone"), runs.state())
+
+
+@pytest.mark.process
+def test_a_killed_run_resumes_and_sigterm_saves(train, corpora):
+    line = [sys.executable, *command(corpora, "--steps", "600", "--out", "model", "--resume")]
+    with subprocess.Popen(line, stderr=subprocess.DEVNULL) as process:
+        while not Path("model").exists() and process.poll() is None:
+            time.sleep(0.02)
+        process.kill()
+    killed_at = runs.record()["step"]
+    with subprocess.Popen(line, stderr=subprocess.PIPE, text=True) as process:
+        assert "Resuming" in process.stderr.readline()
+        assert "held out" in process.stderr.readline()
+        process.terminate()
+        assert "go on with --resume" in process.stderr.read()
+    assert process.returncode == 128 + signal.SIGTERM
+    assert killed_at < runs.record()["step"] < 600
+    assert os.listdir() == ["model"]  # noqa: PTH208

@@ -1,0 +1,79 @@
+import json
+
+import numpy as np
+import pytest
+import runs
+import torch
+import transformers
+
+import nextok
+from nextok import NextokError
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        "gpt2-original",
+        "llama-bfloat16",
+        "qwen2",
+        "qwen3",
+        "flan-t5",
+        "bart",
+        "marian",
+        "bert-original",
+    ],
+)
+def test_each_family_learns_and_stays_itself(layout, train, tiny_folder, oracle, tmp_path):
+    (tmp_path / "text.txt").write_text("the cat sat on the mat\n" * 100)
+    (tmp_path / "pairs.tsv").write_text("".join(f"a cat {n}\tthe mat\n" for n in range(60)))
+    original, has_source = oracle(layout), oracle(layout).config.is_encoder_decoder
+    corpus, context = ("pairs.tsv", "a cat") if has_source else ("text.txt", None)
+    given = {"steps": 20, "batch_size": 4, "context_length": 32}
+    model = train(None, corpus=corpus, from_model=tiny_folder(layout), **given)
+    before = nextok.load(tiny_folder(layout)).score("the mat", context)
+    assert model.score("the mat", context).logprob > before.logprob + 1
+
+    theirs = type(original).from_pretrained("model")
+    start = [[theirs.generation_config.decoder_start_token_id]] if has_source else None
+    extra = {"decoder_input_ids": torch.tensor(start)} if start else {}
+    logits = theirs(torch.tensor([model.tokenizer.encode("a cat")]), **extra).logits[0].detach()
+    np.testing.assert_allclose(model.logits("a cat"), logits, atol=2e-4 * float(logits.abs().max()))
+
+
+def test_chats_teach_the_assistants_turns_alone(train, tiny_folder, tmp_path):
+    question, answer = "the cat sat on the mat", "a dog"
+    turns = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+    (tmp_path / "chats.jsonl").write_text((json.dumps({"messages": turns}) + "\n") * 20)
+    given = {"corpus": "chats.jsonl", "valid": "chats.jsonl", "batch_size": 2}
+    model = train(None, from_model=tiny_folder("llama"), steps=40, learning_rate=0.01, **given)
+    reply = model.generate(turns[:1], do_sample=False)
+    assert (reply.text, reply.finish_reason) == (answer, "stop")
+    assert runs.record()["tokens"] == 40 * 2 * len(reply.token_ids)
+    assert transformers.AutoTokenizer.from_pretrained("model").chat_template
+
+
+@pytest.mark.parametrize("given", [{"arch": "lstm"}, {"preset": "classic"}])
+def test_our_own_models_are_fine_tuned_and_resumed(given, train, at_step, tmp_path):
+    text = "鱼吃猫。\n" * 100
+    (tmp_path / "new.txt").write_text(text, encoding="utf-8")
+    before = train(out="base", steps=20, **given).score(text).logprob
+    tuning = {"corpus": "new.txt", "from_model": "base", "steps": 30}
+    at_step(7)
+    with pytest.raises(KeyboardInterrupt):
+        train(None, **tuning)
+    assert train(None, **tuning, resume=True).score(text).logprob > before / 2
+
+
+def test_what_cannot_be_fine_tuned_is_refused(train, tiny_folder, corpora):
+    nextok.train(corpora / "text.txt", arch="ngram", out="ngrams")
+    train(out="base")
+    for given, message in [
+        ({"from_model": "ngrams"}, "n-gram model cannot be fine-tuned"),
+        ({"from_model": tiny_folder("bert-bare")}, "has no head"),
+        ({"from_model": "base", "width": 8}, "leave width out"),
+        ({"from_model": "base", "arch": "bert"}, "is gpt, not bert"),
+        ({"from_model": "base", "context_length": 25}, "at most the model's own, 24"),
+        ({"from_model": "base", "out": "base", "overwrite": True}, "the model to start from"),
+    ]:
+        with pytest.raises(NextokError, match=message):
+            train(**{"arch": None} | given)

@@ -1,0 +1,131 @@
+"""Every architecture learns in seconds, and what is saved runs anywhere."""
+
+import math
+import shutil
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import runs
+import torch
+import transformers
+
+
+@pytest.mark.parametrize(
+    ("arch", "given"),
+    [
+        ("gpt", {}),
+        ("gpt", {"optimizer": "adamw", "tied": True, "steps": 300}),
+        ("gpt", {"shortlist": 4}),
+        ("gpt", {"preset": "classic", "layers": None}),
+        ("gpt", {"preset": "classic", "tied": False, "steps": 300}),
+        ("rnn", {}),
+        ("lstm", {"layers": 2, "tied": True}),
+    ],
+)
+def test_a_language_model_learns_its_text(arch, given, train):
+    model = train(arch, **{"steps": 120} | given)
+    assert model.generate("狗啃骨头，", max_new_tokens=6).text == "狗啃骨头。\n"
+    # Only one choice in five a line is left to chance, and a line has 10.2 characters.
+    assert runs.record()["best_loss"] < 2 * math.log(5) / 10.2
+    assert model.generate("没见过", max_new_tokens=3).finish_reason == "length"
+
+
+@pytest.mark.parametrize("preset", ["modern", "classic"])
+def test_an_encoder_decoder_learns_to_reverse_and_to_stop(preset, train):
+    model = train("seq2seq", steps=220, preset=preset, heads=2, batch_size=48, dropout=0)
+    answers = model.generate(["1236", "65", "31415"], num_beams=2)
+    assert [answer.text for answer in answers] == ["fcba", "ef", "eadac"]
+    assert {answer.finish_reason for answer in answers} == {"stop"}
+    assert runs.metrics()[-1]["chrf"] > 80
+
+
+def test_bert_learns_to_fill(train):
+    model = train("bert", steps=250, heads=2, batch_size=16)
+    guesses = model.fill("牛吃青[MASK]，[MASK]吃青草。")
+    assert [candidates[0].text for candidates in guesses] == ["草", "牛"]
+
+
+@pytest.mark.parametrize(
+    ("arch", "opener"),
+    [("gpt", "CausalLM"), ("seq2seq", "Seq2SeqLM"), ("bert", "MaskedLM")],
+)
+@pytest.mark.parametrize("tied", [False, True])
+def test_transformers_gives_the_same_ids_and_logits(arch, opener, tied, train):
+    model, text = train(arch, steps=12, tied=tied), "1265" if arch == "seq2seq" else "鸟会飞，鸟"
+    theirs, report = getattr(transformers, f"AutoModelFor{opener}").from_pretrained(
+        "model", output_loading_info=True
+    )
+    assert not any(report.values())
+    ids = transformers.AutoTokenizer.from_pretrained("model")(text).input_ids
+    assert ids == model.tokenizer.encode(text)
+    start = {"decoder_input_ids": torch.tensor([[0]])} if arch == "seq2seq" else {}
+    logits = theirs(torch.tensor([ids]), **start).logits[0].detach().numpy()
+    np.testing.assert_allclose(model.logits(text), logits, atol=1e-4 * np.abs(logits).max())
+
+
+@pytest.mark.parametrize("arch", ["gpt", "lstm"])
+def test_the_held_out_loss_is_what_scoring_gives(arch, train, tmp_path):
+    text = "鸟会飞，猫吃鱼。\n马跑得快"
+    (tmp_path / "valid.txt").write_text(text + "\n", encoding="utf-8")
+    model = train(arch, steps=20, valid="valid.txt", dropout=0.3, label_smoothing=0.2, shortlist=3)
+    score = model.score(text + "\n")
+    assert runs.record()["best_loss"] == pytest.approx(-score.logprob / score.count, rel=1e-4)
+
+
+def test_moved_models_run_without_torch(train, tmp_path):
+    for arch in "gpt", "rnn", "lstm", "seq2seq", "bert":
+        train(arch, steps=1)
+        shutil.move("model", tmp_path / arch)
+    script = """
+import sys
+sys.modules["torch"] = sys.modules["safetensors"] = None
+import nextok
+for arch in "gpt", "rnn", "lstm", "seq2seq", "bert":
+    model = nextok.load(arch, threads=1)
+    assert model.fill("[MASK]") if arch == "bert" else model.generate("1", max_new_tokens=2)
+    assert model.score("12", context="1").logprob < 0
+nextok.train("gpt/config.json", out="other")
+"""
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert "NextokError: Training a neural model needs torch" in result.stderr
+    assert "[train]" in result.stderr
+
+
+def test_a_run_leaves_its_metrics_samples_and_picture(train, caplog):
+    train(steps=30)
+    lines = runs.metrics()
+    assert [line["step"] for line in lines] == list(range(1, 31))
+    assert [line["step"] for line in lines if "valid_loss" in line] == list(range(3, 31, 3))
+    assert lines[-1]["tokens"] == 30 * 8 * 24
+    assert repr(lines[-1]["sample"]) in caplog.text
+    assert "tokens/s" in caplog.text
+    assert runs.contents()["loss.png"].startswith(b"\x89PNG")
+
+
+def test_the_best_checkpoint_is_kept_not_the_last(train, tmp_path):
+    (tmp_path / "valid.txt").write_text("鱼吃猫。头骨啃狗，飞会鸟\n", encoding="utf-8")
+    model = train(steps=60, valid="valid.txt")
+    losses = [line["valid_loss"] for line in runs.metrics() if "valid_loss" in line]
+    score = model.score("鱼吃猫。头骨啃狗，飞会鸟\n")
+    assert -score.logprob / score.count == pytest.approx(min(losses), abs=1e-3)
+    assert min(losses) < losses[-1] - 0.5
+
+
+def test_mixed_precision_learns_too(train, monkeypatch):
+    from nextok.training.neural.learner import Learner
+
+    monkeypatch.setattr(Learner, "_mixed_precision", lambda self: torch.autocast("cpu"))
+    for arch in "gpt", "seq2seq", "bert", "rnn":
+        train(arch, out=arch, steps=20)
+        losses = [line["loss"] for line in runs.metrics(arch)]
+        assert np.mean(losses[-5:]) < 0.95 * losses[0]
+        assert {each.dtype for each in runs.state(arch).values()} == {np.dtype(np.float32)}
+
+
+def test_the_callers_torch_is_left_as_it_was(train):
+    before = torch.get_num_threads(), torch.manual_seed(5).get_state().tolist()
+    with torch.no_grad():
+        train(threads=2, dropout=0.1)
+    assert (torch.get_num_threads(), torch.get_rng_state().tolist()) == before

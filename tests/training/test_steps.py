@@ -1,0 +1,132 @@
+"""The parts of a step: batches, the loss and the optimiser."""
+
+from collections import Counter
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.nn import functional
+
+from nextok.training.data.examples import Records
+from nextok.training.neural import loss
+from nextok.training.neural.batches import UNSCORED, Examples, Lanes, MaskedWindows, Windows
+from nextok.training.neural.optimiser import Optimiser, orthogonalise, schedule
+from nextok.training.neural.scales import Scale
+from nextok.training.neural.shortlist import draw_shortlist
+
+SIZES = st.integers(2, 300), st.integers(1, 5), st.integers(1, 20)
+
+
+@given(*SIZES, st.sampled_from([Windows, Lanes]), st.integers(0, 500))
+def test_each_target_is_the_next_token(count, rows, length, kind, step):
+    batch = kind(rows, length, 0, np.arange(count)).at(step)
+    assert len(batch.inputs) == rows
+    assert torch.equal((batch.inputs + 1) % count, batch.targets)
+
+
+@given(*SIZES, st.sampled_from([Windows, Lanes]))
+def test_a_survey_scores_nearly_every_token_and_none_twice(count, rows, length, kind):
+    batches = kind(rows, length, 0, np.arange(count)).survey(10**6)
+    seen = Counter(token for batch in batches for token in batch.targets.flatten().tolist())
+    assert set(seen.values()) == {1}
+    assert len(seen) >= count - max(rows, length)
+
+
+def test_an_epoch_shows_nearly_every_token_and_the_next_has_another_order():
+    windows = Windows(4, 10, 0, np.arange(2001))
+    first, second = (
+        torch.cat([windows.at(step).inputs for step in range(start, start + 50)])
+        for start in (0, 50)
+    )
+    assert len(first.unique()) >= 1990
+    assert not torch.equal(first, second)
+
+
+def test_a_lane_reads_on_from_where_it_stopped():
+    lanes = Lanes(3, 7, 0, np.arange(500))
+    assert torch.equal(lanes.at(8).targets[:, -1], lanes.at(9).inputs[:, 0])
+
+
+def test_masks_follow_berts_shares_and_spare_the_frame():
+    windows = MaskedWindows(64, 40, 0, np.arange(10, 50_000), 0.15, mask=1, frame=([2], [3]))
+    fates = Counter()
+    for batch in map(windows.at, range(24)):
+        assert batch.inputs[:, [0, -1]].unique(dim=0).tolist() == [[2, 3]]
+        assert (batch.targets[:, [0, -1]] == UNSCORED).all()
+        asked = batch.targets != UNSCORED
+        shown, wanted = batch.inputs[asked], batch.targets[asked]
+        assert (batch.inputs[~asked] != 1).all()
+        fates.update(all=batch.inputs[:, 1:-1].numel(), asked=len(shown))
+        fates.update(masked=int((shown == 1).sum()), left=int((shown == wanted).sum()))
+    assert fates["asked"] / fates["all"] == pytest.approx(0.15, abs=0.02)
+    assert fates["masked"] / fates["asked"] == pytest.approx(0.8, abs=0.02)
+    assert fates["left"] / fates["asked"] == pytest.approx(0.1, abs=0.02)
+
+
+def test_padding_is_masked_by_position_even_when_the_end_token_has_its_id():
+    ids = np.array([5, 6, 0, 7, 0, 8, 0, 9, 9, 9, 0], np.uint32)
+    records = Records(ids, np.ones(11, bool), np.array([0, 5]), np.array([[3, 2], [2, 4]]))
+    batch = Examples(2, 9, 0, records, np.arange(2), start=4).at(0)
+    assert batch.inputs.tolist() == [[4, 7, 0, 0], [4, 9, 9, 9]]
+    assert batch.targets.tolist() == [[7, 0, UNSCORED, UNSCORED], [9, 9, 9, 0]]
+    assert batch.source_mask.tolist() == [[True, True, True], [True, True, False]]
+
+
+@pytest.mark.parametrize("smoothing", [0, 0.1])
+@pytest.mark.parametrize("biased", [False, True])
+def test_the_loss_in_blocks_equals_cross_entropy(smoothing, biased, monkeypatch):
+    monkeypatch.setattr(loss, "_CPU_LOGITS", 1)
+    torch.manual_seed(0)
+    x, weight, bias = (torch.randn(shape, requires_grad=True) for shape in [(600, 8), (19, 8), 19])
+    operands, targets = [x, weight, bias if biased else None], torch.randint(19, (600,))
+    ours, plain = loss.HeadLoss.apply(*operands, targets, smoothing, True)
+    logits = functional.linear(*operands)
+    theirs = functional.cross_entropy(logits, targets, reduction="sum", label_smoothing=smoothing)
+    torch.testing.assert_close(ours, theirs)
+    torch.testing.assert_close(plain, functional.cross_entropy(logits, targets, reduction="sum"))
+    gradients = (torch.autograd.grad(each / 600, operands[: 2 + biased]) for each in (ours, theirs))
+    torch.testing.assert_close(*gradients)
+
+
+def test_a_shortlist_keeps_the_targets_and_on_average_the_denominator():
+    torch.manual_seed(0)
+    logits, targets = torch.randn(2000), torch.tensor([1999, 3, 700, 3])
+    sums = []
+    for _ in range(300):
+        shortlist = draw_shortlist(2000, 50, targets)
+        weight, bias, places = shortlist.narrow(logits[:, None], None, targets)
+        assert len(weight) < 300
+        assert torch.equal(weight[places, 0] + bias[places], logits[targets])
+        sums.append((weight[:, 0] + bias).exp().sum())
+    assert np.mean(sums) == pytest.approx(logits.exp().sum().item(), rel=0.03)
+
+
+@pytest.mark.parametrize("shape", [(3, 16, 40), (3, 40, 16), (2, 1, 5)])
+def test_orthogonalising_keeps_the_singular_vectors_and_evens_the_values(shape):
+    matrices = torch.randn(shape, generator=torch.manual_seed(0)) * 1e-4
+    left, _, right = torch.linalg.svd(matrices, full_matrices=False)
+    values = left.mT @ orthogonalise(matrices) @ right.mT
+    assert (values - torch.eye(min(shape[1:]))).abs().max() < 0.22
+    assert not orthogonalise(torch.zeros(shape)).any()
+
+
+def test_adamw_equals_pytorchs_class():
+    torch.manual_seed(0)
+    ours = torch.nn.Parameter(torch.randn(4, 5))
+    theirs = torch.nn.Parameter(ours.detach().clone())
+    plan = SimpleNamespace(optimizer="adamw", learning_rate=0.01, warmup=0, weight_decay=0.3)
+    optimiser = Optimiser({"a": ours}, {"a": Scale(0, 0, 1)}, plan)
+    reference = torch.optim.AdamW([theirs], 0.01, (0.9, 0.999), 1e-10, 0.3)
+    for gradient in torch.randn(6, 4, 5):
+        ours.grad, theirs.grad = gradient, gradient.clone()
+        optimiser.step(progress=0)
+        reference.step()
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_the_rate_rises_holds_and_falls_to_zero():
+    assert [schedule(at, 0.1) for at in (0, 0.05, 0.1, 0.2, 1)] == [0, 0.5, 1, 1, 0]
+    assert schedule(0.6, 0.1) == pytest.approx(2 * schedule(0.8, 0.1))
