@@ -68,7 +68,7 @@ def test_the_table():
         ("gpt2", ["a fox", "--max-new-tokens", "0"], ['Output: ""']),
         ("gpt2", ["a fox", *SAMPLING, "--layers", "", "--steps", "5"], ["Step 5"]),
         ("t5", ["a fox", "--num-beams", "2", "--max-new-tokens", "3"], ["pruned", "In the source"]),
-        ("bert", ["北京是[MASK]国"], ["Mask 0", "Attends to"]),
+        ("bert", ["北京是[MASK]国"], ["Mask 0", "Attends to", "ln p  entropy"]),
         ("bert-bare", ["a fox"], ["The path of"]),
         ("n-gram", ["w9 w8 w7", *SAMPLING], ["4-gram", "not found", "found, ln p"]),
         ("lstm", ["a fox", *SAMPLING], ["The state is 48 numbers"]),
@@ -83,6 +83,11 @@ def test_a_blocked_step_is_always_in_detail():
     model = toy("abcdef", lambda _: range(7))
     facts = model.explain([1], min_new_tokens=9, no_repeat_ngram_size=1).to_dict()
     assert "Step 5: every token is forbidden" in describe(facts, None)
+
+
+def test_a_list_that_is_cut_says_so():
+    facts = scripted("ab").explain([END], stop=list(map(str, range(60)))).to_dict()
+    assert "50 of 60 values of stop" in describe(facts, None)
 
 
 def test_no_text_can_drive_the_terminal():

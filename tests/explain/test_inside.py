@@ -212,6 +212,12 @@ def test_long_runs_are_cut_and_say_so(tiny_model, oracle):
     assert [step.index for step in chosen.steps[1:] if step.guesses] == [50, 60]
 
 
+def test_the_source_and_the_output_each_count_their_own_columns(tiny_model):
+    facts = tiny_model("t5").explain(ordinary_ids(120), layers=[0], **exactly(100)).to_dict()
+    assert facts["omitted"]["source_keys"] == {"shown": 96, "total": len(facts["source"])}
+    assert facts["omitted"]["keys"] == {"shown": 96, "total": 100}
+
+
 def test_attention_keeps_to_its_budget_unless_layers_are_chosen(tiny_model, monkeypatch):
     monkeypatch.setattr(attention, "WEIGHTS", 100)
     for layers, shown in (None, [1]), ([0, 1], [0, 1]):

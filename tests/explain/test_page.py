@@ -207,6 +207,12 @@ def test_every_kind_of_page_fits_a_phone_in_both_languages(visit, models):
     assert page.get_by_text("✕ removed").count() == 3
 
 
+def test_a_seed_is_shown_exactly_or_marked_as_rounded(visit):
+    for seed, shown in (2**53 - 1, "9007199254740991"), (2**53 + 1, "≈ 9.00720e+15"):
+        page = visit(scripted("ab").explain([END], top_k=1, seed=seed))
+        assert shown in panel(page, "options").inner_text()
+
+
 def test_text_stays_text(visit):
     pieces = ["</script>", "<img src=x onerror=alert(1)>", "<!--<script>", "$data ${x} {token}"]
     explanation = scripted([*pieces, "\x1b\u202e", b"\xe5"]).explain([END], stop="</style>")

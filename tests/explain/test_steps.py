@@ -178,6 +178,37 @@ def test_why_it_ended(options, reason, detail, beams):
     assert ending == {"reason": reason, "detail": detail, "step": None}
 
 
+@pytest.mark.parametrize("stop", ["three", "\ntwo th"])
+def test_a_stop_string_after_a_line_break_is_named(stop):
+    model = scripted([" one", "\n", " two", " three"])
+    model.tokenizer.line_feed = 2  # as in a vocabulary of words, which drops the space after it
+    ending = model.explain([END], stop=[stop, "four"]).to_dict()["ending"]
+    assert (ending["reason"], ending["detail"]) == ("stop_string", stop)
+
+
+def test_no_filter_is_blamed_for_ids_that_the_tokenizer_lacks(tiny_model):
+    model = tiny_model("qwen2")
+    assert model.tokenizer.size < model._engine.vocab_size
+    steps = model.explain("a fox", top=1, temperature=2, seed=0, max_new_tokens=4).steps
+    plain = [step.stages for step in steps if len(step.stages) == 2]
+    assert {stage.remaining for stages in plain for stage in stages} == {model.tokenizer.size}
+
+
+@pytest.mark.parametrize(
+    ("options", "name", "used"),
+    [
+        ({"temperature": 0}, "temperature", True),
+        ({"temperature": 0.5, "do_sample": False}, "temperature", False),
+        ({"length_penalty": 2}, "length_penalty", False),
+        ({"length_penalty": 2, "num_beams": 2}, "length_penalty", True),
+        ({"length_penalty": 2, "top_k": 2, "num_return_sequences": 2}, "length_penalty", True),
+    ],
+)
+def test_an_option_is_used_if_it_has_a_say(options, name, used):
+    facts = scripted("ab").explain([END], max_new_tokens=2, **options).to_dict()
+    assert facts["options"][name]["used"] == used
+
+
 def test_ending_at_a_full_context(tiny_model):
     facts = tiny_model("gpt2").explain(ordinary_ids(CONTEXT - 2), min_new_tokens=5).to_dict()
     assert (facts["ending"]["reason"], facts["ending"]["detail"]) == ("context", CONTEXT)

@@ -115,14 +115,17 @@ def _beams(levels: Sequence[list[Facts]], index: int) -> Iterable[str]:
 
 
 def _summary(facts: Facts) -> Iterable[str]:
-    rows = [["step", "probability", "ln p", "sum", "entropy", "token"]]
+    columns = {"logprob": "ln p", "total": "sum", "entropy": "entropy"}
+    if not facts["generation"]:  # masks are guessed apart, so the chain rule does not hold
+        del columns["total"]
+    rows = [["step" if facts["generation"] else "mask", "probability", *columns.values(), "token"]]
     for step in facts["steps"]:
         if not step["candidates"]:
             continue
         best, *_ = candidates = step["candidates"]
         chosen = next(each for each in candidates if each["token_id"] == step["token_id"])
         rival = f"  over {quoted(best['text'])}, {percent(best['probabilities'][0])}"
-        figures = [figure(step[name]) for name in ("logprob", "total", "entropy")]
+        figures = [figure(step[name]) for name in columns]
         token = quoted(step["text"]) + ("" if chosen is best else rival)
         rows.append([str(step["index"]), percent(chosen["probabilities"][0]), *figures, token])
     return table(rows) if facts["steps"] else ()
@@ -141,6 +144,7 @@ def _ending(facts: Facts, detailed: int, steps: int) -> Iterator[str]:
         yield f"Ended because {_ENDINGS[reason].format(shown)}."
     cuts = [f"{detailed} of {counted(steps, 'step')} in detail"] if detailed < steps else []
     for name, count in facts["omitted"].items():
-        cuts.append(f"{count['shown']:,} of {count['total']:,} {_OMITTED.get(name, name)}")
+        what = _OMITTED.get(name, f"values of {name}")
+        cuts.append(f"{count['shown']:,} of {count['total']:,} {what}")
     if cuts:
         yield f"Shown: {'; '.join(cuts)}. Choose with --steps and --layers, or see --html."

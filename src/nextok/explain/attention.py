@@ -39,7 +39,8 @@ def describe_attention(
         if not maps:
             continue
         keys = _heaviest_keys(list(maps.values()))
-        replay.omissions.note(field, len(keys), maps[0].shape[2])
+        of_source = read is replay.source  # as the encoder's own attention is, too
+        replay.omissions.note("source_keys" if of_source else "keys", len(keys), maps[0].shape[2])
         described[field] = labelled(replay.tokenizer, read, keys)
         causal = (stack, kind) == ("decoder", "attention")
         kinds[kind] = maps, keys, [bisect_right(keys, row) if causal else len(keys) for row in rows]

@@ -40,7 +40,8 @@ class Inquiry:
 
     def explanation(self, generation: Generation) -> Explanation:
         request, tokenizer, omissions = self.request, self._subject.tokenizer, Omissions()
-        steps, count = self._recorder.steps(generation), len(generation.token_ids)
+        winner, count = self._recorder.winner(generation), len(generation.token_ids)
+        steps: list[Step] = winner.notes if winner else []
         source, prompt = request.source, request.prompt
         read = prompt + generation.token_ids[: len(steps) - 1]
         replay = Replay(source, prompt, read, steps, tokenizer, self._focus, omissions)
@@ -48,13 +49,13 @@ class Inquiry:
         omissions.note("source", MOST_INPUT, len(source))
         omissions.note("prompt", MOST_INPUT, len(prompt))
         omissions.note("candidates", sum(bool(step.candidates) for step in steps), len(steps))
+        blocked = steps[count] if len(steps) > count else None
         facts |= {
             "search": search_name(request.options),
             "options": describe_options(request, self._origins, omissions),
             "source": labelled(tokenizer, source, range(len(source))[:MOST_INPUT]),
             "prompt": labelled(tokenizer, prompt, range(len(prompt))[-MOST_INPUT:]),
-            "ending": describe_ending(request, generation)
-            | {"step": next(iter(steps[count:]), None)},
+            "ending": describe_ending(request, winner) | {"step": blocked},
             "beams": self._recorder.tree.describe(tokenizer, omissions),
         }
         return Explanation(generation, steps[:count], facts)

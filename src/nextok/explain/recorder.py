@@ -9,13 +9,15 @@ from nextok.decoding.observer import Observer, Offer
 from nextok.decoding.results import Generation
 from nextok.engines.protocol import Floats, Logits
 from nextok.explain.focus import LAST_STEPS, LISTED_STEPS, Focus
-from nextok.explain.steps import Step
 from nextok.explain.trail import Trail
 from nextok.explain.tree import Tree
 
 
 class Recorder(Observer):
-    """A draft's steps are its notes, so those of a pruned beam go with it."""
+    """A draft's steps are its notes, so those of a pruned beam go with it.
+
+    There is one for each token, and one more if the draft was blocked.
+    """
 
     def __init__(self, focus: Focus) -> None:
         self._focus = focus
@@ -51,14 +53,14 @@ class Recorder(Observer):
                 self._note(draft, trail)
         self._trails, self._finished = {}, list(finished)
 
-    def steps(self, generation: Generation) -> list[Step]:
-        """One for each token, and one more if the result was blocked."""
+    def winner(self, generation: Generation) -> Draft | None:
+        """The draft that became the result, or None if there was no room for a token."""
         matches = (draft for draft in self._finished if draft.token_ids == generation.token_ids)
-        return next((draft.notes for draft in matches), [])
+        return next(matches, None)
 
     def _note(self, draft: Draft, trail: Trail) -> None:
         request, steps = draft.request, draft.notes
-        token = None if draft.finish_reason == "blocked" else draft.token_ids[-1]
+        token = draft.token_ids[-1] if len(draft.token_ids) > len(steps) else None
         position = len(request.prompt) - 1 + len(steps)
         steps.append(trail.step(token, position, steps, self._focus.top, request.tokenizer))
         passed = len(steps) - 1 - LAST_STEPS

@@ -5,9 +5,9 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
+from nextok.decoding.draft import Draft
 from nextok.decoding.options import DECLARATIONS, Options
 from nextok.decoding.request import Request
-from nextok.decoding.results import Generation
 from nextok.explain.focus import Omissions
 
 MOST_VALUES = 50  # of an option that is a list
@@ -27,8 +27,7 @@ def describe_options(
     options = request.options
     if options.seed is None and request.seed is not None:
         options, origins = replace(options, seed=request.seed), {**origins, "seed": "random"}
-    unused = {*(() if options.do_sample else _FOR_SAMPLING)}
-    unused |= {"early_stopping"} if options.num_beams == 1 else set()
+    unused = _unused(request)
     described = {}
     for name in DECLARATIONS:
         value = getattr(options, name)
@@ -44,21 +43,37 @@ def describe_options(
     return described
 
 
-def describe_ending(request: Request, generation: Generation) -> dict[str, Any]:
+def _unused(request: Request) -> set[str]:
+    options = request.options
+    unused: set[str] = set() if options.do_sample else {*_FOR_SAMPLING}
+    if options.temperature == 0:  # which is what makes the search greedy
+        unused.discard("temperature")
+    if options.num_beams == 1:
+        unused.add("early_stopping")
+    if request.rows == 1:  # there is nothing to rank
+        unused.add("length_penalty")
+    return unused
+
+
+def describe_ending(request: Request, winner: Draft | None) -> dict[str, Any]:
     """The reason, and the token, string or number that goes with it."""
-    tokens, options = generation.token_ids, request.options
-    if generation.finish_reason == "blocked":
-        return {"reason": "blocked", "detail": None}
-    if generation.finish_reason == "length":
-        if request.limit < options.max_new_tokens:
+    if winner is None or winner.finish_reason == "length":
+        if request.limit < request.options.max_new_tokens:
             return {"reason": "context", "detail": len(request.prompt) + request.limit}
         return {"reason": "max_new_tokens", "detail": request.limit}
-    written = b"".join(map(request.tokenizer.piece, tokens)).decode(errors="replace")
-    cuts = [
-        stop
-        for stop in options.stop
-        if written.startswith((generation.text + stop, f" {generation.text}{stop}"))
-    ]
-    if cuts and tokens[-1] not in request.rules.end:
-        return {"reason": "stop_string", "detail": min(cuts, key=len)}
-    return {"reason": "end_token", "detail": request.tokenizer.label(tokens[-1])}
+    if winner.finish_reason == "blocked":
+        return {"reason": "blocked", "detail": None}
+    if (last := winner.token_ids[-1]) in request.rules.end:
+        return {"reason": "end_token", "detail": request.tokenizer.label(last)}
+    return {"reason": "stop_string", "detail": _stop_string(winner)}
+
+
+def _stop_string(draft: Draft) -> str:
+    """Writes the same tokens again without stop strings, to see which one follows the cut."""
+    request = draft.request
+    uncut = Draft(replace(request, options=replace(request.options, stop=())), draft.state)
+    for token in draft.token_ids:
+        uncut.append(token, 0, 0)
+    uncut.finish("stop")
+    rest = uncut.text[len(draft.text) :]
+    return min(filter(rest.startswith, request.options.stop), key=len)

@@ -1,7 +1,7 @@
 """A whole vocabulary's scores after each stage, kept until it is known which token was chosen."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -78,16 +78,11 @@ class Trail:
         }
         listed |= set() if token is None else {token}
         tokens = np.array(sorted(listed, key=lambda each: (-model.scores[each], each)), np.intp)
-        snapshots = [
-            each
-            for earlier, each in zip([model, *self._snapshots], self._snapshots, strict=False)
-            if each.name != ROUTINE or (earlier.allowed[tokens] != each.allowed[tokens]).any()
-        ]
+        snapshots, stages = self._shown(tokens)
         logits = zip(*(each.logits(tokens) for each in snapshots), strict=True)
         # The model's own need not sum to one: some ARPA files' do not.
         own = np.exp(model.scores[tokens].astype(np.float64) - self._logits.normaliser)
         probabilities = np.stack([own, *(each.probabilities[tokens] for each in snapshots[1:])], 1)
-        stages = [each.stage for each in snapshots]
         candidates = [
             Contender(each, tokenizer.label(each), list(scores), shares, _remover(scores, stages))
             for each, scores, shares in zip(
@@ -106,6 +101,20 @@ class Trail:
             stages,
             candidates,
         )
+
+    def _shown(self, tokens: Ids) -> tuple[list[_Snapshot], list[Stage]]:
+        """Every stage, but the routine one only if it removes one of these tokens."""
+        shown: list[_Snapshot] = []
+        stages: list[Stage] = []
+        for each in self._snapshots:
+            if each.name == ROUTINE and (each.allowed[tokens] == shown[-1].allowed[tokens]).all():
+                # Its ids never count, or the next stage would seem to have removed them.
+                remaining = int(np.count_nonzero(each.allowed))
+                stages = [replace(stage, remaining=remaining) for stage in stages]
+            else:
+                shown.append(each)
+                stages.append(each.stage)
+        return shown, stages
 
 
 def _remover(logits: tuple[float, ...], stages: list[Stage]) -> str | None:

@@ -74,9 +74,9 @@ function attentionPanel(view) {
 }
 
 function keysNote({ data }, stack, cross) {
-  const name = cross ? "source_keys" : "keys";
-  const cut = data.omitted[name];
-  return stack[name].length === cut?.shown && note(t(`omitted.${name}`, cut));
+  const ofSource = cross || stack !== data.inside.stacks.at(-1);
+  const name = ofSource ? "source_keys" : "keys";
+  return name in data.omitted && note(t(`omitted.${name}`, data.omitted[name]));
 }
 
 function layerChooser(view, key, layers, current) {

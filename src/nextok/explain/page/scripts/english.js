@@ -117,7 +117,7 @@ const ENGLISH = {
   "stage.top_k.note": "keeps only this many of the likeliest tokens.",
   "stage.top_p": "Top-p",
   "stage.top_p.note":
-    "keeps the fewest of the likeliest tokens whose probabilities add up to this.",
+    "keeps the fewest of the likeliest tokens whose probabilities add up to at least this.",
   "stage.min_p": "Min-p",
   "stage.min_p.note": "removes tokens with less than this share of the best one's probability.",
   "stage.beam_minimum": "Enough for beams",
@@ -194,7 +194,7 @@ const ENGLISH = {
 
   "guesses.title": "Each layer's best guess",
   "guesses.note":
-    "What the model would say if it stopped after each layer and went straight to the head. Only the last layer was trained for that, so early guesses are rough. Blue ones match the chosen token.",
+    "What the model would say if it stopped after each layer and went straight to the final norm, if it has one, and the head. Only the last layer was trained for that, so early guesses are rough. Blue ones match the chosen token.",
   "guesses.rank": "chosen token: rank {rank}",
 
   "path.title": "The path of one token",
@@ -203,8 +203,8 @@ const ENGLISH = {
   "path.stack": "Stack",
   "stack.encoder": "Encoder",
   "stack.decoder": "Decoder",
-  "path.layers": "The model has {layers} layers like this, each with its own weights.",
-  "path.one_layer": "The model has just this one layer.",
+  "path.layers": "There are {layers} layers like this, each with its own weights.",
+  "path.one_layer": "There is just one layer like this.",
   "path.rms": "root mean square of the whole vector: {rms}",
   "path.to_decoder":
     "This is the encoder's reading of {token} in its context. The decoder consults it through cross-attention.",
@@ -235,7 +235,7 @@ const ENGLISH = {
     "Nothing is added here. Attention rotates queries and keys by their position.",
   "part.position.relative": "Position",
   "part.position.relative.note":
-    "Nothing is added here. Attention adds a learned bias for each distance.",
+    "Nothing is added here. Attention adds a learned bias that depends on the distance between two tokens.",
   "part.input": "Embedding + position",
   "part.input.note": "One vector now holds both what the token is and where.",
   "part.norm.layer": "Layer norm",
@@ -253,7 +253,7 @@ const ENGLISH = {
   "part.value.note": "What this token hands to those that attend to it.",
   "part.weights": "Attention weights",
   "part.weights.note":
-    "Softmax of the query's products with the keys in view. Here, the largest, averaged over heads.",
+    "Softmax of the query's dot products with the keys in view, which most models first divide by the square root of the head width. Here, the largest, averaged over heads.",
   "part.mixed": "Weighted values",
   "part.mixed.note": "Each head sums the values by its weights. The heads lie side by side.",
   "part.merged": "Output projection",
@@ -277,7 +277,7 @@ const ENGLISH = {
     "The tanh of a product of the input plus a product of the previous hidden vector.",
   "part.logits": "Head",
   "part.logits.note":
-    "The last layer's vector gives a logit to each of the {vocabulary} tokens. Here, the highest.",
+    "The last layer's vector gives a logit to each of the {vocabulary} tokens. Here, the step's leading candidates.",
   "part.softmax": "Softmax",
   "part.softmax.note": "Exponentiate and divide by the sum: a distribution over the vocabulary.",
   "activation.relu": "ReLU",
@@ -310,7 +310,7 @@ const ENGLISH = {
   "omitted.keys":
     "Self-attention maps keep the {shown} heaviest of {total} columns, so a row may sum to less than 1.",
   "omitted.source_keys":
-    "Cross-attention maps keep the {shown} heaviest of {total} columns, so a row may sum to less than 1.",
+    "Maps of attention to the source keep the {shown} heaviest of {total} columns, so a row may sum to less than 1.",
   "omitted.beam_steps": "The tree shows the first {shown} of {total} steps.",
   "omitted.beam_offers": "The tree shows the best {shown} of {total} continuations.",
   "omitted.values": "{shown} of the {total} values of {name} are listed.",

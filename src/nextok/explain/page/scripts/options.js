@@ -8,15 +8,7 @@ function optionsPanel(view) {
       "tr",
       { class: !used && "unused" },
       el("th", { scope: "row" }, el("code", {}, name)),
-      el(
-        "td",
-        {},
-        el(
-          "code",
-          {},
-          value === null ? "—" : escaped(JSON.stringify(value, (_, each) => each ?? "-inf")),
-        ),
-      ),
+      el("td", {}, el("code", {}, optionText(value))),
       el("td", {}, t(`origin.${origin}`), !used && t("options.unused")),
     );
   const table = (defaults) => {
@@ -34,6 +26,13 @@ function optionsPanel(view) {
       table(true),
     ),
   );
+}
+
+function optionText(value) {
+  if (value === null) return "—";
+  // JavaScript has rounded so long a seed, and these digits would not give the same text.
+  if (Number.isInteger(value) && !Number.isSafeInteger(value)) return `≈ ${value.toPrecision(6)}`;
+  return escaped(JSON.stringify(value, (_, each) => each ?? "-inf"));
 }
 
 function omittedPanel({ data }) {
