@@ -78,6 +78,7 @@ def parse() -> argparse.Namespace:
     add("cases", nargs="*", default=["speed"], metavar="CASE", help="a case, a group, or all")
     add("--pairs", type=int, default=5, metavar="N", help="timed turns a side (5)")
     add("--quick", action="store_true", help="tiny sizes, only to see that the cases run")
+    add("--reuse", action="store_true", help="score or resume the models trained earlier")
     add(
         "--data",
         type=Path,
@@ -100,7 +101,7 @@ def parse() -> argparse.Namespace:
 
 def main() -> int:
     arguments = parse()
-    run = Run(arguments.pairs, arguments.data, arguments.quick)
+    run = Run(arguments.pairs, arguments.data, arguments.quick, arguments.reuse)
     caveat = " These quick sizes measure nothing." if run.quick else ""
     print(f"{machine()}\nPairs: {run.pairs}, after a warm-up.{caveat}\n\n{HEADER}", flush=True)
     status = 0

@@ -32,6 +32,7 @@ class Run:
     pairs: int
     data: Path
     quick: bool
+    reuse: bool = False  # models that the training cases have left
 
     def size(self, full: int, quick: int) -> int:
         return quick if self.quick else full

@@ -38,7 +38,7 @@ def shakespeare(run: Run) -> Iterator[Row]:
                     (*theirs, ours.train(theirs[0] * _SHORT_SHARE, seed), ours.loss_in_windows())
                 )
             their_seconds, their_loss, seconds, loss = map(median, zip(*pairs, strict=True))
-            whole_seconds, whole_loss = ours.train(their_seconds, 0), ours.loss_by_score()
+            whole_seconds, whole_loss = ours.train(0.97 * their_seconds, 0), ours.loss_by_score()
     peer_figures = f"nanoGPT: {their_loss:.3f} in {figure(their_seconds)} s"
     # A turn that does not reach the peer's loss counts as never getting there.
     ratios = [their / our * (our_loss <= goal) for their, goal, our, our_loss in pairs]
@@ -168,13 +168,13 @@ class _Trained(NamedTuple):
 
 
 def _train(run: Run, recipe: str, **files: str) -> _Trained:
-    """The model is kept, and an unfinished run is resumed. Delete its folder to train anew."""
+    """Models are kept, to be looked at. With --reuse they are scored again as they are."""
     from safetensors.numpy import load_file
 
     out = CACHE / ("trained-quick" if run.quick else "trained") / recipe
     paths = {name: run.file(path) for name, path in files.items()}
-    length = {"steps": 3} if run.quick else {}
-    model = nextok.train(**paths, out=out, config=RECIPES / f"{recipe}.toml", resume=True, **length)
+    given = {"resume" if run.reuse else "overwrite": True} | ({"steps": 3} if run.quick else {})
+    model = nextok.train(**paths, out=out, config=RECIPES / f"{recipe}.toml", **given)
     seconds = json.loads((out / "training/run.json").read_bytes())["seconds"]
     parameters = sum(each.size for each in load_file(out / "model.safetensors").values())
     return _Trained(model, seconds / 60, parameters)

@@ -17,7 +17,7 @@ import torch
 
 import nextok
 from nextok import NextokError
-from nextok.training.neural import clock, folder, loop
+from nextok.training.neural import clock, folder, keeper, loop, trials
 
 FIXTURE = Path(__file__).parent.parent / "fixtures" / "run-v1"
 
@@ -97,8 +97,10 @@ def test_a_model_is_replaced_only_when_asked_and_users_files_never(train, at_ste
     at_step(3, lambda learner: Path("model/notes.txt").write_text("mine"))
     train("lstm", overwrite=True)
     assert runs.record()["choices"]["arch"] == "lstm"
+    Path("model/training/log").write_text("mine too")
     train("lstm", steps=6, resume=True)
     assert Path("model/notes.txt").read_text() == "mine"
+    assert Path("model/training/log").read_text() == "mine too"
     with pytest.raises(NextokError, match=r"holds notes\.txt"):
         train(overwrite=True)
     assert os.listdir() == ["model"]  # noqa: PTH208
@@ -107,11 +109,39 @@ def test_a_model_is_replaced_only_when_asked_and_users_files_never(train, at_ste
 def test_two_runs_cannot_share_a_folder(train, at_step):
     def second(learner):
         with pytest.raises(NextokError, match="Another run"):
-            train()
+            train(out="new/model", resume=True)
 
-    at_step(0, second)
-    train()
-    assert runs.record()["finished"]
+    at_step(2, second)
+    train(out="new/model")
+    assert runs.record("new/model")["finished"]
+
+
+def test_ctrl_c_while_translating_keeps_the_model_and_no_partial_score(train, monkeypatch):
+    def interrupted(*given, translate=trials.translation_scores, **more):
+        assert runs.record()["finished"]
+        os.kill(os.getpid(), signal.SIGINT)
+        return translate(*given, **more)
+
+    monkeypatch.setattr(trials, "translation_scores", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        train("seq2seq")
+    assert (runs.record()["step"], "bleu" in runs.metrics()[-1]) == (4, False)
+
+
+def test_the_limit_on_epochs_survives_a_change_of_minutes(train, tmp_path):
+    (tmp_path / "short.txt").write_text("abcd\n" * 20)
+    given = {"corpus": "short.txt", "width": 4, "context_length": 4, "resume": True}
+    for minutes, steps in (50, 300), (40, 300), (55, 330):
+        train("rnn", minutes=minutes, **given)
+        assert runs.record()["step"] == steps
+
+
+def test_a_rank_without_a_launcher_is_refused(train, monkeypatch):
+    monkeypatch.setenv("RANK", "0")
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.delenv("MASTER_ADDR", raising=False)
+    with pytest.raises(NextokError, match="start them with torchrun"):
+        train()
 
 
 def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(train, at_step, saving_always):
@@ -150,7 +180,7 @@ def test_minutes_are_kept_to_and_the_rate_falls_with_them(train, monkeypatch):
         return learn(self, batch, step, progress)
 
     monkeypatch.setattr(Learner, "learn", slow)
-    for module in entry, clock, loop:
+    for module in entry, clock, loop, keeper:
         monkeypatch.setattr(module, "monotonic", lambda: now[0])
     train(minutes=1)
     assert 57 <= now[0] <= 60

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -50,6 +51,18 @@ def test_chats_teach_the_assistants_turns_alone(train, tiny_folder, tmp_path):
     assert (reply.text, reply.finish_reason) == (answer, "stop")
     assert runs.record()["tokens"] == 40 * 2 * len(reply.token_ids)
     assert transformers.AutoTokenizer.from_pretrained("model").chat_template
+
+
+def test_a_template_that_prints_the_time_does_not_prevent_resuming(train, tiny_folder, tmp_path):
+    base = shutil.copytree(tiny_folder("llama"), tmp_path / "base")
+    (base / "chat_template.jinja").write_text(
+        "{{ strftime_now('%S%f') }}"
+        "{% for message in messages %}{{ message.content + eos_token }}{% endfor %}"
+    )
+    (tmp_path / "pairs.tsv").write_text("".join(f"a cat {n}\tthe mat\n" for n in range(20)))
+    for steps in 1, 2:
+        train(None, corpus="pairs.tsv", from_model=base, steps=steps, resume=True)
+    assert runs.record()["step"] == 2
 
 
 @pytest.mark.parametrize("given", [{"arch": "lstm"}, {"preset": "classic"}])

@@ -55,7 +55,7 @@ def _neural(corpus: list[str], out: str, arch: str | None, given: dict[str, Any]
         "seconds": record.seconds,
         "best_step": record.best_step,
         "valid_loss": record.best_loss,
-        **{name: last[name] for name in ("bleu", "chrf") if name in last},
+        **{name: last[name] for name in ("bleu", "chrf", "pairs") if name in last},
     }
     text = (
         f"Saved {out}: {outcome.arch} with {outcome.parameters:,} parameters, after "

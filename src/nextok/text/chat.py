@@ -3,7 +3,9 @@
 import json
 import os
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from datetime import datetime
 from functools import cached_property
 from itertools import accumulate
@@ -17,6 +19,17 @@ if TYPE_CHECKING:
 Messages = list[dict[str, Any]]
 
 _EXAMPLE = '{"role": "user", "content": "Hello"}'
+_time: ContextVar[datetime | None] = ContextVar("time", default=None)
+
+
+@contextmanager
+def frozen_time(time: datetime) -> Iterator[None]:
+    """Some templates print the date, and a resumed training run needs the same ids as before."""
+    token = _time.set(time)
+    try:
+        yield
+    finally:
+        _time.reset(token)
 
 
 class Segment(NamedTuple):
@@ -193,7 +206,9 @@ def _compile(source: str) -> "jinja2.Template":
     )
     environment.filters["tojson"] = _to_json
     environment.globals["raise_exception"] = _refuse_messages
-    environment.globals["strftime_now"] = lambda layout: datetime.now().strftime(layout)
+    environment.globals["strftime_now"] = lambda layout: (_time.get() or datetime.now()).strftime(
+        layout
+    )
     try:
         return environment.from_string(source)
     except TemplateSyntaxError as error:

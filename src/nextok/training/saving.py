@@ -23,7 +23,7 @@ class Destination:
 
     def __init__(self, out: str, is_folder: bool, overwrite: bool, resume: bool = False) -> None:
         self.name, self._is_folder, self._overwrite = out, is_folder, overwrite
-        with self._reporting():
+        with self.reporting():
             self.path = Path(os.path.expanduser(out)).resolve()  # noqa: PTH111 (Path's may raise)
             self.resumed = resume and (self.path / RUN_RECORD).exists()
             self._ours = self.resumed  # whether what is there is an earlier save of this run
@@ -33,17 +33,19 @@ class Destination:
                     "on from the model with --from, into another folder."
                 )
             self._check()
-            Path(tempfile.mkdtemp(dir=self._ancestor(), prefix=".")).rmdir()
+            ancestor = next(parent for parent in self.path.parents if parent.exists())
+            Path(tempfile.mkdtemp(dir=ancestor, prefix=".")).rmdir()
+            # Of the hidden folders that hold work in progress beside the model.
+            self._prefix = f".nextok-{hashlib.sha256(bytes(self.path)).hexdigest()[:12]}-"
 
     @contextmanager
     def scratch(self, rank: int) -> Iterator[Path]:
-        """An empty folder on the model's disk. It replaces one that a killed run has left."""
+        """An empty folder on the model's disk. What a killed run has left is cleared away."""
         from filelock import FileLock, Timeout
 
-        with self._reporting():
-            digest = hashlib.sha256(bytes(self.path)).hexdigest()[:12]
-            folder = self._ancestor() / f".nextok-{digest}-{rank}"
-            folder.mkdir(exist_ok=True)
+        with self.reporting():
+            folder = self.path.with_name(f"{self._prefix}{rank}")
+            folder.mkdir(parents=True, exist_ok=True)
             lock = FileLock(folder / "lock")
             try:
                 lock.acquire(blocking=False)
@@ -51,7 +53,9 @@ class Destination:
                 raise NextokError(
                     f"Another run is training into {self.name}; choose another path."
                 ) from None
-            shutil.rmtree(folder / "corpus", ignore_errors=True)
+            for stale in folder / "corpus", *folder.parent.glob(f"{self._prefix}*.partial"):
+                if not any(stale.glob("*.old")):  # which may be the only whole model
+                    shutil.rmtree(stale, ignore_errors=True)
             (folder / "corpus").mkdir()
         try:
             yield folder / "corpus"
@@ -70,9 +74,9 @@ class Destination:
 
     def save(self, write: Callable[[Path], None]) -> None:
         """`write` makes the file that it is given, or fills the empty folder."""
-        with self._reporting():
+        with self.reporting():
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            staging = Path(tempfile.mkdtemp(".partial", ".nextok-", self.path.parent))
+            staging = Path(tempfile.mkdtemp(".partial", self._prefix, self.path.parent))
             try:
                 new = staging / self.path.name
                 if self._is_folder:
@@ -94,9 +98,6 @@ class Destination:
             finally:
                 shutil.rmtree(staging, ignore_errors=True)
 
-    def _ancestor(self) -> Path:
-        return next(parent for parent in self.path.parents if parent.exists())
-
     def _check(self) -> None:
         path, name = self.path, self.name
         if not path.exists():
@@ -110,6 +111,8 @@ class Destination:
                 )
             if path.samefile(os.curdir):
                 raise NextokError(f"{name} is the current folder; name a new folder for the model.")
+            if os.path.ismount(path):  # which cannot be renamed
+                raise NextokError(f"{name} is a mount point; name a new folder inside it.")
             if self._ours:
                 return
             present, own = sorted(entry.name for entry in path.iterdir()), _model_files(path)
@@ -130,7 +133,7 @@ class Destination:
             )
 
     @contextmanager
-    def _reporting(self) -> Iterator[None]:
+    def reporting(self) -> Iterator[None]:
         try:
             yield
         except (OSError, ValueError, RuntimeError) as error:  # the last two are for bad paths
@@ -139,6 +142,16 @@ class Destination:
                 f"Cannot save the model at {self.name} ({cause}); choose a place that you may "
                 "write to and that has room."
             ) from error
+
+
+def replace_file(path: Path, text: str) -> None:
+    new = path.with_name(f".{path.name}.partial")
+    try:
+        new.write_text(text, encoding="utf-8")
+        _sync(new)
+        new.replace(path)
+    finally:
+        new.unlink(missing_ok=True)
 
 
 def _model_files(folder: Path) -> Collection[str]:
@@ -159,12 +172,14 @@ def _carry_additions(old: Path, new: Path) -> None:
         except OSError:
             shutil.copy2(source, target)
 
-    replaced = {entry.name for entry in new.iterdir()}
+    def replaced(folder: str, names: list[str]) -> list[str]:
+        return [name for name in names if (new / Path(folder).relative_to(old) / name).is_file()]
+
     shutil.copytree(
         old,
         new,
         symlinks=True,
-        ignore=lambda folder, names: replaced if Path(folder) == old else (),
+        ignore=replaced,
         copy_function=link,
         dirs_exist_ok=True,
     )

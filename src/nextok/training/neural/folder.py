@@ -16,7 +16,7 @@ from nextok.spec import Spec
 from nextok.training.data.examples import Prepared
 from nextok.training.neural.curve import draw_curve
 from nextok.training.neural.learner import Learner
-from nextok.training.neural.record import Record, reading_checkpoint
+from nextok.training.neural.record import METRICS, Record, reading_checkpoint
 
 _STATE = "training/state.safetensors"
 _CURVE = "loss.png"
@@ -48,6 +48,7 @@ def write_progress(folder: Path, record: Record, state: Mapping[str, Tensor]) ->
         raise OSError(str(error)) from error
     shutil.copymode(folder / "config.json", folder / _STATE)  # the library ignores the umask
     draw_curve(record, folder / _CURVE)
+    record.files = sorted([METRICS, *(entry.name for entry in folder.iterdir())])
     record.write(folder)
 
 

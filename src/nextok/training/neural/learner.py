@@ -136,4 +136,5 @@ class Learner:
     def _mixed_precision(self) -> torch.autocast:
         device = self._team.device.type
         enabled = device == "cuda" and torch.cuda.is_bf16_supported(including_emulation=False)
-        return torch.autocast(device, torch.bfloat16, enabled)
+        # Under autocast, cuDNN's recurrent cells may use float16, in which gradients underflow.
+        return torch.autocast(device, torch.bfloat16, enabled and self._carried is None)

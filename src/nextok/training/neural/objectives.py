@@ -1,5 +1,7 @@
 """Which batches a kind of model learns from, given the data."""
 
+import math
+
 import numpy as np
 
 from nextok.checkpoints.checkpoint import Checkpoint
@@ -26,11 +28,13 @@ def make_batches(
     part = data.valid if held_out else data.train
     rows, length, seed = plan.batch_size, plan.context_length, 0 if held_out else plan.seed
     if isinstance(part, Records):
-        start = None
+        start, most = None, math.inf
+        if plan.fine_tuning and not isinstance(spec, Recurrent):
+            most = spec.context_length
         if not isinstance(spec, Recurrent) and spec.encoder:
             settings = base.generation if base else data.generation
             start = settings.get("decoder_start_token_id", settings.get("bos_token_id"))
-        return Examples(rows, length, seed, part, _fitting(part, length, held_out), start)
+        return Examples(rows, length, seed, part, _fitting(part, length, most, held_out), start)
     if isinstance(spec, Recurrent):
         return Lanes(rows, length, seed, part.tokens)
     if spec.decoder:
@@ -45,7 +49,7 @@ def make_batches(
     return MaskedWindows(rows, length - added, seed, part.tokens, rate, tokenizer.mask, frame)
 
 
-def _fitting(records: Records, length: int, held_out: bool) -> np.ndarray:
+def _fitting(records: Records, length: int, most: float, held_out: bool) -> np.ndarray:
     """Cutting a record short would teach the model to stop early, or not at all."""
     lengths = records.lengths.max(1)
     usable = np.flatnonzero(lengths <= length)
@@ -54,7 +58,9 @@ def _fitting(records: Records, length: int, held_out: bool) -> np.ndarray:
             f"{len(records) - len(usable):,} of the {len(records):,} "
             f"{'held-out' if held_out else 'training'} records are longer than {length:,} tokens"
         )
-        remedy = f"--context-length {lengths.max()} would hold them all"
+        remedy = "shorten them"
+        if lengths.max() <= most:
+            remedy += f", or start anew with --context-length {lengths.max()}"
         if not len(usable):
             raise NextokError(f"{problem}; {remedy}.")
         notices.warning("%s, and are left out; %s.", problem, remedy)

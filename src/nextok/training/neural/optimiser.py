@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
@@ -96,7 +96,7 @@ class Optimiser:
 
     def _with_gradients(self, names: list[str]) -> tuple[list[Tensor], list[Tensor]]:
         tensors: list[Tensor] = [self._tensors[name] for name in names]
-        return tensors, [each.grad for each in tensors if each.grad is not None]
+        return tensors, [cast(Tensor, each.grad) for each in tensors]
 
     def _of(self, names: list[str], kind: str) -> list[Tensor]:
         return [self.state[f"{name}/{kind}"] for name in names]

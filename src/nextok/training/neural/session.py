@@ -1,12 +1,13 @@
 """Sets a run up, new, fine-tuning or resumed, and runs it."""
 
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from datetime import datetime
 
 from nextok.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from nextok.errors import NextokError
 from nextok.spec import Spec
+from nextok.text.chat import frozen_time
 from nextok.training.data.examples import Prepared
 from nextok.training.data.prepare import prepare
 from nextok.training.neural import machine
@@ -15,11 +16,13 @@ from nextok.training.neural.costs import count_parameters
 from nextok.training.neural.display import Display, displaying
 from nextok.training.neural.folder import ModelWriter, restore
 from nextok.training.neural.job import KINDS, Job, architecture, open_base
+from nextok.training.neural.keeper import Keeper
 from nextok.training.neural.learner import Learner
 from nextok.training.neural.loop import Loop
 from nextok.training.neural.objectives import describe, make_batches
 from nextok.training.neural.plan import Planner
 from nextok.training.neural.record import Record
+from nextok.training.neural.resuming import resumed
 from nextok.training.neural.team import Team, joining
 from nextok.training.saving import Destination
 
@@ -39,10 +42,13 @@ def run_job(job: Job, called_at: float) -> Outcome:
         display = held.enter_context(displaying(team.leads))
         destination = team.from_leader(job.destination)
         record = Record.read(destination.path) if destination.resumed else None
-        record = record and _resumed(job, record)
+        record = record and resumed(job, record)
         base = open_checkpoint(destination.path) if record else open_base(job)
         arch = architecture(job, base)
 
+        started = record.started if record else team.from_leader(_now)
+
+        @frozen_time(datetime.fromisoformat(started))
         def tokenise() -> Prepared:
             return prepare(
                 held.enter_context(destination.scratch(team.rank)),
@@ -54,8 +60,9 @@ def run_job(job: Job, called_at: float) -> Outcome:
             )
 
         data = team.from_leader(tokenise, each_machine=True)
-        fingerprint = team.from_leader(lambda: data.fingerprint)
-        if data.fingerprint != (record.fingerprint if record else fingerprint):
+        if len(set(team.gather(data.fingerprint))) > 1:
+            raise NextokError("The machines have different text; give each the same files.")
+        if record and data.fingerprint != record.fingerprint:
             raise NextokError(
                 f"The run in {job.out} is on other text than this; give the same files, or learn "
                 "from new ones with --from, into another folder."
@@ -72,7 +79,7 @@ def run_job(job: Job, called_at: float) -> Outcome:
                     base.spec if base else None,
                 ).choose()
             )
-            record = Record(plan, job.choices() | {"arch": arch}, fingerprint)
+            record = Record(plan, job.choices() | {"arch": arch}, data.fingerprint, started)
         if record.finished:
             display.say(
                 f"The run in {job.out} has finished; a larger --minutes or --steps goes on."
@@ -109,27 +116,14 @@ def _train(
         restore(learner, destination.path)
     writer = ModelWriter(spec, data, base.folder if base else None)
     clock = Clock(plan, called_at, record.seconds)
-    Loop(learner, batches, held_out, record, clock, writer, destination, team, display, best).run()
+    keeper = Keeper(
+        learner, held_out, record, clock, writer, destination, display, best, record.step
+    )
+    Loop(learner, batches, keeper, record, clock, team, display).run()
 
 
-def _resumed(job: Job, record: Record) -> Record:
-    """The length, the rate and the split of a batch may change. All else must be as it was."""
-    plan, given = record.plan, job.settings.given()
-    changes: dict[str, Any] = {
-        name: given.pop(name) for name in ("accumulate", "learning_rate") if name in given
-    }
-    minutes, steps = given.pop("minutes", None), given.pop("steps", None)
-    if (minutes and minutes != plan.minutes) or (steps and (plan.minutes or steps != plan.steps)):
-        changes |= {"minutes": minutes, "steps": steps}
-        record.finished = record.step >= steps if steps else record.seconds >= 60 * minutes
-    had = record.choices | vars(plan)
-    for name, value in (job.choices() | given).items():
-        if had.get(name) != value and name != "from":  # the same model may have another path now
-            was = f"had {name} {had[name]}" if name in had else f"chose its own {name}"
-            raise NextokError(
-                f"The run in {job.out} {was}, and cannot go on with {value}; leave {name} out."
-            )
-    return replace(record, plan=replace(plan, **changes))
+def _now() -> str:
+    return datetime.now().isoformat(timespec="seconds")
 
 
 def _description(arch: str, spec: Spec, record: Record, data: Prepared) -> str:

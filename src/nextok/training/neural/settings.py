@@ -60,7 +60,9 @@ class Settings:
         "the share of tokens that BERT predicts",
     )
     shortlist: int | None = _setting(
-        "rates", integer(0), "sampled softmax always has the commonest N tokens; 0 is exact"
+        "rates",
+        integer(0, 1 << 20),
+        "sampled softmax always has the commonest N tokens; 0 is exact",
     )
     seed: int | None = _setting("rates", integer(0, 2**63 - 1), "of everything random (default: 0)")
 

@@ -32,6 +32,12 @@ class Team:
             distributed.all_reduce(values := values.to(self.device, copy=True))
         return values
 
+    def gather(self, own: T) -> list[T]:
+        values = [own] * self.size
+        if self.size > 1:
+            distributed.all_gather_object(values, own)
+        return values
+
     def from_leader(self, work: Callable[[], T], each_machine: bool = False) -> T:
         """One process does the work, or one on each machine. All get its result, or its error."""
         if self.size == 1:
@@ -41,8 +47,7 @@ class Team:
             own = work() if self.rank == doer else None
         except NextokError as error:
             own = error  # type: ignore[assignment]
-        results: list[Any] = [None] * self.size
-        distributed.all_gather_object(results, own)
+        results: list[Any] = self.gather(own)
         for result in results:
             if isinstance(result, NextokError):
                 raise result
@@ -62,11 +67,20 @@ def joining(device: str) -> Iterator[Team]:
         yield Team(place)
         return
     if device == "cuda":
+        if local_rank >= (count := torch.cuda.device_count()):
+            raise NextokError(f"This machine has {count} CUDA devices; start no more processes.")
         torch.cuda.set_device(place)
     if ours := not distributed.is_initialized():
         # The others wait while one process tokenises, however large the corpus is.
         backend = "nccl" if device == "cuda" else "gloo"
-        distributed.init_process_group(backend, timeout=timedelta(days=1))
+        try:
+            distributed.init_process_group(backend, timeout=timedelta(days=1))
+        except (ValueError, RuntimeError) as error:
+            cause = str(error).partition("\n")[0]
+            raise NextokError(
+                f"Cannot join the other processes ({cause}); start them with torchrun, or unset "
+                "RANK to train alone."
+            ) from error
     try:
         local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
         yield Team(
