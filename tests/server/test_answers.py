@@ -145,8 +145,10 @@ def test_n_and_best_of(served, library):
 
 
 def test_a_negative_seed_is_reported_as_one_that_replays(served):
-    (choice,) = served("gpt2").complete("a", seed=-1).choices
-    assert served("gpt2").complete("a", seed=choice.seed).choices[0].text == choice.text
+    choices = served("gpt2").complete(["a", "a"], seed=-1).choices
+    assert [choice.seed for choice in choices] == [2**64 - 1, 0]
+    for choice in choices:
+        assert served("gpt2").complete("a", seed=choice.seed).choices[0].text == choice.text
 
 
 @pytest.mark.parametrize("search", [{"temperature": 1.5, "seed": 1}, {"num_beams": 3}], ids=str)
@@ -188,6 +190,23 @@ def test_echo_scores_each_line_of_an_ngram_prompt(served, library):
     assert logprobs["text_offset"] == [0, 3, 7, 9, 9, 12, 16, 23, 24]
     total = sum(filter(None, logprobs["token_logprobs"]))
     assert total == pytest.approx(library("ngram").score(text).logprob, abs=1e-5)
+
+
+def test_echo_of_a_truncated_prompt_leaves_out_the_added_start_token(served, library):
+    prompt, model = ordinary_ids(400), library("gpt2")
+    fields = {"echo": True, "logprobs": 0, "max_tokens": 0, "truncate": True, "bos": True}
+    (choice,) = served("gpt2").choices(prompt=prompt, **fields)
+    kept = prompt[1 - model._engine.context_length :]
+    assert choice["logprobs"]["tokens"] == [model.tokenizer.label(token) for token in kept]
+    assert None not in choice["logprobs"]["token_logprobs"]
+
+
+def test_offsets_follow_the_text_where_a_new_line_drops_a_space(serve):
+    model = scripted([" a", "\n", " b", " c"])
+    model.tokenizer.line_feed = 2
+    (choice,) = serve(model).choices(prompt=[2], temperature=0, logprobs=0, echo=True)
+    assert choice["text"] == "\na\nb c"
+    assert choice["logprobs"]["text_offset"] == [0, 1, 2, 3, 4, 6]
 
 
 def test_echo_alone_and_no_new_tokens(served):

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from openai.types import completion_create_params
 from openai.types.chat import completion_create_params as chat_create_params
 from server.harness import HELLO, NAME
+from toy import scripted
 
 from nextok.decoding.options import DECLARATIONS
 from nextok.server import guard
@@ -76,6 +77,8 @@ def test_fields_that_ask_for_nothing_are_accepted(path, served):
         (COMPLETIONS, {"prompt": "a" * 500_001}, "prompt", "limit is 500,000"),
         (COMPLETIONS, {"prompt": ["a"] * 2049}, "prompt", "limit is 2,048"),
         (COMPLETIONS, {"prompt": ["a"] * 2000, "n": 128}, "max_tokens", "room for 1;"),
+        (COMPLETIONS, {"seed": 2**64}, "seed", "18,446,744,073,709,551,615"),
+        (COMPLETIONS, {"prompt": "a" * 50_000, "echo": True, "n": 101}, "echo", "5,000,000"),
         (CHAT, {"messages": None}, "messages", "no messages"),
         (CHAT, {"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
         (CHAT, {"response_format": {"type": "json_object"}}, "response_format", "not support"),
@@ -98,6 +101,10 @@ def test_what_a_kind_of_model_cannot_do(served):
     assert "no chat template" in refusal(served("ngram").post(CHAT, messages=HELLO))["message"]
     assert refusal(served("t5").post(prompt="a", echo=True, logprobs=1))["param"] == "echo"
     assert refusal(served("ngram").post(prompt="a", max_tokens=10**9))["param"] == "max_tokens"
+
+
+def test_a_start_token_that_the_model_lacks_is_named(serve):
+    assert refusal(serve(scripted(["a"])).post(prompt=[1], bos=True))["param"] == "bos"
 
 
 JSON = st.recursive(

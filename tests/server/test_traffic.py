@@ -1,6 +1,8 @@
 """Many clients at once: batching, a full cache or queue, and clients that leave or stall."""
 
 import socket
+import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -94,6 +96,41 @@ def test_a_list_of_prompts_leaves_room_for_others(serve):
             turnstile.open()
 
 
+def test_two_lists_of_prompts_share_the_room(serve):
+    server = serve(toy(["a", "b"], lambda tokens: [0, -1, -1] if len(tokens) > 16 else [-1, 0, -1]))
+    engine, step, shares = server.model._engine, server.model._engine.step, []
+
+    def counted(feeds):
+        shares.append(Counter((feed.state.tokens or feed.tokens)[0] for feed in feeds))
+        return step(feeds)
+
+    engine.step = counted
+    fields = {"n": 16, "top_k": 1, "max_tokens": 20}
+    staggered = [[1] * length for length in (13, 9, 5)]  # so that places come free one at a time
+    with ask(server, prompt=staggered + [[1]] * 1000, **fields):
+        eventually(lambda: shares)
+        server.choices(prompt=[[2]] * 5, **fields)
+    assert {1: 32, 2: 32} in shares
+
+
+def test_a_client_that_leaves_has_no_more_prompts_tokenised(serve):
+    server, prompts, has_left = serve(), [], threading.Event()
+    request = server.model._decoder.request
+
+    def held(prompt, *others):
+        prompts.append(prompt)
+        assert has_left.wait(60)
+        return request(prompt, *others)
+
+    server.model._decoder.request = held
+    with ask(server, prompt=["first", "second"]):
+        eventually(lambda: prompts)
+    server.wait_for_requests(0)
+    has_left.set()
+    assert server.complete("other").choices
+    assert prompts == ["first", "other"]
+
+
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("step", [1, 4], ids=["in its prompt", "generating"])
 def test_a_client_that_leaves_costs_no_further_step(stream, step, serve):
@@ -164,6 +201,19 @@ def test_a_fault_of_the_model_fails_one_request(serve, caplog):
     assert server.complete([1], max_tokens=3).choices[0].text == "aaa"
     assert "not enough memory" in caplog.text and "not finite" in caplog.text
     assert server.metric("requests_total", status="500") == 2
+
+
+def test_a_failed_step_ends_no_request_that_was_waiting(serve):
+    def logits(tokens):
+        if tokens[0] == 2 and server.scheduler.waiting:
+            raise NextokError("There is not enough memory.")
+        return [-np.inf, 0, -np.inf] if tokens[0] == 2 else [0, -np.inf, -np.inf]
+
+    server = serve(toy(["a", "b"], logits))
+    with ask(server, prompt=[2], n=64, max_tokens=900) as first:
+        eventually(lambda: server.scheduler.running)
+        assert len(server.choices(prompt=[1, 1], n=64, max_tokens=900)) == 64
+        assert first.recv(12, socket.MSG_WAITALL) == b"HTTP/1.1 500"
 
 
 def test_metrics_count_what_usage_reports(serve):

@@ -15,6 +15,12 @@ class Abandoned(BaseException):
     """Nobody waits for the call's result any longer."""
 
 
+def stop_if_abandoned() -> None:
+    # Under a lock the thread may be in mid-step, on behalf of other callers.
+    if (event := abandoned.get()) and event.is_set() and not _holds_any():
+        raise Abandoned
+
+
 class Lock:
     """Re-entrant, taken in turns, and held across `fork` so that no child inherits half a step."""
 
@@ -28,9 +34,7 @@ class Lock:
     def turn(self) -> "threading.RLock":
         """Use as `with lock.turn():`. Ctrl-C cannot land inside a built-in lock's `__exit__`."""
         if not self._is_mine():
-            # Under another lock the thread may be in mid-step, on behalf of other callers.
-            if (event := abandoned.get()) and event.is_set() and not _holds_any():
-                raise Abandoned
+            stop_if_abandoned()
             with self._turnstile, self.raw:
                 pass
         return self.raw

@@ -4,7 +4,6 @@ import codecs
 import time
 import uuid
 from abc import ABC, abstractmethod
-from collections import defaultdict
 from collections.abc import Iterator
 from typing import Any
 
@@ -64,8 +63,8 @@ class Answer(ABC):
     def _choice(self, update: Update, content: Shape) -> Shape:
         choice = {"index": update.choice, **content}
         choice["finish_reason"] = _FINISH_REASONS[update.finish_reason]
-        if update.finish_reason and update.origin.seed is not None:
-            choice["seed"] = update.origin.seed
+        if update.finish_reason and (seed := update.origin.request.seed) is not None:
+            choice["seed"] = seed
         return choice
 
     def _usage(self) -> Shape:
@@ -116,7 +115,7 @@ class CompletionAnswer(Answer):
 
     def __init__(self, order: Order, model_name: str, tokenizer: Tokenizer) -> None:
         super().__init__(order, model_name, tokenizer)
-        self._rulers: dict[int, _Ruler] = defaultdict(lambda: _Ruler(tokenizer))
+        self._rulers: dict[int, _Ruler] = {}
 
     def _content(self, update: Update) -> Shape:
         origin = update.origin
@@ -124,8 +123,8 @@ class CompletionAnswer(Answer):
         text = origin.text + update.text if echoes else update.text
         if self._question.alternatives is None:
             return {"text": text, "logprobs": None}
-        entries, ruler = update.entries, self._rulers[update.choice]
-        offsets = [ruler.offset(entry.token, origin) for entry in entries]
+        entries, ruler = update.entries, self._rulers.setdefault(update.choice, _Ruler(origin))
+        offsets = [ruler.offset(entry.token) for entry in entries]
         if echoes and origin.echo:
             entries, offsets = origin.echo.entries + entries, origin.echo.offsets + offsets
         logprobs = {
@@ -152,19 +151,23 @@ class CompletionAnswer(Answer):
 class _Ruler:
     """Where each new token starts, in characters from the start of the prompt."""
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
-        self._tokenizer = tokenizer
+    def __init__(self, origin: Origin) -> None:
+        request = origin.request
+        self._tokenizer, self._previous = request.tokenizer, request.prompt[-1]
+        self._strips_first = request.starts_text and request.tokenizer.strips_leading_space
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._length, self._started = 0, False
+        self._length = len(origin.text)
 
-    def offset(self, token: int, origin: Origin) -> int:
+    def offset(self, token: int) -> int:
+        """Leaves out the spaces that `Draft.append` does."""
         piece, start = self._tokenizer.piece(token), self._length
-        if piece and not self._started:
-            self._started = True
-            if origin.starts_text and self._tokenizer.strips_leading_space:
-                piece = piece.removeprefix(b" ")
+        if self._previous == self._tokenizer.line_feed:
+            piece = piece.removeprefix(b" ")
+        if piece and self._strips_first:
+            piece, self._strips_first = piece.removeprefix(b" "), False
+        self._previous = token
         self._length += len(self._decoder.decode(piece))
-        return len(origin.text) + start
+        return start
 
 
 def _finite(logprob: float | None) -> float | None:

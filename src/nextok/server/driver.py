@@ -8,7 +8,7 @@ from collections.abc import AsyncGenerator
 from dataclasses import dataclass, field
 from queue import SimpleQueue
 
-from nextok.decoding.scheduler import Scheduler
+from nextok.decoding.scheduler import Job, Scheduler
 from nextok.errors import NextokError
 from nextok.server.orders import Order, Update
 from nextok.server.wire import SERVER_FAULT, ApiError
@@ -81,28 +81,35 @@ class Driver:
         return True
 
     def _step(self) -> None:
-        scheduler, tickets = self._scheduler, self._tickets
-        for ticket in tickets:
+        for ticket in self._tickets:
             if ticket.has_left:
-                ticket.order.cancel(scheduler)
-        feeding = tickets
-        while feeding := [ticket for ticket in feeding if ticket.order.submit_one(scheduler)]:
-            pass
-        jobs = [task.job for each in tickets for task in each.order.active if not task.job.done]
-        try:
-            if jobs:
-                scheduler.advance(jobs[0])
-        except Exception as error:
-            # The engine failed, most likely for lack of memory. The other jobs will start over.
-            largest = max(jobs, key=lambda job: job.reserved_tokens)
-            scheduler.cancel(largest)
-            largest.error = error
-        for ticket in tickets:
+                ticket.order.cancel(self._scheduler)
+        orders = [ticket.order for ticket in self._tickets]
+        self._submit(orders)
+        if jobs := [task.job for order in orders for task in order.active if not task.job.done]:
+            self._advance(jobs)
+        for ticket in self._tickets:
             try:
                 ticket.updates += ticket.order.updates()
             except Exception as error:
                 ticket.failure = _failure(error)
-                ticket.order.cancel(scheduler)
+                ticket.order.cancel(self._scheduler)
+
+    def _submit(self, orders: list[Order]) -> None:
+        """A prompt from each in turn. Often only one fits, so the order with fewest goes first."""
+        orders = sorted(orders, key=lambda order: len(order.active))
+        while orders:
+            orders = [order for order in orders if order.submit_one(self._scheduler)]
+
+    def _advance(self, jobs: list[Job]) -> None:
+        try:
+            self._scheduler.advance(jobs[0])
+        except Exception as error:
+            # The engine failed, most likely for lack of memory. Of the jobs that had begun, the
+            # largest ends and the others start over.
+            largest = max(jobs, key=lambda job: (job.read > 0, job.reserved_tokens))
+            self._scheduler.cancel(largest)
+            largest.error = error
 
     def _deliver(self) -> None:
         now = time.monotonic()

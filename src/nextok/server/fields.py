@@ -24,7 +24,7 @@ _MOST = {
     "bad_words": 1000,
     "logit_bias": 10_000,
 }
-_SEED_BITS = 64
+SEEDS = 2**64  # OpenAI's are signed, so they wrap around
 
 
 class Fields:
@@ -98,8 +98,8 @@ def within(name: str, count: int, unit: str, most: int) -> None:
 
 def _option_check(option: str) -> Check[object]:
     def check(name: str, value: object) -> object:
-        if option == "seed":  # OpenAI's is signed
-            return integer(-(2 ** (_SEED_BITS - 1)), 2**_SEED_BITS)(name, value) % 2**_SEED_BITS
+        if option == "seed":
+            return integer(-SEEDS // 2, SEEDS - 1)(name, value) % SEEDS
         declaration = DECLARATIONS[option]
         if most := _MOST.get(option):
             if isinstance(least := declaration.default, int):

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from nextok.decoding.draft import Draft
 from nextok.decoding.observer import Observer
+from nextok.decoding.request import Request
 from nextok.engines.protocol import Logits
 from nextok.scoring.passages import spell
 from nextok.text.prompts import LINE_END, PromptEncoder, SentenceEncoder
@@ -38,12 +39,14 @@ class Recorder(Observer):
 class Echo:
     """A prompt as the client sent it: without a start token that the model added."""
 
-    def __init__(self, prompts: PromptEncoder, prompt: str | list[int], read: list[int]) -> None:
-        own = prompts.body(prompt)
-        self._read, self._first = read, max(0, len(read) - len(own))
+    def __init__(self, prompts: PromptEncoder, prompt: str | list[int], request: Request) -> None:
+        own, leading = prompts.body(prompt), prompts.leading(request.options.bos)
+        added = [] if own[: len(leading)] == leading else leading
+        self._read = request.prompt  # which may be only the end of `own`
+        self._first = len(added if own else self._read)
         self._lines_restart = isinstance(prompts, SentenceEncoder)
         self._start = prompts.bos
-        tokens = read[self._first :]
+        tokens = self._read[self._first :]
         self.entries = [Entry(token, None, []) for token in tokens]
         if isinstance(prompt, str) and tokens == own:
             self.text, self.offsets = prompt, _offsets(prompts, prompt)

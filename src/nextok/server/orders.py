@@ -14,10 +14,11 @@ from nextok.decoding.results import FinishReason, Hypothesis, Piece
 from nextok.decoding.sampling import Sampling
 from nextok.decoding.scheduler import Job, Scheduler, cache_tokens
 from nextok.decoding.search import Peek
+from nextok.engines.locks import stop_if_abandoned
 from nextok.errors import NextokError
 from nextok.model import Model
 from nextok.scoring.passages import spell
-from nextok.server.fields import about
+from nextok.server.fields import SEEDS, about
 from nextok.server.logprobs import Echo, Entry, Recorder
 from nextok.server.questions import Question
 from nextok.server.wire import ApiError
@@ -29,10 +30,9 @@ MOST_ENTRIES = 500_000
 class Origin(NamedTuple):
     """What the choices of one prompt share."""
 
+    request: Request
     text: str  # the prompt's, if the answer needs it
     echo: Echo | None  # if the prompt's log-probabilities are wanted
-    seed: int | None
-    starts_text: bool
 
 
 class Update(NamedTuple):
@@ -182,11 +182,8 @@ def fitted(model: Model, request: Request, most: float = math.inf, shrink: bool 
 
 
 def _tasks(model: Model, question: Question) -> list[Task]:
-    given, requests = _options(model, question), []
-    for place, prompt in enumerate(question.prompts):
-        preface = f"Prompt {place}: " if len(question.prompts) > 1 else ""
-        with about("messages" if question.chat else "prompt", preface):
-            requests.append(model._decoder.request(prompt, given, place))
+    given = _options(model, question)
+    requests = [_request(model, question, place, given) for place in range(len(question.prompts))]
     sequences = max(question.choices, requests[0].rows)
     entries = MOST_ENTRIES / (1 + (question.alternatives or 0)) / sequences
     if question.echo:
@@ -199,28 +196,41 @@ def _tasks(model: Model, question: Question) -> list[Task]:
 
 def _options(model: Model, question: Question) -> dict[str, Any]:
     """OpenAI's fields have OpenAI's defaults, and the others the checkpoint's."""
-    given = {"max_new_tokens": model._engine.context_length, "top_p": 1.0, **question.options}
     with about("model"):
         model._require("generate")
+    if question.echo and question.alternatives is not None and model._kind == "encoder-decoder":
+        message = "echo has no logprobs for a source; leave out one of the two."
+        raise ApiError(400, message, "echo")
+    given = {"max_new_tokens": model._engine.context_length, "top_p": 1.0, **question.options}
     try:
         beams = given.get("num_beams") or model._decoder.defaults.options(given).get("num_beams", 1)
         if beams == 1:
             given.setdefault("temperature", 1.0)
         elif question.best_of > question.choices:
-            raise NextokError("best_of does not go with a beam search; raise num_beams instead.")
+            message = "best_of does not go with a beam search; raise num_beams instead."
+            raise ApiError(400, message, "best_of")
         options = model._decoder.options(given | {"num_return_sequences": 1})
         given["num_return_sequences"] = question.best_of if options.do_sample or beams > 1 else 1
         model._decoder.options(given)
-        if question.echo and question.alternatives is not None and model._kind == "encoder-decoder":
-            raise NextokError(
-                "echo has no logprobs for a source, which the model does not predict."
-            )
     except NextokError as error:
-        message = re.sub(r"\bnum_return_sequences\b", "n", str(error))
-        message = re.sub(r"\bmax_new_tokens\b", "max_tokens", message)
-        named = re.match(r"(?:[a-z]+(?:_[a-z]+)+|n|bos|echo)(?=[ =])", message)
-        raise ApiError(400, message, named[0] if named else None) from None
+        raise _in_openais_terms(error, question) from None
     return given
+
+
+def _in_openais_terms(error: NextokError, question: Question) -> ApiError:
+    """The library's refusal of some options. The first of them that it names is to blame."""
+    message = str(error).replace("num_return_sequences", "n")
+    message = message.replace("max_new_tokens", "max_tokens")
+    named = (word for word in re.findall(r"\w+", message) if word in ("n", *question.options))
+    return ApiError(400, message, next(named, None))
+
+
+def _request(model: Model, question: Question, place: int, given: dict[str, Any]) -> Request:
+    stop_if_abandoned()  # a long list of prompts takes seconds to tokenise
+    preface = f"Prompt {place}: " if len(question.prompts) > 1 else ""
+    with about("messages" if question.chat else "prompt", preface):
+        request = model._decoder.request(question.prompts[place], given, place)
+    return replace(request, seed=request.seed % SEEDS) if request.seed else request
 
 
 def _task(model: Model, question: Question, place: int, request: Request) -> Task:
@@ -228,11 +238,13 @@ def _task(model: Model, question: Question, place: int, request: Request) -> Tas
     recorder = Recorder(question.alternatives or 0, model._rules.missing)
     job = job_for(replace(request, observer=recorder) if question.alternatives else request)
     if question.echo and question.alternatives is not None:
-        echo = Echo(model._prompts, prompt, request.prompt)
-        job, text = job if request.limit else Job(request, Peek), echo.text
-        job.reader = partial(echo.score, recorder)
+        stop_if_abandoned()
+        if not request.limit:  # nothing is generated, but the prompt must still be read
+            job = Job(request, Peek)
+        echo = Echo(model._prompts, prompt, request)
+        text, job.reader = echo.text, partial(echo.score, recorder)
     elif isinstance(prompt, str):
         text = prompt
     elif question.echo or (question.alternatives is not None and not question.chat):
         text, _ = spell(model.tokenizer, prompt, starts_text=True)
-    return Task(question, place, job, Origin(text, echo, request.seed, request.starts_text))
+    return Task(question, place, job, Origin(request, text, echo))

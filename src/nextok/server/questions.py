@@ -10,6 +10,7 @@ from nextok.server.fields import (
     MOST_PROMPT_CHARACTERS,
     MOST_SEQUENCES,
     Fields,
+    about,
     string,
     within,
 )
@@ -18,6 +19,7 @@ from nextok.server.wire import ApiError
 MOST_PROMPTS = 2048
 MOST_MESSAGES = 2048
 MOST_ALTERNATIVES = 20
+MOST_ECHOED_CHARACTERS = 5_000_000  # over all choices; a text's tokens do not bound its length
 _COMPLETION_TOKENS = 16  # OpenAI's default; a chat may fill the context
 
 # OpenAI's fields for what nextok does not do, each with the values that ask for nothing.
@@ -68,6 +70,10 @@ def read_completion(body: bytes, names: Collection[str]) -> Question:
     question.options.setdefault("max_new_tokens", max(_COMPLETION_TOKENS, least))
     question.alternatives = fields.take("logprobs", integer(0, MOST_ALTERNATIVES))
     question.echo = bool(fields.take("echo", flag))
+    if question.echo:
+        size = sum(map(len, question.prompts)) * question.choices
+        with about("echo"):
+            within("echo", size, "characters over all choices", MOST_ECHOED_CHARACTERS)
     if best_of := fields.take("best_of", integer(1, MOST_SEQUENCES)):
         if best_of < question.choices:
             raise ApiError(400, "best_of is below n; raise it, or leave it out.", "best_of")
