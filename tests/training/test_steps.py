@@ -66,6 +66,12 @@ def test_masks_follow_berts_shares_and_spare_the_frame():
     assert fates["left"] / fates["asked"] == pytest.approx(0.1, abs=0.02)
 
 
+def test_masked_windows_grow_to_their_full_length():
+    windows = MaskedWindows(2, 40, 0, np.arange(10, 999), 0.2, 1, ([2], [3]), doubling=4)
+    shapes = [tuple(windows.at(step).inputs.shape) for step in (0, 4, 8, 10**6)]
+    assert shapes == [(10, 2 + 8), (4, 2 + 16), (2, 2 + 32), (2, 2 + 40)]
+
+
 def test_padding_is_masked_by_position_even_when_the_end_token_has_its_id():
     ids = np.array([5, 6, 0, 7, 0, 8, 0, 9, 9, 9, 0], np.uint32)
     records = Records(ids, np.ones(11, bool), np.array([0, 5]), np.array([[3, 2], [2, 4]]))

@@ -22,6 +22,7 @@ Integers = NDArray[np.integer[Any]]
 
 _STEPS_A_MEMORY = 32  # then a lane forgets, so that the model also learns to start from nothing
 _BATCHES_SORTED = 32
+_FIRST_MASKED_LENGTH = 8
 
 
 class Batch(NamedTuple):
@@ -101,14 +102,19 @@ class MaskedWindows(Windows):
     rate: float
     mask: int
     frame: tuple[Sequence[int], Sequence[int]]  # what the tokenizer puts before and after a text
+    # Among many positions, a new model takes thousands of steps to discover that neighbours matter.
+    # So its windows begin short, and double in length every so many steps.
+    doubling: int = 0
 
     def _batch(self, starts: Iterable[int], step: int) -> Batch:
         random = self._random(1, step)
         rows = np.stack([self.tokens[start : start + self._stride] for start in starts])
-        # Users' texts are of any length, so every fourth batch is cut into shorter ones.
-        if step % 4 == 3:
-            length = random.integers(min(4, self._stride), self._stride + 1)
-            rows = rows[:, : self._stride - self._stride % length].reshape(-1, length)
+        length = self._stride
+        if self.doubling:
+            length = min(length, int(_FIRST_MASKED_LENGTH * 2 ** min(step / self.doubling, 20)))
+        if step % 4 == 3:  # users' texts are of any length
+            length = int(random.integers(min(4, length), length + 1))
+        rows = rows[:, : self._stride - self._stride % length].reshape(-1, length)
         rows = rows.astype(np.int64)
         chosen = random.random(rows.shape).argsort(1) < max(1, round(self.rate * rows.shape[1]))
         fate = random.random(rows.shape)

@@ -46,7 +46,10 @@ def make_batches(
     if length <= (added := sum(map(len, frame))):
         raise NextokError(f"context_length must be above {added} for BERT, not {length}.")
     rate = _HELD_OUT_MASK_RATE if held_out else plan.mask_rate
-    return MaskedWindows(rows, length - added, seed, part.tokens, rate, tokenizer.mask, frame)
+    doubling = 0 if held_out or plan.fine_tuning else min(200, (plan.steps or 10_000) // 8)
+    return MaskedWindows(
+        rows, length - added, seed, part.tokens, rate, tokenizer.mask, frame, doubling
+    )
 
 
 def _fitting(records: Records, length: int, most: float, held_out: bool) -> np.ndarray:

@@ -20,7 +20,8 @@ _TRANSFORMERS = [
 ]  # fmt: skip
 _RECURRENT = [(1, 64), (1, 128), (1, 192), (1, 256), (1, 384), (2, 384), (2, 512), (2, 1024)]
 _CLASSIC_LAYERS = 6
-_LEAST_TOKENS_A_PARAMETER = 5  # tokens read in the run, and parameters of hidden matrices
+_MASK_RATE = 0.25
+_LEAST_TOKENS_A_PARAMETER = 5  # tokens predicted in the run, and parameters of hidden matrices
 _MOST_PARAMETERS_A_TOKEN = 4  # of the corpus
 _ACTIVATION_BYTES = 2 << 30  # at once, in one process on a CPU
 
@@ -117,7 +118,7 @@ class Planner:
         classic = self.settings.preset == "classic"
         chosen, *larger = (make_spec(self.arch, classic, self._sizes(*rung)) for rung in ladder)
         for spec in larger:
-            tokens = self._extent(spec).tokens / (2 if self.arch == "bert" else 1)
+            tokens = self._extent(spec).tokens * (_MASK_RATE if self.arch == "bert" else 1)
             if hidden_parameters(spec) > min(
                 tokens / _LEAST_TOKENS_A_PARAMETER, self.material.tokens * _MOST_PARAMETERS_A_TOKEN
             ):
@@ -202,7 +203,7 @@ class Planner:
             "weight_decay": round(min(epochs / 4, 1) / (rate * memory), 4),
             "dropout": round(min(dropout, 0.3), 2) if dropout > 0.03 else 0.0,
             "label_smoothing": 0.1 if self.arch == "seq2seq" else 0.0,
-            "mask_rate": 0.25,
+            "mask_rate": _MASK_RATE,
         }
 
     def _fine_tuning_rates(self, spec: Spec, extent: _Extent, optimizer: str) -> dict[str, float]:

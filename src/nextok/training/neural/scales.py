@@ -69,6 +69,6 @@ def initialise(network: Network, spec: Spec) -> None:
         tensor = tensors[name].normal_(scale.mean, scale.deviation)
         if name == "head.bias":  # Zipf's law: a learned vocabulary lists common tokens first
             tensor -= 1.3 * torch.arange(5, len(tensor) + 5).log()
-        elif name.endswith(".positions"):  # so that BERT need not find out which are neighbours
+        elif name.endswith(".positions"):  # waves that outweigh the tokens show BERT what is near
             waves = sinusoids(SinusoidalPositions(interleaved=True), *tensor.shape)
-            tensor.copy_(torch.from_numpy(waves))
+            tensor.copy_(torch.from_numpy(3 * waves))
