@@ -183,8 +183,8 @@ def test_minutes_are_kept_to_and_the_rate_falls_with_them(train, monkeypatch):
     for module in entry, clock, loop, keeper:
         monkeypatch.setattr(module, "monotonic", lambda: now[0])
     train(minutes=1)
-    assert 57 <= now[0] <= 60
-    assert places == sorted(places) and places[0] < 0.03 and 0.95 < places[-1] < 1
+    assert 55 <= now[0] <= 60
+    assert places == sorted(places) and places[0] < 0.03 and 0.9 < places[-1] < 1
 
 
 @pytest.mark.parametrize("arch", ["seq2seq", "lstm"])

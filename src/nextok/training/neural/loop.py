@@ -52,24 +52,22 @@ class Loop:
         status = self._status()
         with self._interrupts:
             while not (record.finished or status.stopping):
-                before = status.progress
+                before, started = status.progress, monotonic()
                 self._step(before)
                 status = self._status()
                 record.finished = status.progress >= 1
                 self._report(before, status.progress)
 
-                started = monotonic()
                 if reviewing := _passes(before, status.progress, _REVIEWS):
                     self.team.from_leader(partial(keeper.review, self._speed))
-                reviewing_seconds = monotonic() - started
+                working_seconds = monotonic() - started
                 affordable = status.saving_seconds <= _SAVING_SHARE * status.unsaved_seconds
                 overdue = status.unsaved_seconds > _LONGEST_UNSAVED
                 if (reviewing and affordable) or overdue or status.stopping or record.finished:
                     self._save(sampling=not status.stopping)
-                if reviewing:
-                    self.clock.reserve(
-                        1.5 * (reviewing_seconds + self._saving_seconds) + translating
-                    )
+                if reviewing:  # the run will end with a step, a review and a save
+                    ending = working_seconds + self._saving_seconds
+                    self.clock.reserve(2 * ending + translating)
 
             if record.finished:
                 self.team.from_leader(partial(keeper.conclude, translating, self._interrupts))
