@@ -206,11 +206,19 @@ def test_parallel_files_must_match(run, write):
         run(source, target=[source], valid=[source])
 
 
-@pytest.mark.parametrize(("length", "held_out"), [(20, 2), (1000, 50), (2_100_000, 100_000)])
-def test_the_end_of_a_text_is_held_out(run, write, length, held_out):
+@pytest.mark.parametrize(("length", "held_out"), [(20, 2), (1000, 50)])
+def test_the_end_of_a_short_text_is_held_out(run, write, length, held_out):
     prepared = run(write("a.txt", "a" * (length - held_out) + "b" * (held_out - 1)))
     assert prepared.tokenizer.decode(prepared.valid.tokens) == "b" * (held_out - 1) + "\n"
     assert len(prepared.train.tokens) == length - held_out
+
+
+def test_passages_from_all_over_a_long_text_are_held_out(run, write):
+    text = "".join(letter * 100_000 for letter in "abcdefgh") + "\n"
+    prepared = run(write("a.txt", text))
+    assert sorted(text_of(prepared)) == sorted(text)
+    held_out = prepared.tokenizer.decode(prepared.valid.tokens)
+    assert (len(held_out), set(held_out)) == (32_768, set("abcdefgh"))
 
 
 def test_held_out_pairs_are_scattered_and_share_no_source(run, write):

@@ -120,7 +120,7 @@ def _texts(corpus: Spool, held_out: Spool | None, tokenizer: Tokenizer) -> tuple
 
     text = stored(corpus, storing.LEAST_TOKENS)
     if held_out is None:
-        return storing.split_text(text)
+        return storing.split_text(corpus.path.with_suffix(".ids"), text)
     return text, stored(held_out, storing.LEAST_HELD_OUT_TOKENS)
 
 

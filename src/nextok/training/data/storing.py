@@ -16,8 +16,9 @@ from nextok.training.data.examples import Records, Text, mapped
 from nextok.training.data.spool import Spool
 
 HELD_OUT_SHARE = 0.05
-MOST_HELD_OUT_TOKENS, MOST_HELD_OUT_RECORDS = 100_000, 1000
+MOST_HELD_OUT_TOKENS, MOST_HELD_OUT_RECORDS = 32_768, 1000
 LEAST_TOKENS, LEAST_HELD_OUT_TOKENS = 16, 2
+_PASSAGE_TOKENS = 2048
 
 
 def store_text(path: Path, corpus: Spool, tokenizer: Tokenizer, least: int) -> Text:
@@ -34,9 +35,21 @@ def store_text(path: Path, corpus: Spool, tokenizer: Tokenizer, least: int) -> T
     return Text(tokens)
 
 
-def split_text(text: Text) -> tuple[Text, Text]:
+def split_text(path: Path, text: Text) -> tuple[Text, Text]:
+    """Passages from all over the text change places with its end, in the file that it maps.
+
+    The end itself would be one topic, or the last file: a poor sample, and a loss to the training.
+    """
     count = int(len(text.tokens) * HELD_OUT_SHARE)
     count = min(max(count, LEAST_HELD_OUT_TOKENS), MOST_HELD_OUT_TOKENS)
+    passages = count // _PASSAGE_TOKENS
+    tokens = np.memmap(path, text.tokens.dtype, "r+")
+    for index in range(passages):
+        start = (len(tokens) - count) * (2 * index + 1) // (2 * passages)
+        inside = tokens[start:][:_PASSAGE_TOKENS]
+        at_end = tokens[index * _PASSAGE_TOKENS - count :][:_PASSAGE_TOKENS]
+        inside[:], at_end[:] = at_end.copy(), inside.copy()
+    tokens.flush()
     return Text(text.tokens[:-count]), Text(text.tokens[-count:])
 
 
