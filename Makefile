@@ -16,7 +16,7 @@ textbook: $(VENV)/extra-train
 	$(BIN)/python examples/textbook.py
 
 test: $(VENV)/extras test-native
-	$(BIN)/pytest -q $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile $(ARGS)
 
 lint: $(VENV)/extras $(VENV)/group-lint
 	$(BIN)/ruff check

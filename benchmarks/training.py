@@ -14,8 +14,9 @@ from benchmarks.pairing import Worker
 from benchmarks.report import Row, figure, ratio_row, verdict
 
 RECIPES = Path(__file__).with_name("recipes")
-_SHORT_SHARE = 1 / 6  # of nanoGPT's time, given to nextok to reach its loss
+_SHORT_SHARE = 1 / 5  # of nanoGPT's time, given to nextok to reach its loss
 _BEAMS = 5
+_SAMPLES = "我明天想和朋友去看电影。", "你知道车站在哪里吗？", "因为下雨，比赛被推迟到了下个星期。"
 _MASK_EVERY = 7  # characters, which is about BERT's 15%
 
 
@@ -68,7 +69,7 @@ def multi30k(run: Run) -> Iterator[Row]:
     """BLEU on Multi30k test2016, German to English, tokenised."""
     trained = _train(run, "multi30k", **_pairs("multi30k/tok", "val", "de", "en"))
     sources, references = (run.lines(f"multi30k/tok/test2016.{side}") for side in ("de", "en"))
-    for name, bleu, chrf, _ in _translations(run, trained.model, sources, references, "none"):
+    for name, bleu, chrf in _translations(run, trained.model, sources, references, "none"):
         yield Row(
             f"Multi30k, German to English, {name}",
             f"BLEU {bleu:.2f}, chrF {chrf:.1f}; {trained}",
@@ -82,13 +83,12 @@ def tatoeba(run: Run) -> Iterator[Row]:
     sources, references = (run.lines(f"tatoeba-zh-en/test.{side}") for side in ("zh", "en"))
     for recipe, label in ("tatoeba", "default"), ("tatoeba-classic", "classic"):
         trained = _train(run, recipe, **_pairs("tatoeba-zh-en", "valid", "zh", "en"))
-        for name, bleu, chrf, texts in _translations(
-            run, trained.model, sources, references, "13a"
-        ):
+        for name, bleu, chrf in _translations(run, trained.model, sources, references, "13a"):
             work = f"Tatoeba, Chinese to English, {label} `seq2seq`, {name}"
             yield Row(work, f"BLEU {bleu:.2f}, chrF {chrf:.1f}; {trained}")
-            for index in range(0, len(texts), max(len(texts) // 4, 1))[1:4]:
-                yield Row(f"{work}: {sources[index]}", texts[index], references[index])
+        for source in _SAMPLES:
+            answer = trained.model.generate(source, num_beams=_BEAMS, max_new_tokens=100)
+            yield Row(f"{label} `seq2seq`: {source}", answer.text)
 
 
 def luxun(run: Run) -> Iterator[Row]:
@@ -191,7 +191,7 @@ def _pairs(folder: str, valid: str, source: str, target: str) -> dict[str, str]:
 
 def _translations(
     run: Run, model: nextok.Model, sources: list[str], references: list[str], tokenize: str
-) -> Iterator[tuple[str, float, float, list[str]]]:
+) -> Iterator[tuple[str, float, float]]:
     from sacrebleu.metrics import BLEU, CHRF
 
     count = run.size(len(sources), 8)
@@ -200,7 +200,7 @@ def _translations(
         texts = [result.text for result in results]
         metrics = BLEU(tokenize=tokenize, force=True), CHRF()
         bleu, chrf = (each.corpus_score(texts, [references[:count]]).score for each in metrics)
-        yield name, bleu, chrf, texts
+        yield name, bleu, chrf
 
 
 def _text(run: Run, name: str) -> str:

@@ -186,12 +186,10 @@ class Planner:
     def _rates(self, spec: Spec, extent: _Extent, optimizer: str) -> dict[str, float]:
         """The more often the text is repeated, and the less of it there is for each parameter, the
         more dropout and weight decay must keep the model from learning it by heart."""
-        rate = (
-            0.03 if self.arch in ("gpt", "seq2seq") and self.settings.preset != "classic" else 0.02
-        )
-        if optimizer == "adamw":
-            rate /= 15
-        rate = self.settings.learning_rate or rate * min(1, 128 / spec.width) ** 0.5
+        normed_first = self.arch in ("gpt", "seq2seq") and self.settings.preset != "classic"
+        muon_rate = (0.03 if normed_first else 0.02) * min(1, 128 / spec.width) ** 0.5
+        usual_rate = muon_rate if optimizer == "muon" else min(0.25 / spec.width, 0.006)
+        rate = self.settings.learning_rate or usual_rate
         epochs = extent.epochs / (6 if self.arch == "bert" else 1)  # each has other masks
         parameters = hidden_parameters(spec) + spec.vocab_size * spec.width
         repetition = epochs * parameters / self.material.tokens
