@@ -179,7 +179,8 @@ class Examples(Batches):
         return random.permutation(np.concatenate(list(pools)).reshape(batches, self.rows))
 
     def _by_length(self, indices: Integers) -> Integers:
-        return np.take(indices, self.records.lengths[indices].max(1).argsort(kind="stable"))
+        order: Integers = self.records.lengths[indices].max(1).argsort(kind="stable")
+        return indices[order]
 
     def _batch(self, indices: Integers) -> Batch:
         sources, tokens, trained = zip(*(self.records[index] for index in indices), strict=True)
