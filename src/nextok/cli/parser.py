@@ -15,7 +15,7 @@ class Parser(argparse.ArgumentParser):
     def __init__(self, command: str, summary: str) -> None:
         super().__init__(
             prog=f"nextok {command}",
-            description=f"{summary[0].upper()}{summary[1:]}.",
+            description=f"{summary[:1].upper()}{summary[1:]}.",
             allow_abbrev=False,  # an abbreviation would break when a flag is added
         )
         # Before Python 3.14, argparse takes -1e-3 for a flag.
