@@ -24,7 +24,8 @@ def sample(model: Model, data: Prepared) -> str | None:
             answer = model.generate(
                 prompt, max_new_tokens=_SAMPLE_TOKENS, do_sample=False, truncate=True
             )
-            return f"{decode(prompt)[-80:]} -> {answer}"
+            asked = decode(prompt)
+            return f"{'...' * (len(asked) > 80)}{asked[-80:]} -> {answer}"
         if model._kind == "masked":
             return _filled(model, data.valid)
         prompt = data.valid.tokens[:4].tolist()
