@@ -1,3 +1,4 @@
+import os
 import shutil
 import signal
 from functools import cache
@@ -12,6 +13,18 @@ settings.load_profile("seeded")
 
 # A job started in the background ignores Ctrl-C, and so would the commands that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+# Triton reads this as it is imported, which PyTorch and transformers may cause at any time.
+if not shutil.which("nvidia-smi"):
+    os.environ["TRITON_INTERPRET"] = "1"
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU")
 
 
 @pytest.fixture(scope="session")

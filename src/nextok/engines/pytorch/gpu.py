@@ -1,0 +1,102 @@
+"""Finding the GPU, and sending it work without waiting for it."""
+
+import gc
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from nextok.errors import NextokError
+
+
+def find_gpu(index: int = 0) -> torch.device:
+    if not torch.backends.cuda.is_built():
+        raise NextokError(
+            f"PyTorch {torch.__version__} was built without CUDA; install a CUDA build of it, "
+            "or use the device cpu."
+        )
+    if not torch.cuda.is_available():
+        raise NextokError(
+            "PyTorch finds no GPU; check NVIDIA's driver with nvidia-smi, or use the device cpu."
+        )
+    return torch.device("cuda", index)
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    return torch.cuda.get_device_capability(device) >= (8, 0)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """The CPU's allocator, CUDA itself and cuBLAS each raise a plain RuntimeError."""
+    phrases = "allocate memory", "out of memory", "ALLOC_FAILED"
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
+        isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
+    )
+
+
+def upload(destination: Tensor, source: Tensor) -> None:
+    """Queue a copy from the host. PyTorch keeps the pinned memory until it is done."""
+    destination.copy_(source.pin_memory(), non_blocking=True)
+
+
+class Download:
+    """A tensor as it will be once the work queued so far is done. Later work is not waited for."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._copy = tensor.to("cpu", non_blocking=True, copy=True)
+        self._done = torch.cuda.Event()
+        self._done.record()
+
+    def wait(self) -> Tensor:
+        self._done.synchronize()
+        return self._copy
+
+
+class Graphs:
+    """Runs each kind of work once as it is, and from then on as one launch of a CUDA graph.
+
+    A graph repeats kernels on the same addresses, and none of the Python. So the work must read
+    its inputs from tensors that outlive it, leave its results in others, and never wait for the GPU.
+    """
+
+    def __init__(self) -> None:
+        self._stream = torch.cuda.Stream()
+        self.clear()
+
+    def __contains__(self, kind: Hashable) -> bool:
+        return kind in self._graphs
+
+    def __len__(self) -> int:
+        return len(self._graphs)
+
+    def clear(self) -> None:
+        """Call this before replacing a tensor that the graphs use."""
+        self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
+        self._pool: Any = None  # they share the memory of their intermediate results
+
+    def run(self, kind: Hashable, work: Callable[[], object]) -> None:
+        if graph := self._graphs.get(kind):
+            graph.replay()
+            return
+        self._warm_up(work)
+        # Destroying another graph, as the collector might, would break the capture.
+        graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
+        try:
+            gc.disable()
+            with torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
+                work()
+        finally:
+            if collecting:
+                gc.enable()
+        self._graphs[kind], self._pool = graph, graph.pool()
+
+    def _warm_up(self, work: Callable[[], object]) -> None:
+        """Kernels are compiled, and libraries prepare the stream, which a capture does not allow."""
+        current = torch.cuda.current_stream()
+        self._stream.wait_stream(current)
+        try:
+            with torch.cuda.stream(self._stream):
+                work()
+        finally:
+            current.wait_stream(self._stream)
