@@ -1,12 +1,10 @@
 """Checks on the values that callers pass. Each returns the value as a plain Python one."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from numbers import Integral, Real
 from typing import NoReturn, TypeVar
-
-import numpy as np
 
 from nextok.errors import NextokError
 
@@ -16,6 +14,13 @@ Check = Callable[[str, object], T]  # takes the argument's name, for the message
 
 def refuse(name: str, value: object, wanted: str) -> NoReturn:
     raise NextokError(f"{name} must be {wanted}, not {value!a:.60}.")
+
+
+def suggestion(word: str, known: Iterable[str]) -> str | None:
+    from difflib import get_close_matches
+
+    near = get_close_matches(word, list(known), n=1, cutoff=0.7)
+    return f"did you mean {near[0]}?" if near else None
 
 
 def integer(least: int, most: float = math.inf) -> Check[int]:
@@ -39,6 +44,8 @@ def number(wanted: str, allows: Callable[[float], bool] = math.isfinite) -> Chec
 
 
 def flag(name: str, value: object) -> bool:
+    import numpy as np  # `nextok --help` imports this module
+
     if not isinstance(value, bool | np.bool_):
         refuse(name, value, "True or False")
     return bool(value)

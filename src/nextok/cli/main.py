@@ -10,8 +10,9 @@ from importlib import import_module
 from types import ModuleType
 
 from nextok import __version__
+from nextok.checks import suggestion
 from nextok.cli.messages import complain, showing_notices
-from nextok.cli.parser import Parser, suggestion
+from nextok.cli.parser import Parser
 from nextok.errors import NextokError
 from nextok.text.output import Output
 

@@ -3,9 +3,9 @@
 import argparse
 import os
 import re
-from collections.abc import Iterable
 from typing import NoReturn
 
+from nextok.checks import suggestion
 from nextok.errors import NextokError
 
 Flags = argparse._ActionsContainer  # a parser, or one of its groups
@@ -76,13 +76,6 @@ class Parser(argparse.ArgumentParser):
         flag = word.partition("=")[0]
         remedy = suggestion(flag, self._option_string_actions) or f"see `{self.prog} --help`."
         raise NextokError(f"{self.prog} has no option {flag:.60}; {remedy}")
-
-
-def suggestion(word: str, known: Iterable[str]) -> str | None:
-    from difflib import get_close_matches
-
-    near = get_close_matches(word, list(known), n=1, cutoff=0.7)
-    return f"did you mean {near[0]}?" if near else None
 
 
 def text(word: str) -> str:

@@ -3,11 +3,10 @@
 import os
 import tomllib
 from collections.abc import Collection, Mapping, Sequence
-from difflib import get_close_matches
 from time import monotonic
 from typing import TYPE_CHECKING, Any
 
-from nextok.checks import optional, refuse
+from nextok.checks import optional, refuse, suggestion
 from nextok.errors import NextokError, notices
 from nextok.loading import load
 from nextok.model import Model
@@ -94,9 +93,7 @@ def _read_config(path: object) -> dict[str, Any]:
 
 def _misplaced(name: str, arch: str | None, own: Collection[str], others: Collection[str]) -> str:
     if name not in others:
-        near = get_close_matches(name, own, n=1, cutoff=0.7)
-        remedy = f"did you mean {near[0]}?" if near else "leave it out."
-        return f"Training has no setting {name}; {remedy}"
+        return f"Training has no setting {name}; {suggestion(name, own) or 'leave it out.'}"
     if arch == "ngram":
         return f"An n-gram model has no setting {name}; leave it out."
     return f"Only an n-gram model has the setting {name}; pass --arch ngram, or leave it out."
