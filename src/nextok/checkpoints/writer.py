@@ -73,6 +73,19 @@ def write_like(folder: Path, original: Checkpoint, tensors: Arrays) -> None:
                 shutil.copyfile(path, copy)
 
 
+def write_tensors(folder: Path, name: str, tensors: Arrays) -> None:
+    """Into a folder that already has its config.json."""
+    from safetensors import SafetensorError
+    from safetensors.numpy import save_file
+
+    arrays = {key: np.asarray(values, np.float32, order="C") for key, values in tensors.items()}
+    try:
+        save_file(arrays, folder / name, metadata={"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(str(error)) from error
+    shutil.copymode(folder / "config.json", folder / name)  # the library ignores the umask
+
+
 def _describe(spec: Spec) -> tuple[Family, dict[str, Any]]:
     """The first family whose config for the spec reads back as that very spec."""
     for family in FAMILIES.values():
@@ -109,17 +122,8 @@ def _stored(family: Family, spec: Spec, tensors: Arrays) -> dict[str, NDArray[np
 
 
 def _write_model(folder: Path, config: Mapping[str, Any], stored: Arrays) -> None:
-    from safetensors import SafetensorError
-    from safetensors.numpy import save_file
-
-    settings, weights = folder / "config.json", folder / "model.safetensors"
-    _write_json(settings, config)
-    arrays = {name: np.ascontiguousarray(values, np.float32) for name, values in stored.items()}
-    try:
-        save_file(arrays, weights, metadata={"format": "pt"})
-    except SafetensorError as error:
-        raise OSError(str(error)) from error
-    shutil.copymode(settings, weights)  # the library makes its file private, whatever the umask
+    _write_json(folder / "config.json", config)
+    write_tensors(folder, "model.safetensors", stored)
 
 
 def _write_json(path: Path, content: Mapping[str, Any]) -> None:

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
+from safetensors.torch import load_file
 from torch import Tensor
 
 from nextok.checkpoints.checkpoint import open_checkpoint
-from nextok.checkpoints.writer import write_checkpoint, write_like
+from nextok.checkpoints.writer import write_checkpoint, write_like, write_tensors
 from nextok.engines.protocol import Floats
 from nextok.spec import Spec
 from nextok.training.data.examples import Prepared
@@ -40,13 +40,7 @@ class ModelWriter:
 
 def write_progress(folder: Path, record: Record, state: Mapping[str, Tensor]) -> None:
     (folder / _STATE).parent.mkdir()
-    try:
-        save_file(
-            {name: each.detach().contiguous() for name, each in state.items()}, folder / _STATE
-        )
-    except SafetensorError as error:
-        raise OSError(str(error)) from error
-    shutil.copymode(folder / "config.json", folder / _STATE)  # the library ignores the umask
+    write_tensors(folder, _STATE, {name: each.numpy(force=True) for name, each in state.items()})
     draw_curve(record, folder / _CURVE)
     record.files = sorted([METRICS, *(entry.name for entry in folder.iterdir())])
     record.write(folder)
