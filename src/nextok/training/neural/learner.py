@@ -19,7 +19,7 @@ from nextok.training.neural.batches import UNSCORED, Batch
 from nextok.training.neural.loss import Objective
 from nextok.training.neural.optimiser import Optimiser
 from nextok.training.neural.plan import Plan
-from nextok.training.neural.scales import initialise, scales
+from nextok.training.neural.scales import initialise, paced_scales
 from nextok.training.neural.shortlist import draw_shortlist
 from nextok.training.neural.team import Team
 
@@ -36,15 +36,7 @@ class Learner:
         self._objective = Objective(network.to(team.device), plan.label_smoothing)
         self._shared = DistributedDataParallel(self._objective) if team.size > 1 else None
         self._tensors = parameters(network)
-        paces = scales(spec)
-        if plan.fine_tuning:  # its tensors have sizes of their own
-            paces = {name: scale._replace(pace=1) for name, scale in paces.items()}
-        elif plan.optimizer == "adamw":  # whose matrices want a far lower rate than Muon's
-            paces = {
-                name: scale if scale.is_matrix else scale._replace(pace=5 * scale.pace)
-                for name, scale in paces.items()
-            }
-        self._optimiser = Optimiser(self._tensors, paces, plan)
+        self._optimiser = Optimiser(self._tensors, paced_scales(spec, plan), plan)
         # What a recurrent network carries from batch to batch. Other processes' rows are zero.
         self._carried = self._blank_state(plan.batch_size)
 

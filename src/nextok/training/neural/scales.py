@@ -12,6 +12,7 @@ import torch
 from nextok.engines.positions import sinusoids
 from nextok.engines.pytorch.network import Network, parameters
 from nextok.spec import Recurrent, SinusoidalPositions, Spec, Transformer, tensor_shapes
+from nextok.training.neural.plan import Plan
 
 _VECTOR_PACE = 0.3  # of gains and biases
 
@@ -23,7 +24,19 @@ class Scale(NamedTuple):
     is_matrix: bool = False  # maps hidden vectors to hidden vectors
 
 
-def scales(spec: Spec) -> dict[str, Scale]:
+def paced_scales(spec: Spec, plan: Plan) -> dict[str, Scale]:
+    found = _scales(spec)
+    if plan.fine_tuning:  # its tensors have sizes of their own
+        return {name: scale._replace(pace=1) for name, scale in found.items()}
+    if plan.optimizer == "adamw":  # whose matrices want a far lower rate than Muon's
+        return {
+            name: scale if scale.is_matrix else scale._replace(pace=5 * scale.pace)
+            for name, scale in found.items()
+        }
+    return found
+
+
+def _scales(spec: Spec) -> dict[str, Scale]:
     found = {}
     for name, shape in tensor_shapes(spec):
         if name.endswith("norm.weight"):
@@ -65,7 +78,7 @@ def _transformer_scales(spec: Transformer, usual: dict[str, Scale]) -> dict[str,
 @torch.no_grad()
 def initialise(network: Network, spec: Spec) -> None:
     tensors = parameters(network)
-    for name, scale in scales(spec).items():
+    for name, scale in _scales(spec).items():
         tensor = tensors[name].normal_(scale.mean, scale.deviation)
         if name == "head.bias":  # Zipf's law: a learned vocabulary lists common tokens first
             tensor -= 1.3 * torch.arange(5, len(tensor) + 5).log()
