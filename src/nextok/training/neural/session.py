@@ -20,7 +20,7 @@ from nextok.training.neural.keeper import Keeper
 from nextok.training.neural.learner import Learner
 from nextok.training.neural.loop import Loop
 from nextok.training.neural.objectives import describe, make_batches
-from nextok.training.neural.plan import Planner
+from nextok.training.neural.plan import Material, Planner
 from nextok.training.neural.record import Record
 from nextok.training.neural.resuming import resumed
 from nextok.training.neural.team import Team, joining
@@ -67,6 +67,7 @@ def run_job(job: Job, called_at: float) -> Outcome:
                 f"The run in {job.out} is on other text than this; give the same files, or learn "
                 "from new ones with --from, into another folder."
             )
+        material = describe(data)
         if record and base:
             spec = base.spec
         else:
@@ -74,7 +75,7 @@ def run_job(job: Job, called_at: float) -> Outcome:
                 lambda: Planner(
                     arch,
                     job.settings,
-                    describe(data),
+                    material,
                     machine.measure(team),
                     base.spec if base else None,
                 ).choose()
@@ -85,7 +86,8 @@ def run_job(job: Job, called_at: float) -> Outcome:
                 f"The run in {job.out} has finished; a larger --minutes or --steps goes on."
             )
         else:
-            display.say(_description(arch, spec, record, data))
+            display.say(_description(arch, spec, record, material))
+            machine.require_room(spec, record.plan, team, material.longest)
             _train(spec, record, data, base, destination, team, display, called_at)
         return Outcome(team.leads, arch, count_parameters(spec), record)
 
@@ -106,7 +108,6 @@ def _train(
             f"The model's tokenizer has {data.tokenizer.size:,} tokens, and its embeddings only "
             f"{spec.vocab_size:,}; choose a checkpoint in which the two agree."
         )
-    machine.require_room(spec, plan, team, describe(data).longest)
     batches, held_out = (
         make_batches(data, spec, plan, base, held_out=each) for each in (False, True)
     )
@@ -126,8 +127,8 @@ def _now() -> str:
     return datetime.now().isoformat(timespec="seconds")
 
 
-def _description(arch: str, spec: Spec, record: Record, data: Prepared) -> str:
-    plan, material = record.plan, describe(data)
+def _description(arch: str, spec: Spec, record: Record, material: Material) -> str:
+    plan = record.plan
     verb = "Resuming" if record.step else "Fine-tuning" if plan.fine_tuning else "Training"
     length = f"up to {plan.minutes:g} min" if plan.minutes else f"{plan.steps:,} steps"
     return (
