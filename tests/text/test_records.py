@@ -117,11 +117,14 @@ def test_lines_count_titles_and_quoted_newlines(read, caplog):
     [
         ("a.csv", "id,body\n1,a\n", {}, "--column one of 'id', 'body'"),
         ("a.csv", "Title\nid;body\n1;a\n", {}, "--column one of 'id', 'body'"),
+        ("a.tsv", "Title\nid\tbody\n1\ta\n2\n3\tb\n", {}, "--column one of 'id', 'body'"),
         ("a.csv", "id,text\n1,a\n", {"column": "x"}, "no column 'x'.*'id', 'text'"),
         ("a.csv", "id,text\n1,a\n", {"context_column": "x"}, "--context-column"),
         ("a.jsonl", '{"id": 1, "body": "a"}', {}, "--column one of 'id', 'body'"),
         ("a.jsonl", '{"text": "a"}', {"column": "x"}, "no column 'x'"),
         ("a.json", json.dumps([{"text": "a"}]), {}, "one JSON document"),
+        ("a.csv", "```csv\ntext,id\na,1\n```\n", {}, "Markdown fence"),
+        ("a.txt", "\n```\ntext\na\n```\n", {"column": "text"}, "Markdown fence"),
     ],
 )
 def test_a_wrong_column_is_refused_on_opening(read, name, data, options, message):

@@ -104,11 +104,13 @@ ONE_FILE = {
         "\t".join('"' + t.replace('"', '""') + '"' for t in pair) for pair in PAIRS
     ),
     "trailing.tsv": lines(f"{a}\t{b}\t" for a, b in PAIRS),
+    "ragged.tsv": lines(["Alone.", *map("\t".join, PAIRS), "Alone too."]),
     "bare.csv": table(PAIRS),
     "languages.tsv": table([("en", "zh"), *PAIRS], "\t"),
     "semicolons.csv": table([("English text", "中文"), *PAIRS], ";"),
     "named.csv": table([("Target", "id", "Source"), *((b, 7, a) for a, b in PAIRS)]),
     "named": table([("source", "target"), *PAIRS]),
+    "asking": table([("question", "answer", "Checked?"), *((*pair, "no") for pair in PAIRS)]),
     "titled.csv": table([("My pairs",), (), ("src", "tgt"), *PAIRS, ("", "")]),
     "prompts.jsonl": keyed("prompt", "completion", id=3),
     "prompts": keyed("question", "answer"),
@@ -138,6 +140,21 @@ def test_pairs_in_one_file(run, write, name, kind):
 def test_chosen_columns(run, write, name, content, columns):
     prepared = run(write(name, content), kind="encoder-decoder", **columns)
     assert sorted(pairs_of(prepared)) == sorted(PAIRS)
+
+
+@pytest.mark.parametrize(
+    "opening", ['The "question" and the "answer"', "Input, output, and all the rest.", "```python"]
+)
+def test_prose_is_no_table_whatever_it_opens_with(run, write, opening):
+    text = f"{opening}\n\n{PROSE}"
+    assert text_of(run(write("a.txt", text))) == text
+
+
+def test_only_ascii_white_space_is_blank(run, write):
+    texts = [PROSE[:-1], "\u3000", "\u2028"]
+    assert text_of(run(write("a.jsonl", json_lines(texts)))) == lines(texts)
+    pairs = [*PAIRS, ("\u3000", "\x85")]
+    assert sorted(pairs_of(run(write("a.csv", table(pairs))))) == sorted(pairs)
 
 
 def test_a_column_alone_is_text_to_a_decoder(run, write):
@@ -181,6 +198,9 @@ def test_standard_input(run, write, monkeypatch):
         ("a.tsv", "source\ttarget\na\tb\na\tc\n", {}, "2 records with 1 source"),
         ("a.tsv", "source\ttarget\na\t\n", {}, "only 1 record with an empty side"),
         ("a.tsv", ONE_FILE["bare.tsv"] * 2 + "a\tb\tc\n", {}, "line 9 has 3 cells"),
+        ("a.tsv", f"```tsv\n{ONE_FILE['bare.tsv']}```\n", {}, "Markdown fence"),
+        ("a.csv", table([["messages"], [json.dumps(CHAT)]]), {}, "line 2 has .* in a string"),
+        ("a.jsonl", json_lines([{"Messages": str(CHAT)}]), {}, "line 1 has .* in a string"),
         ("a.csv", ONE_FILE["named.csv"], {"target_column": "zh"}, "--target-column one of 'Tar"),
         ("a.csv", ONE_FILE["named.csv"], {"kind": "masked"}, "no obvious text column"),
         ("a.jsonl", keyed("instruction", "output", input=""), {}, "no obvious source and target"),

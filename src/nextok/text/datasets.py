@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator
 from itertools import chain, islice
+from string import whitespace
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from nextok.errors import NextokError, notices
@@ -18,6 +19,7 @@ _SOURCES = ("source", "src", "prompt", "input", "question", "instruction")
 _TARGETS = ("target", "tgt", "trg", "completion", "output", "answer", "response", "translation")
 _WHOLES = ("messages", "text")
 _NAME = re.compile(r"[^\W\d][\w -]{0,23}")
+_QUOTED_CHAT = re.compile(r"""\s*\[\s*\{\s*["']""")
 _ROWS_COMPARED = 20
 _BLOCK_CHARACTERS = 1 << 16
 
@@ -61,13 +63,18 @@ class Dataset(Source):
         for record in self:
             if record.fields.get(self.column or "", "") is None:  # JSON's null is an empty cell
                 record.error = None
-            if not record.error and not any(map(_is_filled, record.fields.values())):
+            if not record.error and not any(map(is_filled, record.fields.values())):
                 continue  # a blank line or row is no record
             if self.context_column is not None:
                 yield Example("pairs", self._pair(record), self.name, record.line)
             elif isinstance(record.text, list):
                 yield Example("chat", self._messages(record), self.name, record.line)
             elif text := self.string(record):
+                if _QUOTED_CHAT.match(text) and fold(self.column or "") == "messages":
+                    raise NextokError(
+                        f"{self.name}, line {record.line} has its messages in a string; "
+                        'give JSON Lines like {"messages": [...]}.'
+                    )
                 yield Example("text", text.removesuffix("\n") + "\n", self.name, record.line)
 
     def _blocks(self) -> Iterator[Example]:
@@ -104,8 +111,7 @@ class Dataset(Source):
         if filled and self._is_json_record(filled[0]):
             self.format = "jsonl"
             return self._open_json(lines)
-        names = re.split(r'[,;\t"]', filled[0]) if filled and len(filled[0]) < 200 else []
-        if _among(_SOURCES, names) and _among(_TARGETS, names):
+        if filled and _names_a_pair(filled[0]):
             return self._open_structured(lines)
         if "text" not in self._shapes and 2 * sum("\t" in line for line in filled) > len(filled):
             self.format = "tsv"
@@ -232,9 +238,17 @@ def _among(names: Iterable[str], columns: Iterable[str]) -> list[str]:
     return [found for name in names if (found := find_column(name, columns)) is not None]
 
 
+def _names_a_pair(line: str) -> bool:
+    """Whether a line is a header with a source and a target, and no sentence with those words."""
+    if len(line) >= 200 or re.search(r"[,;] .*[.!?:]$", line.rstrip()):
+        return False
+    names = [cell.strip(' "') for cell in re.split(r"[,;\t]", line)]
+    return bool(_among(_SOURCES, names) and _among(_TARGETS, names))
+
+
 def _all_names(row: Row) -> bool:
     return all(_NAME.fullmatch(cell.strip()) for cell in row.cells if cell.strip())
 
 
-def _is_filled(value: object) -> bool:
-    return bool(value.strip() if isinstance(value, str) else value)
+def is_filled(value: object) -> bool:
+    return bool(value.strip(whitespace) if isinstance(value, str) else value)

@@ -135,6 +135,11 @@ class Source:
         opening, lines = "".join(start).strip(" \t"), chain(start, lines)
         self.format = FORMATS.get(suffix) or ("jsonl" if opening.startswith("{") else "csv")
         if self.format != "jsonl":
+            if opening.startswith("```"):
+                raise NextokError(
+                    f"{self.name} starts with a Markdown fence; remove the lines with ``` at its "
+                    "start and end."
+                )
             return self._open_table(lines, by_content=suffix not in FORMATS)
         if opening in ("[", "{") or (suffix == ".json" and opening.startswith("[")):
             raise NextokError(

@@ -98,7 +98,7 @@ def _find_header(
                 above.append(row)
         if found:
             return max(found, key=lambda reading: len(reading[1][-1].cells))
-    guesses = [(delimiter, _guess_header(rows)) for delimiter, rows in seen.items()]
+    guesses = [(delimiter, _guess_header(rows, delimiter)) for delimiter, rows in seen.items()]
     return max(
         (guess for guess in guesses if guess[1]),
         key=lambda guess: _plausibility(guess[0], seen[guess[0]][len(guess[1]) - 1 :]),
@@ -124,13 +124,15 @@ def _could_head(above: list[Row], row: Row, asked_for: bool) -> bool:
     return all(title.filled < width or title.lines[0].startswith("#") for title in above)
 
 
-def _guess_header(rows: list[Row]) -> list[Row]:
+def _guess_header(rows: list[Row], delimiter: str) -> list[Row]:
     """The rows down to the first of several cells if a table follows, else to the first filled."""
     filled = [number for number, row in enumerate(rows) if row.filled]
     if not filled:
         return []
     wide = [number for number in filled if rows[number].filled > 1]
-    is_table = len(wide) > 1 and all(len(rows[n].cells) > 1 for n in filled if n > wide[0])
+    short = sum(len(rows[n].cells) < 2 for n in filled if wide and n > wide[0])
+    # Many lines of prose have a comma, but few have a tab.
+    is_table = len(wide) > 1 and short < (len(wide) if delimiter == "\t" else 1)
     return rows[: (wide if is_table else filled)[0] + 1]
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from nextok.errors import NextokError, notices
-from nextok.text.datasets import Dataset, Example, Shape, batches
+from nextok.text.datasets import Dataset, Example, Shape, batches, is_filled
 from nextok.text.records import Source
 
 _BATCH_CHARACTERS = 1 << 18
@@ -63,7 +63,7 @@ def spool(path: Path, files: Files, shapes: tuple[Shape, ...]) -> Spool:
                 else:
                     skipped, first_skipped = skipped + 1, first_skipped or example.place
             stored = _stored(kept, shape)
-            has_content = has_content or bool(stored.strip() if shape == "text" else stored)
+            has_content = has_content or is_filled(stored)
             marshal.dump(marshal.dumps(stored), file)  # as bytes, which load in one read
 
     records = f"{skipped:,} record{'s' * (skipped != 1)}"
@@ -91,7 +91,7 @@ def _stored(examples: list[Example], shape: Shape) -> Any:
 def _teaches(example: Example) -> bool:
     if example.shape == "chat":
         return any(message["role"] == "assistant" for message in example.value[1:])
-    return example.shape == "text" or all(side.strip() for side in example.value)
+    return example.shape == "text" or all(map(is_filled, example.value))
 
 
 def _check_shape(example: Example, first: Shape, allowed: tuple[Shape, ...], flag: str) -> None:
@@ -139,7 +139,7 @@ def _aligned(sources: Source, targets: Source) -> Iterator[Example]:
             pair = sources.string(source), targets.string(target)
             yield Example("pairs", pair, sources.name, source.line)
         elif surplus := source or target:  # blank lines at the end of one file shift nothing
-            unmatched |= bool(surplus.raw.strip())
+            unmatched |= is_filled(surplus.raw)
     if unmatched:
         raise NextokError(
             f"{sources.name} has {source_count:,} lines and {targets.name} has {target_count:,}; "
