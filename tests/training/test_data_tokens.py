@@ -13,6 +13,7 @@ import specs
 from checkpoints.tiny_tokenizers import CHATML, SENTENCES, write_tokenizer
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from text.tokenizer_cases import llama2_json
 from transformers import AutoTokenizer
 
 import nextok
@@ -292,6 +293,18 @@ def test_pairs_for_a_decoder(run, family, learned, tmp_path):
     assert fresh.generation["eos_token_id"] == fresh.train[0].tokens[-1]
     without_end = learned["decoder", "char"].tokenizer_folder
     assert shown(run(pairs, "decoder", without_end)) == ["the cat{ sat\n}"]
+
+
+@pytest.mark.parametrize("tokenizer_class", ["LlamaTokenizer", "PreTrainedTokenizerFast"])
+@pytest.mark.parametrize("template", [None, "{% for m in messages %}{{ m.content }}{% endfor %}"])
+def test_a_target_gains_no_space(run, tmp_path, tokenizer_class, template):
+    """SentencePiece puts one before a text, but a target goes on from its source."""
+    llama2_json(tmp_path, tokenizer_class=tokenizer_class, chat_template=template)
+    pairs = [("我喜欢", "北京"), ("the", " cat"), ("Hello\n", "the"), ("th", "e"), ("on ", "the")]
+    records = run(as_records(pairs), "decoder", tmp_path).train
+    theirs = AutoTokenizer.from_pretrained(tmp_path)
+    texts = [theirs.decode(record.tokens, skip_special_tokens=True) for record in records]
+    assert texts == [source + target for source, target in pairs]
 
 
 def test_a_chat_needs_a_template_that_takes_it(run, family, learned, tmp_path):

@@ -56,12 +56,16 @@ class PipelineTokenizer(Tokenizer):
             return super().encode_answer(messages)
         template, encoder = self._chat
         prompt, answer = template.render_answer(checked_messages(messages))
-        before, both = encoder.encode(prompt), encoder.encode(prompt + answer)
         # A token may span the two, but a model that is given the prompt cannot write that one.
-        ids = both[len(before) :] if both[: len(before)] == before else encoder.encode(answer)
+        # A line feed then stands in for the prompt, since a text's start may be given a space.
+        for lead in prompt, [Segment("\n", False)], []:
+            before, both = encoder.encode(lead), encoder.encode(lead + answer)
+            if both[: len(before)] == before:
+                break
+        ids = both[len(before) :]
         if self.eos is not None and not (answer and answer[-1].special):
             ids.append(self.eos)
-        return before, ids
+        return before if lead is prompt else encoder.encode(prompt), ids
 
     def encode_batch(self, texts: Sequence[str], *, target: bool = False) -> list[IdArray]:
         try:

@@ -47,9 +47,17 @@ def _translations(tokenizer: Tokenizer, pairs: list[tuple[str, str]]) -> Iterato
 
 def _completions(tokenizer: Tokenizer, pairs: list[tuple[str, str]]) -> Iterator[Encoded]:
     end = _end(tokenizer)
-    for source, target in _sides(tokenizer, pairs):
+    for (source, target), (_, text) in zip(_sides(tokenizer, pairs), pairs, strict=True):
+        if tokenizer.strips_leading_space:
+            target = _continuing(tokenizer, text) or target
         prompt, answer = _started(tokenizer, source), without_frame(target, [], end) + end
         yield [_record(prompt + answer, [False] * len(prompt) + [True] * len(answer))], prompt
+
+
+def _continuing(tokenizer: Tokenizer, text: str) -> list[int] | None:
+    """A text's ids after a line feed, where they lack the space that a text's start is given."""
+    before, both = (ids.tolist() for ids in tokenizer.encode_batch(["\n", "\n" + text]))
+    return both[len(before) :] if both[: len(before)] == before else None
 
 
 def _exchange(tokenizer: Tokenizer, source: str, target: str) -> Encoded:
