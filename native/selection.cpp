@@ -53,10 +53,13 @@ std::vector<int64_t> nucleus(std::span<const float> weights, double share) {
     (bucket(weights[i]) > last ? kept : edge).push_back(i);
   }
   std::ranges::stable_sort(edge, [&](int64_t a, int64_t b) { return weights[a] > weights[b]; });
+  auto above = std::ssize(kept);
   for (int64_t index : edge) {
     kept.push_back(index);
     if ((missing -= weights[index]) <= 0) break;
   }
+  std::sort(kept.begin() + above, kept.end());
+  std::inplace_merge(kept.begin(), kept.begin() + above, kept.end());
   return kept;
 }
 

@@ -43,6 +43,7 @@ class ToyState:
 class ToyEngine:
     context_length = 1000
     cache_bytes_per_token = 0
+    step_tokens = 256
 
     def __init__(self, vocab_size, logits):
         self.vocab_size, self._logits = vocab_size, logits

@@ -1,7 +1,9 @@
 """From a name to a model."""
 
 import os
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -11,21 +13,23 @@ from nextok.checkpoints.ngram_paths import ngram_path
 from nextok.checks import integer, optional, refuse
 from nextok.cores import MOST_THREADS, default_threads
 from nextok.engines.cpu.engine import CpuEngine
+from nextok.engines.protocol import Engine
 from nextok.errors import NextokError, notices
 from nextok.spec import Recurrent, Spec
 
 if TYPE_CHECKING:
     from nextok.checkpoints.ngrams import Ngrams
-    from nextok.engines.recurrent.engine import RecurrentEngine
+    from nextok.engines.cuda.card import Card
     from nextok.model import Kind, Model
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+_PRECISIONS = {"cpu": ("full", "int8"), "cuda": ("bf16", "full")}
 
 
 def load(
     name: str | os.PathLike[str] | None = None,
     *,
-    precision: str = "full",
+    precision: str | None = None,
     threads: int | None = None,
     device: str = "cpu",
     revision: str | None = None,
@@ -33,29 +37,36 @@ def load(
 ) -> "Model":
     """Load a neural model, by its name on the Hub or from a folder, or an n-gram model.
 
-    `precision="full"` keeps the stored weights and computes in float32; `"int8"` quantises them
-    while loading. `threads` defaults to the cores that this process may use. `tokenizer` is for
-    an ARPA file from another tool: `"word"`, the default, or `"char"`.
+    `device` is `"cpu"` or `"cuda"`. `precision="full"`, the CPU's default, keeps the stored weights
+    and computes in float32, and `"int8"` quantises them while loading. A GPU takes `"bf16"`, its
+    default, or `"full"`. `threads` defaults to the cores that this process may use. `tokenizer` is
+    for an ARPA file from another tool: `"word"`, the default, or `"char"`.
     """
     if not isinstance(name, str | os.PathLike | None):
         refuse("The model", name, "a name on the Hub, or the path of a folder or an ARPA file")
     if not isinstance(revision, str | None):
         refuse("revision", revision, "the name of a branch, tag or commit")
-    if device != "cpu":
-        refuse("device", device, '"cpu"')
-    if precision not in ("full", "int8"):
-        refuse("precision", precision, '"full" or "int8" on the CPU')
+    if not isinstance(device, str) or device not in _PRECISIONS:
+        refuse("device", device, '"cpu" or "cuda" (CUDA_VISIBLE_DEVICES chooses among GPUs)')
+    if not isinstance(precision, str | None) or precision not in (None, *_PRECISIONS[device]):
+        refuse(
+            "precision",
+            precision,
+            '"{}" or "{}" on the device {}'.format(*_PRECISIONS[device], device),
+        )
     threads = optional(integer(1, MOST_THREADS), "threads", threads)
     name = DEFAULT_MODEL if name is None else os.fspath(name)
     if not isinstance(tokenizer, str | None) or tokenizer not in (None, "word", "char", "bpe"):
         refuse("tokenizer", tokenizer, '"word" or "char"')
     if path := ngram_path(name):
-        if precision != "full":
+        if device != "cpu":
+            notices.warning("%s is an n-gram model, which runs on the CPU.", name)
+        elif precision == "int8":
             notices.warning("%s is an n-gram model, which has only full precision.", name)
         return ngram_model(path, read_ngrams(path, revision, tokenizer))
     if tokenizer is not None:
         raise NextokError(f"Only an ARPA file takes a tokenizer, and {name} is none; leave it out.")
-    return _load_checkpoint(name, precision, threads, revision)
+    return _load_checkpoint(name, device, precision, threads, revision)
 
 
 def read_ngrams(path: Path, revision: str | None, tokenizer: str | None) -> "Ngrams":
@@ -84,16 +95,17 @@ def ngram_model(path: Path, ngrams: "Ngrams") -> "Model":
 
 
 def _load_checkpoint(
-    name: str, precision: str, threads: int | None, revision: str | None
+    name: str, device: str, precision: str | None, threads: int | None, revision: str | None
 ) -> "Model":
+    card = _find_card(precision) if device == "cuda" else None  # before any download
     folder = locate(name, revision)
     checkpoint = open_checkpoint(folder)
     # A snapshot in the Hub's cache is named after its commit, which pins a pickled model.
     on_disk = Path(name).expanduser().is_dir()
     name, revision = (str(folder.resolve()), None) if on_disk else (name, folder.name)
     try:
-        engine = _engine(checkpoint, precision == "int8", threads or default_threads())
-        with engine.loading():  # these imports too take time that the weights can use
+        engine, loading = _engine(checkpoint, card, precision == "int8", threads)
+        with loading:  # these imports too take time that the weights can use
             from nextok.model import Model
             from nextok.text.tokenizers.loading import load_tokenizer
 
@@ -102,17 +114,40 @@ def _load_checkpoint(
         raise NextokError(
             f'{name} does not fit in memory; use precision="int8" or a smaller model.'
         ) from None
-    reload = partial(load, name, precision=precision, threads=threads, revision=revision)
+    reload = partial(
+        load, name, precision=precision, threads=threads, device=device, revision=revision
+    )
     kind = kind_of(checkpoint.spec)
     return Model(name, reload, kind, engine, tokenizer, checkpoint.generation)
 
 
-def _engine(checkpoint: Checkpoint, int8: bool, threads: int) -> "CpuEngine | RecurrentEngine":
+def _find_card(precision: str | None) -> "Card":
+    if not find_spec("torch"):
+        raise NextokError(
+            "The device cuda needs PyTorch and Triton; install nextok's cuda extra, with "
+            "`pip install '.[cuda]'` in its folder, or use the device cpu."
+        )
+    from nextok.engines.cuda.card import Card
+
+    return Card(precision)
+
+
+def _engine(
+    checkpoint: Checkpoint, card: "Card | None", int8: bool, threads: int | None
+) -> tuple[Engine, AbstractContextManager[None]]:
+    """The engine, which has its weights once the block has ended."""
+    if card:
+        from nextok.engines.cuda.engine import CudaEngine
+
+        return CudaEngine(checkpoint.spec, checkpoint.tensors, card), nullcontext()
+    threads = threads or default_threads()
     if isinstance(checkpoint.spec, Recurrent):
         from nextok.engines.recurrent.engine import RecurrentEngine
 
-        return RecurrentEngine(checkpoint.spec, checkpoint.tensors, int8, threads)
-    return CpuEngine(checkpoint, int8, threads)
+        recurrent = RecurrentEngine(checkpoint.spec, checkpoint.tensors, int8, threads)
+        return recurrent, recurrent.loading()
+    transformer = CpuEngine(checkpoint, int8, threads)
+    return transformer, transformer.loading()
 
 
 def kind_of(spec: Spec) -> "Kind":

@@ -28,10 +28,12 @@ def add_model_flags(
     )
     add_revision_flag(group)
     group.add_argument(
-        "--precision", metavar="NAME", help="full (the default), or int8: smaller and faster"
+        "--precision",
+        metavar="NAME",
+        help="full (the default), or int8: smaller and faster; cuda has bf16 (its default) and full",
     )
     group.add_argument("--threads", type=integer, metavar="N", help="default: the available cores")
-    group.add_argument("--device", metavar="NAME", help="default: cpu")
+    group.add_argument("--device", metavar="NAME", help="cpu (the default) or cuda")
     group.add_argument(
         "--tokenizer",
         metavar="NAME",

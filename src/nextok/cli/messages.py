@@ -20,6 +20,7 @@ _PHRASES = {
     "leave revision out": "leave out --revision",
     "or set truncate": "or pass --truncate",
     'use precision="int8"': "use --precision int8",
+    'use precision="full"': "use --precision full",
     " (overwrite=True in Python)": "",
     "add_k belongs": "--add-k belongs",
     "count in prune": "count in --prune",

@@ -1,7 +1,7 @@
 """Beam search, plain or sampled, step for step as transformers does it."""
 
 import heapq
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import islice, zip_longest
 from typing import NamedTuple
 
@@ -15,6 +15,7 @@ from nextok.decoding.observer import Offer
 from nextok.decoding.request import Request
 from nextok.decoding.sampling import random_stream
 from nextok.decoding.search import Search
+from nextok.engines.choosing import MOST_BEST, Choice, Prediction, Rule
 from nextok.engines.protocol import Floats, Logits, State, top
 
 
@@ -35,18 +36,26 @@ class BeamSearch(Search):
         self._each = max(2, 1 + len(request.rules.end))
         self._breadth = self._each * self._options.num_beams
 
-    def advance(self, logits: list[Logits]) -> None:
+    def rules(self) -> list[Rule | None]:
+        if self._random or self._breadth > MOST_BEST:
+            return super().rules()
+        return [
+            None if edits is None else Rule(edits, self._breadth, edits_logprobs=True)
+            for edits in map(self._constraints.edits, self.live)
+        ]
+
+    def advance(self, rows: Sequence[Prediction]) -> None:
         width, parents = self._options.num_beams, self.live
         live: list[Draft] = []
         children = []
-        candidates = self._candidates(logits)
+        candidates = self._candidates(rows)
         if self._observer:  # it also sees those that the search has no need to reach
             candidates = list(candidates)
         for rank, (_, beam, token, total) in enumerate(candidates):
             if rank >= width and (len(live) == width or self._at_limit(parents[0])):
                 break
             draft = parents[beam].fork()
-            draft.append(token, logits[beam].logprob(token), total)
+            draft.append(token, rows[beam].logprob(token), total)
             children.append(draft)
             if not draft.finish_reason:
                 live.append(draft)
@@ -82,12 +91,21 @@ class BeamSearch(Search):
         length = self.request.limit if gains_by_length else len(best.token_ids)
         return best.score_at(length) > self.finished[-1].score
 
-    def _candidates(self, logits: list[Logits]) -> Iterable[_Candidate]:
+    def _candidates(self, rows: Sequence[Prediction]) -> Iterable[_Candidate]:
         """The continuations to consider, best first."""
         offer = self._draws if self._random else self._best
-        offers = [offer(beam, row) for beam, row in enumerate(logits)]
+        offers = [
+            self._chosen(beam, row) if isinstance(row, Choice) else offer(beam, row)
+            for beam, row in enumerate(rows)
+        ]
         chosen = islice(heapq.merge(*offers), self._breadth)
         return sorted(chosen, key=lambda each: -each.total) if self._random else chosen
+
+    def _chosen(self, beam: int, choice: Choice) -> Iterator[_Candidate]:
+        shift = choice.edited_normaliser if self.request.rules.renormalise else choice.normaliser
+        for token, score in zip(choice.tokens, choice.scores, strict=True):
+            total = self.live[beam].total + (score - shift)
+            yield _Candidate(-total, beam, token, total)
 
     def _best(self, beam: int, logits: Logits) -> Iterator[_Candidate]:
         draft = self.live[beam]

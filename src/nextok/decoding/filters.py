@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from nextok.decoding.options import Options
 from nextok.engines._native import nucleus
+from nextok.engines.choosing import Filters
 from nextok.engines.protocol import Floats, top
 
 Ids = NDArray[np.intp]
@@ -16,7 +17,7 @@ Ids = NDArray[np.intp]
 class Survivors(NamedTuple):
     """The tokens still in the running, with weights in proportion to their probabilities."""
 
-    ids: Ids | None  # None for the whole vocabulary
+    ids: Ids | None  # ascending; None for the whole vocabulary
     weights: Floats
 
     def keep(self, chosen: Ids) -> "Survivors":
@@ -31,6 +32,13 @@ class Survivors(NamedTuple):
 def coldness(temperature: float) -> float:
     """1 / temperature, within float32. Beyond these limits the result no longer changes."""
     return 1 / min(max(temperature, 1e-30), 1e30)
+
+
+def filters_of(options: Options) -> Filters:
+    """What `survivors` does, for an engine that draws by itself."""
+    last = coldness(options.temperature)
+    first = 1 if options.temperature_last else last
+    return Filters(first, options.top_k, options.top_p, options.min_p, last)
 
 
 def weigh(scores: Floats, ids: Ids | None, temperature: float) -> Survivors:
@@ -62,7 +70,7 @@ def survivors(
         watch("temperature", weigh(scores, None, first))
     # A temperature never changes the order, so top-k can go first and save the rest their work.
     if 0 < options.top_k < len(scores):
-        kept = after("top_k", weigh(scores, np.array(top(scores, options.top_k)), first))
+        kept = after("top_k", weigh(scores, np.sort(top(scores, options.top_k)), first))
     else:
         kept = weigh(scores, None, first)
     if options.top_p < 1:

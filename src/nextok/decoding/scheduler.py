@@ -5,12 +5,14 @@ It has no thread of its own. Whichever caller is waiting runs the next step, for
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 from nextok.decoding.prefixes import PAGE_TOKENS, PrefixCache
 from nextok.decoding.request import Request
 from nextok.decoding.search import Search
+from nextok.engines.choosing import Chooser, Prediction, Rule
 from nextok.engines.locks import Lock
 from nextok.engines.protocol import NOT_FINITE, STEP_TOKENS, Engine, Feed, Logits, State
 from nextok.errors import NextokError
@@ -64,6 +66,7 @@ class Totals:
 class Scheduler:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
+        self._chooser = engine if isinstance(engine, Chooser) else None
         self._prefixes = PrefixCache(engine)
         self.cache_capacity = self._tokens_in(MOST_CACHE_BYTES)
         self.totals = Totals()
@@ -133,7 +136,7 @@ class Scheduler:
                 self._retire()
 
     def _step(self) -> None:
-        budget = STEP_TOKENS  # for prompts and sources; a sequence's next token always goes in
+        budget = self._engine.step_tokens  # for prompts and sources; a next token always goes in
         plans = []
         self._grow_reserves()
         for job in self._running:
@@ -145,14 +148,24 @@ class Scheduler:
             budget -= len(admitted.request.source) + sum(len(feed.tokens) for feed in feeds)
             plans.append((admitted, feeds))
         self._prefixes.trim(self._spare(self._running))
-        logits = iter(self._engine.step([feed for _, feeds in plans for feed in feeds]))
+        predictions = iter(self._predict(plans))
         for job, feeds in plans:
-            rows = [next(logits) for feed in feeds for _ in feed.wanted]
+            rows = [next(predictions) for feed in feeds for _ in feed.wanted]
             if rows and not job.done:
                 try:
                     self._choose(job, rows)
                 except Exception as error:  # a fault of one request disturbs no other
                     job.error, job.done = error, True
+
+    def _predict(self, plans: list[tuple[Job, list[Feed]]]) -> Sequence[Prediction]:
+        batch = [feed for _, feeds in plans for feed in feeds]
+        if not self._chooser:
+            return self._engine.step(batch)
+        rules: list[Rule | None] = []
+        for job, feeds in plans:
+            assert job.search
+            rules += job.search.rules() if job.search.live[0].token_ids else [None] * len(feeds)
+        return self._chooser.choose(batch, rules)
 
     def _grow_reserves(self) -> None:
         """If the cache then overflows, the youngest jobs go back to wait, and will start over."""
@@ -198,13 +211,15 @@ class Scheduler:
         prompt, live = job.request.prompt, job.search.live
         if job.read == len(prompt):
             return [Feed(draft.state, draft.token_ids[-1:], (0,)) for draft in live]
+        if job.reader:  # it takes a vocabulary of logits for each token
+            budget = min(budget, STEP_TOKENS)
         tokens = prompt[job.read : job.read + max(budget, 0)]
         job.read += len(tokens)
         self.totals.read += 0 if job.request.source else len(tokens)
         first_wanted = 0 if job.reader else len(tokens) - (job.read == len(prompt))
         return [Feed(live[0].state, tokens, range(first_wanted, len(tokens)))] if tokens else []
 
-    def _choose(self, job: Job, logits: list[Logits]) -> None:
+    def _choose(self, job: Job, logits: list[Prediction]) -> None:
         assert job.search
         request, search = job.request, job.search
         if any(math.isnan(row.normaliser) for row in logits):
@@ -213,7 +228,7 @@ class Scheduler:
         if job.reader and not first.token_ids:
             position = job.read - len(logits) + 1
             own = len(request.prompt) - position
-            job.reader(position, logits[:own])
+            job.reader(position, cast(list[Logits], logits[:own]))
             if not (logits := logits[own:]):
                 return
         if not request.source and not first.token_ids:

@@ -1,10 +1,12 @@
 """What the scheduler asks of a way to choose tokens."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 
 from nextok.decoding.draft import Draft
 from nextok.decoding.request import Request
 from nextok.decoding.results import Generation
+from nextok.engines.choosing import Prediction, Rule
 from nextok.engines.protocol import Logits, State
 
 
@@ -19,9 +21,13 @@ class Search(ABC):
         if self._observer:
             self._observer.started()
 
+    def rules(self) -> list[Rule | None]:
+        """How an engine could choose for each live draft. Whoever asks must follow them."""
+        return [None] * len(self.live)
+
     @abstractmethod
-    def advance(self, logits: list[Logits]) -> None:
-        """Choose a token for each live draft from its logits, and close the states it drops."""
+    def advance(self, rows: Sequence[Prediction]) -> None:
+        """Give each live draft a token from its row, and close the states that it drops."""
 
     def contenders(self) -> list[Draft]:
         """The drafts that may yet be the best."""
@@ -36,6 +42,7 @@ class Search(ABC):
 class Peek(Search):
     """Chooses nothing, and keeps the logits that follow the prompt."""
 
-    def advance(self, logits: list[Logits]) -> None:
-        (self.logits,) = logits
+    def advance(self, rows: Sequence[Prediction]) -> None:
+        assert isinstance(rows[0], Logits)
+        self.logits = rows[0]
         self.live.pop().state.close()

@@ -12,9 +12,10 @@ from nextok.engines._native import highest_indices
 Tokens = Sequence[int]
 Floats = NDArray[np.float32]
 
-# Tokens to give an engine in one call: enough to keep the arithmetic units busy, and few enough
-# that Ctrl-C and other requests do not wait long.
+# Tokens to give a CPU in one call: enough to keep the arithmetic units busy, and few enough that
+# Ctrl-C and other requests do not wait long.
 STEP_TOKENS = 256
+LONGEST_CONTEXT = 1 << 24  # of a Transformer: float32 cannot tell later positions apart
 UNBOUNDED = 2**31 - 1  # the context length of a model that reads texts of any length
 NOT_FINITE = (
     "The model's output is not finite: its weights hold NaN or infinity, or they overflow; "
@@ -61,9 +62,9 @@ def top(scores: Floats, count: int) -> list[int]:
     return highest_indices(scores, min(count, len(scores)))
 
 
-def chunks(length: int, causal: bool) -> list[slice]:
+def chunks(length: int, causal: bool, size: int = STEP_TOKENS) -> list[slice]:
     """The pieces to read a sequence in. Attention in both directions needs it whole."""
-    size = STEP_TOKENS if causal else max(length, 1)
+    size = size if causal else max(length, 1)
     return [slice(start, min(start + size, length)) for start in range(0, length, size)]
 
 
@@ -73,6 +74,7 @@ class Engine(Protocol):
     vocab_size: int
     context_length: int
     cache_bytes_per_token: int  # 0 for a state of fixed size
+    step_tokens: int  # how many it likes to read in one call
 
     def open(self, source: Tokens = ()) -> State: ...
 

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
+from nextok.engines.observing import ObservedRecurrent
 from nextok.engines.protocol import Feed, Floats
-from nextok.engines.recurrent.engine import RecurrentEngine
 from nextok.explain.replay import Replay, labelled, station
 
 SAMPLES = 32  # values of each vector
 
 
-def look_into_recurrent(engine: RecurrentEngine, replay: Replay) -> dict[str, Any]:
+def look_into_recurrent(engine: ObservedRecurrent, replay: Replay) -> dict[str, Any]:
     spec, rows, state = engine.spec, replay.rows(), engine.open()
     layers = replay.focus.chosen_layers(spec.layers)
     replay.omissions.note("layers", len(layers), spec.layers)

@@ -1,7 +1,8 @@
 """Reading a finished sequence again, to watch the engine at the positions of interest.
 
-An engine's results do not depend on how tokens are batched, so this is the very computation that
-chose them. Done afterwards, it is one quick pass, and only over the hypothesis that won.
+On the CPU, results do not depend on how tokens are batched, so this is the very computation that
+chose them; on a GPU it differs by rounding. Done afterwards, it is one quick pass, and only over
+the hypothesis that won.
 """
 
 from collections.abc import Iterable, Iterator, Sequence

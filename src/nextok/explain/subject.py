@@ -2,16 +2,16 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
-from nextok.engines.cpu.engine import CpuEngine
 from nextok.engines.ngram.engine import NgramEngine
+from nextok.engines.observing import ObservedRecurrent, ObservedTransformer
 from nextok.engines.protocol import Engine
-from nextok.engines.recurrent.engine import RecurrentEngine
 from nextok.explain.recurrent import look_into_recurrent
 from nextok.explain.replay import Replay
 from nextok.explain.steps import Lookup, Step
 from nextok.explain.transformer import look_into_transformer
+from nextok.spec import Recurrent, Spec, Transformer
 from nextok.text.tokenizers.base import Tokenizer
 
 
@@ -23,11 +23,15 @@ class Subject:
     tokenizer: Tokenizer
 
     @property
+    def _spec(self) -> Spec | None:
+        return getattr(self.engine, "spec", None)
+
+    @property
     def depth(self) -> int:
         """The layers of its deepest stack."""
-        if isinstance(self.engine, CpuEngine):
-            return max(stack.layers for stack in self.engine.spec.stacks.values())
-        return self.engine.spec.layers if isinstance(self.engine, RecurrentEngine) else 0
+        if isinstance(spec := self._spec, Transformer):
+            return max(stack.layers for stack in spec.stacks.values())
+        return spec.layers if spec else 0
 
     def describe(self) -> dict[str, Any]:
         path = Path(self.name)  # a page is for sharing, and its author's folders are not
@@ -41,10 +45,10 @@ class Subject:
             steps = [self._with_lookups(step, engine, replay.tokens) for step in replay.steps]
             return steps, {"architecture": "n-gram", "order": engine.order, "stacks": []}
         if replay.focus.layers != []:
-            if isinstance(engine, CpuEngine):
-                return look_into_transformer(engine, replay)
-            if isinstance(engine, RecurrentEngine):
-                return replay.steps, look_into_recurrent(engine, replay)
+            if isinstance(self._spec, Transformer):
+                return look_into_transformer(cast(ObservedTransformer, engine), replay)
+            if isinstance(self._spec, Recurrent):
+                return replay.steps, look_into_recurrent(cast(ObservedRecurrent, engine), replay)
         return replay.steps, None
 
     def _with_lookups(self, step: Step, engine: NgramEngine, tokens: list[int]) -> Step:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from nextok import spec
-from nextok.engines.cpu.engine import CpuEngine, Observation
+from nextok.engines.observing import Observation, ObservedTransformer
 from nextok.engines.protocol import Feed, Floats, Logits
 from nextok.explain.attention import describe_attention
 from nextok.explain.replay import ROWS, Replay, labelled, station
@@ -26,7 +26,9 @@ _POSITIONS = {
 }
 
 
-def look_into_transformer(engine: CpuEngine, replay: Replay) -> tuple[list[Step], dict[str, Any]]:
+def look_into_transformer(
+    engine: ObservedTransformer, replay: Replay
+) -> tuple[list[Step], dict[str, Any]]:
     rows, source_rows = replay.rows(), list(range(min(len(replay.source), ROWS)))
     replay.omissions.note("source_positions", len(source_rows), len(replay.source))
     seen = _observe(engine, replay, rows, source_rows)
@@ -49,7 +51,7 @@ def look_into_transformer(engine: CpuEngine, replay: Replay) -> tuple[list[Step]
 
 
 def _observe(
-    engine: CpuEngine, replay: Replay, rows: list[int], source_rows: list[int]
+    engine: ObservedTransformer, replay: Replay, rows: list[int], source_rows: list[int]
 ) -> dict[str, Observation]:
     calls: dict[str, list[Observation]] = defaultdict(list)
     state = engine.open(replay.source)
@@ -104,7 +106,7 @@ def _path(seen: dict[str, Observation], layers: list[int]) -> Iterator[dict[str,
 
 
 def _with_guesses(
-    engine: CpuEngine, replay: Replay, rows: list[int], outputs: dict[int, Floats]
+    engine: ObservedTransformer, replay: Replay, rows: list[int], outputs: dict[int, Floats]
 ) -> list[Step]:
     row_of = {position: row for row, position in enumerate(rows)}
     asked = [(step, layer) for step in replay.steps if step.position in row_of for layer in outputs]

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nextok.engines.protocol import NOT_FINITE, STEP_TOKENS, UNBOUNDED, Engine, Feed, State, chunks
+from nextok.engines.protocol import NOT_FINITE, UNBOUNDED, Engine, Feed, State, chunks
 from nextok.errors import NextokError
 from nextok.scoring.passages import Passage
 from nextok.scoring.results import Detail, Score, surprisals
@@ -48,7 +48,7 @@ class _Batch:
         self._targets += targets
         self._results.append(results)
         self._tokens += len(feed.tokens) + source_length
-        if self._tokens >= STEP_TOKENS:  # so a full chunk always runs before the next one
+        if self._tokens >= self._engine.step_tokens:  # so a full chunk runs before the next one
             self.run()
 
     def read(
@@ -56,7 +56,7 @@ class _Batch:
     ) -> None:
         """Feed all but the last token, and score as many of the last ones as there are results."""
         first = len(tokens) - 1 - len(results)  # the position that predicts the first target
-        for part in chunks(len(tokens) - 1, causal=True):
+        for part in chunks(len(tokens) - 1, causal=True, size=self._engine.step_tokens):
             wanted = range(max(part.start, first) - part.start, part.stop - part.start)
             scored = slice(max(0, part.start - first), max(0, part.stop - first))
             targets = tokens[first + 1 + scored.start : first + 1 + scored.stop]
@@ -135,7 +135,7 @@ class Scorer:
                 elif known < len(read):  # a state of fixed size cannot go back
                     root, known = self.engine.open(source), 0
                 read = context[: _worth_sharing(family, index, known)]
-                for part in chunks(len(read) - known, causal=True):
+                for part in chunks(len(read) - known, causal=True, size=self.engine.step_tokens):
                     self.engine.score([Feed(root, read[known:][part], ())], ())
                 batch.read(root.fork(), context[len(read) :] + rest, logprobs, unread_source)
                 unread_source = 0

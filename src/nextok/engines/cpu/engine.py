@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
-from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,24 +18,24 @@ from nextok.engines.calls import (
 )
 from nextok.engines.cpu.assembly import Assembly
 from nextok.engines.locks import Lock
-from nextok.engines.protocol import Feed, Floats, Logits, State, Tokens, chunks
+from nextok.engines.observing import Observation
+from nextok.engines.protocol import (
+    LONGEST_CONTEXT,
+    STEP_TOKENS,
+    Feed,
+    Floats,
+    Logits,
+    State,
+    Tokens,
+    chunks,
+)
 from nextok.spec import Transformer, sublayers
-
-_LONGEST_CONTEXT = 1 << 24  # float32 cannot tell later positions apart
-
-
-class Observation(NamedTuple):
-    name: str  # "decoder.embedding", a sublayer's, or "decoder.final_norm"
-    parts: dict[str, Floats]  # rows x width each, in the order computed
-    weights: Floats | None = None  # heads x rows x keys, for attention
-
-    @property
-    def output(self) -> Floats:
-        return next(reversed(self.parts.values()))
 
 
 class CpuEngine:
     """It has no weights until `loading` has ended."""
+
+    step_tokens = STEP_TOKENS
 
     def __init__(self, checkpoint: Checkpoint, int8: bool, threads: int) -> None:
         instruction_set()  # a bad choice is an error here, not in the middle of a step
@@ -45,7 +44,7 @@ class CpuEngine:
         parts = Assembly(spec, checkpoint.tensors, int8)
         self._loader, self._threads = parts.loader, threads
         # With int8 weights the cache is float16: that costs far less accuracy than they do.
-        self.context_length = min(spec.context_length, _LONGEST_CONTEXT)
+        self.context_length = min(spec.context_length, LONGEST_CONTEXT)
         shared = self.context_length, int8, threads
         self._model = self._embedder = native.Transformer(
             parts.tokens, parts.encoder, parts.decoder, parts.head, *shared
@@ -96,10 +95,6 @@ class CpuEngine:
         rows: Sequence[int] | None = None,
         source_rows: Sequence[int] = (),
     ) -> list[Observation]:
-        """Read tokens as `step` would, and hand out what was computed for some rows, or for all.
-
-        The encoder's observations of `source_rows` come first, if this call makes it run.
-        """
         rows = range(len(tokens)) if rows is None else rows
         with within_memory(), self._lock.turn():
             of_source, of_tokens = self._model.observe(state, tokens, rows, source_rows)
@@ -110,7 +105,6 @@ class CpuEngine:
         ]
 
     def read_out(self, vectors: Floats) -> list[Logits]:
-        """What the model would predict if these were the outputs of its last sublayer."""
         logits = logits_room(len(vectors), self.vocab_size)
         with within_memory(), self._lock.turn():
             summaries = self._model.read_out(np.ascontiguousarray(vectors), logits)

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from nextok._ngram import NONE, DamagedError, Trie
 from nextok.checkpoints.ngrams import Level
-from nextok.engines.protocol import Feed, Floats, Logits, Tokens
+from nextok.engines.protocol import STEP_TOKENS, UNBOUNDED, Feed, Floats, Logits, Tokens
 from nextok.errors import NextokError
 from nextok.text.tokenizers.trained import START, Lines
 
@@ -36,8 +36,9 @@ class Lookup(NamedTuple):
 
 
 class NgramEngine:
-    context_length = 2**31 - 1  # a text may have any length
+    context_length = UNBOUNDED
     cache_bytes_per_token = 0
+    step_tokens = STEP_TOKENS
 
     def __init__(self, name: str, levels: list[Level]) -> None:
         self._name, self._levels, self._trie = name, levels, Trie(levels)

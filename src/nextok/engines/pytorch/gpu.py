@@ -57,7 +57,7 @@ class Graphs:
     """Runs each kind of work once as it is, and from then on as one launch of a CUDA graph.
 
     A graph repeats kernels on the same addresses, and none of the Python. So the work must read
-    its inputs from tensors that outlive it, leave its results in others, and never wait for the GPU.
+    from tensors that outlive it, leave its results in others, and never wait for the GPU.
     """
 
     def __init__(self) -> None:
@@ -92,7 +92,7 @@ class Graphs:
         self._graphs[kind], self._pool = graph, graph.pool()
 
     def _warm_up(self, work: Callable[[], object]) -> None:
-        """Kernels are compiled, and libraries prepare the stream, which a capture does not allow."""
+        """Kernels get compiled and libraries prepare the stream, which a capture forbids."""
         current = torch.cuda.current_stream()
         self._stream.wait_stream(current)
         try:

@@ -19,9 +19,18 @@ from nextok.engines.calls import (
     wanted_rows,
     within_memory,
 )
-from nextok.engines.cpu.engine import Observation
 from nextok.engines.locks import Lock
-from nextok.engines.protocol import UNBOUNDED, Feed, Floats, Logits, State, Tokens, chunks
+from nextok.engines.observing import Observation
+from nextok.engines.protocol import (
+    STEP_TOKENS,
+    UNBOUNDED,
+    Feed,
+    Floats,
+    Logits,
+    State,
+    Tokens,
+    chunks,
+)
 from nextok.spec import Recurrent
 
 
@@ -43,6 +52,7 @@ class RecurrentEngine:
 
     context_length = UNBOUNDED
     cache_bytes_per_token = cache_bytes_in_use = 0
+    step_tokens = STEP_TOKENS
 
     def __init__(
         self, spec: Recurrent, tensors: Mapping[str, Tensor], int8: bool, threads: int
@@ -100,7 +110,6 @@ class RecurrentEngine:
         return vectors
 
     def observe(self, state: State, tokens: Tokens) -> list[Observation]:
-        """Read tokens as `step` would, and hand out each layer's vectors after each of them."""
         embedded = np.empty((len(tokens), self.spec.width), np.float32)
         states = np.empty((len(tokens), *self._blank.shape), np.float32)
         for position, token in enumerate(tokens):

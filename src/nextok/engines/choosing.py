@@ -1,0 +1,84 @@
+"""What decoding may ask of an engine whose logits lie on another device.
+
+A search states beforehand how a token is to be chosen, and gets back a few numbers instead of a
+vocabulary of logits.
+"""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol, runtime_checkable
+
+import numpy as np
+from numpy.typing import NDArray
+
+from nextok.engines.protocol import Feed, Floats, Logits
+
+LARGEST = 1e38  # a penalty may make a token certain or hopeless, but not infinite
+MOST_BEST = 64  # a search that wants more tokens than this takes the logits
+
+
+class Edit(NamedTuple):
+    """A change to the scores of some tokens. With `ids` alone, it bans them."""
+
+    ids: NDArray[np.intp]
+    added: float | NDArray[np.float64] = -math.inf  # to all, or to each
+    penalty: float = 1  # divides a positive score, and multiplies a negative one
+
+    @property
+    def bans(self) -> bool:
+        return isinstance(self.added, float) and self.added == -math.inf
+
+    def apply(self, scores: Floats) -> None:
+        if self.bans:
+            scores[self.ids] = -np.inf
+            return
+        before, penalty = scores[self.ids], np.float32(self.penalty)
+        with np.errstate(over="ignore"):
+            after = np.where(before < 0, before * penalty, before / penalty) + self.added
+        bounded = np.minimum(np.maximum(after, -LARGEST), LARGEST)
+        scores[self.ids] = np.where(before == -np.inf, before, bounded)
+
+
+class Filters(NamedTuple):
+    """A coldness is 1 / temperature: the first is for filtering, and the last for the draw."""
+
+    first_coldness: float = 1
+    top_k: int = 0
+    top_p: float = 1
+    min_p: float = 0
+    last_coldness: float = 1
+
+
+@dataclass(eq=False, slots=True)
+class Rule:
+    """Make the edits, and then take the best few tokens, or draw one."""
+
+    edits: Sequence[Edit]
+    best: int = 1  # 0 to draw
+    edits_logprobs: bool = False  # rather than logits
+    filters: Filters = Filters()  # noqa: RUF009
+    uniform: float = 0  # the draw's place in the survivors' mass, taken in the order of their ids
+    # The rule of the next step, if it does not depend on this one's token. The engine may then
+    # begin that step at once.
+    following: "Rule | None" = None
+
+
+class Choice(NamedTuple):
+    tokens: list[int]  # best first; none if every token is forbidden
+    scores: list[float]  # their logits after the edits
+    logits: list[float]
+    normaliser: float  # as in `Logits`
+    edited_normaliser: float
+
+    def logprob(self, token: int) -> float:
+        return self.logits[self.tokens.index(token)] - self.normaliser
+
+
+Prediction = Logits | Choice
+
+
+@runtime_checkable
+class Chooser(Protocol):
+    def choose(self, batch: Sequence[Feed], rules: Sequence[Rule | None]) -> list[Prediction]:
+        """`step`, with a choice in place of logits for each feed of one token that has a rule."""

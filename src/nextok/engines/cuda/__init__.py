@@ -1,0 +1,1 @@
+"""Neural models on an NVIDIA GPU, through PyTorch and Triton."""

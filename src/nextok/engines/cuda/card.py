@@ -1,0 +1,64 @@
+"""Whether this machine can run the engine, and the terms on which its GPU is used."""
+
+import os
+import subprocess
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+
+import torch
+
+from nextok.engines.locks import Lock
+from nextok.engines.pytorch import gpu
+from nextok.errors import NextokError, notices
+
+# One for all models: while a graph is captured, no other thread may wait for the whole device.
+_lock = Lock()
+
+
+class Card:
+    def __init__(self, precision: str | None) -> None:
+        self.device = gpu.find_gpu()
+        _check_triton()
+        if precision != "full" and not gpu.has_bfloat16(self.device):
+            if precision:
+                raise NextokError('This GPU has no bfloat16 arithmetic; use precision="full".')
+            notices.warning("This GPU has no bfloat16 arithmetic, so the model runs in float32.")
+            precision = "full"
+        self.dtype = torch.float32 if precision == "full" else torch.bfloat16
+        self.multiprocessors = torch.cuda.get_device_properties(self.device).multi_processor_count
+        self._stream, self._process = torch.cuda.default_stream(self.device), os.getpid()
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """Whatever stream and modes the calling thread has chosen for its own use of PyTorch."""
+        if os.getpid() != self._process:
+            raise NextokError(
+                'CUDA does not work after a fork; start other processes with the "spawn" method.'
+            )
+        with (
+            _lock.turn(),
+            torch.cuda.stream(self._stream),
+            torch.inference_mode(False),
+            torch.autocast(self.device.type, enabled=False),
+        ):
+            yield
+
+
+def _check_triton() -> None:
+    if not find_spec("triton"):
+        raise NextokError(
+            "The device cuda needs Triton, which is made for Linux; install nextok's cuda extra, "
+            "with `pip install '.[cuda]'` in its folder, or use the device cpu."
+        )
+    import triton
+
+    try:
+        if not triton.knobs.runtime.interpret:
+            triton.runtime.driver.active.get_current_target()  # this builds a small C module
+    except (RuntimeError, AssertionError, OSError, subprocess.CalledProcessError) as error:
+        cause = str(error).partition("\n")[0][:200]
+        raise NextokError(
+            f"Triton cannot start ({cause}); it needs NVIDIA's driver, a C compiler and Python's "
+            "headers."
+        ) from error

@@ -1,0 +1,1 @@
+"""The Triton kernels of a decoding step, each with the function that launches it."""

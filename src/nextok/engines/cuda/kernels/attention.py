@@ -1,0 +1,202 @@
+"""Attention of one query a row over the paged cache.
+
+The same kernel first normalises and rotates the row's query and key, and writes its key and value.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from nextok.engines.cuda import cache
+from nextok.engines.cuda.stack import Attention
+from nextok.engines.cuda.table import FIELDS, PAGES, POSITION, SOURCE_LENGTH, SOURCE_PAGES
+
+PAGE_SLOTS = tl.constexpr(cache.PAGE_SLOTS)
+_SPLITS = 16
+_LONGEST_UNSPLIT = 512
+
+
+def choose_splits(programs: int, keys: int, multiprocessors: int) -> int:
+    """A few long histories are shared out, at the price of a second kernel to join the parts."""
+    return _SPLITS if keys > _LONGEST_UNSPLIT and programs < 2 * multiprocessors else 1
+
+
+def attend(
+    attention: Attention,
+    projected: Tensor,
+    slots: Tensor,
+    table: Tensor,
+    rotations: Tensor | None,
+    splits: int,
+) -> Tensor:
+    """`slots` is one layer of the cache: slots x (keys, values) x heads x head width.
+
+    A row of `projected` holds the queries and then, but for cross-attention, keys and values.
+    """
+    shape, rows, cross = attention.shape, len(projected), attention.across is not None
+    heads, width, bias = shape.heads, shape.head_width, attention.bias
+    of_query, of_key = attention.query_norm, attention.key_norm
+    lanes = triton.next_power_of_2(width)
+    mixed = slots.new_empty(rows, heads * width)
+    parts = None
+    if splits > 1:  # each has its weighted values, its highest score and its total weight
+        parts = slots.new_empty(rows, heads, splits, width + 2, dtype=torch.float32)
+    _attend[(rows, heads, splits)](
+        *(projected, slots, table, None if cross else rotations, bias, mixed, parts),
+        *(of_query and of_query.gain, of_query and of_query.shift),
+        *(of_key and of_key.gain, of_key and of_key.shift),
+        *(float(shape.scale), float(of_query.epsilon if of_query else 0)),
+        HEADS=heads,
+        KV_HEADS=shape.kv_heads,
+        WIDTH=width,
+        LANES=lanes,
+        KEYS=min(max(8192 // lanes, 1), 128),
+        REACH=0 if bias is None else bias.shape[1] // 2,
+        CROSS=cross,
+        SPLITS=splits,
+        num_warps=8,
+    )
+    if parts is not None:
+        _join[(rows * heads,)](parts, mixed, WIDTH=width, LANES=lanes, SPLITS=splits)
+    return mixed
+
+
+@triton.jit
+def _attend(
+    projected: tl.tensor,
+    slots: tl.tensor,
+    table: tl.tensor,
+    rotations: tl.tensor,
+    bias: tl.tensor,
+    mixed: tl.tensor,
+    parts: tl.tensor,
+    query_gain: tl.tensor,
+    query_shift: tl.tensor,
+    key_gain: tl.tensor,
+    key_shift: tl.tensor,
+    scale: float,
+    epsilon: float,
+    HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    LANES: tl.constexpr,
+    KEYS: tl.constexpr,
+    REACH: tl.constexpr,
+    CROSS: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> None:
+    row, head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    group = head // (HEADS // KV_HEADS)
+    lane = tl.arange(0, LANES)
+    real = lane < WIDTH
+    VALUES: tl.constexpr = KV_HEADS * WIDTH  # how far a slot's values lie from its keys
+    slots += group * WIDTH
+    if CROSS:
+        projected += row * HEADS * WIDTH
+        cached = tl.load(table + row * FIELDS + SOURCE_LENGTH)
+        pages = table + tl.load(table + row * FIELDS + SOURCE_PAGES)
+    else:
+        projected += row * (HEADS * WIDTH + 2 * VALUES)
+        cached = tl.load(table + row * FIELDS + POSITION)
+        pages = table + tl.load(table + row * FIELDS + PAGES)
+    query = _prepared(
+        projected + head * WIDTH, query_gain, query_shift, epsilon, rotations, WIDTH, LANES
+    )
+    query *= scale
+
+    # A softmax in one pass: sums are kept relative to the highest score so far.
+    peak = tl.full([], float("-inf"), tl.float32)
+    total = tl.zeros([], tl.float32)
+    weighted = tl.zeros([LANES], tl.float32)
+    if not CROSS:  # a token's own key comes from registers, so no program waits for another
+        own = projected + (HEADS + group) * WIDTH
+        key = _prepared(own, key_gain, key_shift, epsilon, rotations, WIDTH, LANES)
+        value = tl.load(own + VALUES + lane, real, 0.0)
+        page = tl.load(pages + cached // PAGE_SLOTS).to(tl.int64)
+        slot = slots + (page * PAGE_SLOTS + cached % PAGE_SLOTS) * 2 * VALUES + lane
+        writes = real & (head % (HEADS // KV_HEADS) == 0) & (split == 0)
+        tl.store(slot, key, writes)
+        tl.store(slot + VALUES, value, writes)
+        score = tl.sum(query * key)
+        if bias is not None:
+            score += tl.load(bias + head * (2 * REACH + 1) + REACH)
+        peak = tl.where(split == 0, score, peak)
+        total = tl.where(split == 0, 1.0, total)
+        weighted = tl.where(split == 0, value, weighted)
+
+    for start in range(split * KEYS, cached, SPLITS * KEYS):
+        position = start + tl.arange(0, KEYS)
+        seen = position < cached
+        numbers = tl.load(pages + position // PAGE_SLOTS, seen, 0).to(tl.int64)
+        offsets = (numbers * PAGE_SLOTS + position % PAGE_SLOTS) * 2 * VALUES
+        places = slots + offsets[:, None] + lane[None, :]
+        keys = tl.load(places, seen[:, None] & real[None, :], 0.0)
+        values = tl.load(places + VALUES, seen[:, None] & real[None, :], 0.0)
+        scores = tl.sum(keys.to(tl.float32) * query[None, :], 1)
+        if bias is not None:
+            distance = tl.minimum(cached - position, REACH)
+            scores += tl.load(bias + head * (2 * REACH + 1) + REACH - distance, seen, 0.0)
+        scores = tl.where(seen, scores, float("-inf"))
+        higher = tl.maximum(peak, tl.max(scores))
+        weights, fading = tl.exp(scores - higher), tl.exp(peak - higher)
+        total = total * fading + tl.sum(weights)
+        weighted = weighted * fading + tl.sum(weights[:, None] * values.to(tl.float32), 0)
+        peak = higher
+
+    if SPLITS == 1:
+        tl.store(mixed + (row * HEADS + head) * WIDTH + lane, weighted / total, real)
+    else:
+        parts += ((row * HEADS + head) * SPLITS + split) * (WIDTH + 2)
+        tl.store(parts + lane, weighted, real)
+        tl.store(parts + WIDTH, peak)
+        tl.store(parts + WIDTH + 1, total)
+
+
+@triton.jit
+def _prepared(
+    head: tl.tensor,
+    gain: tl.tensor,
+    shift: tl.tensor,
+    epsilon: float,
+    rotations: tl.tensor,
+    WIDTH: tl.constexpr,
+    LANES: tl.constexpr,
+) -> tl.tensor:
+    """A query or a key, normalised and rotated. Each number turns with one half a head away."""
+    lane = tl.arange(0, LANES)
+    real, across = lane < WIDTH, (lane + WIDTH // 2) % WIDTH
+    own, partner = tl.load(head + lane, real, 0.0), tl.load(head + across, real, 0.0)
+    if shift is not None:
+        mean = tl.sum(own) / WIDTH
+        own, partner = tl.where(real, own - mean, 0.0), partner - mean
+    if gain is not None:
+        factor = tl.rsqrt(tl.sum(own * own) / WIDTH + epsilon)
+        own *= factor * tl.load(gain + lane, real, 0.0)
+        partner *= factor * tl.load(gain + across, real, 0.0)
+    if shift is not None:
+        own += tl.load(shift + lane, real, 0.0)
+        partner += tl.load(shift + across, real, 0.0)
+    if rotations is not None:
+        pair = rotations + tl.program_id(0) * WIDTH + lane % (WIDTH // 2)
+        cosine, sine = tl.load(pair), tl.load(pair + WIDTH // 2)
+        own = own * cosine + partner * tl.where(lane < WIDTH // 2, -sine, sine)
+    return own
+
+
+@triton.jit
+def _join(
+    parts: tl.tensor,
+    mixed: tl.tensor,
+    WIDTH: tl.constexpr,
+    LANES: tl.constexpr,
+    SPLITS: tl.constexpr,
+) -> None:
+    lane = tl.arange(0, LANES)
+    parts += (tl.program_id(0) * SPLITS + tl.arange(0, SPLITS)) * (WIDTH + 2)
+    peaks = tl.load(parts + WIDTH)
+    shares = tl.exp(peaks - tl.max(peaks))
+    total = tl.sum(shares * tl.load(parts + WIDTH + 1))
+    weighted = tl.load(parts[:, None] + lane[None, :], lane[None, :] < WIDTH, 0.0)
+    joined = tl.sum(shares[:, None] * weighted, 0) / total
+    tl.store(mixed + tl.program_id(0) * WIDTH + lane, joined, lane < WIDTH)

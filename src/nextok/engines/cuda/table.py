@@ -1,0 +1,90 @@
+"""All that the host tells the kernels about one decoding step, as one array of 32-bit words.
+
+It begins with a header for each row. Lists follow, which the headers find by their offsets.
+"""
+
+import struct
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+import triton.language as tl
+from torch import Tensor
+
+from nextok.engines.choosing import Edit, Rule
+from nextok.engines.cuda.cache import History
+
+_HEADER = struct.Struct("<10i5f")
+(
+    TOKEN,  # or -1 - row, for the token that the last step chose in that row
+    POSITION,
+    PAGES,
+    SOURCE_LENGTH,
+    SOURCE_PAGES,
+    EDITS,
+    EDIT_COUNT,
+    EDITS_LOGPROBS,
+    BEST,
+    TOP_K,
+    FIRST_COLDNESS,  # from here on, floats
+    TOP_P,
+    MIN_P,
+    LAST_COLDNESS,
+    UNIFORM,
+    FIELDS,
+) = map(tl.constexpr, range(16))
+
+# An edit is its count of ids, its penalty, and whether each id has its own amount to add or all
+# share one. Then come the ids, and the amounts.
+_EDIT = struct.Struct("<ifi")
+_NO_RULE = Rule(())
+_NO_SOURCE = History()
+
+
+def pack(
+    histories: Sequence[History],
+    tokens: Sequence[int],
+    rules: Sequence[Rule | None],
+    rows: int,
+    vocab_size: int,
+) -> Tensor:
+    """Each history ends with its token. The last row is repeated to make up `rows`."""
+    headers, lists = [], bytearray(rows * _HEADER.size)
+
+    def place(data: bytes) -> int:
+        lists.extend(data)
+        return (len(lists) - len(data)) // 4
+
+    for history, token, rule in zip(histories, tokens, rules, strict=True):
+        source = (history.source and history.source.history) or _NO_SOURCE
+        rule = rule or _NO_RULE
+        first_coldness, top_k, top_p, min_p, last_coldness = rule.filters
+        header = _HEADER.pack(
+            token,
+            history.length - 1,
+            place(history.numbers),
+            source.length,
+            place(source.numbers),
+            place(b"".join(map(_packed, rule.edits))),
+            len(rule.edits),
+            rule.edits_logprobs,
+            rule.best,
+            min(top_k or vocab_size, vocab_size),
+            first_coldness,
+            top_p,
+            min_p,
+            last_coldness,
+            rule.uniform,
+        )
+        headers.append(header)
+    lists[: rows * _HEADER.size] = b"".join(headers) + headers[-1] * (rows - len(headers))
+    return torch.frombuffer(lists, dtype=torch.int32)
+
+
+def _packed(edit: Edit) -> bytes:
+    ids, added, penalty = edit
+    if penalty != 1:  # two threads must not penalise one token
+        ids = np.unique(ids)
+    each = isinstance(added, np.ndarray)
+    amounts = np.asarray(added, np.float32).tobytes()
+    return _EDIT.pack(len(ids), penalty, each) + ids.astype(np.int32).tobytes() + amounts
