@@ -66,8 +66,21 @@ def test_flags_prevail_over_the_toml_file(train, corpora, capsys):
     )
     assert record["choices"] == {"arch": "lstm", "width": 16, "tied": False}
     assert (record["plan"]["learning_rate"], record["plan"]["batch_size"]) == (0.003, 2)
-    Path("recipe.toml").write_text("width: 3")
-    with pytest.raises(NextokError, match="is not TOML"):
+
+
+@pytest.mark.parametrize(
+    ("recipe", "message"),
+    [
+        ("width: 3", "is not TOML"),
+        ("width = " + "9" * 5000, "is not TOML"),
+        ("width = " + "[" * 5000, "is not TOML"),
+        ("batch-size = 2\nbatch_size = 3", "sets both batch-size and batch_size"),
+    ],
+    ids=["syntax", "digits", "depth", "twice"],
+)
+def test_a_bad_toml_file_is_refused(recipe, message, train):
+    Path("recipe.toml").write_text(recipe)
+    with pytest.raises(NextokError, match=message):
         train(config="recipe.toml")
 
 

@@ -81,14 +81,19 @@ def _read_config(path: object) -> dict[str, Any]:
         return {}
     if not isinstance(path, str | os.PathLike):
         refuse("config", path, "the path of a TOML file")
+    text = read_text(path, None)
     try:
-        stored = tomllib.loads(read_text(path, None))
-    except tomllib.TOMLDecodeError as error:
+        stored = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
         raise NextokError(
             f"{path} is not TOML ({error}); write lines like `width = 128`."
         ) from None
-    names = {key: "from_model" if key == "from" else key.replace("-", "_") for key in stored}
-    return {names[key]: value for key, value in stored.items()}
+    keys: dict[str, str] = {}
+    for key in stored:
+        name = "from_model" if key == "from" else key.replace("-", "_")
+        if keys.setdefault(name, key) != key:
+            raise NextokError(f"{path} sets both {keys[name]} and {key}; leave one of them out.")
+    return {name: stored[key] for name, key in keys.items()}
 
 
 def _misplaced(name: str, arch: str | None, own: Collection[str], others: Collection[str]) -> str:
