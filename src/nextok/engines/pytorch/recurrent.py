@@ -32,12 +32,10 @@ class Recurrent(nn.Module):
         x = self._drop(functional.embedding(ids, self.tokens))
         states = []
         for cell, vectors in zip(self.cells, state.permute(1, 2, 0, 3).contiguous(), strict=True):
-            if self.shape.cell == "lstm":
-                x, after = cell(x, vectors.split(1))
-                states.append(torch.cat(after))
-            else:
-                x, after = cell(x, vectors)
-                states.append(after)
+            # Under autocast, cuDNN's cells may use float16, in which gradients underflow.
+            with torch.autocast(x.device.type, enabled=False):
+                x, after = cell(x, vectors.split(1) if self.shape.cell == "lstm" else vectors)
+            states.append(torch.cat(after) if self.shape.cell == "lstm" else after)
             x = self._drop(x)
         return x, torch.stack(states).permute(2, 0, 1, 3)
 

@@ -1,6 +1,6 @@
-"""Two of PyTorch's modules, with the same meaning, made cheaper on the CPU.
+"""Two of PyTorch's modules and one of its casts, with the same meaning, made cheaper.
 
-As they come, they take longer there than a small model's products do.
+As they come, they take longer than a small model's products do.
 """
 
 from typing import Any
@@ -9,8 +9,14 @@ import torch
 from torch import Tensor, nn
 
 
+def for_products(x: Tensor) -> Tensor:
+    """Under autocast, each product would otherwise make its own narrow copy, and keep it."""
+    device = x.device.type
+    return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
+
+
 class Dropout(nn.Dropout):
-    """One 64-bit random number decides four units, rather than one."""
+    """On the CPU, one 64-bit random number decides four units, rather than one."""
 
     def forward(self, x: Tensor) -> Tensor:
         if not (self.training and self.p and x.is_cpu):
@@ -24,8 +30,11 @@ class RMSNorm(nn.RMSNorm):
     """x / sqrt(mean(x^2) + epsilon) * weight"""
 
     def forward(self, x: Tensor) -> Tensor:
-        x = x.to(self.weight.dtype)
-        return _RMSNorm.apply(x, self.weight, self.eps) if x.is_cpu else super().forward(x)
+        if x.is_cpu and x.dtype == self.weight.dtype:
+            return _RMSNorm.apply(x, self.weight, self.eps)
+        # The kernel sums in float32 anyway. Autocast would double what it reads and writes.
+        with torch.autocast(x.device.type, enabled=False):
+            return torch.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps)
 
 
 class _RMSNorm(torch.autograd.Function):

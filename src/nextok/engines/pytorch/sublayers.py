@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from nextok import spec
-from nextok.engines.pytorch.shortcuts import Dropout, RMSNorm
+from nextok.engines.pytorch.shortcuts import Dropout, RMSNorm, for_products
 
 ACTIVATIONS: dict[spec.Activation, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
@@ -36,7 +36,8 @@ class Sublayer(nn.Module):
         self.dropout = Dropout(dropout)
 
     def forward(self, x: Tensor, **context: object) -> Tensor:
-        x = x + self.dropout(self.body(self.norm(x) if self.norm_first else x, **context))
+        read = for_products(self.norm(x) if self.norm_first else x)
+        x = x + self.dropout(self.body(read, **context))
         return x if self.norm_first else self.norm(x)
 
 

@@ -1,12 +1,13 @@
 """A Transformer from its spec. The parameters have the names of `spec.tensor_shapes`."""
 
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.nn import functional
 
 from nextok import spec
 from nextok.engines.positions import relative_buckets, rotary_frequencies, sinusoids
-from nextok.engines.pytorch.shortcuts import Dropout
+from nextok.engines.pytorch.shortcuts import Dropout, for_products
 from nextok.engines.pytorch.sublayers import (
     ACTIVATIONS,
     Attention,
@@ -25,19 +26,20 @@ class Transformer(nn.Module):
         self.head = Head(model, model.head) if model.head else None
 
     def forward(
-        self, ids: Tensor, source: Tensor | None = None, source_mask: Tensor | None = None
+        self, ids: Tensor, source: Tensor | None = None, visible: Tensor | None = None
     ) -> Tensor:
         """The final hidden vectors of `ids`, which are batch x positions.
 
-        `source_mask` is false at the padding of a source. A decoder's own padding comes last, where
-        no real token can see it.
+        `visible` is false at the padding of what the encoder reads: the source, or else `ids`. A
+        decoder's own padding comes last, where no real token can see it.
         """
         x = functional.embedding(ids, self.tokens)
-        if source is None or source_mask is None:
-            return self.get_submodule("decoder" if self.decoder else "encoder")(x)
+        # batch x heads x queries x keys
+        mask = None if visible is None else visible.float().log()[:, None, None, :]
+        if source is None:
+            return self.get_submodule("decoder" if self.decoder else "encoder")(x, mask)
         assert self.encoder and self.decoder
-        mask = source_mask.float().log()[:, None, None, :]  # batch x heads x queries x keys
-        memory = self.encoder(functional.embedding(source, self.tokens), mask)
+        memory = for_products(self.encoder(functional.embedding(source, self.tokens), mask))
         return self.decoder(x, memory=memory, memory_mask=mask)
 
     def head_operands(self, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -50,14 +52,22 @@ class Transformer(nn.Module):
 class Stack(nn.Module):
     """An encoder or a decoder: positions, then blocks of sublayers."""
 
+    table: Tensor  # what is fixed about the positions: sinusoids, frequencies or buckets
+
     def __init__(self, model: spec.Transformer, name: str, dropout: float) -> None:
         super().__init__()
         self.shape = stack = model.stacks[name]
         self.causal, width = name == "decoder", model.width
-        match stack.positions:
+        match positions := stack.positions:
             case spec.LearnedPositions(offset):
                 self.positions = nn.Parameter(torch.empty(offset + model.context_length, width))
-            case spec.RelativePositions(buckets):
+            case spec.SinusoidalPositions():
+                self._keep_table(sinusoids(positions, model.context_length, width))
+            case spec.RotaryPositions():
+                self._keep_table(rotary_frequencies(positions, stack.attention.head_width))
+            case spec.RelativePositions(buckets, max_distance):
+                reach = min(max_distance, model.context_length)
+                self._keep_table(relative_buckets(positions, reach, self.causal))
                 self.relative_bias = nn.Parameter(torch.empty(buckets, stack.attention.heads))
         if stack.token_types:
             self.token_types = nn.Parameter(torch.empty(stack.token_types, width))
@@ -83,17 +93,16 @@ class Stack(nn.Module):
     ) -> Tensor:
         if self.shape.embedding_scale != 1:
             x = x * self.shape.embedding_scale
-        length, width = x.shape[1:]
-        rotation = None
-        match positions := self.shape.positions:
+        length, rotation = x.shape[1], None
+        match self.shape.positions:
             case spec.LearnedPositions(offset):
                 x = x + self.positions[offset : offset + length]
             case spec.SinusoidalPositions():
-                x = x + x.new_tensor(sinusoids(positions, length, width))
+                x = x + self.table[:length]
             case spec.RotaryPositions():
-                rotation = self._rotation(positions, length, x.device)
+                rotation = self._rotation(length)
             case spec.RelativePositions():
-                bias = self._distance_bias(positions, length, x.device)
+                bias = self._distance_bias(length)
                 mask = bias if mask is None else mask + bias
         if self.shape.token_types:
             x = x + self.token_types[0]
@@ -106,22 +115,21 @@ class Stack(nn.Module):
             x = block["feed_forward"](x)
         return self.final_norm(x)
 
-    def _rotation(
-        self, positions: spec.RotaryPositions, length: int, device: torch.device
-    ) -> Rotation:
-        frequencies = rotary_frequencies(positions, self.shape.attention.head_width)
-        places = torch.arange(length, device=device)[:, None, None]
-        angles = places * torch.tensor(frequencies, device=device)
-        return angles.cos().repeat(1, 1, 2), torch.cat([-angles.sin(), angles.sin()], -1)
+    def _keep_table(self, values: ArrayLike) -> None:
+        self.register_buffer("table", torch.tensor(values), persistent=False)
 
-    def _distance_bias(
-        self, positions: spec.RelativePositions, length: int, device: torch.device
-    ) -> Tensor:
+    def _rotation(self, length: int) -> Rotation:
+        angles = torch.arange(length, device=self.table.device)[:, None, None] * self.table
+        cosines, sines = for_products(angles.cos()), for_products(angles.sin())
+        return cosines.repeat(1, 1, 2), torch.cat([-sines, sines], -1)
+
+    def _distance_bias(self, length: int) -> Tensor:
         """1 x heads x queries x keys"""
-        buckets = torch.tensor(relative_buckets(positions, length, self.causal), device=device)
-        places = torch.arange(length, device=device)
+        places, reach = torch.arange(length, device=self.table.device), len(self.table) // 2
         offsets = places - places[:, None]
-        bias = functional.embedding(buckets[offsets + length], self.relative_bias).movedim(-1, 0)
+        buckets = self.table[offsets.clamp(-reach, reach) + reach]
+        # A GPU's fused attention takes a mask only if its keys lie side by side.
+        bias = functional.embedding(buckets, self.relative_bias).movedim(-1, 0).contiguous()
         return (bias.masked_fill(offsets > 0, -torch.inf) if self.causal else bias)[None]
 
 
