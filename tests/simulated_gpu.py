@@ -83,6 +83,19 @@ class Graph(TorchDispatchMode):
                 self._overwritten[address] = storage, storage.clone()
 
 
+class Stream:
+    def wait_stream(self, other):
+        """All work is done as soon as it is queued."""
+
+
+class Event:
+    def record(self):
+        pass
+
+    def synchronize(self):
+        pass
+
+
 def _needs_the_host(operation, args):
     """It reads a result, or sends values that a replay would not send again."""
     if operation.overloadpacket in (aten.index, aten.index_put, aten.index_put_):
@@ -147,25 +160,27 @@ def _interpreter_patches():
 def simulated(multiprocessors=1, capability=(9, 0)):
     """The fewer multiprocessors, the larger the kernels' tiles, and the quicker the interpreter."""
     _add_mixed_products()
-    stream = SimpleNamespace(wait_stream=lambda other: None)
-    event = SimpleNamespace(record=lambda: None, synchronize=lambda: None)
+    stream = Stream()
     card = SimpleNamespace(multi_processor_count=multiprocessors)
     patches = [
         (gpu, "find_gpu", lambda index=0: torch.device("cpu")),
         (torch.Tensor, "pin_memory", torch.Tensor.clone),
         (torch.cuda, "CUDAGraph", Graph),
         (torch.cuda, "graph", Graph.capture),
-        (torch.cuda, "Event", lambda: event),
-        (torch.cuda, "Stream", lambda: stream),
+        (torch.cuda, "Event", Event),
+        (torch.cuda, "Stream", Stream),
         (torch.cuda, "current_stream", lambda device=None: stream),
         (torch.cuda, "default_stream", lambda device=None: stream),
         (torch.cuda, "stream", contextlib.nullcontext),
         (torch.cuda, "get_device_capability", lambda device=None: capability),
+        (torch.cuda, "mem_get_info", lambda device=None: (8 << 30, 8 << 30)),
         (torch.cuda, "get_device_properties", lambda device=None: card),
     ]
     if sys.platform == "linux":  # Triton has no other builds
         patches += _interpreter_patches()
     with contextlib.ExitStack() as stack:
+        # oneDNN's LSTM cannot be replayed.
+        stack.enter_context(torch.backends.mkldnn.flags(False, None, None, None))
         for patch in patches:
             stack.enter_context(mock.patch.object(*patch))
         yield

@@ -113,17 +113,6 @@ def test_the_best_checkpoint_is_kept_not_the_last(train, tmp_path):
     assert min(losses) < losses[-1] - 0.5
 
 
-def test_mixed_precision_learns_too(train, monkeypatch):
-    from nextok.training.neural.learner import Learner
-
-    monkeypatch.setattr(Learner, "_mixed_precision", lambda self: torch.autocast("cpu"))
-    for arch in "gpt", "seq2seq", "bert", "rnn":
-        train(arch, out=arch, steps=20)
-        losses = [line["loss"] for line in runs.metrics(arch)]
-        assert np.mean(losses[-5:]) < 0.95 * losses[0]
-        assert {each.dtype for each in runs.state(arch).values()} == {np.dtype(np.float32)}
-
-
 def test_the_callers_torch_is_left_as_it_was(train):
     before = torch.get_num_threads(), torch.manual_seed(5).get_state().tolist()
     with torch.no_grad():

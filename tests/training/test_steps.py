@@ -1,6 +1,7 @@
 """The parts of a step: batches, the loss and the optimiser."""
 
 from collections import Counter
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -78,7 +79,7 @@ def test_padding_is_masked_by_position_even_when_the_end_token_has_its_id():
     batch = Examples(2, 9, 0, records, np.arange(2), start=4).at(0)
     assert batch.inputs.tolist() == [[4, 7, 0, 0], [4, 9, 9, 9]]
     assert batch.targets.tolist() == [[7, 0, UNSCORED, UNSCORED], [9, 9, 9, 0]]
-    assert batch.source_mask.tolist() == [[True, True, True], [True, True, False]]
+    assert batch.visible.tolist() == [[True, True, True], [True, True, False]]
 
 
 @pytest.mark.parametrize("smoothing", [0, 0.1])
@@ -88,11 +89,13 @@ def test_the_loss_in_blocks_equals_cross_entropy(smoothing, biased, monkeypatch)
     torch.manual_seed(0)
     x, weight, bias = (torch.randn(shape, requires_grad=True) for shape in [(600, 8), (19, 8), 19])
     operands, targets = [x, weight, bias if biased else None], torch.randint(19, (600,))
+    targets[::7] = UNSCORED
     ours, plain = loss.HeadLoss.apply(*operands, targets, smoothing, True)
     logits = functional.linear(*operands)
-    theirs = functional.cross_entropy(logits, targets, reduction="sum", label_smoothing=smoothing)
+    summed = partial(functional.cross_entropy, ignore_index=UNSCORED, reduction="sum")
+    theirs = summed(logits, targets, label_smoothing=smoothing)
     torch.testing.assert_close(ours, theirs)
-    torch.testing.assert_close(plain, functional.cross_entropy(logits, targets, reduction="sum"))
+    torch.testing.assert_close(plain, summed(logits, targets))
     gradients = (torch.autograd.grad(each / 600, operands[: 2 + biased]) for each in (ours, theirs))
     torch.testing.assert_close(*gradients)
 
@@ -128,7 +131,7 @@ def test_adamw_equals_pytorchs_class():
     reference = torch.optim.AdamW([theirs], 0.01, (0.9, 0.999), 1e-10, 0.3)
     for gradient in torch.randn(6, 4, 5):
         ours.grad, theirs.grad = gradient, gradient.clone()
-        optimiser.step(progress=0)
+        optimiser.step(torch.tensor(optimiser.rate_at(0)))
         reference.step()
     torch.testing.assert_close(ours, theirs)
 

@@ -31,11 +31,11 @@ class Batch(NamedTuple):
     inputs: Tensor
     targets: Tensor
     source: Tensor | None = None
-    source_mask: Tensor | None = None  # false at padding
+    visible: Tensor | None = None  # false at the padding of what an encoder reads
     remembers: Tensor | None = None  # by row: whether it continues the same row of the last batch
 
-    def part(self, rows: slice, device: torch.device) -> "Batch":
-        return Batch._make(each if each is None else each[rows].to(device) for each in self)
+    def part(self, rows: slice) -> "Batch":
+        return Batch._make(each if each is None else each[rows] for each in self)
 
     @property
     def scored(self) -> int:
@@ -54,6 +54,10 @@ class Batches(ABC):
     @abstractmethod
     def survey(self, tokens: int) -> Iterator[Batch]:
         """About so many tokens from all over the data, or all of it once: the same at each call."""
+
+    def regular(self, batch: Batch) -> Batch:
+        """A step's batch with the same loss, padded so that a run has only a few shapes."""
+        return batch
 
     def _random(self, *keys: int) -> np.random.Generator:
         return np.random.default_rng([self.seed, *keys])
@@ -105,6 +109,16 @@ class MaskedWindows(Windows):
     # Among many positions, a new model takes thousands of steps to discover that neighbours matter.
     # So its windows begin short, and double in length every so many steps.
     doubling: int = 0
+
+    def regular(self, batch: Batch) -> Batch:
+        rows, length = batch.inputs.shape
+        full = self._stride + sum(map(len, self.frame))
+        if length == full:
+            return batch
+        shape = self.rows * _rounded_up(rows // self.rows), min(_rounded_up(length), full)
+        visible = (torch.arange(shape[1]) < length).expand(shape)  # a blank row sees something too
+        inputs, targets = _grown(batch.inputs, *shape), _grown(batch.targets, *shape, UNSCORED)
+        return Batch(inputs, targets, visible=visible)
 
     def _batch(self, starts: Iterable[int], step: int) -> Batch:
         random = self._random(1, step)
@@ -171,6 +185,13 @@ class Examples(Batches):
         chosen = self.usable[_evenly(len(self.usable), int(tokens / mean))]
         return map(self._batch, _groups(self._by_length(chosen), self.rows))
 
+    def regular(self, batch: Batch) -> Batch:
+        def longer(table: Tensor, fill: int = 0) -> Tensor:
+            return _grown(table, len(table), min(_rounded_up(table.shape[1]), self.length), fill)
+
+        read = (longer(each) for each in (batch.source, batch.visible) if each is not None)
+        return Batch(longer(batch.inputs), longer(batch.targets, UNSCORED), *read)
+
     def _epoch(self, epoch: int) -> Integers:
         """batches x rows"""
         random, batches = self._random(0, epoch), -(-len(self.usable) // self.rows)
@@ -199,6 +220,17 @@ def _padded(rows: Sequence[NDArray[Any]]) -> Tensor:
     for place, row in zip(table, rows, strict=True):
         place[: len(row)] = row
     return torch.from_numpy(table)
+
+
+def _grown(table: Tensor, rows: int, length: int, fill: int = 0) -> Tensor:
+    edges = 0, length - table.shape[1], 0, rows - len(table)
+    return torch.nn.functional.pad(table, edges, value=fill)
+
+
+def _rounded_up(size: int) -> int:
+    """To one of 1, 2, 3, 4, 6, 8, 12, 16, 24 and so on."""
+    unit = 1 << max(size.bit_length() - 2, 0)
+    return -(-size // unit) * unit
 
 
 def _evenly(count: int, wanted: int) -> Integers:

@@ -9,7 +9,11 @@ from nextok.spec import Recurrent, Spec, tensor_shapes
 class Means(NamedTuple):
     flops: float  # a second, in large products, over all processes
     processes: int = 1
-    gpu: bool = False
+    gpu_bytes: int = 0  # free on each process's GPU
+
+    @property
+    def gpu(self) -> bool:
+        return self.gpu_bytes > 0
 
 
 def count_parameters(spec: Spec) -> int:
@@ -30,8 +34,22 @@ def tokens_a_second(spec: Spec, shortlist: int, means: Means) -> float:
     if 0 < shortlist < logits:
         logits = shortlist * (1 + math.log(logits / shortlist))
     # All that is not a product costs about as much as so much more width would.
-    efficiency = spec.width / (spec.width + (1024 if means.gpu else 160))
+    efficiency = spec.width / (spec.width + (2048 if means.gpu else 160))
     return means.flops * efficiency / (6 * (hidden_parameters(spec) + logits * spec.width))
+
+
+def saving_seconds(spec: Spec) -> float:
+    """A guess: the picture and the sample, then three or four copies of the weights to a disk."""
+    return 0.3 + 14 * count_parameters(spec) / 1e9
+
+
+def activation_room(spec: Spec, means: Means) -> float:
+    """The bytes of activations that one process may hold at once."""
+    if not means.gpu:
+        return 2 << 30
+    # A weight has a gradient, two moments and a narrow copy. Of the rest, the graphs hold a padded
+    # batch's activations while the first batch of another shape needs its own.
+    return max(means.gpu_bytes - 18 * count_parameters(spec), means.gpu_bytes / 16) / 4
 
 
 def activation_bytes(spec: Spec) -> int:

@@ -1,5 +1,6 @@
 """The training loop: steps, a review after each tenth of the run, and checkpoints."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
 from time import monotonic
@@ -31,8 +32,18 @@ class _Status(NamedTuple):
     saving_seconds: float  # that the last save took
 
 
+class _Step(NamedTuple):
+    """One that has started, and is not yet in the record."""
+
+    loss: Callable[[], float]
+    scored: int
+    progress: tuple[float, float]  # before and after
+
+
 @dataclass
 class Loop:
+    """The host starts a step before it reads the last one's loss, so that a GPU never waits."""
+
     learner: Learner
     batches: Batches
     keeper: Keeper
@@ -40,33 +51,36 @@ class Loop:
     clock: Clock
     team: Team
     display: Display
+    saving_seconds: float  # that the last save took, or a guess
     _interrupts: Interrupts = field(default_factory=Interrupts)
     _losses: list[float] = field(default_factory=list)  # since the last that was logged
-    _saving_seconds: float = 0
+    _running: _Step | None = None
 
     def run(self) -> None:
         record, keeper = self.record, self.keeper
         self._saved_at, self._first_tokens = monotonic(), record.tokens
         translating = self.clock.budget * _TRANSLATING_SHARE * keeper.translates
         self.clock.reserve(translating)
-        status = self._status()
+        status = self._status(record.step)
         with self._interrupts:
             while not (record.finished or status.stopping):
                 before, started = status.progress, monotonic()
-                self._step(before)
-                status = self._status()
+                status = self._start_step(before)
                 record.finished = status.progress >= 1
-                self._report(before, status.progress)
 
-                if reviewing := _passes(before, status.progress, _REVIEWS):
-                    self.team.from_leader(partial(keeper.review, self._speed))
-                working_seconds = monotonic() - started
+                reviewing = _passes(before, status.progress, _REVIEWS)
                 affordable = status.saving_seconds <= _SAVING_SHARE * status.unsaved_seconds
                 overdue = status.unsaved_seconds > _LONGEST_UNSAVED
-                if (reviewing and affordable) or overdue or status.stopping or record.finished:
+                saving = (reviewing and affordable) or overdue or status.stopping or record.finished
+                if reviewing or saving or not self.team.on_gpu:
+                    self._finish_step()
+                if reviewing:
+                    self.team.from_leader(partial(keeper.review, self._speed))
+                working_seconds = monotonic() - started
+                if saving:
                     self._save(sampling=not status.stopping)
                 if reviewing:  # the run will end with a step, a review and a save
-                    ending = working_seconds + self._saving_seconds
+                    ending = working_seconds + self.saving_seconds
                     self.clock.reserve(2 * ending + translating)
 
             if record.finished:
@@ -76,20 +90,32 @@ class Loop:
             if status.stopping or self._interrupts.pending:
                 self._interrupts.deliver()
 
-    def _step(self, progress: float) -> None:
-        record = self.record
-        batch = self.batches.at(record.step)
-        loss = self.learner.learn(batch, record.step, self.clock.midway(progress))
-        self._losses.append(self.keeper.finite(loss))
-        record.step += 1
-        record.tokens += batch.scored
-        record.seconds = round(self.clock.spent, 2)
+    def _start_step(self, progress: float) -> _Status:
+        step = self.record.step + (self._running is not None)
+        batch = self.batches.at(step)
+        if self.learner.captures:
+            batch = self.batches.regular(batch)
+        loss = self.learner.learn(batch, step, self.clock.midway(progress))
+        self._finish_step()
+        status = self._status(step + 1)
+        self._running = _Step(loss, batch.scored, (progress, status.progress))
+        return status
 
-    def _status(self) -> _Status:
+    def _finish_step(self) -> None:
+        """Waits for the running step, if any. Nothing is reviewed or saved until it is checked."""
+        record, step, self._running = self.record, self._running, None
+        if step:
+            self._losses.append(self.keeper.finite(step.loss()))
+            record.step += 1
+            record.tokens += step.scored
+            record.seconds = round(self.clock.spent, 2)
+            self._report(*step.progress)
+
+    def _status(self, steps: int) -> _Status:
         own = _Status(0, self._interrupts.pending, 0, 0)
         if self.team.leads:
-            progress, unsaved = self.clock.progress(self.record.step), monotonic() - self._saved_at
-            own = _Status(progress, own.stopping, unsaved, self._saving_seconds)
+            progress, unsaved = self.clock.progress(steps), monotonic() - self._saved_at
+            own = _Status(progress, own.stopping, unsaved, self.saving_seconds)
         return _Status(*self.team.sum(torch.tensor(own, dtype=torch.float64)).tolist())
 
     @property
@@ -107,7 +133,7 @@ class Loop:
         started = monotonic()
         self.team.from_leader(partial(self.keeper.save, self.learner.state(), sampling))
         self._saved_at = monotonic()
-        self._saving_seconds = self._saved_at - started
+        self.saving_seconds = self._saved_at - started
         self.keeper.saved_step = self.record.step
 
 

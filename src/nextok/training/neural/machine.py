@@ -1,12 +1,16 @@
 """What a run asks of this machine: threads, memory, and an idea of its speed."""
 
+import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from time import perf_counter
+from traceback import clear_frames
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from nextok.cores import default_threads
+from nextok.engines.pytorch import gpu
 from nextok.errors import NextokError
 from nextok.spec import Spec
 from nextok.training.memory import require_memory
@@ -17,6 +21,8 @@ from nextok.training.neural.team import Team
 _REMEDY = "use a smaller model, a shorter --context-length, or a larger --accumulate"
 _BYTES_A_PARAMETER = 24  # itself, its gradient, two moments, and the best and the saved copies
 _MEASURING_SECONDS = 0.1
+# Not cuDNN's, which stops to make a plan for each new shape.
+_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @contextmanager
@@ -24,31 +30,37 @@ def borrowing_torch(team: Team, threads: int | None) -> Iterator[None]:
     """Leaves PyTorch's threads, random numbers and modes as the caller had them."""
     before = torch.get_num_threads()
     torch.set_num_threads(threads or max(1, default_threads() // team.local_size))
-    devices = [team.device] if team.device.type == "cuda" else []
+    devices = [] if team.device.index is None else [team.device]
     try:
-        with torch.random.fork_rng(devices), torch.inference_mode(False), torch.enable_grad():
+        with (
+            torch.random.fork_rng(devices),
+            torch.inference_mode(False),
+            torch.enable_grad(),
+            sdpa_kernel(_ATTENTION) if team.on_gpu else nullcontext(),
+        ):
             yield
     except (MemoryError, RuntimeError) as error:
-        # The CPU's allocator raises a plain RuntimeError.
-        if isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(
-            error
-        ):
-            raise NextokError(f"Training ran out of memory; {_REMEDY}.") from None
-        raise
+        if not gpu.is_out_of_memory(error):
+            raise
+        clear_frames(error.__traceback__)  # which hold the run's tensors
+        memory = "the GPU's memory" if re.search("CUDA|CUBLAS|CUDNN", str(error)) else "memory"
+        raise NextokError(f"Training ran out of {memory}; {_REMEDY}.") from None
     finally:
         torch.set_num_threads(before)
+        if team.on_gpu:
+            torch.cuda.empty_cache()
 
 
 def measure(team: Team) -> Means:
-    gpu = team.device.type == "cuda"
-    size, dtype = (4096, torch.bfloat16) if gpu else (512, torch.float32)
-    matrix = torch.ones(size, size, dtype=dtype, device=team.device)
+    size = 512 if team.device.type == "cpu" else 4096
+    matrix = torch.ones(size, size, dtype=team.dtype, device=team.device)
     (matrix @ matrix)[0, 0].item()  # the first starts the threads
     started, products = perf_counter(), 0
     while (seconds := perf_counter() - started) < _MEASURING_SECONDS:
         (matrix @ matrix)[0, 0].item()
         products += 1
-    return Means(team.size * products * 2 * size**3 / seconds, team.size, gpu)
+    memory = torch.cuda.mem_get_info(team.device)[0] if team.on_gpu else 0
+    return Means(team.size * products * 2 * size**3 / seconds, team.size, memory)
 
 
 def require_room(spec: Spec, plan: Plan, team: Team, longest: int) -> None:
@@ -58,8 +70,9 @@ def require_room(spec: Spec, plan: Plan, team: Team, longest: int) -> None:
             f"A batch of {plan.batch_size} cannot be split {pieces} ways (processes times "
             "--accumulate); use a larger --batch-size."
         )
-    if team.device.type == "cpu":
-        parameters = count_parameters(spec)
+    parameters = count_parameters(spec)
+    needed: float = _BYTES_A_PARAMETER * parameters
+    if not team.on_gpu:
         tokens = plan.batch_size / pieces * min(longest or plan.context_length, plan.context_length)
-        needed = _BYTES_A_PARAMETER * parameters + tokens * activation_bytes(spec)
-        require_memory(team.local_size * needed, f"Training {parameters:,} parameters", _REMEDY)
+        needed += tokens * activation_bytes(spec)
+    require_memory(team.local_size * needed, f"Training {parameters:,} parameters", _REMEDY)

@@ -30,9 +30,11 @@ def schedule(progress: float, warmup: float) -> float:
 
 
 class _Group(NamedTuple):
-    muon: bool
+    """Tensors that move together. Muon's are of one shape, so that they can be stacked."""
+
     pace: float
-    shape: torch.Size
+    decays: bool
+    muon_shape: torch.Size | None
 
 
 class Optimiser:
@@ -40,44 +42,64 @@ class Optimiser:
     and on one matrix at a time, which is slow on most CPUs."""
 
     def __init__(
-        self, tensors: Mapping[str, nn.Parameter], scales: Mapping[str, Scale], plan: Plan
+        self,
+        tensors: Mapping[str, nn.Parameter],
+        scales: Mapping[str, Scale],
+        plan: Plan,
+        dtype: torch.dtype = torch.float32,  # of Muon's products
     ) -> None:
-        self._tensors, self._plan = tensors, plan
+        self._tensors, self._plan, self._dtype = tensors, plan, dtype
         self._groups: dict[_Group, list[str]] = defaultdict(list)
-        self.state: dict[str, Tensor] = {}  # stored in checkpoints, under these names
         for name, tensor in tensors.items():
             muon = scales[name].is_matrix and plan.optimizer == "muon"
-            self._groups[_Group(muon, scales[name].pace, tensor.shape)].append(name)
-            self.state[f"{name}/momentum"] = torch.zeros_like(tensor)
-            if not muon:
-                self.state[f"{name}/variance"] = torch.zeros_like(tensor)
-                self.state[f"{name}/steps"] = tensor.new_zeros(())
+            group = _Group(scales[name].pace, tensor.ndim > 1, tensor.shape if muon else None)
+            self._groups[group].append(name)
+        self.state: dict[str, Tensor] = {}  # stored in checkpoints, under these names
+        self._momenta: dict[_Group, Tensor] = {}  # Muon's, stacked
+        for group, names in self._groups.items():
+            if group.muon_shape:
+                stack = tensors[names[0]].new_zeros(len(names), *group.muon_shape)
+                self._momenta[group] = stack
+                self.state |= {f"{name}/momentum": stack[at] for at, name in enumerate(names)}
+                continue
+            for name in names:
+                self.state[f"{name}/momentum"] = torch.zeros_like(tensors[name])
+                self.state[f"{name}/variance"] = torch.zeros_like(tensors[name])
+                self.state[f"{name}/steps"] = tensors[name].new_zeros(())
+
+    def rate_at(self, progress: float) -> float:
+        return self._plan.learning_rate * schedule(progress, self._plan.warmup)
 
     @torch.no_grad()
-    def step(self, progress: float) -> None:
-        rate = self._plan.learning_rate * schedule(progress, self._plan.warmup)
+    def step(self, rate: Tensor) -> None:
+        """The rate is on the device, where a graph finds its new value."""
         for group, names in self._groups.items():
             # Every table and matrix shrinks at the same rate, whatever its pace. Vectors do not.
-            decay = self._plan.weight_decay / group.pace if len(group.shape) > 1 else 0
-            (self._muon if group.muon else self._adamw)(names, rate * group.pace, decay)
+            decay = self._plan.weight_decay / group.pace if group.decays else 0
+            if group.muon_shape:
+                self._muon(names, rate * group.pace, decay, self._momenta[group])
+            else:
+                self._adamw(names, rate * group.pace, decay)
+
+    def forget_gradients(self, in_place: bool) -> None:
+        if in_place:
+            torch._foreach_zero_(self._with_gradients(list(self._tensors))[1])
+            return
         for tensor in self._tensors.values():
             tensor.grad = None
 
-    def _muon(self, names: list[str], rate: float, decay: float) -> None:
+    def _muon(self, names: list[str], rate: Tensor, decay: float, momenta: Tensor) -> None:
         """Nesterov momentum, with each matrix's update made orthogonal (Jordan et al., 2024)."""
         matrices, gradients = self._with_gradients(names)
-        directions = torch.stack(
-            [
-                gradient.lerp(momentum.lerp_(gradient, 1 - _MOMENTUM), _MOMENTUM)
-                for gradient, momentum in zip(gradients, self._of(names, "momentum"), strict=True)
-            ]
-        )
-        _, outputs, inputs = directions.shape
-        size = rate * max(1, outputs / inputs) ** 0.5
-        for matrix, update in zip(matrices, orthogonalise(directions), strict=True):
-            matrix.mul_(1 - rate * decay).sub_(update, alpha=size)
+        updates = torch.stack(gradients)
+        updates.lerp_(momenta.lerp_(updates, 1 - _MOMENTUM), _MOMENTUM)
+        _, outputs, inputs = updates.shape
+        updates.copy_(orthogonalise(updates.to(self._dtype)))
+        updates *= rate * max(1, outputs / inputs) ** 0.5
+        torch._foreach_mul_(matrices, 1 - rate * decay)
+        torch._foreach_sub_(matrices, updates.unbind())
 
-    def _adamw(self, names: list[str], rate: float, decay: float) -> None:
+    def _adamw(self, names: list[str], rate: Tensor, decay: float) -> None:
         adamw(
             *self._with_gradients(names),
             self._of(names, "momentum"),
@@ -106,8 +128,7 @@ def orthogonalise(matrices: Tensor) -> Tensor:
     """U V^T for each U S V^T of a stack, roughly, by Newton-Schulz iteration."""
     if matrices.shape[1] > matrices.shape[2]:
         return orthogonalise(matrices.mT).mT
-    x = matrices if matrices.is_cpu else matrices.bfloat16()
-    x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-12)
+    x = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-12)
     for a, b, c in _QUINTICS:
         gram = x @ x.mT
         x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)

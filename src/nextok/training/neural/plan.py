@@ -1,6 +1,7 @@
 """Every size and rate of a run: the user's where given, and else what suits the data and time.
 
-The constants were chosen on validation text, with short runs on two CPU cores.
+The constants were chosen on validation text, with short runs on two CPU cores. Those for a GPU are
+estimates.
 """
 
 import math
@@ -9,7 +10,13 @@ from typing import Any, NamedTuple
 
 from nextok.errors import NextokError
 from nextok.spec import Recurrent, Spec
-from nextok.training.neural.costs import Means, activation_bytes, hidden_parameters, tokens_a_second
+from nextok.training.neural.costs import (
+    Means,
+    activation_bytes,
+    activation_room,
+    hidden_parameters,
+    tokens_a_second,
+)
 from nextok.training.neural.settings import DEFAULT_MINUTES, Settings
 from nextok.training.neural.shapes import Sizes, make_spec
 
@@ -23,7 +30,7 @@ _CLASSIC_LAYERS = 6
 _MASK_RATE = 0.25
 _LEAST_TOKENS_A_PARAMETER = 5  # tokens predicted in the run, and parameters of hidden matrices
 _MOST_PARAMETERS_A_TOKEN = 4  # of the corpus
-_ACTIVATION_BYTES = 2 << 30  # at once, in one process on a CPU
+_FEWEST_GPU_STEPS = 2000  # that a small corpus should give, before its batches grow to fill a GPU
 
 
 @dataclass(frozen=True)
@@ -84,7 +91,7 @@ class Planner:
         extent, settings = self._extent(spec), self.settings
         activations = activation_bytes(spec) * (self.material.longest or extent.context_length)
         rows = extent.batch_size // self.means.processes
-        passes = rows * activations / (_ACTIVATION_BYTES * (8 if self.means.gpu else 1))
+        passes = rows * activations / activation_room(spec, self.means)
         optimizer = settings.optimizer or ("adamw" if self.base else "muon")
         chosen: dict[str, Any] = {
             "fine_tuning": bool(self.base),
@@ -166,22 +173,26 @@ class Planner:
         )
         in_time = 60 * (self._minutes or 0) * tokens_a_second(spec, self._shortlist, means)
 
-        # Muon's work on a matrix equals that of about four tokens for each unit of its width, so a
-        # batch must hold more than that. A long run gains more from large batches than from steps.
-        wanted = (
-            512 if self.base else min(max(1024, 8 * spec.width, in_time / 3000), 32 * spec.width)
-        )
-        wanted = min(wanted * (8 if means.gpu else 1), material.tokens / 4)
+        # A small corpus has soon taught all that it can.
+        epochs, fewest = (5, 30) if self.base else (120 if self.arch == "bert" else 40, 300)
+        wanted = self._batch_tokens(spec, in_time, epochs * material.tokens)
         least = means.processes * (settings.accumulate or 1)
         batch_size = settings.batch_size or max(round(wanted / row), least)
 
-        # A small corpus has soon taught all that it can.
-        epochs, fewest = (5, 30) if self.base else (120 if self.arch == "bert" else 40, 300)
         batch = batch_size * row
         most_steps = settings.steps or max(round(epochs * material.tokens / batch), fewest)
         steps = min(most_steps, in_time / batch) if self._minutes else most_steps
         tokens = steps * batch
         return _Extent(length, batch_size, most_steps, steps, tokens, tokens / material.tokens)
+
+    def _batch_tokens(self, spec: Spec, in_time: float, in_all_epochs: float) -> float:
+        # Muon's work on a matrix equals that of about four tokens for each unit of its width, so a
+        # batch must hold more than that. A long run gains more from large batches than from steps.
+        least, most = (512, 512) if self.base else (max(1024, 8 * spec.width), 32 * spec.width)
+        if self.means.gpu:  # where a step of fewer tokens takes almost as long
+            most = min(4 * most, max(least, round(in_all_epochs / _FEWEST_GPU_STEPS)))
+            least *= 4
+        return min(max(least, in_time / 3000), most, self.material.tokens / 4)
 
     def _rates(self, spec: Spec, extent: _Extent, optimizer: str) -> dict[str, float]:
         """The more often the text is repeated, and the less of it there is for each parameter, the

@@ -12,7 +12,7 @@ from nextok.training.data.examples import Prepared
 from nextok.training.data.prepare import prepare
 from nextok.training.neural import machine
 from nextok.training.neural.clock import Clock
-from nextok.training.neural.costs import count_parameters
+from nextok.training.neural.costs import count_parameters, saving_seconds
 from nextok.training.neural.display import Display, displaying
 from nextok.training.neural.folder import ModelWriter, restore
 from nextok.training.neural.job import KINDS, Job, architecture, open_base
@@ -120,7 +120,9 @@ def _train(
     keeper = Keeper(
         learner, held_out, record, clock, writer, destination, display, best, record.step
     )
-    Loop(learner, batches, keeper, record, clock, team, display).run()
+    # A run on a GPU may last only as long as a few saves, so even its first must be affordable.
+    saving = saving_seconds(spec) if team.on_gpu else 0
+    Loop(learner, batches, keeper, record, clock, team, display, saving).run()
 
 
 def _now() -> str:

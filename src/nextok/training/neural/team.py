@@ -2,14 +2,15 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, distributed
 
+from nextok.engines.pytorch import gpu
 from nextok.errors import NextokError
 
 T = TypeVar("T")
@@ -18,6 +19,8 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Team:
     device: torch.device
+    on_gpu: bool = False
+    dtype: torch.dtype = torch.float32  # of the products
     rank: int = 0
     size: int = 1
     local_rank: int = 0  # among the processes of this machine
@@ -56,23 +59,28 @@ class Team:
 
 @contextmanager
 def joining(device: str) -> Iterator[Team]:
-    if device == "cuda" and not torch.cuda.is_available():
-        raise NextokError(
-            "PyTorch finds no CUDA device; install a build of it with CUDA, or use the device cpu."
-        )
     launched = "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
     local_rank = int(os.environ.get("LOCAL_RANK", 0)) if launched else 0
-    place = torch.device(device, local_rank) if device == "cuda" else torch.device(device)
-    if not launched:
-        yield Team(place)
-        return
-    if device == "cuda":
-        if local_rank >= (count := torch.cuda.device_count()):
-            raise NextokError(f"This machine has {count} CUDA devices; start no more processes.")
-        torch.cuda.set_device(place)
+    alone = _on_gpu(local_rank) if device == "cuda" else Team(torch.device(device))
+    with (
+        torch.accelerator.device_index(alone.device.index),
+        _with_the_others(alone, local_rank) if launched else nullcontext(alone) as team,
+    ):
+        yield team
+
+
+def _on_gpu(index: int) -> Team:
+    device = gpu.find_gpu(index)
+    if index and index >= (count := torch.cuda.device_count()):
+        raise NextokError(f"This machine has {count} CUDA devices; start no more processes.")
+    return Team(device, True, torch.bfloat16 if gpu.has_bfloat16(device) else torch.float32)
+
+
+@contextmanager
+def _with_the_others(alone: Team, local_rank: int) -> Iterator[Team]:
     if ours := not distributed.is_initialized():
         # The others wait while one process tokenises, however large the corpus is.
-        backend = "nccl" if device == "cuda" else "gloo"
+        backend = "nccl" if alone.on_gpu else "gloo"
         try:
             distributed.init_process_group(backend, timeout=timedelta(days=1))
         except (ValueError, RuntimeError) as error:
@@ -83,9 +91,8 @@ def joining(device: str) -> Iterator[Team]:
             ) from error
     try:
         local_size = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-        yield Team(
-            place, distributed.get_rank(), distributed.get_world_size(), local_rank, local_size
-        )
+        rank, size = distributed.get_rank(), distributed.get_world_size()
+        yield replace(alone, rank=rank, size=size, local_rank=local_rank, local_size=local_size)
     finally:
         if ours:
             distributed.destroy_process_group()

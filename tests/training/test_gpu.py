@@ -1,0 +1,261 @@
+"""Training with `device="cuda"`: on a simulated GPU, and on a real one if there is one."""
+
+import random
+import weakref
+from contextlib import nullcontext
+from pathlib import Path
+
+import numpy as np
+import pytest
+import runs
+import simulated_gpu
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from nextok import NextokError
+from nextok.engines.pytorch import gpu
+from nextok.training.data.examples import Records
+from nextok.training.neural import keeper, launcher, loop, optimiser
+from nextok.training.neural.batches import UNSCORED, Examples, MaskedWindows
+from nextok.training.neural.costs import Means
+from nextok.training.neural.plan import Material, Planner
+from nextok.training.neural.settings import Settings
+
+ARCHS = "gpt", "seq2seq", "bert", "rnn", "lstm"
+
+
+@pytest.fixture(params=["simulated", pytest.param("real", marks=pytest.mark.gpu)])
+def card(request, monkeypatch):
+    """Whether it is real."""
+    monkeypatch.setattr(keeper.Keeper, "conclude", write_record)
+    monkeypatch.setattr("nextok.training.neural.folder.draw_curve", lambda *_: None)
+    with nullcontext() if request.param == "real" else simulated_gpu.simulated():
+        yield request.param == "real"
+
+
+def write_record(self, *_):
+    """Translating is not in question here, and takes longer than these runs."""
+    self.record.write(self.destination.path)
+
+
+@pytest.fixture
+def float32(monkeypatch):
+    """As on an older card. It can then be held closely to the CPU."""
+    monkeypatch.setattr(gpu, "has_bfloat16", lambda device: False)
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """Of each launch: its kind, and whether it was a replay."""
+    run, seen = gpu.Graphs.run, []
+
+    def watched(self, kind, work):
+        seen.append((kind, kind in self))
+        run(self, kind, work)
+
+    monkeypatch.setattr(gpu.Graphs, "run", watched)
+    return seen
+
+
+def losses(folder="model"):
+    lines = runs.metrics(folder)
+    return [line[name] for line in lines for name in ("loss", "valid_loss") if name in line]
+
+
+def assert_same_run(first, second, card):
+    """A real card's sums, such as those of attention's gradient, come in no fixed order."""
+    assert losses(first) == pytest.approx(losses(second), rel=0.03 if card else 0, abs=0)
+    if not card:
+        np.testing.assert_equal(runs.state(first), runs.state(second))
+
+
+@pytest.mark.parametrize("arch", ARCHS)
+def test_replayed_steps_equal_steps_run_as_they_are(arch, train, card, launches, monkeypatch):
+    given = {"device": "cuda", "steps": 12, "dropout": 0.2, "accumulate": 2}
+    train(arch, **given)
+    assert len(launches) == 12 * 3
+    assert sum(replayed for _, replayed in launches) >= 24
+    assert {each.dtype for each in runs.state().values()} == {np.dtype(np.float32)}
+    monkeypatch.setattr(launcher, "_MOST_GRAPHS", 0)
+    train(arch, out="plain", **given)
+    assert len(launches) == 12 * 3
+    assert_same_run("model", "plain", card)
+
+
+@pytest.mark.parametrize(
+    ("arch", "given"),
+    [
+        *((arch, {}) for arch in ARCHS),
+        ("seq2seq", {"preset": "classic", "tied": False}),
+        ("gpt", {"optimizer": "adamw", "clip": 0}),
+    ],
+)
+def test_a_run_follows_the_cpus(arch, given, train, card, monkeypatch):
+    given = given | {"steps": 12, "dropout": 0, "weight_decay": 0.5}
+    train(arch, out="cpu", **given)
+    train(arch, out="mixed", device="cuda", **given)
+    assert losses("mixed") == pytest.approx(losses("cpu"), rel=0.05)
+    assert losses("mixed") != losses("cpu")
+    monkeypatch.setattr(gpu, "has_bfloat16", lambda device: False)
+    train(arch, device="cuda", **given)
+    assert losses() == pytest.approx(losses("cpu"), rel=0.01 if card else 5e-4)
+    assert runs.record()["tokens"] == runs.record("cpu")["tokens"]
+
+
+@pytest.mark.parametrize("layout", ["gpt2", "llama", "flan-t5", "bart", "marian"])
+def test_fine_tuning_on_padded_records_follows_the_cpu(layout, train, tiny_folder, card, float32):
+    words = random.Random(0)
+    pairs = (["the cat " * words.randint(1, 6) for _ in range(2)] for _ in range(40))
+    Path("pairs.tsv").write_text("".join(f"{source}\t{target}\n" for source, target in pairs))
+    given = {"corpus": "pairs.tsv", "from_model": tiny_folder(layout), "steps": 6, "batch_size": 3}
+    train(None, out="cpu", **given), train(None, device="cuda", **given)
+    assert losses() == pytest.approx(losses("cpu"), rel=0.01 if card else 5e-4)
+
+
+def test_a_replay_takes_the_rate_of_its_own_step(train, card, at_step, launches, monkeypatch):
+    weights, shares = [], iter([1, 1, 0, 1, 0])
+    monkeypatch.setattr(optimiser, "schedule", lambda *_: next(shares))
+    for step in range(2, 5):
+        at_step(step, lambda learner: weights.append(learner.weights()))
+    train(device="cuda", steps=5)
+    assert [replayed for _, replayed in launches] == [False] * 2 + [True] * 8
+    np.testing.assert_equal(weights[0], weights[1])
+    assert all((weights[1][name] != weights[2][name]).any() for name in weights[1])
+
+
+def test_a_step_starts_before_the_last_ones_loss_is_read(train, card, launches, monkeypatch):
+    wait, started = gpu.Download.wait, []
+
+    def watched(self):
+        started.append(len(launches) // 2)
+        return wait(self)
+
+    monkeypatch.setattr(gpu.Download, "wait", watched)
+    train(device="cuda", steps=30)
+    assert started[:6] == [2, 3, 3, 5, 6, 6]  # every third step is reviewed
+    assert [line["step"] for line in runs.metrics()] == list(range(1, 31))
+
+
+@pytest.mark.parametrize("arch", ["gpt", "lstm"])
+def test_a_resumed_run_draws_the_same_dropout(arch, train, card, at_step):
+    given = {"device": "cuda", "steps": 30, "dropout": 0.2, "resume": True}
+    train(arch, out="whole", **given)
+    at_step(13)
+    with pytest.raises(KeyboardInterrupt):
+        train(arch, **given)
+    assert runs.record()["step"] == 14
+    train(arch, **given)
+    assert_same_run("model", "whole", card)
+
+
+@pytest.mark.parametrize("arch", ["seq2seq", "lstm"])
+def test_a_run_moves_between_devices(arch, train, card, float32, at_step):
+    given = {"steps": 12, "dropout": 0, "resume": True}
+    train(arch, out="whole", **given)
+    for step, device in (3, "cpu"), (7, "cuda"):
+        at_step(step)
+        with pytest.raises(KeyboardInterrupt):
+            train(arch, device=device, **given)
+    train(arch, **given)
+    assert losses() == pytest.approx(losses("whole"), rel=0.01 if card else 5e-4)
+
+
+@pytest.mark.parametrize("step", [12, 14])  # the first is read late, and the second is to be saved
+def test_a_step_that_is_not_finite_is_never_saved(step, train, card, at_step, monkeypatch):
+    monkeypatch.setattr(loop, "_SAVING_SHARE", np.inf)
+    at_step(step, lambda learner: learner._tensors["tokens"].grad.fill_(torch.inf))
+    with pytest.raises(NextokError, match=f"not finite after {step} steps.*step 12 is kept"):
+        train(device="cuda", steps=30)
+    assert all(np.isfinite(each).all() for each in runs.state().values())
+
+
+def test_a_shortlist_runs_without_graphs(train, card, launches):
+    train(device="cuda", steps=20, shortlist=4)
+    assert not launches
+    assert losses()[-1] < 0.7 * losses()[0]
+
+
+def test_shapes_beyond_the_last_graph_run_as_they_are(card, launches, monkeypatch):
+    monkeypatch.setattr(launcher, "_MOST_GRAPHS", 2)
+    device, sizes = gpu.find_gpu(), [3, 2, 1, 3, 2, 1, 4, 3, 4]
+    runner, total = launcher.Launcher(device, True), torch.zeros((), device=device)
+    for value, size in enumerate(sizes):
+        runner.run("sum", lambda x: total.add_(x.sum()), torch.full([size], value))
+    assert total.item() == sum(value * size for value, size in enumerate(sizes))
+    replayed = [shape[0] for (_, shape), replay in launches if replay]
+    assert replayed == [3, 2, 4]  # the largest yet displaced the others
+
+
+def test_running_out_of_memory_says_so_and_frees_it(train, card, at_step):
+    def exhaust(learner):
+        exhaust.tensor = weakref.ref(learner._tensors["tokens"])
+        if card:
+            torch.empty(1 << 45, device="cuda")
+        raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
+
+    at_step(2, exhaust)
+    with pytest.raises(NextokError, match=r"out of the GPU's memory.*--accumulate") as caught:
+        train(device="cuda")
+    assert caught.value and exhaust.tensor() is None
+
+
+def test_without_a_gpu_the_remedy_is_named(train, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(NextokError, match="or use the device cpu"):
+        train(device="cuda")
+    assert not list(Path().iterdir())
+
+
+def assert_only_padded(batch, regular):
+    rows, length = batch.inputs.shape
+    assert torch.equal(regular.inputs[:rows, :length], batch.inputs)
+    assert torch.equal(regular.targets[:rows, :length], batch.targets)
+    assert (regular.targets != UNSCORED).sum() == batch.scored
+
+
+@given(st.integers(1, 5), st.integers(1, 510), st.integers(0, 9))
+def test_berts_windows_take_few_shapes(rows, length, doubling):
+    windows = MaskedWindows(rows, length, 0, np.arange(10, 5000), 0.2, 1, ([2], [3]), doubling)
+    batch = windows.at(3 + 4 * doubling)
+    regular = windows.regular(batch)
+    assert_only_padded(batch, regular)
+    assert regular.inputs.shape[1] <= length + 2
+    assert regular.inputs.numel() < 2.25 * batch.inputs.numel()
+    if regular.visible is not None:
+        assert (regular.visible.sum(1) == batch.inputs.shape[1]).all()
+
+
+def test_a_long_run_has_fewer_shapes_than_graphs():
+    windows = MaskedWindows(1, 510, 0, np.arange(10, 5000), 0.2, 1, ([2], [3]), doubling=20)
+    lengths = np.random.default_rng(0).integers(5, 250, (500, 1)) + np.array([0, 3])
+    ends, size = lengths.sum(1).cumsum(), lengths.sum()
+    records = Records(np.ones(size, np.uint32), np.ones(size, bool), np.r_[0, ends[:-1]], lengths)
+    for batches in windows, Examples(1, 252, 0, records, np.arange(500), start=4):
+        plain = [batches.at(step) for step in range(500)]
+        regular = list(map(batches.regular, plain))
+        for pair in zip(plain, regular, strict=True):
+            assert_only_padded(*pair)
+        before, after = (
+            {tuple(each.shape for each in batch if each is not None) for batch in run}
+            for run in (plain, regular)
+        )
+        assert len(after) < launcher._MOST_GRAPHS / 2 < len(before) / 3
+
+
+@given(st.sampled_from(ARCHS), st.integers(10**4, 10**10), st.floats(0.1, 1000))
+def test_a_gpus_batches_grow_only_while_enough_steps_remain(arch, tokens, minutes):
+    on_cpu, on_gpu = (
+        Planner(arch, Settings(minutes, width=256), Material(100, tokens), means).choose()[0]
+        for means in (Means(1e8), Means(6e14, gpu_bytes=80 << 30))
+    )
+    assert on_gpu.batch_size >= on_cpu.batch_size
+    assert on_gpu.steps >= min(on_cpu.steps, 1800)
+
+
+def test_a_smaller_card_splits_the_batch_more():
+    def passes(gigabytes):
+        means = Means(1e14, gpu_bytes=gigabytes << 30)
+        return Planner("gpt", Settings(600), Material(30_000, 10**10), means).choose()[0].accumulate
+
+    assert passes(8) > passes(24) > passes(80)
