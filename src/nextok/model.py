@@ -15,7 +15,7 @@ from nextok.decoding.request import Request
 from nextok.decoding.results import Candidate, Generation, Piece
 from nextok.engines.protocol import NOT_FINITE, Engine, Feed, Floats, Logits, chunks
 from nextok.engines.protocol import top as top_ids
-from nextok.errors import NextokError
+from nextok.errors import ModelFault, NextokError
 from nextok.scoring.calls import ScoreCall, WindowedCall
 from nextok.scoring.results import Score
 from nextok.text.prompts import Prompt, PromptEncoder, SentenceEncoder, TokenIds, is_ids, is_many
@@ -164,7 +164,7 @@ class Model:
         ids = self._prompts.encode(text, optional(flag, "bos", bos), truncate=None)
         vectors = self._engine.embed(ids)
         if not np.isfinite(vectors).all():
-            raise NextokError(NOT_FINITE)
+            raise ModelFault(NOT_FINITE)
         return vectors
 
     @overload
@@ -299,7 +299,7 @@ class Model:
 
 def _finite(logits: Logits) -> Logits:
     if math.isnan(logits.normaliser):
-        raise NextokError(NOT_FINITE)
+        raise ModelFault(NOT_FINITE)
     return logits
 
 

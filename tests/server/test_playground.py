@@ -1,7 +1,12 @@
 """The playground's routes, and the page itself in Chromium."""
 
+import numpy as np
 import pytest
+import specs
 from server.harness import NAME, Turnstile, raw_request
+
+import nextok
+from nextok.checkpoints.writer import write_checkpoint
 
 EXPLAIN, SCORE = "/playground/explain", "/playground/score"
 SHOWN = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "max_new_tokens": 24, "seed": 1}
@@ -110,6 +115,18 @@ def test_its_routes_have_limits(served):
         (SCORE, {}),
     ]:
         assert served("ngram").post(path, **fields).status_code == 400
+
+
+@pytest.mark.parametrize("spec", [specs.qwen3(), specs.bert()], ids=["decoder", "masked"])
+def test_a_fault_of_the_model_is_not_the_clients(spec, serve, tmp_path, caplog):
+    tensors = specs.save(tmp_path, spec)
+    tensors["tokens"][:] = np.nan
+    write_checkpoint(tmp_path, spec, tensors, {})
+    server = serve(nextok.load(tmp_path, threads=1))
+    assert server.post(EXPLAIN, prompt="a [MASK]").status_code == 500
+    assert server.post(SCORE, text="a fox").status_code == 500
+    assert caplog.text.count("not finite") == 2
+    assert server.post(EXPLAIN, prompt="a" * 100).status_code == 400
 
 
 def test_a_stream_flows_while_a_text_is_scored(serve):

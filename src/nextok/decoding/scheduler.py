@@ -15,7 +15,7 @@ from nextok.decoding.search import Search
 from nextok.engines.choosing import Chooser, Prediction, Rule
 from nextok.engines.locks import Lock
 from nextok.engines.protocol import NOT_FINITE, STEP_TOKENS, Engine, Feed, Logits, State
-from nextok.errors import NextokError
+from nextok.errors import ModelFault, NextokError
 
 # Beyond either limit requests wait, though one alone always runs. More rows would be no faster.
 MOST_ROWS = 64
@@ -223,7 +223,7 @@ class Scheduler:
         assert job.search
         request, search = job.request, job.search
         if any(math.isnan(row.normaliser) for row in logits):
-            raise NextokError(NOT_FINITE)
+            raise ModelFault(NOT_FINITE)
         first = search.live[0]
         if job.reader and not first.token_ids:
             position = job.read - len(logits) + 1

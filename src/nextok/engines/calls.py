@@ -10,7 +10,7 @@ import numpy as np
 from nextok.checkpoints.tensors import Tensor
 from nextok.engines import _native as native
 from nextok.engines.protocol import Feed, Floats, Logits
-from nextok.errors import NextokError
+from nextok.errors import ModelFault, NextokError
 
 _LOADING_THREADS = 8  # more would only wait for the disk
 _JOBS_BETWEEN_SIGNALS = 64
@@ -78,6 +78,6 @@ def within_memory() -> Iterator[None]:
     try:
         yield
     except MemoryError:
-        raise NextokError(
+        raise ModelFault(
             "There is not enough memory for this request; use fewer beams or tokens, or int8."
         ) from None

@@ -10,7 +10,7 @@ import numpy as np
 from nextok.decoding.request import Request
 from nextok.decoding.results import Generation
 from nextok.engines.protocol import NOT_FINITE, Feed, top
-from nextok.errors import NextokError, notices
+from nextok.errors import ModelFault, NextokError, notices
 from nextok.explain.explanation import Explanation
 from nextok.explain.focus import MOST_SEQUENCES, Focus, Omissions
 from nextok.explain.recorder import Recorder
@@ -70,7 +70,7 @@ def explain_text(
     rows = engine.step([Feed(engine.open(), tokens, masks)]) if masks else []
     for position, logits in zip(masks, rows, strict=True):
         if math.isnan(logits.normaliser):
-            raise NextokError(NOT_FINITE)
+            raise ModelFault(NOT_FINITE)
         trail = Trail(logits)
         logits.values[list(missing)] = -np.inf
         trail.rescored(ROUTINE, logits.values)

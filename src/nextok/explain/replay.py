@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from nextok.engines.protocol import NOT_FINITE, Floats, chunks
-from nextok.errors import NextokError
+from nextok.errors import ModelFault
 from nextok.explain.focus import Focus, Omissions
 from nextok.explain.steps import Step
 from nextok.text.tokenizers.base import Tokenizer
@@ -62,7 +62,7 @@ def station(
 ) -> dict[str, Any]:
     """A point on a token's path: for each row, its vector's first values and their typical size."""
     if not np.isfinite(vectors).all():
-        raise NextokError(NOT_FINITE)
+        raise ModelFault(NOT_FINITE)
     return {
         "block": block,
         "layer": layer,

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nextok.engines.protocol import NOT_FINITE, UNBOUNDED, Engine, Feed, State, chunks
-from nextok.errors import NextokError
+from nextok.errors import ModelFault, NextokError
 from nextok.scoring.passages import Passage
 from nextok.scoring.results import Detail, Score, surprisals
 from nextok.text.prompts import shared_length
@@ -158,7 +158,7 @@ class Scorer:
 
     def _result(self, passage: Passage, logprobs: Logprobs) -> Score | NextokError:
         if np.isnan(logprobs).any():
-            return NextokError(NOT_FINITE)
+            return ModelFault(NOT_FINITE)
         unscored = int(bool(passage.ids) and not passage.before and not self.masked)
         spans = passage.spans[unscored:]
         covered = passage.text[spans[0][0] : spans[-1][1] if self.masked else None] if spans else ""

@@ -1,7 +1,6 @@
 """The thread that waits on the scheduler for every client, so that the event loop never does."""
 
 import asyncio
-import logging
 import threading
 import time
 from collections.abc import AsyncGenerator
@@ -9,15 +8,12 @@ from dataclasses import dataclass, field
 from queue import SimpleQueue
 
 from nextok.decoding.scheduler import Job, Scheduler
-from nextok.errors import NextokError
 from nextok.server.orders import Order, Update
-from nextok.server.wire import SERVER_FAULT, ApiError
+from nextok.server.wire import ApiError, failure
 
 # Waking the event loop and a client takes a core from the engine, so it is done for several tokens
 # at once, and less often the more clients there are. A first token and an ending never wait.
 _PAUSE_SECONDS, _PAUSE_SECONDS_A_PROMPT = 0.05, 0.003
-
-log = logging.getLogger("uvicorn.error")  # where the faults of a route go too
 
 
 @dataclass(eq=False)
@@ -92,7 +88,7 @@ class Driver:
             try:
                 ticket.updates += ticket.order.updates()
             except Exception as error:
-                ticket.failure = _failure(error)
+                ticket.failure = failure(error)
                 ticket.order.cancel(self._scheduler)
 
     def _submit(self, orders: list[Order]) -> None:
@@ -131,10 +127,3 @@ def _receive(post: list[tuple[_Ticket, list[Update], bool]]) -> None:
         ticket.inbox += updates
         ticket.has_ended = has_ended
         ticket.news.set()
-
-
-def _failure(error: Exception) -> ApiError:
-    """For a fault that is not the request's. Details may name files, so only the log has them."""
-    expected = isinstance(error, NextokError)
-    log.error("A request failed: %s", error, exc_info=None if expected else error)
-    return ApiError(500, SERVER_FAULT)

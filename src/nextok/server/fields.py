@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 from nextok.checks import Check, integer, refuse
 from nextok.decoding.options import DECLARATIONS
-from nextok.errors import NextokError
-from nextok.server.wire import ApiError
+from nextok.errors import ModelFault, NextokError
+from nextok.server.wire import ApiError, failure
 
 T = TypeVar("T")
 
@@ -79,6 +79,8 @@ def about(param: str | None, preface: str = "") -> Iterator[None]:
     """Blame a field for what the library refuses."""
     try:
         yield
+    except ModelFault as error:
+        raise failure(error) from None
     except NextokError as error:
         raise ApiError(400, f"{preface}{error}", param) from None
     except RecursionError:

@@ -1,11 +1,13 @@
 """JSON as it is sent, server-sent events, and errors in OpenAI's shape."""
 
+import logging
 from collections.abc import AsyncGenerator, Mapping
 from contextlib import aclosing
 
 from fastapi.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
+from nextok.errors import NextokError
 from nextok.text.layouts import json_text
 from nextok.text.output import encode
 
@@ -13,6 +15,8 @@ SERVER_FAULT = "The server failed to answer this request; its log says why."
 
 # JSON allows these in a string, but some clients would end an event's line at them.
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
+
+log = logging.getLogger("uvicorn.error")  # where the faults of a route go too
 
 
 class ApiError(Exception):
@@ -32,6 +36,13 @@ class ApiError(Exception):
 
     def response(self) -> Response:
         return Json(self.body, self.status, self._headers)
+
+
+def failure(error: Exception) -> ApiError:
+    """For a fault that is not the request's. Details may name files, so only the log has them."""
+    expected = isinstance(error, NextokError)
+    log.error("A request failed: %s", error, exc_info=None if expected else error)
+    return ApiError(500, SERVER_FAULT)
 
 
 class Json(Response):
