@@ -3,6 +3,7 @@
 import argparse
 import sys
 import time
+import traceback
 from pathlib import Path
 
 from benchmarks import (
@@ -17,6 +18,8 @@ from benchmarks import (
     serving_checks,
     training,
 )
+from benchmarks.gpu import accuracy, card, speed
+from benchmarks.gpu import training as gpu_training
 from benchmarks.inputs import ROOT, Run
 from benchmarks.pairing import BenchmarkError
 from benchmarks.report import HEADER, machine
@@ -59,9 +62,24 @@ GROUPS = {
         serving_checks.serve_soak,
         serving_checks.serve_harness,
     ],
+    "gpu-generation": [
+        accuracy.gpu_logits,
+        speed.gpu_stream,
+        speed.gpu_sampling,
+        speed.gpu_bandwidth,
+        speed.gpu_beam,
+        speed.gpu_batch,
+        speed.gpu_first_use,
+    ],
+    "gpu-training": [gpu_training.gpu_shakespeare, gpu_training.gpu_multi30k],
 }
 NAMES = {case: case.__name__.replace("_", "-") for group in GROUPS.values() for case in group}
-CHOICES = {"all": list(NAMES)} | GROUPS | {name: [case] for case, name in NAMES.items()}
+ON_GPU = GROUPS["gpu-generation"] + GROUPS["gpu-training"]
+CHOICES = (
+    {"all": [case for case in NAMES if case not in ON_GPU], "gpu": ON_GPU}
+    | GROUPS
+    | {name: [case] for case, name in NAMES.items()}
+)
 
 
 def parse() -> argparse.Namespace:
@@ -75,9 +93,16 @@ def parse() -> argparse.Namespace:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
-    add("cases", nargs="*", default=["speed"], metavar="CASE", help="a case, a group, or all")
+    add(
+        "cases",
+        nargs="*",
+        default=["speed"],
+        metavar="CASE",
+        help="a case, a group, gpu (both of its groups), or all (every other group)",
+    )
     add("--pairs", type=int, default=5, metavar="N", help="timed turns a side (5)")
     add("--quick", action="store_true", help="tiny sizes, only to see that the cases run")
+    add("--rehearse", action="store_true", help="--quick, with the gpu cases on the CPU")
     add("--reuse", action="store_true", help="score or resume the models trained earlier")
     add(
         "--data",
@@ -91,7 +116,9 @@ def parse() -> argparse.Namespace:
         parser.error(f"there is no case {unknown[0]}; choose from {', '.join(CHOICES)}")
     if arguments.pairs < 1:
         parser.error("--pairs must be at least 1")
-    if not arguments.data.is_dir():
+    arguments.cases = dict.fromkeys(case for name in arguments.cases for case in CHOICES[name])
+    # The GPU's cases mostly read no data, and the rest say what they lack.
+    if arguments.cases.keys() - ON_GPU and not arguments.data.is_dir():
         parser.error(
             f"{arguments.data} is missing; give --data a folder that holds the data sets that "
             "docs/benchmarks.md lists"
@@ -101,20 +128,33 @@ def parse() -> argparse.Namespace:
 
 def main() -> int:
     arguments = parse()
-    run = Run(arguments.pairs, arguments.data, arguments.quick, arguments.reuse)
+    quick = arguments.quick or arguments.rehearse
+    run = Run(arguments.pairs, arguments.data, quick, arguments.reuse, arguments.rehearse)
     caveat = " These quick sizes measure nothing." if run.quick else ""
-    print(f"{machine()}\nPairs: {run.pairs}, after a warm-up.{caveat}\n\n{HEADER}", flush=True)
+    hardware = machine()
+    if run.rehearsal:
+        hardware += "\nThis is a rehearsal on the CPU: no GPU is used, and no target is judged."
+    elif arguments.cases.keys() & ON_GPU:
+        try:
+            hardware += f"\n{card.describe()}"
+        except BenchmarkError as error:
+            print(error, file=sys.stderr)
+            return 2
+    print(f"{hardware}\nPairs: {run.pairs}, after a warm-up.{caveat}\n\n{HEADER}", flush=True)
     status = 0
-    for case in dict.fromkeys(case for name in arguments.cases for case in CHOICES[name]):
+    for case in arguments.cases:
         start = time.perf_counter()
         try:
             for row in case(run):
-                print(row, flush=True)
+                print(row._replace(target="") if run.rehearsal else row, flush=True)
             outcome = f"took {time.perf_counter() - start:.0f} s"
         except ImportError as error:
-            status, outcome = 1, f"failed: {error}; run `pip install --group bench`."
+            wanted = "--group test '.[train]'" if case in ON_GPU else "--group bench"
+            status, outcome = 1, f"failed: {error}; run `pip install {wanted}`."
         except (BenchmarkError, NextokError) as error:
             status, outcome = 1, f"failed: {error}"
+        except Exception:  # a peer's fault should not cost the other cases their results
+            status, outcome = 1, f"failed:\n{traceback.format_exc()}"
         print(f"{NAMES[case]} {outcome}", file=sys.stderr)
     return status
 

@@ -2,13 +2,12 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from statistics import median
 
 from benchmarks import conversion
 from benchmarks.bandwidth import read_memory
 from benchmarks.inputs import GPT2, LABELS, SMOLLM2, Run
 from benchmarks.pairing import Worker, alternate
-from benchmarks.report import Row, figure, ratio_row, speed_row
+from benchmarks.report import Row, bandwidth_row, speed_row
 from benchmarks.runners.ctranslate import CTranslate2
 from benchmarks.runners.llama import LlamaCpp
 from benchmarks.runners.ours import Nextok
@@ -130,11 +129,4 @@ def _stream(
     work = f"{LABELS[model]}, one stream, {precision}"
     yield speed_row(work, "tokens", ours, f"llama.cpp {kind.upper()}", theirs, least)
     for reads in probed:
-        achieved = [turn.rate * weight_bytes for turn in ours]
-        yield ratio_row(
-            f"{work}: weights read",
-            f"{figure(median(achieved) / 1e9)} GB/s",
-            f"memory bandwidth: {figure(median(read.rate for read in reads) / 1e9)} GB/s",
-            [rate / read.rate for rate, read in zip(achieved, reads, strict=True)],
-            least_bandwidth,
-        )
+        yield bandwidth_row(work, ours, weight_bytes, reads, least_bandwidth)

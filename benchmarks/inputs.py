@@ -33,6 +33,12 @@ class Run:
     data: Path
     quick: bool
     reuse: bool = False  # models that the training cases have left
+    rehearsal: bool = False  # of the GPU's cases, on the CPU
+
+    @property
+    def device(self) -> str:
+        """Where the GPU's cases run."""
+        return "cpu" if self.rehearsal else "cuda"
 
     def size(self, full: int, quick: int) -> int:
         return quick if self.quick else full

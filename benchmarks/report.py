@@ -14,7 +14,15 @@ from benchmarks.pairing import THREADS, BenchmarkError, Turn
 from nextok.engines.calls import instruction_set
 
 HEADER = "| Work | nextok | Against | Ratio (range) | Target |\n| --- | --- | --- | --- | --- |"
-_PEERS = "llama-cpp-python", "ctranslate2", "onnxruntime-genai", "transformers", "torch", "kenlm"
+_PEERS = (
+    "llama-cpp-python",
+    "ctranslate2",
+    "onnxruntime-genai",
+    "transformers",
+    "torch",
+    "triton",
+    "kenlm",
+)
 
 
 class Row(NamedTuple):
@@ -71,12 +79,26 @@ def speed_row(
     return ratio_row(work, typical(ours), f"{peer}: {typical(theirs)}", ratios, least)
 
 
+def bandwidth_row(
+    work: str, ours: Sequence[Turn], weight_bytes: int, reads: Sequence[Turn], least: float | None
+) -> Row:
+    """One stream reads all the weights for each token."""
+    achieved = [turn.rate * weight_bytes for turn in ours]
+    return ratio_row(
+        f"{work}: weights read",
+        f"{figure(median(achieved) / 1e9)} GB/s",
+        f"memory bandwidth: {figure(median(read.rate for read in reads) / 1e9)} GB/s",
+        [rate / read.rate for rate, read in zip(achieved, reads, strict=True)],
+        least,
+    )
+
+
 def machine() -> str:
     installed = [name for name in _PEERS if any(metadata.distributions(name=name))]
     return (
         f"{_processor()}, {psutil.cpu_count()} logical cores, "
         f"{psutil.virtual_memory().total / 2**30:.0f} GiB, {platform.system()} "
-        f"{platform.machine()}; {THREADS} threads a side.\n"
+        f"{platform.machine()}; {THREADS} threads a side in the CPU's cases.\n"
         f"Python {platform.python_version()}, nextok {nextok.__version__} ({instruction_set()})"
         + "".join(f", {name} {metadata.version(name)}" for name in installed)
         + "."

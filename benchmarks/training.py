@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
@@ -10,7 +11,7 @@ from typing import NamedTuple
 
 import nextok
 from benchmarks.inputs import CACHE, Run
-from benchmarks.pairing import Worker
+from benchmarks.pairing import THREADS, Worker
 from benchmarks.report import Row, figure, ratio_row, verdict
 
 RECIPES = Path(__file__).with_name("recipes")
@@ -22,24 +23,26 @@ _MASK_EVERY = 7  # characters, which is about BERT's 15%
 
 def shakespeare(run: Run) -> Iterator[Row]:
     """Default settings against nanoGPT's CPU recipe, on Tiny Shakespeare."""
-    from benchmarks.runners.nanogpt import NanoGpt, Nextok
+    from benchmarks.runners.nanogpt import CPU_RECIPE, NanoGpt, Nextok
 
-    text = run.file("tinyshakespeare/input.txt").read_text(encoding="utf-8")
-    cut, steps = int(0.9 * len(text)), run.size(2000, 100)
-    with TemporaryDirectory() as scratch:
-        files = Path(scratch, "train.txt"), Path(scratch, "held-out.txt")
-        for path, part in zip(files, (text[:cut], text[cut:]), strict=True):
-            path.write_text(part, encoding="utf-8")
-        with Worker(NanoGpt, *files) as peer, Worker(Nextok, *files) as ours:
-            peer.train(20, 0), ours.train(1, 0)  # the warm-up, which pays for the imports
-            pairs = []
-            for seed in range(run.pairs):
-                theirs = peer.train(steps, seed)
-                pairs.append(
-                    (*theirs, ours.train(theirs[0] * _SHORT_SHARE, seed), ours.loss_in_windows())
-                )
-            their_seconds, their_loss, seconds, loss = map(median, zip(*pairs, strict=True))
-            whole_seconds, whole_loss = ours.train(0.97 * their_seconds, 0), ours.loss_by_score()
+    steps = run.size(CPU_RECIPE.steps, 100)
+    with (
+        shakespeare_files(run) as files,
+        Worker(NanoGpt, *files) as peer,
+        Worker(Nextok, *files) as ours,
+    ):
+
+        def train_for(seconds: float, seed: int) -> float:
+            return ours.train(minutes=seconds / 60, seed=seed, threads=THREADS)
+
+        peer.train(20, 0), train_for(1, 0)  # the warm-up, which pays for the imports
+        pairs = []
+        for seed in range(run.pairs):
+            theirs = peer.train(steps, seed)
+            seconds = train_for(theirs[0] * _SHORT_SHARE, seed)
+            pairs.append((*theirs, seconds, ours.loss_in_windows()))
+        their_seconds, their_loss, seconds, loss = map(median, zip(*pairs, strict=True))
+        whole_seconds, whole_loss = train_for(0.97 * their_seconds, 0), ours.loss_by_score()
     peer_figures = f"nanoGPT: {their_loss:.3f} in {figure(their_seconds)} s"
     # A turn that does not reach the peer's loss counts as never getting there.
     ratios = [their / our * (our_loss <= goal) for their, goal, our, our_loss in pairs]
@@ -55,7 +58,7 @@ def shakespeare(run: Run) -> Iterator[Row]:
 
 def ptb_lstm(run: Run) -> Iterator[Row]:
     """An LSTM's test perplexity on the Penn Treebank."""
-    trained = _train(run, "ptb-lstm", corpus="ptb/ptb.train.txt.gz", valid="ptb/ptb.valid.txt")
+    trained = train(run, "ptb-lstm", corpus="ptb/ptb.train.txt.gz", valid="ptb/ptb.valid.txt")
     score = trained.model.score(_text(run, "ptb/ptb.test.txt"), bos=True)
     yield Row(
         "Penn Treebank, LSTM, test perplexity",
@@ -67,9 +70,9 @@ def ptb_lstm(run: Run) -> Iterator[Row]:
 
 def multi30k(run: Run) -> Iterator[Row]:
     """BLEU on Multi30k test2016, German to English, tokenised."""
-    trained = _train(run, "multi30k", **_pairs("multi30k/tok", "val", "de", "en"))
+    trained = train(run, "multi30k", **pair_files("multi30k/tok", "val", "de", "en"))
     sources, references = (run.lines(f"multi30k/tok/test2016.{side}") for side in ("de", "en"))
-    for name, bleu, chrf in _translations(run, trained.model, sources, references, "none"):
+    for name, bleu, chrf in translations(run, trained.model, sources, references, "none"):
         yield Row(
             f"Multi30k, German to English, {name}",
             f"BLEU {bleu:.2f}, chrF {chrf:.1f}; {trained}",
@@ -82,8 +85,8 @@ def tatoeba(run: Run) -> Iterator[Row]:
     """BLEU and sample translations on Tatoeba, Chinese to English, from both presets."""
     sources, references = (run.lines(f"tatoeba-zh-en/test.{side}") for side in ("zh", "en"))
     for recipe, label in ("tatoeba", "default"), ("tatoeba-classic", "classic"):
-        trained = _train(run, recipe, **_pairs("tatoeba-zh-en", "valid", "zh", "en"))
-        for name, bleu, chrf in _translations(run, trained.model, sources, references, "13a"):
+        trained = train(run, recipe, **pair_files("tatoeba-zh-en", "valid", "zh", "en"))
+        for name, bleu, chrf in translations(run, trained.model, sources, references, "13a"):
             work = f"Tatoeba, Chinese to English, {label} `seq2seq`, {name}"
             yield Row(work, f"BLEU {bleu:.2f}, chrF {chrf:.1f}; {trained}")
         for source in _SAMPLES:
@@ -114,7 +117,7 @@ def luxun(run: Run) -> Iterator[Row]:
         ("luxun-gpt", "GPT", best_ngram),
         ("luxun-classic", "classic GPT", bigram),
     ):
-        trained = _train(run, recipe, corpus="luxun/train.txt", valid="luxun/valid.txt")
+        trained = train(run, recipe, corpus="luxun/train.txt", valid="luxun/valid.txt")
         bits = trained.model.score(test, bos=True).bits_per_char
         row = Row(f"Lu Xun, {label}", f"{bits:.3f} bits a character; {trained}")
         yield (
@@ -126,7 +129,7 @@ def luxun(run: Run) -> Iterator[Row]:
 
 def luxun_bert(run: Run) -> Iterator[Row]:
     """How often BERT's first guess is right, over every character of Lu Xun's test pieces."""
-    trained = _train(run, "luxun-bert", corpus="luxun/train.txt", valid="luxun/valid.txt")
+    trained = train(run, "luxun-bert", corpus="luxun/train.txt", valid="luxun/valid.txt")
     text = _text(run, "luxun/test.txt")[: run.size(10**6, 1000)]
     ours, commonest = (
         masked_accuracy(trained.model, text),
@@ -158,7 +161,19 @@ def masked_accuracy(model: nextok.Model, text: str, window: int = 60) -> float:
     return right / len(text)
 
 
-class _Trained(NamedTuple):
+@contextmanager
+def shakespeare_files(run: Run) -> Iterator[tuple[Path, Path]]:
+    """nanoGPT's split: the first 90% of the characters to train on, and the rest to judge by."""
+    text = _text(run, "tinyshakespeare/input.txt")
+    cut = int(0.9 * len(text))
+    with TemporaryDirectory() as scratch:
+        files = Path(scratch, "train.txt"), Path(scratch, "held-out.txt")
+        for path, part in zip(files, (text[:cut], text[cut:]), strict=True):
+            path.write_text(part, encoding="utf-8")
+        yield files
+
+
+class Trained(NamedTuple):
     model: nextok.Model
     minutes: float
     parameters: int
@@ -167,20 +182,22 @@ class _Trained(NamedTuple):
         return f"{self.parameters / 1e6:.1f} M parameters, {self.minutes:.1f} min"
 
 
-def _train(run: Run, recipe: str, **files: str) -> _Trained:
+def train(run: Run, recipe: str, device: str = "cpu", **files: str) -> Trained:
     """Models are kept, to be looked at. With --reuse they are scored again as they are."""
     from safetensors.numpy import load_file
 
     out = CACHE / ("trained-quick" if run.quick else "trained") / recipe
     paths = {name: run.file(path) for name, path in files.items()}
     given = {"resume" if run.reuse else "overwrite": True} | ({"steps": 3} if run.quick else {})
-    model = nextok.train(**paths, out=out, config=RECIPES / f"{recipe}.toml", **given)
+    model = nextok.train(
+        **paths, out=out, config=RECIPES / f"{recipe}.toml", device=device, **given
+    )
     seconds = json.loads((out / "training/run.json").read_bytes())["seconds"]
     parameters = sum(each.size for each in load_file(out / "model.safetensors").values())
-    return _Trained(model, seconds / 60, parameters)
+    return Trained(model, seconds / 60, parameters)
 
 
-def _pairs(folder: str, valid: str, source: str, target: str) -> dict[str, str]:
+def pair_files(folder: str, valid: str, source: str, target: str) -> dict[str, str]:
     return {
         "corpus": f"{folder}/train.{source}",
         "target": f"{folder}/train.{target}",
@@ -189,7 +206,7 @@ def _pairs(folder: str, valid: str, source: str, target: str) -> dict[str, str]:
     }
 
 
-def _translations(
+def translations(
     run: Run, model: nextok.Model, sources: list[str], references: list[str], tokenize: str
 ) -> Iterator[tuple[str, float, float]]:
     from sacrebleu.metrics import BLEU, CHRF

@@ -6,8 +6,10 @@ Runners share method names, so a case calls both sides alike:
 - `generate(prompts, count)` and `search(prompt, count, beams)` time a whole call for `count` new
   tokens each, and `read(prompt)` a prompt up to the first new token.
 - `translate(batches, beams)` and `score(texts)` start from text, so they include tokenising.
+- `clock_after(prompt, count)` makes `count` new tokens, and gives the time of day.
 
-Each imports its library only when built, which happens in a process of its own.
+Each is built in a process of its own. It imports its library only then, or else is itself imported
+only by the cases that use it, so that a case needs none but its own peers.
 """
 
 # nextok asks for huge pages itself. This gives them to a peer, where the C library is glibc, and

@@ -1,6 +1,7 @@
 """nextok."""
 
 import time
+from pathlib import Path
 from typing import Any
 
 import nextok
@@ -14,8 +15,8 @@ class Nextok:
     def weight_bytes(self) -> int:
         return self._model._engine.weight_bytes
 
-    def decode(self, prompt: list[int], count: int) -> Turn:
-        pieces = self._model.stream(prompt, **_exactly(count + 1))
+    def decode(self, prompt: list[int], count: int, **options: Any) -> Turn:
+        pieces = self._model.stream(prompt, **self._exactly(count + 1), **options)
         next(pieces)
         start = time.perf_counter()
         tokens = sum(len(piece.token_ids) for piece in pieces)
@@ -23,17 +24,17 @@ class Nextok:
 
     @timed
     def read(self, prompt: list[int]) -> int:
-        self._model.generate(prompt, **_exactly(1))
+        self._model.generate(prompt, **self._exactly(1))
         return len(prompt)
 
     @timed
     def generate(self, prompts: list[list[int]], count: int, **options: Any) -> int:
-        results = self._model.generate(prompts, **_exactly(count), **options)
+        results = self._model.generate(prompts, **self._exactly(count), **options)
         return sum(len(result.token_ids) for result in results)
 
     @timed
     def search(self, prompt: list[int], count: int, beams: int) -> int:
-        return len(self._model.generate(prompt, num_beams=beams, **_exactly(count)).token_ids)
+        return len(self._model.generate(prompt, num_beams=beams, **self._exactly(count)).token_ids)
 
     @timed
     def translate(self, batches: list[list[str]], beams: int) -> int:
@@ -45,6 +46,30 @@ class Nextok:
     def score(self, texts: list[str]) -> int:
         return sum(score.count for score in self._model.score(texts))
 
+    def _exactly(self, count: int) -> dict[str, Any]:
+        return {"min_new_tokens": count, "max_new_tokens": count}
 
-def _exactly(count: int) -> dict[str, Any]:
-    return {"min_new_tokens": count, "max_new_tokens": count}
+
+class NextokOnGpu(Nextok):
+    """For the checkpoints with random weights. Without a precision, it has the device's default."""
+
+    def __init__(self, folder: Path, device: str, precision: str | None = None) -> None:
+        chosen = {"precision": precision} if precision else {}
+        self._model = nextok.load(folder, device=device, **chosen)
+
+    def clock_after(self, prompt: list[int], count: int) -> float:
+        self.generate([prompt], count)
+        return time.time()
+
+    def logits(self, prompt: list[int]) -> Any:
+        return self._model.logits(prompt)
+
+    def continuations(
+        self, prompts: list[list[int]], count: int, **options: Any
+    ) -> list[tuple[list[int], list[float]]]:
+        results = self._model.generate(prompts, **self._exactly(count), **options)
+        return [(result.token_ids, result.logprobs) for result in results]
+
+    def _exactly(self, count: int) -> dict[str, Any]:
+        """These models never choose their end token, so no side has to ban it."""
+        return {"max_new_tokens": count}
