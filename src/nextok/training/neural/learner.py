@@ -62,7 +62,7 @@ class Learner:
     def learn(self, batch: Batch, step: int, progress: float) -> Callable[[], float]:
         """Starts a step. The result waits for it, and gives the mean loss before it.
 
-        If that is not finite, the weights are spoilt.
+        If that is not finite, the weights are spoilt and must not be saved.
         """
         plan, team, scored = self._plan, self._team, batch.scored
         self._rate.fill_(self._optimiser.rate_at(progress))

@@ -51,7 +51,13 @@ def borrowing_torch(team: Team, threads: int | None) -> Iterator[None]:
             torch.cuda.empty_cache()
 
 
-def measure(team: Team) -> Means:
+def measure(team: Team, timed: bool) -> Means:
+    """Speed matters only to a run that is timed."""
+    memory = torch.cuda.mem_get_info(team.device)[0] if team.on_gpu else 0
+    return Means(team.size * _flops(team) if timed else 0, team.size, memory)
+
+
+def _flops(team: Team) -> float:
     size = 512 if team.device.type == "cpu" else 4096
     matrix = torch.ones(size, size, dtype=team.dtype, device=team.device)
     (matrix @ matrix)[0, 0].item()  # the first starts the threads
@@ -59,8 +65,7 @@ def measure(team: Team) -> Means:
     while (seconds := perf_counter() - started) < _MEASURING_SECONDS:
         (matrix @ matrix)[0, 0].item()
         products += 1
-    memory = torch.cuda.mem_get_info(team.device)[0] if team.on_gpu else 0
-    return Means(team.size * products * 2 * size**3 / seconds, team.size, memory)
+    return products * 2 * size**3 / seconds
 
 
 def require_room(spec: Spec, plan: Plan, team: Team, longest: int) -> None:

@@ -76,7 +76,7 @@ def run_job(job: Job, called_at: float) -> Outcome:
                     arch,
                     job.settings,
                     material,
-                    machine.measure(team),
+                    machine.measure(team, timed=not job.settings.steps),
                     base.spec if base else None,
                 ).choose()
             )
