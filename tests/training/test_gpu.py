@@ -113,6 +113,15 @@ def test_fine_tuning_on_padded_records_follows_the_cpu(layout, train, tiny_folde
     assert losses() == pytest.approx(losses("cpu"), rel=0.01 if card else 5e-4)
 
 
+def test_bert_does_not_see_its_padding(train, tiny_folder, card, float32, launches):
+    Path("text.txt").write_text("the cat sat on the mat\n" * 100)
+    given = {"corpus": "text.txt", "from_model": tiny_folder("bert-original"), "steps": 12}
+    given |= {"batch_size": 2, "context_length": 32}
+    train(None, out="cpu", **given), train(None, device="cuda", **given)
+    assert len({kind for kind, _ in launches}) > 2
+    assert losses() == pytest.approx(losses("cpu"), rel=1e-3)
+
+
 def test_a_replay_takes_the_rate_of_its_own_step(train, card, at_step, launches, monkeypatch):
     weights, shares = [], iter([1, 1, 0, 1, 0])
     monkeypatch.setattr(optimiser, "schedule", lambda *_: next(shares))
@@ -198,6 +207,32 @@ def test_running_out_of_memory_says_so_and_frees_it(train, card, at_step):
     with pytest.raises(NextokError, match=r"out of the GPU's memory.*--accumulate") as caught:
         train(device="cuda")
     assert caught.value and exhaust.tensor() is None
+
+
+def test_minutes_are_kept_to_and_a_short_run_saves_once(train, card, monkeypatch):
+    now, wait = [0.0], gpu.Download.wait
+
+    def slow(self):
+        now[0] += 0.125
+        return wait(self)
+
+    monkeypatch.setattr(gpu.Download, "wait", slow)
+    for module in "train", "neural.clock", "neural.loop":
+        monkeypatch.setattr(f"nextok.training.{module}.monotonic", lambda: now[0])
+    train(device="cuda", minutes=0.1)
+    assert 4.5 < now[0] <= 6
+    assert runs.record()["step"] == now[0] / 0.125
+    assert sum("sample" in line for line in runs.metrics()) == 1
+
+
+def test_the_model_is_returned_on_the_gpu_if_triton_is_there(train, card, monkeypatch, caplog):
+    pytest.importorskip("triton", reason="Triton is made for Linux")
+    on_gpu = train(device="cuda")
+    monkeypatch.setattr("nextok.engines.cuda.card.find_spec", lambda name: None)
+    on_cpu = train(device="cuda", resume=True)
+    assert [type(each._engine).__name__ for each in (on_gpu, on_cpu)] == ["CudaEngine", "CpuEngine"]
+    assert "is loaded on the CPU. The device cuda needs Triton" in caplog.text
+    assert on_gpu.score("猫吃鱼").logprob == pytest.approx(on_cpu.score("猫吃鱼").logprob, rel=0.02)
 
 
 def test_without_a_gpu_the_remedy_is_named(train, monkeypatch):

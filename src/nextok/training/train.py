@@ -29,7 +29,7 @@ def train(
     config: StrPath | None = None,
     **settings: Any,
 ) -> Model:
-    """Train a model on files, save it at `out`, and return it.
+    """Train a model on files, save it at `out`, and return it on the device that trained it.
 
     `arch` is "gpt" (the default), "rnn", "lstm", "seq2seq", "bert" or "ngram". The settings are the
     flags of `nextok train`, such as `minutes=2`, `valid="held-out.txt"` or `from_model="gpt2"`,
@@ -41,8 +41,14 @@ def train(
         if estimated.valid:
             notices.warning("%s", ngram.held_out_summary(estimated.valid))
         return estimated.model
-    train_neural(corpus, path, arch, settings)
-    return load(os.path.abspath(os.path.expanduser(path)), threads=settings.get("threads"))  # noqa: PTH100, PTH111
+    outcome = train_neural(corpus, path, arch, settings)
+    folder = os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111
+    if settings.get("device") == "cuda" and outcome.leads:  # the others would crowd its GPU
+        try:
+            return load(folder, device="cuda")
+        except NextokError as error:  # training needs no Triton, for one
+            notices.warning("The trained model is loaded on the CPU. %s", error)
+    return load(folder, threads=settings.get("threads"))
 
 
 def gathered(
