@@ -59,7 +59,8 @@ SANITIZED_TESTS ?= tests/engines tests/recurrent tests/decoding/test_scheduler.p
 test-install: $(VENV)/group-test
 	$(BIN)/python tests/install.py
 
-bench: $(VENV)/extras $(VENV)/group-bench
+# The GPU's peers are among the tests' packages, so those cases need not compile llama.cpp.
+bench: $(VENV)/extras $(if $(filter gpu%,$(ARGS)),,$(VENV)/group-bench)
 	$(BIN)/python -m benchmarks $(ARGS)
 
 clean:
@@ -81,7 +82,7 @@ $(VENV)/extra-train: $(VENV)/installed
 
 # The test group comes first, because it pins torch, of which the extras take a range.
 $(VENV)/extras: $(VENV)/installed $(VENV)/group-test
-	$(BIN)/pip install -q 'nextok[train,serve]'
+	$(BIN)/pip install -q 'nextok[train,serve,cuda]'
 	touch $@
 
 $(VENV)/group-%: $(VENV)/created pyproject.toml

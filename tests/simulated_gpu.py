@@ -123,6 +123,7 @@ def _add_mixed_products():
 
 
 def _interpreter_patches():
+    from triton import language
     from triton.language import bfloat16, float32
     from triton.runtime import interpreter
 
@@ -148,9 +149,18 @@ def _interpreter_patches():
     def converted(self, values, dtype):
         if dtype.scalar != bfloat16:
             return cast(self, widened(values), dtype)
-        rounded = torch.tensor(values.data).bfloat16()
+        rounded = torch.tensor(values.data, device="cpu").bfloat16()
         return handle(rounded.view(torch.uint16).numpy(), bfloat16)
 
+    # At each call of a function, it patches the language again, which takes most of its time.
+    def call(self, *args, **kwargs):
+        return self.rewrite()(*args, **kwargs)
+
+    def patch_language(function, patch=interpreter._patch_lang):
+        return patch(SimpleNamespace(__globals__={"tl": language, "core": language.core}))
+
+    yield interpreter, "_patch_lang", patch_language
+    yield interpreter.InterpretedFunction, "__call__", call
     yield interpreter.GridExecutor, "__call__", launch
     yield builder, "cast_impl", converted
     yield builder, "create_dot", lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest)

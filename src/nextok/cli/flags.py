@@ -30,7 +30,7 @@ def add_model_flags(
     group.add_argument(
         "--precision",
         metavar="NAME",
-        help="full (the default), or int8: smaller and faster; cuda has bf16 (its default) and full",
+        help="full (the default), or int8: smaller and faster; cuda has bf16 (its default) or full",
     )
     group.add_argument("--threads", type=integer, metavar="N", help="default: the available cores")
     group.add_argument("--device", metavar="NAME", help="cpu (the default) or cuda")

@@ -13,14 +13,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import sdpa_kernel
+
+from nextok.engines.pytorch.gpu import ATTENTION_BACKENDS
 
 Indices = NDArray[np.int64]
 
 _MOST_KEYS = 1 << 15  # gathered at once, unless one sequence has more
 _ALIGNMENT = 16  # of a mask's rows, which PyTorch would otherwise copy in every layer
-# cuDNN's attention plans anew for every shape, which takes longer than a prompt.
-_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 class _Rectangle(NamedTuple):
@@ -62,7 +62,7 @@ class Rectangles:
         """rows x heads x head width, over slots x (keys, values) x heads x head width."""
         queries = queries.to(slots.dtype)
         mixed = queries.new_empty(queries.shape)
-        with sdpa_kernel(_BACKENDS):
+        with sdpa_kernel(ATTENTION_BACKENDS):
             for each in self._rectangles:
                 keys, values = _gathered(slots, each, heads=queries.shape[1])
                 own = queries[each.rows].transpose(1, 2)

@@ -10,7 +10,7 @@ from itertools import chain
 
 import torch
 from torch import Tensor, nn
-from torch.nn.utils.rnn import pack_sequence, pad_packed_sequence
+from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence, pad_sequence
 
 from nextok import spec
 from nextok.engines.cuda.cache import Cache, History, numbers_of
@@ -60,7 +60,9 @@ class Recurrent:
         pages = [[page.number for page in history.pages] for history in histories]
         before, after = torch.tensor(pages, device=device).T
         x = self._tokens[torch.tensor(list(chain.from_iterable(tokens)), device=device)].float()
-        packed = pack_sequence(list(x.split(counts)), enforce_sorted=False)
+        packed = pack_padded_sequence(
+            pad_sequence(list(x.split(counts))), counts, enforce_sorted=False
+        )
         for cell, states in zip(self._cells, self.cache.values, strict=True):
             vectors = states[before].transpose(0, 1).contiguous()
             with _true_float32():

@@ -16,6 +16,7 @@ from nextok.engines.cuda.kernels.selection import Stages, read_choice, select
 from nextok.engines.cuda.network import Network
 from nextok.engines.cuda.step import Step
 from nextok.engines.cuda.table import pack
+from nextok.engines.protocol import Logits
 from nextok.engines.pytorch import gpu
 
 _LEAST_TABLE_WORDS = 1 << 16
@@ -96,3 +97,14 @@ class Stepper:
             self._logits = self._logits.new_empty(rows, self._vocab_size)
             self._results = self._logits.new_empty(rows * Stages(best=MOST_BEST).result_width)
             self._chosen = self._table.new_empty(rows)
+
+
+def normalisers(logits: Tensor) -> Tensor:
+    """As in `Logits`."""
+    sums = logits.logsumexp(1)
+    return sums.where(sums.isfinite(), torch.nan)
+
+
+def fetch(logits: Tensor) -> list[Logits]:
+    sums = normalisers(logits)  # queued before the wait
+    return [*map(Logits, logits.cpu().numpy(), sums.tolist())]

@@ -7,7 +7,7 @@ from time import perf_counter
 from traceback import clear_frames
 
 import torch
-from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.nn.attention import sdpa_kernel
 
 from nextok.cores import default_threads
 from nextok.engines.pytorch import gpu
@@ -21,8 +21,6 @@ from nextok.training.neural.team import Team
 _REMEDY = "use a smaller model, a shorter --context-length, or a larger --accumulate"
 _BYTES_A_PARAMETER = 24  # itself, its gradient, two moments, and the best and the saved copies
 _MEASURING_SECONDS = 0.1
-# Not cuDNN's, which stops to make a plan for each new shape.
-_ATTENTION = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
 @contextmanager
@@ -36,7 +34,7 @@ def borrowing_torch(team: Team, threads: int | None) -> Iterator[None]:
             torch.random.fork_rng(devices),
             torch.inference_mode(False),
             torch.enable_grad(),
-            sdpa_kernel(_ATTENTION) if team.on_gpu else nullcontext(),
+            sdpa_kernel(gpu.ATTENTION_BACKENDS) if team.on_gpu else nullcontext(),
         ):
             yield
     except (MemoryError, RuntimeError) as error:

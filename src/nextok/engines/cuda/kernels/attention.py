@@ -104,27 +104,16 @@ def _attend(
         projected + head * WIDTH, query_gain, query_shift, epsilon, rotations, WIDTH, LANES
     )
     query *= scale
+    if not CROSS:  # a token's own key stays in registers, so no program waits for another
+        own = projected + (HEADS + group) * WIDTH
+        key = _prepared(own, key_gain, key_shift, epsilon, rotations, WIDTH, LANES)
+        value = tl.load(own + VALUES + lane, real, 0.0)
+        page = tl.load(pages + cached // PAGE_SLOTS).to(tl.int64)
 
     # A softmax in one pass: sums are kept relative to the highest score so far.
     peak = tl.full([], float("-inf"), tl.float32)
     total = tl.zeros([], tl.float32)
     weighted = tl.zeros([LANES], tl.float32)
-    if not CROSS:  # a token's own key comes from registers, so no program waits for another
-        own = projected + (HEADS + group) * WIDTH
-        key = _prepared(own, key_gain, key_shift, epsilon, rotations, WIDTH, LANES)
-        value = tl.load(own + VALUES + lane, real, 0.0)
-        page = tl.load(pages + cached // PAGE_SLOTS).to(tl.int64)
-        slot = slots + (page * PAGE_SLOTS + cached % PAGE_SLOTS) * 2 * VALUES + lane
-        writes = real & (head % (HEADS // KV_HEADS) == 0) & (split == 0)
-        tl.store(slot, key, writes)
-        tl.store(slot + VALUES, value, writes)
-        score = tl.sum(query * key)
-        if bias is not None:
-            score += tl.load(bias + head * (2 * REACH + 1) + REACH)
-        peak = tl.where(split == 0, score, peak)
-        total = tl.where(split == 0, 1.0, total)
-        weighted = tl.where(split == 0, value, weighted)
-
     for start in range(split * KEYS, cached, SPLITS * KEYS):
         position = start + tl.arange(0, KEYS)
         seen = position < cached
@@ -143,6 +132,20 @@ def _attend(
         total = total * fading + tl.sum(weights)
         weighted = weighted * fading + tl.sum(weights[:, None] * values.to(tl.float32), 0)
         peak = higher
+
+    if not CROSS:  # noqa: SIM102 (one is known when compiling, and the other only when running)
+        if split == 0:
+            slot = slots + (page * PAGE_SLOTS + cached % PAGE_SLOTS) * 2 * VALUES + lane
+            writes = real & (head % (HEADS // KV_HEADS) == 0)
+            tl.store(slot, key, writes)
+            tl.store(slot + VALUES, value, writes)
+            score = tl.sum(query * key)
+            if bias is not None:
+                score += tl.load(bias + head * (2 * REACH + 1) + REACH)
+            highest = tl.maximum(peak, score)
+            weight, faded = tl.exp(score - highest), tl.exp(peak - highest)
+            total, weighted = total * faded + weight, weighted * faded + weight * value
+            peak = highest
 
     if SPLITS == 1:
         tl.store(mixed + (row * HEADS + head) * WIDTH + lane, weighted / total, real)

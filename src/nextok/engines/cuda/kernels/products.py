@@ -88,14 +88,21 @@ def _multiply(
     nearest = tl.minimum(output, OUTPUTS - 1)
     gates = weight + nearest.to(tl.int64)[:, None] * INPUTS
     ups = weight + (nearest + OUTPUTS).to(tl.int64)[:, None] * INPUTS
+    out += row * OUTPUTS + output[None, :]
+    inside = (row < rows) & (output[None, :] < OUTPUTS)
+    if ACCUMULATE:  # now, so that it arrives while the weights do
+        residual = tl.load(out, inside, 0.0)
     if shift is not None:
         mean, deviation = _moments(x, epsilon, INPUTS, TILE_ROWS, TILE_INPUTS)
 
     sums = tl.zeros([TILE_ROWS, TILE_OUTPUTS], tl.float32)
     up_sums = tl.zeros([TILE_ROWS, TILE_OUTPUTS], tl.float32)
     squares = tl.zeros([TILE_ROWS, TILE_INPUTS], tl.float32)
+    # A thread loads 16 bytes at a time. If those were 4 inputs but 8 weights, the weights would
+    # have to be dealt out again through shared memory.
+    RUN: tl.constexpr = 4 if TILE_ROWS == 1 and x.dtype.element_ty == tl.float32 else TILE_INPUTS
     for start in range(0, INPUTS, TILE_INPUTS):
-        lane = start + tl.arange(0, TILE_INPUTS)[None, :]
+        lane = start + tl.max_contiguous(tl.arange(0, TILE_INPUTS), RUN)[None, :]
         real = lane < INPUTS
         tile = tl.load(gates + lane, real, 0.0)
         if GATED:
@@ -124,10 +131,8 @@ def _multiply(
             up_sums += tl.load(bias + OUTPUTS + nearest)[None, :]
         sums *= up_sums
 
-    out += row * OUTPUTS + output[None, :]
-    inside = (row < rows) & (output[None, :] < OUTPUTS)
     if ACCUMULATE:
-        sums += tl.load(out, inside, 0.0)
+        sums += residual
     tl.store(out, sums, inside)
 
 

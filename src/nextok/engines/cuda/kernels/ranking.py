@@ -158,7 +158,7 @@ def _narrow(
             cuts = wanted < VOCAB
         last = sums + ((round - 1) * BLOCKS + blocks[:, None]) * _WAYS + way[None, :]
         above = tl.sum(tl.load(last, blocks[:, None] < BLOCKS, 0.0), 0)
-        steps = tl.max(tl.where(cuts & (above >= wanted), way, 0)).to(tl.int64)
+        steps = tl.where(cuts, tl.max(tl.where(above >= wanted, way, 0)), 0).to(tl.int64)
         floor = tl.load(floors + (round - 1) * rows + row) + (steps << (ROUNDS - round) * _BITS)
     if round == ROUNDS:
         tl.store(floors + round * rows + row, tl.maximum(floor, lowest))

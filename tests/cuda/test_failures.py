@@ -1,0 +1,168 @@
+"""What is missing or runs out is named, and a model that has run out of memory still works."""
+
+import gc
+import os
+import subprocess
+import sys
+import weakref
+from types import SimpleNamespace
+
+import pytest
+import specs
+import torch
+import triton
+
+import nextok
+from nextok import NextokError
+from nextok.checkpoints.writer import write_checkpoint
+from nextok.engines.cuda import cache, card, layers, reading, stepper
+
+PROMPT = [7, 9, 11]
+
+
+def out_of_memory(*arguments, **settings):
+    raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
+
+
+@pytest.mark.parametrize(
+    ("setup", "message"),
+    [
+        ("sys.modules['torch'] = None", "needs PyTorch and Triton; install nextok's cuda extra"),
+        ("import torch; torch.backends.cuda.is_built = lambda: False", "built without CUDA"),
+        ("import torch; torch.backends.cuda.is_built = lambda: True", "finds no GPU"),
+    ],
+)
+def test_the_command_says_what_is_missing_before_it_looks_for_the_model(setup, message):
+    program = f"import sys; {setup}; from nextok.cli.main import main; sys.exit(main())"
+    command = [sys.executable, "-c", program, "generate", "a", "-m", "./none", "--device", "cuda"]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    ended = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert ended.returncode == 2
+    assert message in ended.stderr and ended.stderr.count("\n") == 1
+
+
+def test_no_triton(device, folder_of, monkeypatch):
+    monkeypatch.setitem(sys.modules, "triton", None)
+    with pytest.raises(NextokError, match=r"needs Triton.*\[cuda\]"):
+        nextok.load(folder_of("rnn"), device="cuda")
+
+
+def test_no_c_compiler(device, folder_of, monkeypatch):
+    def start():
+        raise RuntimeError("Failed to find C compiler.")
+
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    driver = SimpleNamespace(active=SimpleNamespace(get_current_target=start))
+    monkeypatch.setattr(triton.runtime, "driver", driver)
+    with pytest.raises(NextokError, match=r"Triton cannot start \(Failed to find C compiler"):
+        nextok.load(folder_of("rnn"), device="cuda")
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"device": "cuda", "precision": "int8"}, '"bf16" or "full" on the device cuda'),
+        ({"precision": "bf16"}, '"full" or "int8" on the device cpu'),
+        ({"device": "cuda:1"}, "CUDA_VISIBLE_DEVICES"),
+    ],
+)
+def test_settings_that_a_device_lacks(settings, message):
+    with pytest.raises(NextokError, match=message):
+        nextok.load("./none", **settings)
+
+
+def test_an_older_card_computes_in_float32(device, folder_of, on_cpu, monkeypatch, caplog):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (7, 5))
+    with pytest.raises(NextokError, match='use precision="full"'):
+        nextok.load(folder_of("rnn"), device="cuda", precision="bf16")
+    score = nextok.load(folder_of("rnn"), device="cuda").score(PROMPT)
+    assert "no bfloat16" in caplog.text
+    assert score.logprob == pytest.approx(on_cpu("rnn").score(PROMPT).logprob, abs=1e-4)
+
+
+def test_a_forked_process_is_told_to_spawn(on_gpu, monkeypatch):
+    model = on_gpu("rnn")
+    monkeypatch.setattr(card, "os", SimpleNamespace(getpid=lambda: -1))
+    with pytest.raises(NextokError, match="spawn"):
+        model.generate(PROMPT)
+
+
+def test_weights_that_are_not_finite(device, tmp_path):
+    tensors = specs.save(tmp_path, spec := specs.classic())
+    tensors["decoder.1.feed_forward.up.bias"][3] = float("nan")
+    write_checkpoint(tmp_path, spec, tensors, {})
+    model = nextok.load(tmp_path, device="cuda")
+    for call in model.generate, model.score, model.embed, lambda ids: model.generate(ids[:1]):
+        with pytest.raises(NextokError, match="not finite"):
+            call(PROMPT)
+
+
+def test_a_model_that_does_not_fit(device, folder_of, monkeypatch):
+    monkeypatch.setattr(layers.Loader, "matrix", out_of_memory)
+    with pytest.raises(NextokError, match="does not fit in the GPU's free memory"):
+        nextok.load(folder_of("llama"), device="cuda")
+
+
+@pytest.mark.parametrize("failure", [out_of_memory, KeyboardInterrupt])
+@pytest.mark.parametrize(
+    ("owner", "name", "successes"),
+    [
+        (cache.Cache, "_resize", 1),
+        (reading.Reading, "_attend", 1),
+        (stepper, "select", 0),  # while warming up
+        (stepper, "select", 1),  # while capturing
+        (stepper, "pack", 1),  # the step that runs ahead
+    ],
+)
+def test_the_model_works_after(
+    device, folder_of, on_cpu, monkeypatch, owner, name, successes, failure
+):
+    monkeypatch.setattr(cache, "FIRST_BYTES", 1)
+    model = nextok.load(folder_of("llama"), device="cuda", precision="full")
+    prompt, options = PROMPT * 5, {"max_new_tokens": 4, "min_new_tokens": 4}
+    calls, real = iter(range(successes)), getattr(owner, name)
+
+    def failing(*arguments):
+        if next(calls, None) is None:
+            raise failure()
+        return real(*arguments)
+
+    expected = pytest.raises(NextokError, match="too little free memory")
+    with monkeypatch.context() as patch:
+        patch.setattr(owner, name, failing)
+        with expected if failure is out_of_memory else pytest.raises(KeyboardInterrupt):
+            model.generate(prompt, **options)
+    assert gc.isenabled()
+    tokens = model.generate(prompt, **options).token_ids
+    assert tokens == on_cpu("llama").generate(prompt, **options).token_ids
+
+
+def test_a_kept_error_holds_no_memory(device, folder_of, monkeypatch):
+    monkeypatch.setattr(cache, "FIRST_BYTES", 1)
+    model, held = nextok.load(folder_of("llama"), device="cuda"), []
+
+    def failing(self, attention, projected):
+        held.extend(map(weakref.ref, (projected, self._cache)))
+        out_of_memory()
+
+    with monkeypatch.context() as patch:
+        patch.setattr(reading.Reading, "_attend", failing)
+        with pytest.raises(NextokError) as kept:
+            model.logits(PROMPT * 100)
+    model.logits(PROMPT)
+    assert kept.value and [each() for each in held] == [None, None]
+    assert model._engine._network.cache.values.shape[1] <= 2 * cache.PAGE_SLOTS
+
+
+@pytest.mark.gpu
+def test_a_full_card(folder_of, on_cpu):
+    model = nextok.load(folder_of("llama"), device="cuda", precision="full")
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(1e-9)
+    try:
+        with pytest.raises(NextokError, match="too little free memory"):
+            model.generate(PROMPT * 50, num_beams=1000)
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    ours, theirs = (each.generate(PROMPT, max_new_tokens=9) for each in (model, on_cpu("llama")))
+    assert ours.token_ids == theirs.token_ids

@@ -1,0 +1,133 @@
+"""The device's choice of tokens, against a plain sort in float64."""
+
+import math
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from numpy.testing import assert_allclose
+
+from nextok.engines.choosing import Edit, Filters, Rule
+from nextok.engines.cuda.cache import History
+from nextok.engines.cuda.kernels.selection import Stages, read_choice, select
+from nextok.engines.cuda.table import pack
+
+
+def choose(device, logits, rules):
+    logits = torch.tensor(np.array(logits, np.float32), device=device)
+    rows, stages = len(rules), Stages.of(rules)
+    table = pack([History()] * rows, [0] * rows, rules, rows, logits.shape[1]).to(device)
+    results, chosen = logits.new_empty(rows, stages.result_width), table.new_empty(rows)
+    select(logits, table, stages, results, chosen)
+    assert all(0 <= token < logits.shape[1] for token in chosen.tolist())  # the next step reads it
+    choices = [*map(read_choice, results.tolist(), rules)]
+    assert all(
+        each.tokens[:1] in ([], [token])
+        for each, token in zip(choices, chosen.tolist(), strict=True)
+    )
+    return choices
+
+
+def probabilities(scores, filters):
+    order = np.argsort(-scores, kind="stable")[: filters.top_k or None]
+    gaps = scores[order].astype(float) - scores.max()
+    weights = np.exp(gaps * filters.first_coldness)
+    before = weights.cumsum() - weights
+    kept = (weights >= filters.min_p) & (
+        (before < filters.top_p * weights.sum()) | (filters.top_p == 1)
+    )
+    final = np.zeros(len(scores))
+    final[order[kept]] = np.exp(gaps[kept] * filters.last_coldness)
+    return final / final.sum()
+
+
+def random_logits(size, seed, ties=False):
+    logits = np.random.default_rng(seed).normal(-1, 3, size).astype(np.float32)
+    return logits.round() + 0 if ties else logits
+
+
+FILTERS = st.builds(
+    Filters,
+    first_coldness=st.sampled_from([1, 0.2, 1.7, 1e30]),
+    top_k=st.sampled_from([0, 1, 7, 260, 10**12]),
+    top_p=st.sampled_from([1, 1e-60, 0.37, 0.91]),
+    min_p=st.sampled_from([0, 0.03, 1]),
+    last_coldness=st.sampled_from([1, 0.5, 1e-30]),
+)
+
+
+@settings(max_examples=15)
+@given(
+    size=st.sampled_from([2, 37, 257, 700]),
+    rows=st.lists(st.tuples(FILTERS, st.floats(0, 1), st.booleans()), min_size=1, max_size=2),
+    seed=st.integers(0, 1000),
+)
+def test_a_draw_lands_where_its_number_says(device, size, rows, seed):
+    logits = [random_logits(size, seed + row, ties) for row, (*_, ties) in enumerate(rows)]
+    rules = [Rule((), 0, filters=filters, uniform=uniform) for filters, uniform, _ in rows]
+    for choice, scores, rule in zip(choose(device, logits, rules), logits, rules, strict=True):
+        (token,), expected = choice.tokens, probabilities(scores, rule.filters)
+        assert expected[token] > 0
+        assert expected[:token].sum() - 1e-5 <= rule.uniform <= expected[: token + 1].sum() + 1e-5
+        assert choice.logprob(token) == pytest.approx(
+            scores[token] - np.logaddexp.reduce(scores), abs=1e-4
+        )
+
+
+def test_the_last_survivor_of_a_large_vocabulary_is_kept_and_the_next_is_not(device):
+    logits = np.sort(random_logits(16_500, 0))[::-1].copy()  # 33 blocks of two chunks
+    filters = Filters(top_p=0.9, last_coldness=1e-30)
+    (choice,) = choose(device, [logits], [Rule((), 0, filters=filters, uniform=1)])
+    assert choice.tokens == [np.flatnonzero(probabilities(logits, filters))[-1]]
+
+
+@pytest.mark.parametrize("size", [1, 5, 700])
+def test_the_best_come_in_order_with_lower_ids_first(device, size):
+    logits = [random_logits(size, 0, ties=True), random_logits(size, 1), random_logits(size, 2)]
+    *bests, drawn = choose(device, logits, [Rule((), 12), Rule((), 1), Rule((), 0)])
+    for choice, scores, count in zip(bests, logits, (12, 1), strict=False):
+        assert choice.tokens == np.argsort(-scores, kind="stable")[:count].tolist()
+        assert choice.scores == choice.logits == scores[choice.tokens].tolist()
+    assert drawn.tokens == [0]
+
+
+@pytest.mark.parametrize("on_logprobs", [False, True])
+def test_edits_act_in_turn(device, on_logprobs):
+    logits, random = random_logits(600, 0), np.random.default_rng(0)
+    many, few = random.integers(600, size=900), random.permutation(600)[:300]
+    added = random.normal(0, 5, len(few))
+    banned = logits.argsort()[-3:]
+    edits = [Edit(few, added), Edit(banned), Edit(many, 0.0, 1.5), Edit(few[:0]), Edit(few, 2.0)]
+    (choice,) = choose(device, [logits], [Rule(edits, 20, on_logprobs)])
+
+    zero = np.logaddexp.reduce(logits, dtype=float) * on_logprobs
+    scores = logits.astype(float) - zero
+    scores[few] += added
+    scores[banned] = -np.inf
+    scores[many] = np.where(scores[many] < 0, scores[many] * 1.5, scores[many] / 1.5)
+    scores[few] += 2
+    assert choice.tokens == np.argsort(-scores)[:20].tolist()
+    assert_allclose(choice.scores, scores[choice.tokens] + zero, atol=1e-4)
+    assert choice.logits == logits[choice.tokens].tolist()
+    assert choice.edited_normaliser == pytest.approx(np.logaddexp.reduce(scores) + zero, abs=1e-4)
+
+
+def test_an_enormous_penalty_leaves_scores_finite(device):
+    edits = [Edit(np.arange(3), 0.0, 1e-38), Edit(np.arange(3), np.array([1e38, 0, -1e38]))]
+    (choice,) = choose(device, [[5, 4, -2, 1]], [Rule(edits, 4)])
+    assert choice.tokens == [0, 1, 3, 2]
+    assert np.isfinite(choice.scores).all()
+
+
+@pytest.mark.parametrize("best", [0, 3])
+def test_a_failed_or_blocked_row_disturbs_no_other(device, best):
+    logits = np.stack([random_logits(300, 0)] * 4)
+    logits[0, 290], logits[1, 3] = np.nan, np.inf
+    edits = [(), (), [Edit(np.arange(300))], ()]
+    rules = [Rule(each, best, filters=Filters(top_k=1)) for each in edits]
+    nan, infinite, blocked, sound = choose(device, logits, rules)
+    assert math.isnan(nan.normaliser) and math.isnan(infinite.normaliser)
+    assert blocked.tokens == [] and math.isfinite(blocked.normaliser)
+    assert sound.tokens[0] == logits[3].argmax()
