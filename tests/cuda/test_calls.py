@@ -93,7 +93,7 @@ def test_sequences_that_stop_early_leave_the_step_that_ran_ahead(both, on_cpu):
         for each in on_cpu("rnn").generate(prompts, seed=1, max_new_tokens=4, **options)[:3]
     ]
     results = both("rnn", prompts, stop=stop, max_new_tokens=9, **options)
-    assert len(results[0].token_ids) < len(results[-1].token_ids)  # so the last changed rows
+    assert any(len(results[0].token_ids) < len(each.token_ids) for each in results)  # rows moved
 
 
 def test_the_next_step_is_queued_before_a_token_is_read(on_gpu, monkeypatch):

@@ -65,6 +65,8 @@ class Draft:
         new, used = codecs.utf_8_decode(data, "replace", final)
         written, self.partial = len(self.text), data[used:]
         self.text += new
+        if not self.request.options.stop:
+            return
         # The match that ends first wins, so the cut does not depend on where tokens end.
         matches = [
             (start + len(stop), start)

@@ -39,19 +39,21 @@ class Job:
     search: Search | None = None  # None until it is admitted
     read: int = 0  # tokens of the prompt
     reused: int = 0  # of those, how many came from the prefix cache
-    reserve: int = FIRST_RESERVE
     done: bool = False
     error: BaseException | None = None
+
+    def __post_init__(self) -> None:
+        self.reserve_for(FIRST_RESERVE)
 
     @property
     def is_repeatable(self) -> bool:
         """A caller's function may remember what it has seen."""
         return not self.request.options.logits_processor
 
-    @property
-    def reserved_tokens(self) -> int:
+    def reserve_for(self, new_tokens: int) -> None:
         limit = self.request.limit
-        return cache_tokens(self.request, min(self.reserve, limit) if self.is_repeatable else limit)
+        self.reserve = min(new_tokens, limit) if self.is_repeatable else limit
+        self.reserved_tokens = cache_tokens(self.request, self.reserve)
 
 
 @dataclass
@@ -171,7 +173,7 @@ class Scheduler:
         """If the cache then overflows, the youngest jobs go back to wait, and will start over."""
         for job in self._running:
             if job.search and len(job.search.live[0].token_ids) >= job.reserve:
-                job.reserve *= 2
+                job.reserve_for(2 * job.reserve)
         for job in self._running[::-1]:
             if len(self._running) == 1 or self._spare(self._running) >= 0:
                 return

@@ -18,7 +18,8 @@ LARGEST = 1e38  # a penalty may make a token certain or hopeless, but not infini
 MOST_BEST = 64  # a search that wants more tokens than this takes the logits
 
 
-class Edit(NamedTuple):
+@dataclass(frozen=True, eq=False, slots=True)
+class Edit:
     """A change to the scores of some tokens. With `ids` alone, it bans them."""
 
     ids: NDArray[np.intp]

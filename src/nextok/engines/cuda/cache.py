@@ -102,6 +102,8 @@ class Cache:
             kept, numbers = kept[:-1], numbers[:-4]
         elif used:
             kept[-1].filled = min(used + count, PAGE_SLOTS)
+            if used + count <= PAGE_SLOTS:
+                return History(kept, numbers, length + count, source)
         length += count
         while (len(kept) + len(new)) * PAGE_SLOTS < length:
             new.append(self.claim())

@@ -5,6 +5,7 @@ It begins with a header for each row. Lists follow, which the headers find by th
 
 import struct
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -50,22 +51,20 @@ def pack(
 ) -> Tensor:
     """Each history ends with its token. The last row is repeated to make up `rows`."""
     headers, lists = [], bytearray(rows * _HEADER.size)
-
-    def place(data: bytes) -> int:
-        lists.extend(data)
-        return (len(lists) - len(data)) // 4
-
     for history, token, rule in zip(histories, tokens, rules, strict=True):
         source = (history.source and history.source.history) or _NO_SOURCE
         rule = rule or _NO_RULE
         first_coldness, top_k, top_p, min_p, last_coldness = rule.filters
+        pages = len(lists) // 4
+        source_pages = pages + len(history.numbers) // 4
+        lists += b"".join([history.numbers, source.numbers, *map(_packed, rule.edits)])
         header = _HEADER.pack(
             token,
             history.length - 1,
-            place(history.numbers),
+            pages,
             source.length,
-            place(source.numbers),
-            place(b"".join(map(_packed, rule.edits))),
+            source_pages,
+            source_pages + len(source.numbers) // 4,
             len(rule.edits),
             rule.edits_logprobs,
             rule.best,
@@ -81,8 +80,9 @@ def pack(
     return torch.frombuffer(lists, dtype=torch.int32)
 
 
+@lru_cache(256)  # most edits are the same objects at every step
 def _packed(edit: Edit) -> bytes:
-    ids, added, penalty = edit
+    ids, added, penalty = edit.ids, edit.added, edit.penalty
     if penalty != 1:  # two threads must not penalise one token
         ids = np.unique(ids)
     each = isinstance(added, np.ndarray)

@@ -90,7 +90,7 @@ def read_choice(result: list[float], rule: Rule) -> Choice:
     while end > 2 and not result[end - 2] > -math.inf:
         end -= 3
     normaliser = result[0] if math.isfinite(result[0]) else math.nan
-    tokens = [int(token) for token in result[2:end:3]]
+    tokens = [*map(int, result[2:end:3])]
     return Choice(tokens, result[3:end:3], result[4:end:3], normaliser, result[1])
 
 
