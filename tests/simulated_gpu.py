@@ -74,6 +74,9 @@ class Graph(TorchDispatchMode):
                     if isinstance(place, torch.Tensor) and place.data_ptr() != result.data_ptr():
                         place.copy_(result)
 
+    def reset(self):
+        self._operations.clear()
+
     def pool(self):
         return None
 

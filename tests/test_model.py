@@ -1,7 +1,9 @@
 """Prompts of every form, and the calls beside `generate` and `score`."""
 
+import gc
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import pytest
@@ -14,6 +16,18 @@ import nextok
 from nextok import NextokError
 
 SHORT = {"max_new_tokens": 6}
+
+
+def test_a_dropped_model_goes_without_the_collector(tiny_folder, request):
+    model = nextok.load(tiny_folder("llama"))
+    engine = weakref.ref(model._engine)
+    request.addfinalizer(gc.enable)
+    gc.disable()
+    model.generate(["a", "b"], num_beams=2, bad_words=["c"], **SHORT)
+    list(model.stream("a", top_p=0.9, **SHORT))
+    model.score(["a fox", "a dog"]), model.predict("a"), model.explain("a", **SHORT)
+    del model
+    assert engine() is None
 
 
 def test_every_form_of_prompt(tiny_model, tiny_folder):

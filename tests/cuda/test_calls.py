@@ -109,6 +109,24 @@ def test_the_next_step_is_queued_before_a_token_is_read(on_gpu, monkeypatch):
     assert "".join(events) == "qrqrqr"
 
 
+def test_newcomers_are_read_together(on_gpu, on_cpu, monkeypatch):
+    monkeypatch.setattr("nextok.decoding.scheduler.MOST_ROWS", 4)
+    monkeypatch.setattr("nextok.decoding.scheduler.STEPS_BETWEEN_PROMPTS", 3)
+    network, passes = on_gpu("rnn")._engine._network, []
+    read = network.read
+    monkeypatch.setattr(
+        network, "read", lambda *given: passes.append(len(given[0])) or read(*given)
+    )
+
+    def run(model):
+        limits = 2, 3, 4, 9, 2, 2, 2
+        requests = (model._decoder.request(PROMPT, {"max_new_tokens": each}) for each in limits)
+        return [each.token_ids for each in model._decoder.generate(requests)]
+
+    assert run(on_gpu("rnn")) == run(on_cpu("rnn"))
+    assert passes == [4, 3]
+
+
 def test_other_calls_may_come_between_a_streams_steps(on_gpu, on_cpu):
     model, options = on_gpu("llama"), {"max_new_tokens": 6, "min_new_tokens": 6}
     others = iter([model.logits, model.score, model.predict, lambda ids: model.logits(ids[:1])] * 2)

@@ -16,6 +16,7 @@ import nextok
 from nextok import NextokError
 from nextok.checkpoints.writer import write_checkpoint
 from nextok.engines.cuda import cache, card, layers, reading, stepper
+from nextok.engines.pytorch.gpu import find_gpu
 
 PROMPT = [7, 9, 11]
 
@@ -152,6 +153,44 @@ def test_a_kept_error_holds_no_memory(device, folder_of, monkeypatch):
     model.logits(PROMPT)
     assert kept.value and [each() for each in held] == [None, None]
     assert model._engine._network.cache.values.shape[1] <= 2 * cache.PAGE_SLOTS
+
+
+def test_kept_prefixes_give_way_when_memory_runs_out(device, folder_of, monkeypatch):
+    monkeypatch.setattr(cache, "FIRST_BYTES", 1)
+    model, resize = nextok.load(folder_of("llama"), device="cuda"), cache.Cache._resize
+    monkeypatch.setattr(
+        cache.Cache,
+        "_resize",
+        lambda self, pages: (resize if pages <= 4 else out_of_memory)(self, pages),
+    )
+    for token in range(10, 14):
+        model.generate([token] * 10, max_new_tokens=1)
+    with pytest.raises(NextokError, match="too little free memory"):
+        model.generate([20] * 60, max_new_tokens=1)
+    assert len(model.generate([20] * 60, max_new_tokens=1).token_ids) == 1
+
+
+def test_requests_wait_for_room_on_a_small_card(device, folder_of, on_gpu, monkeypatch):
+    free = 1000 * on_gpu("llama")._engine.cache_bytes_per_token
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free, free))
+    monkeypatch.setattr(cache, "FIRST_BYTES", 1)
+    model = nextok.load(folder_of("llama"), device="cuda", precision="full")
+    assert len(model.generate([[token] * 60 for token in range(10, 40)], max_new_tokens=1)) == 30
+    assert model._engine._network.cache.values.nbytes * 3 / 2 < free
+
+
+def test_a_card_that_this_pytorch_is_too_new_for(monkeypatch):
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "get_arch_list", lambda: ["sm_75", "sm_90a", "compute_120"])
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (8, 6))
+    assert find_gpu() == torch.device("cuda", 0)
+    with pytest.raises(NextokError, match="has 1 CUDA devices"):
+        find_gpu(1)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 0))
+    with pytest.raises(NextokError, match=r"no kernels for a GPU of compute capability 7\.0"):
+        find_gpu()
 
 
 @pytest.mark.gpu

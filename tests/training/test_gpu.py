@@ -51,7 +51,7 @@ def launches(monkeypatch):
     run, seen = gpu.Graphs.run, []
 
     def watched(self, kind, work):
-        seen.append((kind, kind in self))
+        seen.append((kind, kind in self._graphs))
         run(self, kind, work)
 
     monkeypatch.setattr(gpu.Graphs, "run", watched)

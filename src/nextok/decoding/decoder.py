@@ -118,6 +118,7 @@ class Decoder:
                 elif failure:
                     raise failure
         finally:
+            failure = None  # its traceback holds this frame, and so would keep the model in memory
             for entry in queue:
                 if isinstance(entry, Job):
                     scheduler.cancel(entry)

@@ -22,6 +22,9 @@ MOST_ROWS = 64
 MOST_CACHE_BYTES = 4 << 30
 # Most texts end far short of their limit, so room is reserved for this many new tokens at first.
 FIRST_RESERVE = 256
+# On a GPU, a step that reads prompts costs about as much as this many that do not, however few it
+# reads. So newcomers wait until as many have passed, and are then read together.
+STEPS_BETWEEN_PROMPTS = 16
 
 
 def cache_tokens(request: Request, new_tokens: int) -> int:
@@ -75,6 +78,7 @@ class Scheduler:
         self._waiting: deque[Job] = deque()
         self._running: list[Job] = []
         self._stepping = False
+        self._steps_to_wait = 0
         self.lock = Lock()  # hold it to look at a job that is not done
 
     def share_cache(self, size: int, prefixes: int) -> None:
@@ -130,8 +134,10 @@ class Scheduler:
                 self._stepping = True
                 self._retire()
                 self._step()
-            except BaseException:
+            except BaseException as error:
                 self._restart()
+                if isinstance(error, ModelFault):  # they may hold the memory that it lacked
+                    self._prefixes.trim(0)
                 raise
             finally:
                 self._stepping = False
@@ -145,7 +151,10 @@ class Scheduler:
             feeds = self._feeds(job, budget)
             budget -= sum(len(feed.tokens) for feed in feeds if len(feed.tokens) > 1)
             plans.append((job, feeds))
-        while budget > 0 and (admitted := self._admit()):
+        self._steps_to_wait -= 1
+        admits = self._steps_to_wait < 0 or not plans or budget < self._engine.step_tokens
+        while admits and budget > 0 and (admitted := self._admit()):
+            self._steps_to_wait = STEPS_BETWEEN_PROMPTS if self._chooser else 0
             feeds = self._feeds(admitted, budget)
             budget -= len(admitted.request.source) + sum(len(feed.tokens) for feed in feeds)
             plans.append((admitted, feeds))
@@ -185,6 +194,7 @@ class Scheduler:
 
     def _tokens_in(self, size: int) -> float:
         per_token = self._engine.cache_bytes_per_token
+        size = min(size, self._chooser.most_cache_bytes) if self._chooser else size
         return size // per_token if per_token else math.inf
 
     def _admit(self) -> Job | None:

@@ -81,5 +81,7 @@ Prediction = Logits | Choice
 
 @runtime_checkable
 class Chooser(Protocol):
+    most_cache_bytes: int  # that its device has room for
+
     def choose(self, batch: Sequence[Feed], rules: Sequence[Rule | None]) -> list[Prediction]:
         """`step`, with a choice in place of logits for each feed of one token that has a rule."""

@@ -8,12 +8,8 @@ from importlib.util import find_spec
 
 import torch
 
-from nextok.engines.locks import Lock
 from nextok.engines.pytorch import gpu
 from nextok.errors import NextokError, notices
-
-# One for all models: while a graph is captured, no other thread may wait for the whole device.
-_lock = Lock()
 
 
 class Card:
@@ -37,7 +33,7 @@ class Card:
                 'CUDA does not work after a fork; start other processes with the "spawn" method.'
             )
         with (
-            _lock.turn(),
+            gpu.lock.turn(),
             torch.cuda.stream(self._stream),
             torch.inference_mode(False),
             torch.autocast(self.device.type, enabled=False),

@@ -29,7 +29,8 @@ from nextok.engines.protocol import Feed, Floats, Logits, State, Tokens
 from nextok.engines.pytorch import gpu
 from nextok.errors import ModelFault
 
-P, T = ParamSpec("P"), TypeVar("T")
+P = ParamSpec("P")
+T = TypeVar("T")
 _LOGITS_AT_ONCE = 1 << 26
 
 
@@ -75,6 +76,9 @@ class CudaEngine:
             else Transformer(self.spec, loader)
         )
         self._stepper = Stepper(self._network, self._card, self.vocab_size)
+        torch.cuda.empty_cache()
+        # While it grows, the cache takes up to three times what is in use. Passes need the rest.
+        self.most_cache_bytes = torch.cuda.mem_get_info(self._card.device)[0] // 4
 
     @property
     def cache_bytes_in_use(self) -> int:

@@ -65,16 +65,14 @@ def decode(
         launch, rows = stepper.launch(histories, tokens, rules), list(range(len(batch)))
 
     following = [rule and rule.following for rule in rules]
-    if not (alone and all(following)):
-        predictions = _predictions(launch, rows, rules)
-        advance(batch, histories)
-        return predictions
-    extended = network.extend(histories, ones)
-    ahead = stepper.launch(extended, [-1 - row for row in rows], following)
+    ahead = None
+    if alone and all(following):
+        extended = network.extend(histories, ones)
+        ahead = stepper.launch(extended, [-1 - row for row in rows], following)
     predictions = _predictions(launch, rows, rules)
     advance(batch, histories)
-    for row, choice in enumerate(cast(list[Choice], predictions)):
-        if choice.tokens:
+    for row, choice in enumerate(predictions):
+        if ahead and isinstance(choice, Choice) and choice.tokens:
             states[row].guess = _Guess(choice.tokens[0], following[row], extended[row], ahead, row)
     return predictions
 

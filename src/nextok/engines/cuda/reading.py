@@ -46,8 +46,11 @@ class Reading:
         assert first
         self._own = Rectangles(counts, slots, cache, histories is not None, first.bias)
         sources = [each.source.history for each in histories or () if each.source]
-        if sources:
-            self._across = Rectangles(counts, [each.slots() for each in sources if each], cache)
+        self._across = (
+            Rectangles(counts, [each.slots() for each in sources if each], cache)
+            if sources
+            else None
+        )
         self._rotation = None
         if (frequencies := stack.embedding.frequencies) is not None:
             angles = self._positions[:, None, None] * frequencies
@@ -90,7 +93,7 @@ class Reading:
         queries, keys = by_head[:, : shape.heads], by_head[:, shape.heads :][:, : shape.kv_heads]
         if attention.query_norm:
             queries.copy_(attention.query_norm(queries))
-        if attention.across:
+        if attention.across and self._across:
             trace.note("query", queries)
             rectangles, slots = self._across, self._cache[attention.layer]
         else:

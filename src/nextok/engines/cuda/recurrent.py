@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from itertools import chain
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -116,7 +117,7 @@ class Recurrent:
 @contextmanager
 def _true_float32() -> Iterator[None]:
     """By default, cuDNN keeps 10 bits of each factor."""
-    settings = torch.backends.cudnn.rnn  # type: ignore[attr-defined]
+    settings: Any = torch.backends.cudnn.rnn
     before, settings.fp32_precision = settings.fp32_precision, "ieee"
     try:
         yield

@@ -1,6 +1,7 @@
 """Finding the GPU, and sending it work without waiting for it."""
 
 import gc
+import re
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -8,10 +9,14 @@ import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend
 
+from nextok.engines.locks import Lock
 from nextok.errors import NextokError
 
 # Not cuDNN's, which stops to make a plan for each new shape.
 ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+# For all models and training runs: while one thread captures a graph, no other may wait for the
+# whole device or draw random numbers on it.
+lock = Lock()
 
 
 def find_gpu(index: int = 0) -> torch.device:
@@ -24,6 +29,15 @@ def find_gpu(index: int = 0) -> torch.device:
         raise NextokError(
             "PyTorch finds no GPU; check NVIDIA's driver with nvidia-smi, or use the device cpu."
         )
+    if index >= (count := torch.cuda.device_count()):
+        raise NextokError(f"This machine has {count} CUDA devices; start no more processes.")
+    major, minor = torch.cuda.get_device_capability(index)
+    built_for = re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))
+    if 10 * major + minor < min(map(int, built_for), default=0):
+        raise NextokError(
+            f"PyTorch {torch.__version__} has no kernels for a GPU of compute capability "
+            f"{major}.{minor}; install a build of it that has, or use the device cpu."
+        )
     return torch.device("cuda", index)
 
 
@@ -32,8 +46,8 @@ def has_bfloat16(device: torch.device) -> bool:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """The CPU's allocator, CUDA itself and cuBLAS each raise a plain RuntimeError."""
-    phrases = "allocate memory", "out of memory", "ALLOC_FAILED"
+    """The CPU's allocator, CUDA itself, cuBLAS and cuDNN each raise a plain RuntimeError."""
+    phrases = "allocate memory", "out of memory", "ALLOC_FAILED", "ALLOCATION_FAILED"
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
         isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
     )
@@ -68,12 +82,6 @@ class Graphs:
         self._stream = torch.cuda.Stream()
         self.clear()
 
-    def __contains__(self, kind: Hashable) -> bool:
-        return kind in self._graphs
-
-    def __len__(self) -> int:
-        return len(self._graphs)
-
     def clear(self) -> None:
         """Call this before replacing a tensor that the graphs use."""
         self._graphs: dict[Hashable, torch.cuda.CUDAGraph] = {}
@@ -90,6 +98,11 @@ class Graphs:
             gc.disable()
             with torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
                 work()
+        except BaseException:
+            # With a graph goes its stream's cuBLAS workspace, which the others may be using.
+            self.clear()
+            graph.reset()
+            raise
         finally:
             if collecting:
                 gc.enable()

@@ -95,7 +95,8 @@ class Loop:
         batch = self.batches.at(step)
         if self.learner.captures:
             batch = self.batches.regular(batch)
-        loss = self.learner.learn(batch, step, self.clock.midway(progress))
+        with self.team.turn():
+            loss = self.learner.learn(batch, step, self.clock.midway(progress))
         self._finish_step()
         status = self._status(step + 1)
         self._running = _Step(loss, batch.scored, (progress, status.progress))

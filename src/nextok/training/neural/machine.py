@@ -46,7 +46,8 @@ def borrowing_torch(team: Team, threads: int | None) -> Iterator[None]:
     finally:
         torch.set_num_threads(before)
         if team.on_gpu:
-            torch.cuda.empty_cache()
+            with team.turn():
+                torch.cuda.empty_cache()
 
 
 def measure(team: Team, timed: bool) -> Means:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, TypeVar
@@ -29,6 +29,10 @@ class Team:
     @property
     def leads(self) -> bool:
         return self.rank == 0
+
+    def turn(self) -> AbstractContextManager[object]:
+        """Other threads may be using the GPU, to generate or to train."""
+        return gpu.lock.turn() if self.on_gpu else nullcontext()
 
     def sum(self, values: Tensor) -> Tensor:
         if self.size > 1:
@@ -71,8 +75,6 @@ def joining(device: str) -> Iterator[Team]:
 
 def _on_gpu(index: int) -> Team:
     device = gpu.find_gpu(index)
-    if index and index >= (count := torch.cuda.device_count()):
-        raise NextokError(f"This machine has {count} CUDA devices; start no more processes.")
     return Team(device, True, torch.bfloat16 if gpu.has_bfloat16(device) else torch.float32)
 
 

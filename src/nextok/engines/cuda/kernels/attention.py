@@ -43,10 +43,10 @@ def attend(
     if splits > 1:  # each has its weighted values, its highest score and its total weight
         parts = slots.new_empty(rows, heads, splits, width + 2, dtype=torch.float32)
     _attend[(rows, heads, splits)](
-        *(projected, slots, table, None if cross else rotations, bias, mixed, parts),
-        *(of_query and of_query.gain, of_query and of_query.shift),
-        *(of_key and of_key.gain, of_key and of_key.shift),
-        *(float(shape.scale), float(of_query.epsilon if of_query else 0)),
+        projected, slots, table, None if cross else rotations, bias, mixed, parts,
+        of_query and of_query.gain, of_query and of_query.shift,
+        of_key and of_key.gain, of_key and of_key.shift,
+        float(shape.scale), float(of_query.epsilon if of_query else 0),
         HEADS=heads,
         KV_HEADS=shape.kv_heads,
         WIDTH=width,
@@ -56,7 +56,7 @@ def attend(
         CROSS=cross,
         SPLITS=splits,
         num_warps=8,
-    )
+    )  # fmt: skip
     if parts is not None:
         _join[(rows * heads,)](parts, mixed, WIDTH=width, LANES=lanes, SPLITS=splits)
     return mixed

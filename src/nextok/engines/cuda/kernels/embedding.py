@@ -18,13 +18,13 @@ def embed(
     x = table.new_empty(rows, width, dtype=torch.float32)
     rotations = None if frequencies is None else x.new_empty(rows, 2, pairs)
     _embed[(rows,)](
-        *(table, chosen, embedding.tokens, embedding.added, frequencies, x, rotations),
+        table, chosen, embedding.tokens, embedding.added, frequencies, x, rotations,
         float(embedding.scale),
         WIDTH=width,
         LANES=triton.next_power_of_2(width),
         PAIRS=pairs,
         PAIR_LANES=triton.next_power_of_2(pairs),
-    )
+    )  # fmt: skip
     return x, rotations
 
 

@@ -45,8 +45,8 @@ def multiply(
     # Programs that share weights are neighbours, so all but one find them in the L2 cache.
     programs = triton.cdiv(rows, tile.rows) * triton.cdiv(outputs, tile.outputs)
     _multiply[(programs,)](
-        *(x, linear.weight, linear.bias, norm and norm.gain, norm and norm.shift, out, rows),
-        *(float(linear.scale), float(norm.epsilon if norm else 0)),
+        x, linear.weight, linear.bias, norm and norm.gain, norm and norm.shift, out, rows,
+        float(linear.scale), float(norm.epsilon if norm else 0),
         INPUTS=x.shape[1],
         OUTPUTS=outputs,
         TILE_ROWS=tile.rows,
@@ -56,7 +56,7 @@ def multiply(
         GATED=linear.gated,
         ACCUMULATE=accumulate,
         num_warps=tile.warps,
-    )
+    )  # fmt: skip
     return out
 
 

@@ -15,7 +15,7 @@ from nextok.engines.cuda.table import FIELDS, FIRST_COLDNESS, TOP_K, TOP_P
 
 _BITS = tl.constexpr(6)
 _WAYS = tl.constexpr(1 << 6)
-_CHUNK = tl.constexpr(256)  # tokens that are compared with every way at once
+_CHUNK = tl.constexpr(128)  # tokens that are compared with every way at once
 
 
 class Blocks(NamedTuple):
@@ -29,7 +29,7 @@ class Blocks(NamedTuple):
 
     @classmethod
     def of(cls, vocab_size: int) -> "Blocks":
-        block = max(triton.next_power_of_2(triton.cdiv(vocab_size, 64)), _CHUNK.value)
+        block = max(triton.next_power_of_2(triton.cdiv(vocab_size, 64)), 256)
         blocks = triton.cdiv(vocab_size, block)
         bits = (vocab_size - 1).bit_length()
         return cls(vocab_size, block, blocks, triton.next_power_of_2(blocks), bits)
@@ -63,12 +63,12 @@ def find_floors(
     floors = scores.new_empty(rounds + 1, rows, dtype=torch.int64)
     for round in range(rounds + 1):
         _narrow[(rows, cut.BLOCKS if round < rounds else 1)](
-            *(scores, peaks, table, earlier, sums, floors, round),
+            scores, peaks, table, earlier, sums, floors, round,
             ROUNDS=rounds,
             BY_MASS=by_mass,
             num_warps=8,
             **cut._asdict(),
-        )
+        )  # fmt: skip
     return floors[rounds]
 
 

@@ -79,10 +79,10 @@ def select(logits: Tensor, table: Tensor, stages: Stages, results: Tensor, chose
         _weigh[(rows, cut.BLOCKS)](scores, table, edited.peaks, floors, masses, **sizes)
         _draw[(rows,)](scores, table, edited.peaks, floors, masses, drawn, **sizes)
     _report[(rows,)](
-        *(logits, own.peaks, own.masses, scores, *edited, table, drawn, results, chosen),
+        logits, own.peaks, own.masses, scores, *edited, table, drawn, results, chosen,
         stages.result_width,
         **sizes,
-    )
+    )  # fmt: skip
 
 
 def read_choice(result: list[float], rule: Rule) -> Choice:
