@@ -9,6 +9,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nextok.engines.cuda import cache
+from nextok.engines.cuda.kernels import OPTIONS
 from nextok.engines.cuda.stack import Attention
 from nextok.engines.cuda.table import FIELDS, PAGES, POSITION, SOURCE_LENGTH, SOURCE_PAGES
 
@@ -56,9 +57,10 @@ def attend(
         CROSS=cross,
         SPLITS=splits,
         num_warps=8,
+        **OPTIONS,
     )  # fmt: skip
     if parts is not None:
-        _join[(rows * heads,)](parts, mixed, WIDTH=width, LANES=lanes, SPLITS=splits)
+        _join[(rows * heads,)](parts, mixed, WIDTH=width, LANES=lanes, SPLITS=splits, **OPTIONS)
     return mixed
 
 

@@ -5,6 +5,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nextok.engines.cuda.kernels import OPTIONS
 from nextok.engines.cuda.stack import Embedding
 from nextok.engines.cuda.table import FIELDS, POSITION, TOKEN
 
@@ -24,6 +25,7 @@ def embed(
         LANES=triton.next_power_of_2(width),
         PAIRS=pairs,
         PAIR_LANES=triton.next_power_of_2(pairs),
+        **OPTIONS,
     )  # fmt: skip
     return x, rotations
 

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nextok.engines.cuda.kernels import OPTIONS
 from nextok.engines.cuda.layers import Linear
 
 MOST_ROWS = 64  # with more, the arithmetic matters more than the launches, and cuBLAS is better
@@ -56,6 +57,7 @@ def multiply(
         GATED=linear.gated,
         ACCUMULATE=accumulate,
         num_warps=tile.warps,
+        **OPTIONS,
     )  # fmt: skip
     return out
 

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from nextok.engines.cuda.kernels import OPTIONS
 from nextok.engines.cuda.table import FIELDS, FIRST_COLDNESS, TOP_K, TOP_P
 
 _BITS = tl.constexpr(6)
@@ -34,6 +35,10 @@ class Blocks(NamedTuple):
         bits = (vocab_size - 1).bit_length()
         return cls(vocab_size, block, blocks, triton.next_power_of_2(blocks), bits)
 
+    @property
+    def arguments(self) -> dict[str, int]:
+        return {**self._asdict(), **OPTIONS}
+
 
 class Survey(NamedTuple):
     """rows x blocks each"""
@@ -49,7 +54,7 @@ def survey(scores: Tensor, copy: Tensor | None = None) -> Survey:
     found = Survey(
         scores.new_empty(shape), scores.new_empty(shape), scores.new_empty(shape, dtype=torch.int64)
     )
-    _survey[shape](scores, copy, *found, **cut._asdict())
+    _survey[shape](scores, copy, *found, **cut.arguments)
     return found
 
 
@@ -67,7 +72,7 @@ def find_floors(
             ROUNDS=rounds,
             BY_MASS=by_mass,
             num_warps=8,
-            **cut._asdict(),
+            **cut.arguments,
         )  # fmt: skip
     return floors[rounds]
 

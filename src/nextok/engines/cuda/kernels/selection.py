@@ -62,7 +62,7 @@ class Stages(NamedTuple):
 def select(logits: Tensor, table: Tensor, stages: Stages, results: Tensor, chosen: Tensor) -> None:
     """Fill `results`, rows x result width, and `chosen`, which has each row's first token."""
     rows, cut = len(logits), Blocks.of(logits.shape[1])
-    sizes = cut._asdict()
+    sizes = cut.arguments
     scores = logits.new_empty(logits.shape) if stages.edits else logits
     own = edited = survey(logits, scores if stages.edits else None)
     if stages.edits:
