@@ -179,7 +179,7 @@ def test_requests_wait_for_room_on_a_small_card(device, folder_of, on_gpu, monke
     assert model._engine._network.cache.values.nbytes * 3 / 2 < free
 
 
-def test_a_card_that_this_pytorch_is_too_new_for(monkeypatch):
+def test_a_card_that_pytorch_cannot_use(monkeypatch):
     monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
@@ -191,6 +191,17 @@ def test_a_card_that_this_pytorch_is_too_new_for(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 0))
     with pytest.raises(NextokError, match=r"no kernels for a GPU of compute capability 7\.0"):
         find_gpu()
+    monkeypatch.setattr(torch.cuda, "get_device_capability", out_of_memory)
+    with pytest.raises(NextokError, match=r"cannot start CUDA \(CUDA out of memory"):
+        find_gpu()
+
+
+def test_an_ngram_model_stays_on_the_cpu(tmp_path, caplog):
+    (tmp_path / "corpus.txt").write_text("a b c\na c b\n")
+    trained = nextok.train(tmp_path / "corpus.txt", arch="ngram", out=tmp_path / "model")
+    model = nextok.load(tmp_path / "model", device="cuda")
+    assert "runs on the CPU" in caplog.text
+    assert model.score("a b").logprob == trained.score("a b").logprob
 
 
 @pytest.mark.gpu

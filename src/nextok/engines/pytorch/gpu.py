@@ -31,7 +31,11 @@ def find_gpu(index: int = 0) -> torch.device:
         )
     if index >= (count := torch.cuda.device_count()):
         raise NextokError(f"This machine has {count} CUDA devices; start no more processes.")
-    major, minor = torch.cuda.get_device_capability(index)
+    try:
+        major, minor = torch.cuda.get_device_capability(index)  # this starts CUDA
+    except RuntimeError as error:  # as after a fork
+        cause = str(error).partition("\n")[0]
+        raise NextokError(f"PyTorch cannot start CUDA ({cause}); use the device cpu.") from error
     built_for = re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))
     if 10 * major + minor < min(map(int, built_for), default=0):
         raise NextokError(
