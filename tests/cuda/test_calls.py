@@ -129,7 +129,18 @@ def test_newcomers_are_read_together(on_gpu, on_cpu, monkeypatch):
 
 def test_other_calls_may_come_between_a_streams_steps(on_gpu, on_cpu):
     model, options = on_gpu("llama"), {"max_new_tokens": 6, "min_new_tokens": 6}
-    others = iter([model.logits, model.score, model.predict, lambda ids: model.logits(ids[:1])] * 2)
+
+    def one_token(ids):
+        model.logits(ids[:1], bos=False)
+
+    def recover_from_a_shortage(ids):
+        model._engine._stepper.release()
+        one_token(ids)
+        model._engine._stepper._chosen.zero_()  # whatever the new memory holds
+
+    others = iter(
+        [model.logits, one_token, recover_from_a_shortage, model.score, model.predict, len]
+    )
     tokens = []
     for piece in model.stream(PROMPT, **options):
         tokens += piece.token_ids
