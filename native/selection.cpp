@@ -50,16 +50,18 @@ std::vector<int64_t> nucleus(std::span<const float> weights, double share) {
   int size = static_cast<int>(weights.size());
   float below = last ? std::bit_cast<float>((last << kShift) - 1) : 0;
   for (int i = 0; (i = kernels().find_above(weights.data(), i, size, below)) < size; i++) {
-    (bucket(weights[i]) > last ? kept : edge).push_back(i);
+    kept.push_back(i);
+    if (bucket(weights[i]) == last) edge.push_back(i);
   }
-  std::ranges::stable_sort(edge, [&](int64_t a, int64_t b) { return weights[a] > weights[b]; });
-  auto above = std::ssize(kept);
-  for (int64_t index : edge) {
-    kept.push_back(index);
-    if ((missing -= weights[index]) <= 0) break;
+  auto better = [&](int64_t a, int64_t b) {
+    return weights[a] != weights[b] ? weights[a] > weights[b] : a < b;
+  };
+  std::ranges::sort(edge, better);
+  for (int64_t worst : edge) {
+    if ((missing -= weights[worst]) > 0) continue;
+    std::erase_if(kept, [&](int64_t index) { return better(worst, index); });
+    break;
   }
-  std::sort(kept.begin() + above, kept.end());
-  std::inplace_merge(kept.begin(), kept.begin() + above, kept.end());
   return kept;
 }
 
