@@ -41,12 +41,15 @@ def filters_of(options: Options) -> Filters:
     return Filters(first, options.top_k, options.top_p, options.min_p, last)
 
 
-def weigh(scores: Floats, ids: Ids | None, temperature: float) -> Survivors:
-    """The best of these tokens weighs 1."""
+def weigh(
+    scores: Floats, ids: Ids | None, temperature: float, peak: float | None = None
+) -> Survivors:
+    """The best of these tokens weighs 1. `peak` is its score, if that is known."""
     scores = scores if ids is None else scores[ids]
     with np.errstate(over="ignore", under="ignore"):
-        weights = scores - scores.max()
-        weights *= coldness(temperature)
+        weights = scores - (scores.max() if peak is None else peak)
+        if temperature != 1:
+            weights *= coldness(temperature)
         return Survivors(ids, np.exp(weights, out=weights))
 
 
@@ -57,7 +60,7 @@ def survivors(
 
     `watch` is told the name and the result of each stage that is in force.
     """
-    if scores.max() == -np.inf:
+    if (peak := scores.max()) == -np.inf:
         return None
 
     def after(stage: str, kept: Survivors) -> Survivors:
@@ -72,7 +75,7 @@ def survivors(
     if 0 < options.top_k < len(scores):
         kept = after("top_k", weigh(scores, np.sort(top(scores, options.top_k)), first))
     else:
-        kept = weigh(scores, None, first)
+        kept = weigh(scores, None, first, peak)
     if options.top_p < 1:
         kept = after("top_p", kept.keep(nucleus(kept.weights, options.top_p)))
     if options.min_p:

@@ -37,8 +37,9 @@ class Edit:
         before, penalty = scores[self.ids], np.float32(self.penalty)
         with np.errstate(over="ignore"):
             after = np.where(before < 0, before * penalty, before / penalty) + self.added
-        bounded = np.minimum(np.maximum(after, -LARGEST), LARGEST)
-        scores[self.ids] = np.where(before == -np.inf, before, bounded)
+        if np.abs(after).max(initial=0) > LARGEST:  # what the model itself rules out stays so
+            after = np.where(before == -np.inf, before, after.clip(-LARGEST, LARGEST))
+        scores[self.ids] = after
 
 
 class Filters(NamedTuple):
