@@ -50,7 +50,7 @@ def read(tmp_path):
         ("a.tsv", 'id\ttext\n1\t"Hi," I said\n2\t"open\n3\tb\n', ['"Hi," I said', '"open', "b"]),
         ("a.tsv", 'id\ttext\n1\t"a\nb"\n2\t"""c"""\n3\t"d, e"\n', ["a\nb", '"c"', "d, e"]),
         ("a.tsv", '"id"\t"text"\n"1"\t"a"\n', ["a"]),
-        ("a.tsv.gz", gzip.compress("id\ttext\n1\t你好\n".encode("utf-16")), ["你好"]),
+        ("a.tsv.gz", gzip.compress("id\ttext\n1\t你好\n".encode("utf-16"), mtime=0), ["你好"]),
         ("a.jsonl", '"a"\n\n{"id": 1, "Prompt": "b\u2028"}\n[1, 2]', ["a", "", "b\u2028", [1, 2]]),
         ("a.jsonl", '{"messages": [{"role": "user"}]}', [[{"role": "user"}]]),
         ("a.jsonl", '{"sentence": "a"}', ["a"]),

@@ -80,7 +80,7 @@ def pairs_of(prepared, *parts):
 TEXTS = {
     "windows.txt": PROSE.replace("\n", "\r\n").encode("utf-16"),
     "unfinished.txt": PROSE[:-1],
-    "packed.gz": gzip.compress(PROSE.encode("gb18030")),
+    "packed.gz": gzip.compress(PROSE.encode("gb18030"), mtime=0),
     "rows.csv": table(
         [("id", "text", "source"), *((1, line, "web") for line in PROSE.splitlines())]
     ),
