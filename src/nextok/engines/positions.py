@@ -1,12 +1,49 @@
 """The fixed tables behind each kind of position, rounded to float32 as in training."""
 
 import math
+from collections.abc import Mapping
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from nextok.checkpoints.tensors import Tensor
 from nextok.engines.protocol import Floats
-from nextok.spec import RelativePositions, RotaryPositions, SinusoidalPositions
+from nextok.spec import (
+    LearnedPositions,
+    RelativePositions,
+    RotaryPositions,
+    SinusoidalPositions,
+    Transformer,
+)
+
+
+class PositionTables(NamedTuple):
+    """None where a stack has no such thing."""
+
+    added: Floats | None  # to the embeddings: positions x width
+    frequencies: Floats | None  # of rotary positions
+    bias: Floats | None  # heads x offsets of a key from its query, with 0 in the middle
+
+
+def position_tables(model: Transformer, name: str, tensors: Mapping[str, Tensor]) -> PositionTables:
+    """What an engine needs of a stack's positions. The first segment's vector is in `added`."""
+    stack, length = model.stacks[name], model.context_length
+    added = frequencies = bias = None
+    match positions := stack.positions:
+        case LearnedPositions(offset):
+            added = tensors[f"{name}.positions"].values()[offset:]
+        case SinusoidalPositions():
+            added = sinusoids(positions, length, model.width)
+        case RotaryPositions():
+            frequencies = rotary_frequencies(positions, stack.attention.head_width)
+        case RelativePositions(_, max_distance):
+            buckets = relative_buckets(positions, min(length, max_distance), name == "decoder")
+            bias = tensors[f"{name}.relative_bias"].values()[buckets].T
+    if stack.token_types:
+        segment = tensors[f"{name}.token_types"].values()[0]
+        added = np.tile(segment, (length, 1)) if added is None else added + segment
+    return PositionTables(added, frequencies, bias)
 
 
 def sinusoids(positions: SinusoidalPositions, length: int, width: int) -> Floats:

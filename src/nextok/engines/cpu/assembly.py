@@ -8,7 +8,7 @@ from nextok import spec
 from nextok.checkpoints.tensors import Tensor
 from nextok.engines import _native as native
 from nextok.engines.calls import stored
-from nextok.engines.positions import relative_buckets, rotary_frequencies, sinusoids
+from nextok.engines.positions import position_tables
 
 _NONE = np.empty(0, np.float32)
 
@@ -35,7 +35,7 @@ class Assembly:
         attention = stack.attention
         return native.Stack(
             stack.embedding_scale,
-            self._positions(name, stack),
+            self._positions(name),
             self._norm(f"{name}.embedding_norm", stack) if stack.embedding_norm else None,
             native.Heads(
                 attention.heads, attention.kv_heads, attention.head_width, attention.scale
@@ -44,22 +44,9 @@ class Assembly:
             self._norm(f"{name}.final_norm", stack) if stack.norm_first else None,
         )
 
-    def _positions(self, name: str, stack: spec.Stack) -> native.Positions:
-        added = frequencies = bias = _NONE
-        length = self._model.context_length
-        match positions := stack.positions:
-            case spec.LearnedPositions(offset):
-                added = self._tensors[f"{name}.positions"].values()[offset:]
-            case spec.SinusoidalPositions():
-                added = sinusoids(positions, length, self._model.width)
-            case spec.RotaryPositions():
-                frequencies = rotary_frequencies(positions, stack.attention.head_width)
-            case spec.RelativePositions(_, max_distance):
-                buckets = relative_buckets(positions, min(length, max_distance), name == "decoder")
-                bias = self._tensors[f"{name}.relative_bias"].values()[buckets].T
-        if stack.token_types:
-            added = added + self._tensors[f"{name}.token_types"].values()[0]
-        return native.Positions(added.ravel(), frequencies, bias.ravel())
+    def _positions(self, name: str) -> native.Positions:
+        tables = position_tables(self._model, name, self._tensors)
+        return native.Positions(*(_NONE if each is None else each.ravel() for each in tables))
 
     def _sublayer(self, sublayer: spec.Sublayer, stack: spec.Stack) -> native.Sublayer:
         name, body = sublayer.name, sublayer.body

@@ -6,7 +6,7 @@ from torch import Tensor
 
 from nextok import spec
 from nextok.engines.cuda.layers import Linear, Loader, Norm
-from nextok.engines.positions import relative_buckets, rotary_frequencies, sinusoids
+from nextok.engines.positions import position_tables
 
 
 @dataclass(frozen=True)
@@ -41,22 +41,10 @@ class Sublayer:
 class Stack:
     def __init__(self, model: spec.Transformer, name: str, tokens: Tensor, loader: Loader) -> None:
         self.name, self.shape = name, model.stacks[name]
-        stack, length = self.shape, model.context_length
-        added = frequencies = bias = None
-        match positions := stack.positions:
-            case spec.LearnedPositions(offset):
-                added = loader.floats(loader.tensors[f"{name}.positions"].values()[offset:])
-            case spec.SinusoidalPositions():
-                added = loader.floats(sinusoids(positions, length, model.width))
-            case spec.RotaryPositions():
-                width = stack.attention.head_width
-                frequencies = loader.floats(rotary_frequencies(positions, width))
-            case spec.RelativePositions(_, max_distance):
-                buckets = relative_buckets(positions, min(length, max_distance), name == "decoder")
-                bias = loader.floats(loader.tensors[f"{name}.relative_bias"].values()[buckets].T)
-        if stack.token_types:
-            segment = loader.floats(loader.tensors[f"{name}.token_types"].values()[0])
-            added = segment.repeat(length, 1) if added is None else added + segment
+        stack, tables = self.shape, position_tables(model, name, loader.tensors)
+        added, frequencies, bias = (
+            each if each is None else loader.floats(each) for each in tables
+        )
         self.embedding = Embedding(tokens, stack.embedding_scale, added, frequencies)
         self.embedding_norm = loader.norm(f"{name}.embedding_norm", stack)
         self.sublayers = [self._load(each, bias, loader) for each in spec.sublayers(model, name)]
