@@ -82,7 +82,7 @@ $(VENV)/extra-train: $(VENV)/installed
 
 # The test group comes first, because it pins torch, of which the extras take a range.
 $(VENV)/extras: $(VENV)/installed $(VENV)/group-test
-	$(BIN)/pip install -q 'nextok[train,serve,cuda]'
+	$(BIN)/pip install -q 'nextok[train,serve,cuda,tables]'
 	touch $@
 
 $(VENV)/group-%: $(VENV)/created pyproject.toml

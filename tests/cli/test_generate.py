@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from nextok.cli.batches import Batch
-from nextok.text.records import Source
+from nextok.files.records import Source
 
 PROMPTS = ["the cat", "", "北京 is", 'a, "b"', "the cat"]
 SAMPLED = ("--max-new-tokens", 6, "--temperature", 1.5, "--seed", 7)

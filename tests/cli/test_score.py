@@ -96,7 +96,7 @@ def test_a_file_in_parts_has_the_spans_of_the_whole(cli, tiny_model, small_parts
 
 @pytest.mark.parametrize("ending", ["", "\n", "\r\n"])
 def test_the_last_line_end_is_no_part_of_a_text(cli, tiny_model, monkeypatch, ending):
-    monkeypatch.setattr("nextok.text.reading._CHUNK", 5)
+    monkeypatch.setattr("nextok.files.reading._CHUNK", 5)
     text = "the cat\n\n\nis in\n北京"
     (result,) = cli("score", "--json", stdin=text + ending).objects
     assert result["logprob"] == tiny_model("llama").score(text).logprob
@@ -112,7 +112,7 @@ def test_an_empty_text_still_gives_valid_output(cli):
 def test_a_longer_file_takes_no_more_memory(cli, monkeypatch, way):
     monkeypatch.setattr(passages, "PART_CHARACTERS", 1024)
     monkeypatch.setattr("nextok.scoring.scorer.GROUP_TOKENS", 256)
-    monkeypatch.setattr("nextok.text.reading._CHUNK", 1024)
+    monkeypatch.setattr("nextok.files.reading._CHUNK", 1024)
 
     def peak(copies):
         words = "score", "-i", write("in.txt", TEXT * copies), "-o", "out.jsonl", "--window", 16

@@ -14,7 +14,7 @@ from ngram.reference import MIXED, back_off, zipf_lines
 
 import nextok
 from nextok import NextokError
-from nextok.text import reading
+from nextok.files import reading
 
 LN10 = math.log(10)
 SMALL = """\\data\\

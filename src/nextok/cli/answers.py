@@ -9,7 +9,7 @@ from nextok.cli.messages import remark, speed
 from nextok.cli.report import Report
 from nextok.decoding.results import FinishReason, Generation
 from nextok.errors import NextokError
-from nextok.text.records import Format
+from nextok.files.records import Format
 
 if TYPE_CHECKING:  # `load` imports the model while the weights are being read
     from nextok.decoding.request import Request

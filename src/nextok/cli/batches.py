@@ -8,7 +8,7 @@ from typing import Generic, TypeVar
 from nextok.cli.messages import counted, reworded
 from nextok.cli.progress import progress
 from nextok.errors import NextokError, notices
-from nextok.text.records import Record, Source, Text
+from nextok.files.records import Record, Source, Text
 
 T = TypeVar("T")
 # Takes the first record's index and the records, and gives one outcome for each.

@@ -14,7 +14,7 @@ from nextok.cli.messages import complain, counted, is_terminal, remark
 from nextok.cli.parser import Parser, text
 from nextok.cli.report import Report
 from nextok.errors import NextokError, notices
-from nextok.text.reading import read_lines
+from nextok.files.reading import read_lines
 
 if TYPE_CHECKING:  # `load` imports the model while the weights are being read
     from nextok.model import Model

@@ -11,8 +11,8 @@ from nextok.cli.messages import remark
 from nextok.cli.parser import Parser, integer, text
 from nextok.errors import NextokError
 from nextok.explain.focus import MOST_CHOSEN
-from nextok.text.layouts import json_text
-from nextok.text.output import Output
+from nextok.files.layouts import json_text
+from nextok.files.output import Output
 
 
 def add_arguments(parser: Parser) -> None:

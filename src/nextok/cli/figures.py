@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 from nextok.cli.report import Columns, quoted
 from nextok.scoring.results import Score, Surprisal
-from nextok.text.output import Output, harmless
+from nextok.files.output import Output, harmless
 
 Unit = Literal["tokens", "words"]
 

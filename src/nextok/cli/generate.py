@@ -23,8 +23,8 @@ from nextok.cli.parser import Parser, text
 from nextok.cli.report import Report
 from nextok.decoding.results import Generation
 from nextok.errors import NextokError, notices
-from nextok.text.records import Record, Source
-from nextok.text.writing import Writer, output_format
+from nextok.files.records import Record, Source
+from nextok.files.writing import Writer, output_format
 
 if TYPE_CHECKING:  # `load` imports the model while the weights are being read
     from nextok.model import Model

@@ -19,7 +19,7 @@ from nextok.engines.calls import instruction_set
 from nextok.errors import NextokError
 from nextok.loading import DEFAULT_MODEL, kind_of, read_ngrams
 from nextok.spec import Recurrent, Spec, Stack, tensor_shapes
-from nextok.text.layouts import json_text
+from nextok.files.layouts import json_text
 from nextok.text.tokenizers.loading import load_tokenizer
 
 

@@ -14,7 +14,7 @@ from nextok.checks import suggestion
 from nextok.cli.messages import complain, showing_notices
 from nextok.cli.parser import Parser
 from nextok.errors import NextokError
-from nextok.text.output import Output
+from nextok.files.output import Output
 
 # Each is a module of this package, with `add_arguments(parser)` and `run(arguments)`.
 COMMANDS = {

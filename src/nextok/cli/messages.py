@@ -9,7 +9,7 @@ from contextlib import contextmanager, suppress
 from typing import IO
 
 from nextok.errors import notices
-from nextok.text.output import harmless
+from nextok.files.output import harmless
 
 _PHRASES = {
     "pass a plain prompt, not messages": "use `nextok generate` with a plain prompt",

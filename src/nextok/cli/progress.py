@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from time import monotonic
 
 from nextok.cli.messages import counted, is_terminal
-from nextok.text.reading import TextFile
+from nextok.files.reading import TextFile
 
 Advance = Callable[[int, int], None]  # takes the bytes and the items done so far
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from nextok.text.layouts import json_text, table_row
-from nextok.text.output import Output
-from nextok.text.reading import TextFile
-from nextok.text.writing import output_format
+from nextok.files.layouts import json_text, table_row
+from nextok.files.output import Output
+from nextok.files.reading import TextFile
+from nextok.files.writing import output_format
 
 
 class Report(Output):

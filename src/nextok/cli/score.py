@@ -12,8 +12,8 @@ from nextok.cli.score_models import compare_models
 from nextok.cli.score_records import score_records
 from nextok.cli.score_text import score_text
 from nextok.errors import NextokError, notices
-from nextok.text.records import FORMATS, format_suffix
-from nextok.text.writing import output_format
+from nextok.files.records import FORMATS, format_suffix
+from nextok.files.writing import output_format
 
 
 def add_arguments(parser: Parser) -> None:

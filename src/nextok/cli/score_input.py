@@ -12,8 +12,8 @@ from nextok.cli.progress import progress
 from nextok.errors import NextokError
 from nextok.scoring.calls import ScoreCall
 from nextok.scoring.results import Score
-from nextok.text.reading import TextFile
-from nextok.text.records import Record, Source
+from nextok.files.reading import TextFile
+from nextok.files.records import Record, Source
 
 
 @dataclass(frozen=True)

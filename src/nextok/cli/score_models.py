@@ -15,7 +15,7 @@ from nextok.cli.report import Columns, Report
 from nextok.cli.score_input import ScoreInput, score_call
 from nextok.errors import NextokError, notices
 from nextok.scoring.results import Score, joined
-from nextok.text.reading import TextFile
+from nextok.files.reading import TextFile
 
 
 def compare_models(subject: ScoreInput, arguments: Namespace) -> None:

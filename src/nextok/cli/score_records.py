@@ -20,9 +20,9 @@ from nextok.cli.report import Columns
 from nextok.cli.score_input import ScoreInput, score_call
 from nextok.errors import notices
 from nextok.scoring.results import Score, joined
-from nextok.text.layouts import LINE_FIELD
-from nextok.text.records import Record
-from nextok.text.writing import Writer, output_format
+from nextok.files.layouts import LINE_FIELD
+from nextok.files.records import Record
+from nextok.files.writing import Writer, output_format
 
 Show = Callable[[Record, Score], None]
 

@@ -19,7 +19,7 @@ from nextok.cli.report import Report
 from nextok.cli.score_input import ScoreInput, score_call
 from nextok.errors import notices
 from nextok.scoring.results import Score, joined
-from nextok.text.layouts import json_text
+from nextok.files.layouts import json_text
 
 Parts = Iterator[Score]
 

@@ -20,6 +20,7 @@ class Request:
     bans: WordBans | None
     tokenizer: Tokenizer
     starts_text: bool  # the output begins a text, rather than continuing the prompt's
+    healed: bytes = b""  # taken off the prompt's end: the output writes it again, unseen
     observer: Observer | None = None
 
     @property

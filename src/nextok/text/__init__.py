@@ -1,1 +1,1 @@
-"""Text in and out: files, tokenizers and chat templates."""
+"""Text as tokens: tokenizers, chat templates and prompts."""

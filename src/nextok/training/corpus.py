@@ -10,7 +10,7 @@ from typing import Any
 
 from nextok.checks import refuse
 from nextok.errors import NextokError
-from nextok.text.reading import TextFile
+from nextok.files.reading import TextFile
 from nextok.text.tokenizers.trained import split_lines
 from nextok.training.memory import available_bytes, require_memory
 

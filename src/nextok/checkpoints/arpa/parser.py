@@ -11,7 +11,7 @@ from nextok._ngram import Vocabulary, parse_entries
 from nextok.checkpoints.arpa.preamble import Preamble
 from nextok.checkpoints.ngrams import Floats, Ids
 from nextok.errors import NextokError
-from nextok.text.reading import TextFile
+from nextok.files.reading import TextFile
 
 MOST_ORDERS = 32
 _MOST_PREAMBLE_LINES = 1 << 21  # room for a BPE tokenizer's merges

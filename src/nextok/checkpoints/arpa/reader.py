@@ -12,8 +12,8 @@ from nextok.checkpoints.arpa.preamble import SIGNATURE
 from nextok.checkpoints.files import reading
 from nextok.checkpoints.ngrams import Ids, Level, Ngrams, starts_of
 from nextok.errors import NextokError, notices
-from nextok.text.charsets import guess_wide_encoding, is_binary
-from nextok.text.reading import TextFile
+from nextok.files.charsets import guess_wide_encoding, is_binary
+from nextok.files.reading import TextFile
 from nextok.text.tokenizers.trained import SPECIAL_TOKENS, START
 
 _ABSENT_LOGPROB = -100  # KenLM's, for a file without <unk>

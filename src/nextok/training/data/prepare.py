@@ -8,7 +8,7 @@ from typing import Literal
 import numpy as np
 
 from nextok.errors import NextokError
-from nextok.text.datasets import Shape
+from nextok.files.datasets import Shape
 from nextok.text.tokenizers import neural
 from nextok.text.tokenizers.base import Tokenizer
 from nextok.text.tokenizers.loading import load_tokenizer

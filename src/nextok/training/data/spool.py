@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from nextok.errors import NextokError, notices
-from nextok.text.datasets import Dataset, Example, Shape, batches, is_filled
-from nextok.text.records import Source
+from nextok.files.datasets import Dataset, Example, Shape, batches, is_filled
+from nextok.files.records import Source
 
 _BATCH_CHARACTERS = 1 << 18
 _SHAPES: dict[Shape, str] = {"text": "plain text", "pairs": "pairs", "chat": "conversations"}

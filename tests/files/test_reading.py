@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nextok.errors import NextokError
-from nextok.text.reading import read_lines, read_text
+from nextok.files.reading import read_lines, read_text
 
 DATA = Path(__file__).parents[3] / "shared" / "data"
 MIXED = "他说 龘𠮷😀 ok\n\nGrüße\u2028\u0085\u3000\x0b\x0c end\n"

@@ -8,9 +8,9 @@ from typing import Any, Literal, NamedTuple, TypeVar
 
 from nextok.errors import NextokError, notices
 from nextok.text.chat import checked_messages
-from nextok.text.reading import BAD_BYTE
-from nextok.text.records import FORMATS, Record, Source, find_column, format_suffix, listing
-from nextok.text.tables import Header, Row, fold, read_header, read_rows
+from nextok.files.reading import BAD_BYTE
+from nextok.files.records import FORMATS, Record, Source, find_column, format_suffix, listing
+from nextok.files.tables import Header, Row, fold, read_header, read_rows
 
 T = TypeVar("T")
 Shape = Literal["text", "pairs", "chat"]

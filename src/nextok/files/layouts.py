@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol
 
 from nextok.errors import NextokError
-from nextok.text.records import Record, Source
+from nextok.files.records import Record, Source
 
 Result = Mapping[str, Any]
 

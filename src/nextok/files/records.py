@@ -10,8 +10,8 @@ from pathlib import PurePath
 from typing import IO, Any, Literal, Self
 
 from nextok.errors import NextokError, notices
-from nextok.text.reading import BAD_BYTE, StrPath, TextFile
-from nextok.text.tables import Header, Row, fold, read_header, read_rows
+from nextok.files.reading import BAD_BYTE, StrPath, TextFile
+from nextok.files.tables import Header, Row, fold, read_header, read_rows
 
 Format = Literal["lines", "jsonl", "csv", "tsv"]
 Text = str | list[dict[str, Any]] | list[int]

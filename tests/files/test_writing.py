@@ -11,8 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nextok.errors import NextokError
-from nextok.text.records import Source
-from nextok.text.writing import Writer, output_format
+from nextok.files.records import Source
+from nextok.files.writing import Writer, output_format
 
 INPUTS = {
     "in.txt": 'a b\n\na b\nno\n"你 好\n',

@@ -5,11 +5,11 @@ from pathlib import Path
 from typing import IO
 
 from nextok.errors import NextokError
-from nextok.text.layouts import JsonLines, Layout, Lines, Result, Table, Unchanged
-from nextok.text.output import Output, encode
-from nextok.text.reading import StrPath
-from nextok.text.records import FORMATS, Format, Record, Source
-from nextok.text.resuming import Mismatch, skip_filtered, skip_header, skip_results
+from nextok.files.layouts import JsonLines, Layout, Lines, Result, Table, Unchanged
+from nextok.files.output import Output, encode
+from nextok.files.reading import StrPath
+from nextok.files.records import FORMATS, Format, Record, Source
+from nextok.files.resuming import Mismatch, skip_filtered, skip_header, skip_results
 
 _UNWRITABLE_SUFFIXES = (".gz", ".zip", ".xls", ".xlsx", ".parquet")
 

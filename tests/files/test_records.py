@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from nextok.errors import NextokError
-from nextok.text.records import Source
+from nextok.files.records import Source
 
 
 @pytest.fixture

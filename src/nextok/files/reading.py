@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import IO, Any, Self
 
 from nextok.errors import NextokError, notices
-from nextok.text.charsets import guess_encoding, guess_wide_encoding, is_binary
+from nextok.files.charsets import guess_encoding, guess_wide_encoding, is_binary
 
 StrPath = str | os.PathLike[str]
 

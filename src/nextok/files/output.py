@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import IO, NoReturn, Self
 
 from nextok.errors import NextokError
-from nextok.text.reading import StrPath, TextFile
+from nextok.files.reading import StrPath, TextFile
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

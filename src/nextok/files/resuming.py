@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import IO
 
-from nextok.text.records import Record, Source
+from nextok.files.records import Record, Source
 
 Spelling = Callable[[Record], bytes]
 

@@ -1,0 +1,1 @@
+"""Users' files: bytes to records, and records to outputs."""
