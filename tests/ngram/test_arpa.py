@@ -67,7 +67,8 @@ def arpa_files(draw):
     gap, blank = draw(st.sampled_from(["\t", " ", "  \t"])), draw(st.sampled_from([[], ["", " "]]))
     spelling = {"<unk>": draw(st.sampled_from(["<unk>", "<UNK>"]))}
     number = draw(st.sampled_from(["{}", "{:.9e}", "{:+.12f}"])).format
-    lines = [*draw(st.sampled_from([[], ["Made by hand", "ngram 1=7", ""]])), "\\data\\"]
+    header = draw(st.sampled_from([[], ["Made by hand", "ngram 1=7", ""], ["iARPA"]]))
+    lines = [*header, "\\data\\"]
     count_line = draw(st.sampled_from(["ngram {}={}", "ngram  {}=   {}"])).format
     lines += [count_line(n, len(section)) for n, section in enumerate(sections, 1)]
     for length, section in enumerate(sections, 1):
@@ -78,6 +79,11 @@ def arpa_files(draw):
     text = draw(st.sampled_from(["\n", "\r\n"])).join([*lines, *blank, "\\end\\", *blank])
     content = text.encode(draw(st.sampled_from(["utf-8", "utf-8-sig", "utf-16"])))
     entries = {ngram: pair for section in sections for ngram, pair in section.items()}
+    if header == ["iARPA"]:
+        for ngram in filter(lambda ngram: len(ngram) > 1, list(entries)):  # short ones first
+            own, backoff = entries.pop(ngram)
+            lower = back_off(entries, list(ngram[:-1]), ngram[-1])
+            entries[ngram] = min(math.log10(10**own + 10**lower), 0), backoff
     return gzip.compress(content) if draw(st.booleans()) else content, entries, order
 
 
@@ -134,6 +140,9 @@ def test_an_edited_file_is_refused_or_usable(loaded, start, length, inserted):
         ("\\end\\\n", "", "line 14: the file is truncated in the 2-grams, after 2 of 2"),
         ("/s>\n\n\\end\\\n", "", "line 13: the file is truncated in the 2-grams"),
         ("\\data\\", "mmap lm http://", "KenLM's binary format"),
+        ("\\data\\", "blmt 2 4 2", "IRSTLM's binary format.*compile-lm"),
+        ("\\data\\", "QblmtI 2 4 2", "IRSTLM's binary format"),
+        ("\\data\\", "qARPA 2 256 256\n\n\\data\\", "IRSTLM's quantised format"),
         ("\\data\\", "# nextok tokenizer: bpe\n\\data\\", "does not fit its bpe tokenizer"),
         ("\\data\\", "data", "no ARPA file"),
     ],
@@ -241,3 +250,9 @@ def test_sphinx_s_stated_score(data):
     unigrams, trigrams = (nextok.load(data / f"arpa-sphinx/turtle{x}.lm") for x in (".ug", ""))
     assert log10(unigrams, "BACKWARD", eos=False) == pytest.approx(-2.3020)
     assert log10(trigrams, "BACKWARD", bos=False, eos=False) == pytest.approx(-2.3021)
+
+
+def test_irstlm_s_stated_score(data):
+    score = nextok.load(data / "arpa-irstlm/five-lines.ilm").score("the cat sat")
+    assert score.logprob / LN10 == pytest.approx(-1.5525, abs=1e-4)
+    assert round(score.perplexity, 2) == 2.44

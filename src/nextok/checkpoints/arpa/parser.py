@@ -76,6 +76,11 @@ class Parser:
         while self._line < _MOST_PREAMBLE_LINES and (line := self._read_line()) is not None:
             if line == "\\data\\":
                 return
+            if re.fullmatch(r"qARPA[\d \t]*", line):
+                raise NextokError(
+                    f"{self._name} is in IRSTLM's quantised format, which even its compile-lm "
+                    "cannot undo; name the ARPA file that quantize-lm was given."
+                )
             self.preamble.read(line)
         raise NextokError(
             f"{self._name} has no \\data\\ by line {max(self._line, 1)}, so it is no ARPA file; "

@@ -37,9 +37,12 @@ def written_tokens(tokenizer: TrainedTokenizer) -> list[str]:
 class Preamble:
     kind: str | None = None  # None in another tool's file
     merges: list[tuple[str, str]] = field(default_factory=list)
+    intermediate: bool = False  # IRSTLM's iARPA, whose values lack the lower orders' share
 
     def read(self, line: str) -> None:
-        if match := _KIND.fullmatch(line):
+        if line == "iARPA":
+            self.intermediate = True
+        elif match := _KIND.fullmatch(line):
             self.kind = match[1]
         elif match := _MERGE.fullmatch(line):
             self.merges.append((match[1], match[2]))

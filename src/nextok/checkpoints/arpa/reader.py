@@ -1,5 +1,6 @@
 """Reads ARPA as any tool writes it."""
 
+import re
 import zlib
 from contextlib import suppress
 from pathlib import Path
@@ -10,7 +11,7 @@ from nextok._ngram import NONE, Trie
 from nextok.checkpoints.arpa.parser import Parser, Section, refuse_line
 from nextok.checkpoints.arpa.preamble import SIGNATURE
 from nextok.checkpoints.files import reading
-from nextok.checkpoints.ngrams import Ids, Level, Ngrams, starts_of
+from nextok.checkpoints.ngrams import Floats, Ids, Level, Ngrams, starts_of
 from nextok.errors import NextokError, notices
 from nextok.files.charsets import guess_wide_encoding, is_binary
 from nextok.files.reading import TextFile
@@ -33,7 +34,7 @@ def read_arpa(path: Path, tokenizer: str | None = None) -> Ngrams:
     while len(sections) > 1 and not len(sections[-1].lines) and not sections[-2].backoffs.any():
         sections.pop()
     tokens = _put_special_tokens_first(file.name, parser.vocabulary.tokens(), sections)
-    levels = _levels(file.name, tokens, sections)
+    levels = _levels(file.name, tokens, sections, parser.preamble.intermediate)
     return Ngrams(levels, parser.preamble.tokenizer(file.name, tokens, tokenizer))
 
 
@@ -47,6 +48,11 @@ def _text_encoding(path: Path) -> str | None:
         return "utf-8"  # the words hold control characters
     if head.startswith(b"mmap lm "):
         raise NextokError(f"{path} is in KenLM's binary format; name the ARPA file it came from.")
+    if re.match(rb"Q?blmtI? \d", head):
+        raise NextokError(
+            f"{path} is in IRSTLM's binary format; name the ARPA file it came from or, unless it "
+            "is quantised, make one with `compile-lm --text=yes`."
+        )
     if not head.startswith(b"\x1f\x8b") and is_binary(head) and not guess_wide_encoding(head):
         raise NextokError(f"{path} is a binary file; name an ARPA file, or a model's folder.")
     return None
@@ -89,7 +95,9 @@ def _put_special_tokens_first(name: str, tokens: list[str], sections: list[Secti
     return [*SPECIAL_TOKENS, *(tokens[old] for old in others.tolist())]
 
 
-def _levels(name: str, tokens: list[str], sections: list[Section]) -> list[Level]:
+def _levels(
+    name: str, tokens: list[str], sections: list[Section], intermediate: bool
+) -> list[Level]:
     levels: list[Level] = []
     while len(levels) < len(sections):
         section = sections[len(levels)]
@@ -109,8 +117,29 @@ def _levels(name: str, tokens: list[str], sections: list[Section]) -> list[Level
             refuse_line(name, second, f"{words!r:.60} is listed twice, first on line {first}")
         starts = starts_of(contexts, len(levels[-1].tokens) if levels else 1)
         backoffs = section.backoffs[order[:0] if section is sections[-1] else order]
-        levels.append(Level(starts, ngrams[order, -1], section.logprobs[order], backoffs))
+        logprobs = _interpolated(section, levels) if intermediate and levels else section.logprobs
+        levels.append(Level(starts, ngrams[order, -1], logprobs[order], backoffs))
     return levels
+
+
+def _interpolated(section: Section, lower: list[Level]) -> Floats:
+    """Adds to each n-gram's own share what backing off would give it, as `compile-lm` does."""
+    trie = Trie(lower)
+
+    def stored(ngrams: Ids, column: str, absent: float) -> Floats:
+        indices = trie.find(np.ascontiguousarray(ngrams))
+        values, found = np.full(len(ngrams), absent, np.float32), indices != NONE
+        values[found] = getattr(lower[ngrams.shape[1] - 1], column)[indices[found]]
+        return values
+
+    backed_off, price = np.full(len(section.ngrams), np.nan), np.zeros(len(section.ngrams))
+    for start in range(len(lower)):
+        price += stored(section.ngrams[:, start:-1], "backoffs", 0)
+        shorter = price + stored(section.ngrams[:, start + 1 :], "logprobs", np.nan)
+        backed_off = np.where(np.isnan(backed_off), shorter, backed_off)
+    with np.errstate(all="ignore"):
+        sums = np.log10(10 ** section.logprobs.astype(np.float64) + 10**backed_off)
+    return sums.clip(max=0).astype(np.float32)
 
 
 def _append(section: Section, ngrams: Ids, logprob: float) -> None:
