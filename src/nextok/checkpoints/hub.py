@@ -34,12 +34,24 @@ SMALL_FILES = (
 )
 
 
+def text_files(folder: Path) -> list[Path]:
+    """Those of a model's files that are not weights: its settings, tokenizer and templates."""
+    paths = [folder / name for name in ("config.json", *SMALL_FILES, "chat_template.json")]
+    paths += sorted(folder.glob("additional_chat_templates/*.jinja"))
+    return [path for path in paths if path.is_file()]
+
+
+def is_folder(name: str | os.PathLike[str]) -> bool:
+    # Path's methods raise for an unknown user, and for a name that is too long.
+    return os.path.isdir(os.path.expanduser(name))  # noqa: PTH111, PTH112
+
+
 def locate(name: str | os.PathLike[str], revision: str | None = None) -> Path:
     """The local folder of a path or a Hub name. A folder wins over a name that is spelt alike."""
     if not isinstance(name, str | os.PathLike) or not os.fspath(name):
         raise NextokError(f"{name!r} is not a model; give a folder or a Hub name.")
     folder = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises for an unknown user)
-    if os.path.isdir(folder):  # noqa: PTH112 (Path's raises for a name that is too long)
+    if is_folder(name):
         if revision is not None:
             raise NextokError(f"{name} is a folder, which has no revisions; leave revision out.")
         return folder.absolute()

@@ -1,0 +1,95 @@
+"""The checksums that nextok saves with a model. They show damage, not tampering.
+
+A checksum is the CRC-32 of each block of the data in turn, as hexadecimal digits, so that threads
+can share the work. For a small file it is the usual CRC-32.
+"""
+
+import re
+import zlib
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from nextok.checkpoints.files import damaged, reading, truncated
+from nextok.errors import NextokError
+from nextok.parallel import parallel_map
+
+BLOCK_BYTES = 4 << 20
+_PIECE_BYTES = 256 << 10  # stays in the cache between being read and being summed
+_POLYNOMIAL = 0xEDB88320  # CRC-32's
+
+
+def checksum(parts: Iterable[bytes | memoryview]) -> str:
+    """Of contiguous buffers, end to end."""
+    sums, filled = [], BLOCK_BYTES
+    for part in map(memoryview, parts):
+        rest = part.cast("B") if part.nbytes else part[:0]
+        while rest.nbytes:
+            if filled == BLOCK_BYTES:
+                sums.append(filled := 0)
+            piece, rest = rest[: BLOCK_BYTES - filled], rest[BLOCK_BYTES - filled :]
+            sums[-1] = zlib.crc32(piece, sums[-1])
+            filled += len(piece)
+    return _digits(sums)
+
+
+def file_checksum(path: Path, start: int = 0, into: memoryview | None = None) -> str:
+    """Of a file from `start` on, or of as much of it as is read `into` a buffer on the way."""
+    with reading(path) as file:
+        size = file.seek(0, 2) - start if into is None else len(into)
+
+    def block_sum(first: int) -> int:
+        crc, scratch = 0, memoryview(bytearray(min(size, _PIECE_BYTES)))
+        with reading(path) as file:
+            file.seek(start + first)
+            for at in range(first, min(first + BLOCK_BYTES, size), _PIECE_BYTES):
+                piece = scratch[: size - at] if into is None else into[at : at + _PIECE_BYTES]
+                if file.readinto(piece) < len(piece):
+                    raise truncated(path)
+                crc = zlib.crc32(piece, crc)
+        return crc
+
+    blocks = range(0, size, BLOCK_BYTES)
+    return _digits((parallel_map if len(blocks) > 1 else map)(block_sum, blocks))
+
+
+def verify(path: Path, found: str, saved: object) -> None:
+    """`saved` is None for a file that came without a checksum."""
+    if saved not in (None, found):
+        raise damaged(path, "it does not match the checksum that was saved with it")
+
+
+def text_checksum(path: Path) -> str:
+    """The size and the CRC-32 of a small file that a user may edit or replace."""
+    with reading(path) as file:
+        content = file.read()
+    return f"{len(content)} {zlib.crc32(content):08x}"
+
+
+def verify_text(path: Path, saved: str) -> None:
+    """Tells damage from a change that was meant.
+
+    Another size is an edit, or else leaves a file that cannot be parsed. A setting is often edited
+    to one of the same length, so there only a single changed bit counts as damage.
+    """
+    size, crc = text_checksum(path).split()
+    match = re.fullmatch(rf"{size} ([0-9a-f]{{8}})", saved)
+    if not match or match[1] == crc:
+        return
+    holds_settings = path.name.endswith(("config.json", ".jinja"))
+    if not holds_settings or int(match[1], 16) ^ int(crc, 16) in _one_bit_changes(int(size)):
+        raise NextokError(
+            f"{path} is damaged (it does not match the checksum that was saved with it); copy it "
+            "again or, if you edited it yourself, add a line break at its end."
+        )
+
+
+def _one_bit_changes(size: int) -> Iterator[int]:
+    """What each bit of a file adds to its CRC-32, from the last bit to the first."""
+    change = 1
+    for _ in range(8 * size):
+        change = change >> 1 ^ _POLYNOMIAL * (change & 1)
+        yield change
+
+
+def _digits(sums: Iterable[int]) -> str:
+    return "".join(f"{each:08x}" for each in sums)
