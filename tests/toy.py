@@ -63,7 +63,10 @@ class ToyEngine:
 
 def toy(pieces, logits):
     """Token 0 ends a text, and `pieces` are tokens 1 onwards. `logits` takes the tokens so far."""
-    tokenizer = ToyTokenizer(pieces)
+    return toy_around(ToyTokenizer(pieces), logits)
+
+
+def toy_around(tokenizer, logits):
     engine = ToyEngine(tokenizer.size, logits)
     return Model("toy", None, "decoder", engine, tokenizer, {"eos_token_id": []})
 
@@ -72,6 +75,13 @@ def scripted(pieces):
     """A model that, from the prompt [END], likes best to write these pieces and then end."""
     size = len(pieces) + 1
     return toy(pieces, lambda tokens: 10 * np.eye(size)[len(tokens) if len(tokens) < size else END])
+
+
+def reciting(tokenizer, ids):
+    """A model that, from a prompt of one token, likes best to write these ids."""
+    return toy_around(
+        tokenizer, lambda tokens: 10.0 * (np.arange(tokenizer.size) == ids[len(tokens) - 1])
+    )
 
 
 def arbitrary_logits(size, salt=0):

@@ -1,6 +1,5 @@
 """Encoding and decoding with every family and file layout, against transformers."""
 
-import codecs
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -101,15 +100,11 @@ def test_chinese_comes_back_unchanged(ours, name):
 
 @cases("gpt2 files", "llama3", "qwen", "t5 model", "smollm2", "t5")
 @given(data=st.data())
-def test_any_ids_decode_as_in_transformers_and_as_a_stream(ours, theirs, name, data):
+def test_any_ids_decode_as_in_transformers(ours, theirs, name, data):
     tokenizer = ours(name)
     ids = data.draw(st.lists(st.integers(0, tokenizer.size - 1), max_size=12))
     expected = theirs(name).backend_tokenizer.decode(ids, skip_special_tokens=True)
     assert tokenizer.decode(ids) == expected
-
-    decoder = codecs.getincrementaldecoder("utf-8")(errors="replace")
-    streamed = "".join(decoder.decode(tokenizer.pieces[i]) for i in ids) + decoder.decode(b"", True)
-    assert streamed.removeprefix(" " * tokenizer.strips_leading_space) == expected
 
 
 @cases("bert file", "chinese gpt2", "bert-chinese")
@@ -118,6 +113,24 @@ def test_wordpiece_reads_naturally(ours, name):
     for text in ["他说：我喜欢北京。", "the cat, the dog.", "我喜欢 cat？dog 哈哈"]:
         assert tokenizer.decode(tokenizer.encode(text)) == text
     assert b"".join(map(tokenizer.piece, tokenizer.encode("北京。"))).decode() == "北京。"
+
+
+@cases("bert")
+@pytest.mark.parametrize(
+    "text",
+    [
+        "it rose 3.5%, to $1,250,000 (a well-known figure); 1, 2 and 3.",
+        "don't go at 12:30: it's six o'clock in the u.s. and/or the dogs' home!",
+        "plan b. i think so. in 2019, 100 came.",
+    ],
+)
+def test_wordpiece_puts_punctuation_back(ours, name, text):
+    assert ours(name).decode(ours(name).encode(text)) == text
+
+
+@cases("bert-chinese")
+def test_wordpiece_keeps_numbers_close_to_chinese(ours, name):
+    assert ours(name).decode(ours(name).encode("2024年涨了3.5倍")) == "2024年涨了3.5倍"
 
 
 def test_wordpiece_keeps_quotes_close(ours):

@@ -1,12 +1,19 @@
 """A continuation in the making: its tokens, and its text as far as that is certain."""
 
-import codecs
 from dataclasses import dataclass, field
 from typing import Any
 
 from nextok.decoding.request import Request
 from nextok.decoding.results import FinishReason, Hypothesis
 from nextok.engines.protocol import State
+from nextok.text.detokenizer import Detokenizer
+
+
+def detokenizer_for(request: Request) -> Detokenizer:
+    """The place where a request's output begins."""
+    if request.starts_text:
+        return Detokenizer(request.tokenizer, healed=request.healed)
+    return Detokenizer.continuing(request.tokenizer, request.prompt)._replace(healed=request.healed)
 
 
 @dataclass(eq=False, slots=True)
@@ -17,10 +24,16 @@ class Draft:
     logprobs: list[float] = field(default_factory=list)
     total: float = 0.0  # what a search ranks by, before the length penalty
     text: str = ""
-    partial: bytes = b""  # the start of a character that a later token completes
-    started: bool = False  # some token has written something
+    detokenizer: Detokenizer = None  # type: ignore[assignment]
     finish_reason: FinishReason | None = None
     notes: list[Any] = field(default_factory=list)  # an observer's own; forks inherit them
+
+    def __post_init__(self) -> None:
+        self.detokenizer = self.detokenizer or detokenizer_for(self.request)
+
+    @property
+    def partial(self) -> bytes:
+        return self.detokenizer.partial
 
     def fork(self) -> "Draft":
         return Draft(
@@ -30,8 +43,7 @@ class Draft:
             self.logprobs.copy(),
             self.total,
             self.text,
-            self.partial,
-            self.started,
+            self.detokenizer,
             notes=self.notes.copy(),
         )
 
@@ -44,26 +56,18 @@ class Draft:
         if token in request.rules.end:
             self.finish("length" if at_limit and request.rules.forced_last else "stop")
             return
-        piece = request.tokenizer.piece(token)
-        if (self.token_ids[-2:-1] or request.prompt[-1:]) == [request.tokenizer.line_feed]:
-            piece = piece.removeprefix(b" ")
-        if piece and not self.started:
-            self.started = True
-            if request.starts_text and request.tokenizer.strips_leading_space:
-                piece = piece.removeprefix(b" ")
-        self._write(piece, final=False)
+        text, self.detokenizer = self.detokenizer.write(token)
+        self._write(text)
         if at_limit:
             self.finish("length")
 
     def finish(self, reason: FinishReason) -> None:
         if self.partial and not self.finish_reason:
-            self._write(b"", final=True)
+            self._write(self.detokenizer.finish())
         self.finish_reason = self.finish_reason or reason
 
-    def _write(self, piece: bytes, final: bool) -> None:
-        data = self.partial + piece
-        new, used = codecs.utf_8_decode(data, "replace", final)
-        written, self.partial = len(self.text), data[used:]
+    def _write(self, new: str) -> None:
+        written = len(self.text)
         self.text += new
         if not self.request.options.stop:
             return

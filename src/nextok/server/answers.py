@@ -1,15 +1,16 @@
 """Updates in the shapes of OpenAI's responses: whole, or as the chunks of a stream."""
 
-import codecs
 import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any
 
+from nextok.decoding.draft import detokenizer_for
 from nextok.server.logprobs import Entry
-from nextok.server.orders import Order, Origin, Update
+from nextok.server.orders import Order, Update
 from nextok.server.wire import event
+from nextok.text.detokenizer import Detokenizer
 from nextok.text.tokenizers.base import Tokenizer
 
 Shape = dict[str, Any]
@@ -115,7 +116,7 @@ class CompletionAnswer(Answer):
 
     def __init__(self, order: Order, model_name: str, tokenizer: Tokenizer) -> None:
         super().__init__(order, model_name, tokenizer)
-        self._rulers: dict[int, _Ruler] = {}
+        self._places: dict[int, tuple[int, Detokenizer]] = {}  # where each choice has got to
 
     def _content(self, update: Update) -> Shape:
         origin = update.origin
@@ -123,8 +124,7 @@ class CompletionAnswer(Answer):
         text = origin.text + update.text if echoes else update.text
         if self._question.alternatives is None:
             return {"text": text, "logprobs": None}
-        entries, ruler = update.entries, self._rulers.setdefault(update.choice, _Ruler(origin))
-        offsets = [ruler.offset(entry.token) for entry in entries]
+        entries, offsets = update.entries, self._offsets(update)
         if echoes and origin.echo:
             entries, offsets = origin.echo.entries + entries, origin.echo.offsets + offsets
         logprobs = {
@@ -138,6 +138,18 @@ class CompletionAnswer(Answer):
     def _chunks(self, update: Update) -> Iterator[Shape]:
         yield self._choice(update, self._content(update))
 
+    def _offsets(self, update: Update) -> list[int]:
+        """Where each new token starts, in characters from the start of the prompt."""
+        origin, offsets = update.origin, []
+        place = self._places.get(update.choice)
+        length, detokenizer = place or (len(origin.text), detokenizer_for(origin.request))
+        for entry in update.entries:
+            offsets.append(length)
+            text, detokenizer = detokenizer.write(entry.token)
+            length += len(text)
+        self._places[update.choice] = length, detokenizer
+        return offsets
+
     def _likeliest(self, entry: Entry) -> Shape | None:
         """The alternatives, and the token itself. Of two that are spelled alike, the likelier."""
         if entry.logprob is None:
@@ -146,28 +158,6 @@ class CompletionAnswer(Answer):
         for token, logprob in (*entry.alternatives, (entry.token, entry.logprob)):
             likeliest.setdefault(self._tokenizer.label(token), _finite(logprob))
         return likeliest
-
-
-class _Ruler:
-    """Where each new token starts, in characters from the start of the prompt."""
-
-    def __init__(self, origin: Origin) -> None:
-        request = origin.request
-        self._tokenizer, self._previous = request.tokenizer, request.prompt[-1]
-        self._strips_first = request.starts_text and request.tokenizer.strips_leading_space
-        self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
-        self._length = len(origin.text)
-
-    def offset(self, token: int) -> int:
-        """Leaves out the spaces that `Draft.append` does."""
-        piece, start = self._tokenizer.piece(token), self._length
-        if self._previous == self._tokenizer.line_feed:
-            piece = piece.removeprefix(b" ")
-        if piece and self._strips_first:
-            piece, self._strips_first = piece.removeprefix(b" "), False
-        self._previous = token
-        self._length += len(self._decoder.decode(piece))
-        return start
 
 
 def _finite(logprob: float | None) -> float | None:

@@ -7,7 +7,7 @@ from nextok.decoding.draft import Draft
 from nextok.decoding.observer import Observer
 from nextok.decoding.request import Request
 from nextok.engines.protocol import Logits
-from nextok.scoring.passages import spell
+from nextok.text.detokenizer import detokenize
 from nextok.text.prompts import LINE_END, PromptEncoder, SentenceEncoder
 
 Alternatives = list[tuple[int, float]]  # token ids and log-probabilities, best first
@@ -51,7 +51,7 @@ class Echo:
         if isinstance(prompt, str) and tokens == own:
             self.text, self.offsets = prompt, _offsets(prompts, prompt)
         else:
-            self.text, spans = spell(prompts.tokenizer, tokens, starts_text=True)
+            self.text, spans = detokenize(prompts.tokenizer, tokens)
             self.offsets = [start for start, _ in spans]
 
     def score(self, recorder: Recorder, position: int, rows: list[Logits]) -> None:

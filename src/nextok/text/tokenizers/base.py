@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nextok.errors import NextokError
+from nextok.text.detokenizer import Detokenizer
 
 Span = tuple[int, int]
 IdArray = NDArray[np.uint32]
@@ -33,6 +34,7 @@ class Tokenizer(ABC):
     special: frozenset[int] = frozenset()
     strips_leading_space: bool = False  # a text's first piece has a space that is no part of it
     line_feed: int | None = None  # set if the piece after this token has such a space too
+    spaces_special: bool = False  # where a special token is shown, it stands apart as a word
     has_chat_template: bool = False
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
@@ -46,11 +48,8 @@ class Tokenizer(ABC):
 
     def decode(self, ids: Iterable[SupportsIndex], *, skip_special_tokens: bool = True) -> str:
         """The text of token ids. Bytes that make no whole character become U+FFFD."""
-        checked = self._checked_ids(ids)
-        if skip_special_tokens:
-            checked = [token_id for token_id in checked if token_id not in self.special]
-        text = self._join(checked)
-        return text.removeprefix(" ") if self.strips_leading_space else text
+        start = Detokenizer(self, shows_special=not skip_special_tokens)
+        return start.spell(self._checked_ids(ids))[0]
 
     def encode_chat(self, messages: object) -> list[int]:
         """The ids of a conversation, ready for the assistant's next turn."""
@@ -88,6 +87,25 @@ class Tokenizer(ABC):
         token = None if token_id in self.special else self._find(token_id)
         return b"" if token is None else self._spell(token_id, token)
 
+    def piece_after(self, before: str, token_id: int) -> bytes:
+        """A piece, with or without its space, after a text that ends so. Special tokens show."""
+        if token_id in self.special:
+            piece = b" " * self.spaces_special + self.label(token_id).encode()
+        elif (known := self._known_pieces.get(token_id)) is not None:
+            piece = known
+        else:
+            piece = self._known_pieces[token_id] = self.piece(token_id)
+        return piece.removeprefix(b" ") if before.endswith("\n") else piece
+
+    @property
+    def spaces_by_context(self) -> bool:
+        """Whether `piece_after` needs the text before. If not, it is given none."""
+        return self.line_feed is not None
+
+    @cached_property
+    def _known_pieces(self) -> dict[int, bytes]:
+        return {}
+
     @cached_property
     def pieces(self) -> list[bytes]:
         return [self.piece(token_id) for token_id in range(self.size)]
@@ -119,15 +137,6 @@ class Tokenizer(ABC):
 
     def _ids(self, text: str) -> list[int]:
         return self._split(text, False)[0]
-
-    def _join(self, ids: list[int]) -> str:
-        spelled = {
-            token_id: self.label(token_id).encode()
-            if token_id in self.special
-            else self.piece(token_id)
-            for token_id in set(ids)
-        }
-        return b"".join(spelled[token_id] for token_id in ids).decode(errors="replace")
 
     def _find(self, token_id: int) -> str | None:
         return self._token(token_id) if 0 <= token_id < self.size else None

@@ -74,6 +74,15 @@ class PipelineTokenizer(Tokenizer):
             return super().encode_batch(texts)
         return [np.array(encoding.ids, np.uint32) for encoding in encodings]
 
+    def piece_after(self, before: str, token_id: int) -> bytes:
+        if isinstance(self._spelling, WordPiece):
+            return self._spelling.after(before, self._find(token_id) or "").encode()
+        return super().piece_after(before, token_id)
+
+    @property
+    def spaces_by_context(self) -> bool:
+        return isinstance(self._spelling, WordPiece) or super().spaces_by_context
+
     def label(self, token_id: int) -> str:
         bare = isinstance(self._spelling, WordPiece) and self._find(token_id)
         return bare or super().label(token_id)
@@ -97,11 +106,6 @@ class PipelineTokenizer(Tokenizer):
     def _spell(self, token_id: int, token: str) -> bytes:
         verbatim = token_id in self._added and isinstance(self._spelling, ByteLevel)
         return token.encode() if verbatim else self._spelling(token)
-
-    def _join(self, ids: list[int]) -> str:
-        if isinstance(self._spelling, WordPiece):
-            return self._spelling.join(map(self.label, ids))
-        return super()._join(ids)
 
     @cached_property
     def _chat(self) -> tuple[ChatTemplate, "_SegmentEncoder"]:

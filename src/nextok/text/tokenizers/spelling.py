@@ -6,7 +6,7 @@ need each token's own bytes, so its decoders are restated here for one token at 
 
 import json
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -20,6 +20,15 @@ _HIDDEN_BYTES = [*range(0x21), *range(0x7F, 0xA1), 0xAD]
 _TO_LATIN_1 = {0x100 + rank: byte for rank, byte in enumerate(_HIDDEN_BYTES)}
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 _SHARED_PUNCTUATION = "“”‘’…—·"  # Chinese when it stands beside Chinese
+# WordPiece forgets the spaces around punctuation. These joints, marked by NUL, usually had none.
+_UNSPACED = r"""
+    \0 [.,?!] | \0 [:;)\]}%”’] $ | [(\[{“‘$£€¥] \0
+  | \d [.:] \0 \d                                           # 3.5, 12:30
+  | (?<![\d.]) \d{1,3} , \0 \d{3} $                         # 1,000
+  | \w \0 ['/-] $ | \w [/-] \0 \w                           # well-known, and/or
+  | \w ['’] \0 (?:[dmst]|ll|re|ve) $ | \b [dlo] ['’] \0 \w  # don't, o'clock
+  | \b [a-z] \. \0 [b-hj-z] $                               # u.s., but not "plan b. i think"
+"""
 
 
 @dataclass(frozen=True)
@@ -53,27 +62,29 @@ class WordPiece:
     prefix: str | None = "##"
 
     def __call__(self, token: str) -> bytes:
-        # Chinese takes no space, so that it streams unbroken and bans can match it.
-        return (token if is_chinese(token[:1]) else self._spaced(token)).encode()
+        return self.after("", token).encode()
 
-    def join(self, tokens: Iterable[str]) -> str:
-        """Running text. Unlike a single piece, this can see both sides of each space."""
-        return re.sub("(?<=(.)) (?=(.))", _space_between, "".join(map(self._spaced, tokens)))
-
-    def _spaced(self, token: str) -> str:
+    def after(self, before: str, token: str) -> str:
+        """A token as it is written after a text that ends so."""
         if self.prefix and token.startswith(self.prefix):
             return token.removeprefix(self.prefix)
-        return token if token.startswith((".", ",", "?", "!")) else " " + token
+        return " " + token if token and _is_spaced(before, token) else token
 
 
-Spelling = ByteLevel | Substituted | WordPiece
+Spelling = Callable[[str], bytes]
 
 
-def _space_between(match: re.Match[str]) -> str:
-    sides = match.groups()
-    chinese = all(is_chinese(side) or side in _SHARED_PUNCTUATION for side in sides)
-    inside_quotes = sides[0] == "“" or sides[1] == "”"
-    return "" if chinese or inside_quotes or any(map(is_chinese_punctuation, sides)) else " "
+def _is_spaced(before: str, token: str) -> bool:
+    if re.search(_UNSPACED, f"{before}\0{token}", re.VERBOSE | re.IGNORECASE):
+        return False
+    sides = before[-1:] + token[0]
+    if sides.isascii():
+        return True
+    if any(map(is_chinese_punctuation, sides)):
+        return False
+    if any(map(is_chinese, sides)):  # 2024年
+        sides = re.sub("[0-9]", "", sides)
+    return not all(is_chinese(side) or side in _SHARED_PUNCTUATION for side in sides)
 
 
 def steps(component: Any) -> list[dict[str, Any]]:

@@ -97,7 +97,7 @@ class _UnitTokenizer(TrainedTokenizer):
 
 class WordTokenizer(_UnitTokenizer):
     kind = "word"
-    strips_leading_space = True
+    strips_leading_space = spaces_special = True
     special = frozenset([START, END])  # <unk> is written out: corpora use it as a word
 
     def __init__(self, tokens: Sequence[str]) -> None:
@@ -108,9 +108,6 @@ class WordTokenizer(_UnitTokenizer):
 
     def _spell(self, token_id: int, token: str) -> bytes:
         return b" " + token.encode()
-
-    def _join(self, ids: list[int]) -> str:
-        return "".join(f" {self.tokens[token_id]}" for token_id in ids)
 
     def _pipeline(self) -> "tokenizers.Tokenizer":
         from tokenizers import Regex, Tokenizer, models, pre_tokenizers

@@ -9,7 +9,7 @@ import numpy as np
 
 from nextok.text.tokenizers.base import IdArray
 from nextok.text.tokenizers.pipeline import PipelineTokenizer
-from nextok.text.tokenizers.spelling import Spelling, WordPiece
+from nextok.text.tokenizers.spelling import Spelling
 
 WORDS = re.compile(r"\n|[^ \t-\r]+")
 
@@ -41,21 +41,18 @@ class CharPipeline(PipelineTokenizer):
 
 
 class WordPipeline(CharPipeline):
+    spaces_special = True
+
     @cached_property
     def line_feed(self) -> int | None:  # type: ignore[override]
         return self._ids_by_token.get("\n")
-
-    def label(self, token_id: int) -> str:
-        return super(PipelineTokenizer, self).label(token_id)
 
     def _units(self, text: str) -> Iterable[str]:
         return WORDS.findall(text)
 
     def _find_spelling(self) -> Spelling:
-        return WordPiece(None)
+        return _spell_word
 
-    def _spell(self, token_id: int, token: str) -> bytes:
-        return b"\n" if token == "\n" else b" " + token.encode()
 
-    def _join(self, ids: list[int]) -> str:
-        return re.sub(" ?\n ?", "\n", "".join(f" {self._token(token_id)}" for token_id in ids))
+def _spell_word(token: str) -> bytes:
+    return b"\n" if token == "\n" else b" " + token.encode()
