@@ -24,8 +24,8 @@ _OTHER_UNSPACED = (
     "\u1b00-\u1b7f\ua980-\ua9df"  # Balinese, Javanese
     "\u3000-\u312f\u31a0-\u31ff\uff66-\uff9f\U0001aff0-\U0001b2ff"  # kana, Bopomofo, Nushu
     "\ua000-\ua4cf\U00016fe0-\U00018dff"  # Yi, Tangut, Khitan
-    "\ufe00-\ufe0f\U000e0100-\U000e01ef"  # variation selectors, which follow emoji and Han
 )
+_VARIATION_SELECTORS = "\ufe00-\ufe0f\U000e0100-\U000e01ef"  # they follow emoji and Han
 
 
 def _is_among(character: str, ranges: str) -> bool:
@@ -39,7 +39,12 @@ def is_word_character(character: str) -> bool:
         return character.isalnum()
     category = unicodedata.category(character)
     in_words = category[0] in "LM" or category == "Nd"
-    return in_words and not _is_among(character, _HAN + _OTHER_UNSPACED)
+    return in_words and not _is_among(character, _HAN + _OTHER_UNSPACED + _VARIATION_SELECTORS)
+
+
+def is_unspaced(character: str) -> bool:
+    """Whether this is a character or punctuation mark of a script without spaces."""
+    return is_chinese(character) or _is_among(character, _OTHER_UNSPACED)
 
 
 def is_chinese(character: str) -> bool:

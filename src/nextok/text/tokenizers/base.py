@@ -2,7 +2,7 @@
 
 import operator
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import SupportsIndex
 
@@ -34,7 +34,8 @@ class Tokenizer(ABC):
     special: frozenset[int] = frozenset()
     strips_leading_space: bool = False  # a text's first piece has a space that is no part of it
     line_feed: int | None = None  # set if the piece after this token has such a space too
-    spaces_special: bool = False  # where a special token is shown, it stands apart as a word
+    whole_words: bool = False  # every token is a word
+    language: str | None = None  # of a translator's sources
     has_chat_template: bool = False
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
@@ -51,8 +52,13 @@ class Tokenizer(ABC):
         start = Detokenizer(self, shows_special=not skip_special_tokens)
         return start.spell(self._checked_ids(ids))[0]
 
-    def encode_chat(self, messages: object) -> list[int]:
-        """The ids of a conversation, ready for the assistant's next turn."""
+    def encode_chat(
+        self,
+        messages: object,
+        continue_final_message: bool | None = None,
+        variables: Mapping[str, object] | None = None,
+    ) -> list[int]:
+        """The ids of a conversation, ready for the assistant's next turn or more of its last."""
         raise NextokError(_NO_TEMPLATE)
 
     def encode_answer(self, messages: object) -> tuple[list[int], list[int]]:
@@ -90,7 +96,7 @@ class Tokenizer(ABC):
     def piece_after(self, before: str, token_id: int) -> bytes:
         """A piece, with or without its space, after a text that ends so. Special tokens show."""
         if token_id in self.special:
-            piece = b" " * self.spaces_special + self.label(token_id).encode()
+            piece = b" " * self.whole_words + self.label(token_id).encode()
         elif (known := self._known_pieces.get(token_id)) is not None:
             piece = known
         else:

@@ -37,6 +37,8 @@ class MarianTokenizer(Tokenizer):
         matched = sorted(ids.keys() & {*special, *whole}, key=len, reverse=True)
         self._whole = re.compile("|".join(map(re.escape, matched)))
 
+        if isinstance(language := settings.get("source_lang"), str):
+            self.language = language
         self.size = max(ids.values()) + 1
         self.eos = ids[named["eos_token"]]
         self.unknown = self._target.unknown

@@ -45,11 +45,16 @@ class PipelineTokenizer(Tokenizer):
         self.special = frozenset([*flagged, *self.leading, *self.trailing])
         self.strips_leading_space = self._adds_leading_space()
 
-    def encode_chat(self, messages: object) -> list[int]:
+    def encode_chat(
+        self,
+        messages: object,
+        continue_final_message: bool | None = None,
+        variables: Mapping[str, object] | None = None,
+    ) -> list[int]:
         if self._chat_template is None:
             return super().encode_chat(messages)
         template, encoder = self._chat
-        return encoder.encode(template.render(messages))
+        return encoder.encode(template.render(messages, continue_final_message, variables))
 
     def encode_answer(self, messages: object) -> tuple[list[int], list[int]]:
         if self._chat_template is None:

@@ -97,7 +97,7 @@ class _UnitTokenizer(TrainedTokenizer):
 
 class WordTokenizer(_UnitTokenizer):
     kind = "word"
-    strips_leading_space = spaces_special = True
+    strips_leading_space = whole_words = True
     special = frozenset([START, END])  # <unk> is written out: corpora use it as a word
 
     def __init__(self, tokens: Sequence[str]) -> None:

@@ -41,7 +41,7 @@ class CharPipeline(PipelineTokenizer):
 
 
 class WordPipeline(CharPipeline):
-    spaces_special = True
+    whole_words = True
 
     @cached_property
     def line_feed(self) -> int | None:  # type: ignore[override]
