@@ -1,9 +1,8 @@
 """Chat messages to a prompt, through a checkpoint's Jinja template."""
 
-import json
 import os
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import datetime
@@ -14,11 +13,15 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 from nextok.errors import NextokError
 
 if TYPE_CHECKING:
-    import jinja2
+    from nextok.text.sandbox import Template
 
 Messages = list[dict[str, Any]]
 
 _EXAMPLE = '{"role": "user", "content": "Hello"}'
+_THINK, _THOUGHT = "<think>", "</think>"
+_THINKING_AT_END = re.compile(rf"{_THINK}\s*({_THOUGHT}\s*)?\Z")
+# What a caller's variables may not replace. Nor may they replace a named token, such as bos_token.
+_RESERVED = "messages", "add_generation_prompt", "raise_exception", "strftime_now"
 _time: ContextVar[datetime | None] = ContextVar("time", default=None)
 
 
@@ -49,18 +52,101 @@ class ChatTemplate:
         self._variables = variables
         self._longest_first = sorted(special_tokens, key=len, reverse=True)
         self._special = re.compile("|".join(map(re.escape, self._longest_first)) or "(?!)")
-
-    def render(self, messages: object, *, as_prompt: bool = True) -> list[Segment]:
-        """The conversation; as a prompt, with the opening of the assistant's next turn."""
         # A marker breaks up the special-token text in messages while the template runs. It is
         # random so that no message holds it, and digits so that no filter alters it.
-        marker = f"{int.from_bytes(os.urandom(16)):039}"
+        self._marker, self._cut = (f"{int.from_bytes(os.urandom(16)):039}" for _ in range(2))
+        self._beginnings = {token[:end] for token in special_tokens for end in range(len(token))}
+        self._beginnings |= {*special_tokens}
+        # A template that looks for these in an answer must find them, special or not.
+        self._tags = (_THINK, _THOUGHT) if _THINK in source or _THOUGHT in source else ()
+
+    def render(
+        self,
+        messages: object,
+        continue_final_message: bool | None = None,
+        variables: Mapping[str, object] | None = None,
+    ) -> list[Segment]:
+        """A prompt: it opens the assistant's next turn, or ends inside the last message."""
+        marked, variables = self._marked(messages, variables or {})
+        if not continues(marked, continue_final_message):
+            return self._segments(self._run(marked, variables, as_prompt=True))
+        marked[-1]["content"] += self._cut
+        text = self._run(marked, variables, as_prompt=False)
+        if len(marked) > 1 and _thinks(marked[-1]):
+            prompt, answer = self._last_turn(marked, variables, text)
+            text = prompt + (marked[-1]["content"] if answer is None else answer)
+        if self._cut not in text:
+            raise NextokError(
+                "The model's chat template leaves out the last message, so that cannot go on; set "
+                "continue_final_message to false."
+            )
+        return self._segments(text[: text.rindex(self._cut)].replace(self._cut, ""))
+
+    def render_answer(self, messages: Messages) -> tuple[list[Segment], list[Segment]]:
+        """The prompt for the last message, and what the assistant writes to give it and stop."""
+        marked, _ = self._marked(messages, {})
+        whole = self._run(marked, {}, as_prompt=False)
+        prompt, rest = self._last_turn(marked, {}, whole)
+        turn = self._segments(whole if rest is None else rest)
+        end = _closing(turn)
+        if rest is not None:
+            return self._segments(prompt), turn if end is None else turn[: end + 1]
+        answer = self._segments(marked[-1]["content"])
+        return self._segments(prompt), answer if end is None else [*answer, turn[end]]
+
+    def _last_turn(
+        self, marked: Messages, variables: Mapping[str, object], whole: str
+    ) -> tuple[str, str | None]:
+        """The prompt for the last message, and what follows it in the `whole` conversation.
+
+        That is None if the template words the two differently, or drops or doubles the message's
+        thinking. If the prompt opens the thinking, the message loses its own opening.
+        """
+        prompt, last = self._run(marked[:-1], variables, as_prompt=True), marked[-1]
+        thinks = _thinks(last)
+        if thinks and (block := _THINKING_AT_END.search(prompt)):
+            if block[1]:  # an empty block tells the model not to think, but this answer does
+                prompt = prompt[: block.start()]
+            else:
+                last["content"] = last["content"].lstrip().removeprefix(_THINK).lstrip()
+        rest, tags = whole[len(prompt) :], (_THINK, _THOUGHT) if thinks else ()
+        is_faithful = all(rest.count(tag) == last["content"].count(tag) for tag in tags)
+        return prompt, rest if whole.startswith(prompt) and is_faithful else None
+
+    def _marked(
+        self, messages: object, variables: Mapping[str, object]
+    ) -> tuple[Messages, dict[str, object]]:
+        for name in variables:
+            if name in _RESERVED or name.endswith("_token"):
+                raise NextokError(f"chat_template_kwargs cannot set {name:.60}; leave that out.")
         try:
-            checked = checked_messages(messages)
-            marked = _map_strings(checked, lambda text: self._mark(text, marker))
+            marked = []
+            for message in checked_messages(messages):
+                marked.append(_map_strings(message, self._mark))
+                if message["role"] == "assistant":
+                    marked[-1]["content"] = self._mark(message["content"], self._tags)
+            return marked, _map_strings(variables, self._mark)
         except RecursionError:
             raise NextokError("The chat messages are nested too deeply; flatten them.") from None
-        chunks = self._run(marked, as_prompt).split(marker)
+
+    def _mark(self, text: str, spared: tuple[str, ...] = ()) -> str:
+        """Put the marker after each character at which a special token starts, or might."""
+        cuts = set()
+        position = 0
+        while match := self._special.search(text, position):
+            position = match.start() + 1
+            cuts.add(position)
+        # Whatever the template writes next could finish a token that the text only begins.
+        end = len(text.rstrip())
+        reach = len(self._longest_first[0]) if self._longest_first else 0
+        starts = range(max(end - reach, 0), end)
+        cuts.update(start + 1 for start in starts if text[start:end] in self._beginnings)
+        edges = sorted(cut for cut in cuts if not text.startswith(spared, cut - 1))
+        parts = (text[a:b] for a, b in zip([0, *edges], [*edges, None], strict=True))
+        return self._marker.join(parts)
+
+    def _segments(self, marked: str) -> list[Segment]:
+        chunks = marked.split(self._marker)
         prompt = "".join(chunks)
         typed = {end - 1 for end in accumulate(map(len, chunks[:-1]))}
 
@@ -75,64 +161,46 @@ class ChatTemplate:
         segments.append(Segment(prompt[start:], False))
         return [segment for segment in segments if segment.text]
 
-    def render_answer(self, messages: Messages) -> tuple[list[Segment], list[Segment]]:
-        """The prompt for the last message, and what the assistant writes to give it and stop."""
-        prompt, whole = self.render(messages[:-1]), self.render(messages, as_prompt=False)
-        opening = "".join(segment.text for segment in prompt)
-        if "".join(segment.text for segment in whole).startswith(opening):
-            answer = _after(whole, len(opening))
-            end = _closing(answer)
-            return prompt, answer if end is None else answer[: end + 1]
-        # The template words a finished conversation differently from its prompt.
-        answer, end = [Segment(messages[-1].get("content") or "", False)], _closing(whole)
-        return prompt, answer if end is None else [*answer, whole[end]]
-
-    def _mark(self, text: str, marker: str) -> str:
-        """Put the marker after each character at which a special token starts, or might."""
-        cuts = set()
-        position = 0
-        while match := self._special.search(text, position):
-            position = match.start() + 1
-            cuts.add(position)
-        # Whatever the template writes next could finish a token that the text only begins.
-        end = len(text.rstrip())
-        reach = len(self._longest_first[0]) if self._longest_first else 0
-        for start in range(max(end - reach, 0), end):
-            tail = text[start:end]
-            if any(token.startswith(tail) for token in self._longest_first):
-                cuts.add(start + 1)
-        edges = sorted(cuts)
-        return marker.join(text[a:b] for a, b in zip([0, *edges], [*edges, None], strict=True))
-
-    def _run(self, messages: Messages, as_prompt: bool) -> str:
+    def _run(self, messages: Messages, variables: Mapping[str, object], as_prompt: bool) -> str:
+        given = {"tools": None, "documents": None, **variables, **self._variables}
         try:
             return self._template.render(
-                self._variables,
-                messages=messages,
-                add_generation_prompt=as_prompt,
-                tools=None,
-                documents=None,
+                given | {"messages": messages, "add_generation_prompt": as_prompt}
             )
         except NextokError:
             raise
         except Exception as error:  # a template is a program, and can fail in any way
+            reason = str(error).replace(self._marker, "")
             raise NextokError(
-                f"The model's chat template failed on these messages ({error}); "
+                f"The model's chat template failed on these messages ({reason:.300}); "
                 "change them, or pass a plain prompt."
             ) from error
 
     @cached_property
-    def _template(self) -> "jinja2.Template":
-        return _compile(self._source)
+    def _template(self) -> "Template":
+        from nextok.text.sandbox import Template
+
+        return Template(self._source, {"raise_exception": self._refuse, "strftime_now": _now})
+
+    def _refuse(self, reason: object) -> NoReturn:
+        reason = str(reason).replace(self._marker, "")
+        raise NextokError(
+            f"The model's chat template refuses these messages ({reason:.300}); change them."
+        )
 
 
-def _after(segments: list[Segment], characters: int) -> list[Segment]:
-    rest = []
-    for text, special in segments:
-        if characters < len(text):
-            rest.append(Segment(text[max(characters, 0) :], special and characters <= 0))
-        characters -= len(text)
-    return rest
+def continues(messages: Sequence[Mapping[str, Any]], wanted: bool | None) -> bool:
+    """Whether the last message goes on. By default the assistant's does, if it calls no tool."""
+    last = messages[-1]
+    if wanted and last.get("tool_calls"):
+        raise NextokError("continue_final_message cannot go on with a tool call; leave it out.")
+    if wanted is None:
+        return last.get("role") == "assistant" and not last.get("tool_calls")
+    return wanted
+
+
+def _thinks(message: Mapping[str, Any]) -> bool:
+    return bool(message["content"].lstrip().startswith(_THINK))
 
 
 def _closing(segments: list[Segment]) -> int | None:
@@ -160,16 +228,18 @@ def _checked_message(message: object, number: int) -> dict[str, Any]:
         refuse(f"is of type {type(message).__name__}, not a dictionary")
     if not isinstance(message.get("role"), str) or not message["role"]:
         refuse('has no "role" string')
-    content = message.get("content")
+    # A table of chats fills in None for the keys that only other messages have.
+    message = {key: value for key, value in message.items() if value is not None}
+    content = message.get("content", "" if message.get("tool_calls") else None)
     if isinstance(content, list | tuple):
         # The OpenAI form, a list of typed parts, which text models' templates do not expect.
         texts = [part.get("text") if isinstance(part, Mapping) else None for part in content]
         if not all(isinstance(text, str) for text in texts):
             refuse("has content that is not text")
         return {**message, "content": "".join(map(str, texts))}
-    if not isinstance(content, str) and not (content is None and message.get("tool_calls")):
+    if not isinstance(content, str):
         refuse('has no "content" string')
-    return dict(message)
+    return {**message, "content": content}
 
 
 def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
@@ -182,46 +252,12 @@ def _map_strings(value: Any, change: Callable[[str], str]) -> Any:
     if value is None or isinstance(value, int | float):
         return value
     raise NextokError(
-        f"A chat message holds a value of type {type(value).__name__}; "
+        f"A chat holds a value of type {type(value).__name__}; "
         "use only strings, numbers, lists and dictionaries."
     )
 
 
-def _compile(source: str) -> "jinja2.Template":
-    """Compile in the environment that checkpoints' templates are written for."""
-    from jinja2 import TemplateSyntaxError, ext, nodes, parser, sandbox
-
-    class GenerationTag(ext.Extension):
-        """{% generation %} marks the assistant's text for training, and changes no output."""
-
-        tags = {"generation"}  # noqa: RUF012
-
-        def parse(self, parser: parser.Parser) -> nodes.Node:
-            line = next(parser.stream).lineno
-            body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-            return nodes.Scope(body, lineno=line)
-
-    environment = sandbox.ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[GenerationTag, ext.loopcontrols]
-    )
-    environment.filters["tojson"] = _to_json
-    environment.globals["raise_exception"] = _refuse_messages
-    environment.globals["strftime_now"] = lambda layout: (_time.get() or datetime.now()).strftime(
-        layout
-    )
-    try:
-        return environment.from_string(source)
-    except TemplateSyntaxError as error:
-        raise NextokError(
-            f"The model's chat template is broken at line {error.lineno} ({error.message}); "
-            "repair it, or pass a plain prompt."
-        ) from error
-
-
-def _to_json(value: object, ensure_ascii: bool = False, **layout: Any) -> str:
-    # Jinja's own filter escapes HTML and sorts keys, which no model saw in training.
-    return json.dumps(value, ensure_ascii=ensure_ascii, **layout)
-
-
-def _refuse_messages(reason: object) -> NoReturn:
-    raise NextokError(f"The model's chat template refuses these messages ({reason}); change them.")
+def _now(layout: str) -> str:
+    if len(layout) > 200:  # each directive can ask for thousands of characters
+        raise ValueError("the layout of a date is too long")
+    return (_time.get() or datetime.now()).strftime(layout)
