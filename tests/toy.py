@@ -1,9 +1,12 @@
 """A model whose vocabulary and logits a test chooses, behind the real decoding loop."""
 
+import re
 import zlib
+from dataclasses import replace
 
 import numpy as np
 
+from nextok.decoding.options import checked
 from nextok.engines.protocol import Logits
 from nextok.model import Model
 from nextok.text.tokenizers.base import Tokenizer
@@ -12,12 +15,15 @@ END = 0
 
 
 class ToyTokenizer(Tokenizer):
+    """A piece such as <|x|> is a special token."""
+
     eos = END
-    special = frozenset([END])
 
     def __init__(self, pieces):
         self._pieces = [b"</s>", *(p.encode() if isinstance(p, str) else p for p in pieces)]
         self.size = len(self._pieces)
+        named = (i for i, piece in enumerate(self._pieces) if re.fullmatch(rb"<\|\w+\|>", piece))
+        self.special = frozenset([END, *named])
 
     def _token(self, token_id):
         return self._pieces[token_id].decode("latin-1")
@@ -82,6 +88,13 @@ def reciting(tokenizer, ids):
     return toy_around(
         tokenizer, lambda tokens: 10.0 * (np.arange(tokenizer.size) == ids[len(tokens) - 1])
     )
+
+
+def healed(model, removed, **options):
+    """A result after a prompt that the bytes `removed` were taken off."""
+    request = model._decoder.request([END], checked(options))
+    (result,) = model._decoder.generate([replace(request, healed=removed, starts_text=False)])
+    return result
 
 
 def arbitrary_logits(size, salt=0):

@@ -8,6 +8,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
+from toy import healed
 
 from nextok.engines.choosing import Edit, Filters, Rule
 from nextok.engines.cuda.cache import History
@@ -96,7 +97,7 @@ def test_the_best_come_in_order_with_lower_ids_first(device, size):
 @pytest.mark.parametrize("on_logprobs", [False, True])
 def test_edits_act_in_turn(device, on_logprobs):
     logits, random = random_logits(600, 0), np.random.default_rng(0)
-    many, few = random.integers(600, size=900), random.permutation(600)[:300]
+    many, few = random.permutation(600)[:500], random.permutation(600)[:300]
     added = random.normal(0, 5, len(few))
     banned = logits.argsort()[-3:]
     edits = [Edit(few, added), Edit(banned), Edit(many, 0.0, 1.5), Edit(few[:0]), Edit(few, 2.0)]
@@ -131,3 +132,11 @@ def test_a_failed_or_blocked_row_disturbs_no_other(device, best):
     assert math.isnan(nan.normaliser) and math.isnan(infinite.normaliser)
     assert blocked.tokens == [] and math.isfinite(blocked.normaliser)
     assert sound.tokens[0] == logits[3].argmax()
+
+
+@pytest.mark.parametrize("search", [{}, {"temperature": 1.5}, {"num_beams": 2}], ids=str)
+def test_healing_over_several_steps_is_as_on_the_cpu(on_gpu, on_cpu, search):
+    models, options = (on_gpu("gpt2"), on_cpu("gpt2")), {"max_new_tokens": 5, "seed": 1, **search}
+    result, expected = (healed(model, b" zq", **options) for model in models)
+    assert result.token_ids == expected.token_ids
+    assert models[0].tokenizer.decode(result.token_ids) == " zq" + result.text

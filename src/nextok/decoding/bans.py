@@ -1,104 +1,135 @@
-"""Which tokens would complete a banned word, however the word is split into tokens."""
+"""Which tokens would complete a banned word, however the word is split into tokens.
+
+A word is complete if a boundary, the text's end or a stop string follows it: a stop string is cut
+from the text, and so makes the word its end.
+"""
 
 import codecs
-from bisect import bisect_left, bisect_right
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from functools import lru_cache
-from itertools import accumulate
+from types import MappingProxyType
+from typing import NamedTuple
 
 import numpy as np
 
 from nextok.decoding.filters import Ids
+from nextok.decoding.matching import Begun, Matcher
+from nextok.text.detokenizer import Detokenizer
+from nextok.text.tokenizers.base import Tokenizer
 from nextok.text.words import is_word_character
 
 _CHARACTER_BYTES = 4
 
 
-class PieceIndex:
-    """Finds tokens by the bytes that they write."""
+class BanState(NamedTuple):
+    """All that bans need to know of the new text."""
 
-    def __init__(self, pieces: Sequence[bytes]) -> None:
-        self.pieces = pieces
-        self._order = sorted(range(len(pieces)), key=pieces.__getitem__)
-        self._joined = b"\xff".join(pieces)  # UTF-8 never holds this byte
-        self._starts = list(accumulate((len(piece) + 1 for piece in pieces), initial=0))
+    last: str = ""  # character
+    begun: Begun = MappingProxyType({})
+    ends: frozenset[int] = frozenset()  # where a stop string has begun right after a banned word
 
-    def starting_with(self, data: bytes) -> list[int]:
-        first = bisect_left(self._order, data, key=self.pieces.__getitem__)
-        last = bisect_right(self._order, data, key=lambda token: self.pieces[token][: len(data)])
-        return self._order[first:last]
 
-    def holding(self, data: bytes) -> Iterator[tuple[int, int]]:
-        """Each token that holds the bytes, with their offset in it."""
-        found = self._joined.find(data)
-        while found >= 0:
-            token = bisect_right(self._starts, found) - 1
-            yield token, found - self._starts[token]
-            found = self._joined.find(data, found + 1)
+class _Occurrence(NamedTuple):
+    """A whole word inside a token."""
+
+    token: int
+    from_end: int  # the bytes from its start to the token's end, which no spacing changes
+    needs_boundary: bool  # before it
 
 
 class WordBans:
-    def __init__(self, words: Sequence[str], index: PieceIndex) -> None:
-        self._index = index
-        # Words by each of their beginnings, which the text may end with.
-        self._begun: dict[bytes, list[str]] = defaultdict(list)
-        # Tokens that hold a whole word. Near a token's start, the text so far decides the boundary.
-        self._early: list[tuple[int, bytes]] = []
-        always = set()
-        for word in set(words):
-            data = word.encode()
-            for length in range(1, len(data)):
-                self._begun[data[:length]].append(word)
-            for token, offset in index.holding(data):
-                piece = index.pieces[token]
-                before = piece[:offset]
-                if not _ends_word(word, piece[offset + len(data) :]):
-                    continue
-                if is_word_character(word[0]) and all(0x80 <= byte < 0xC0 for byte in before):
-                    self._early.append((token, before))
-                elif not (is_word_character(word[0]) and _within_word(before)):
-                    always.add(token)
-        self._always = always
-        self._longest = max(map(len, self._begun), default=0)
+    def __init__(
+        self, words: Sequence[str], stops: Sequence[str], tokenizer: Tokenizer, vocab_size: int
+    ) -> None:
+        self._words, self._stops = Matcher(words, whole_words=True), Matcher(stops)
+        self._index, self._vocab_size = tokenizer.index, vocab_size
+        self._special: set[int] = set()
+        self._occurrences: list[_Occurrence] = []
+        # Only near a token's start does the text so far decide whether a word begins there.
+        self._early: list[_Occurrence] = []
+        self._always: set[int] = set()
+        for word in self._words.strings:
+            self._find(word)
         self._whole = lru_cache(256)(self._whole_words)
         self._rest = lru_cache(4096)(self._completions)
 
-    def forbidden(self, text: str, partial: bytes) -> list[Ids]:
-        """The tokens that may not follow a text and the bytes of its unfinished character."""
-        tail = text[-self._longest - 1 :].encode() + partial
-        found = [self._whole(partial, _within_word(tail))]
-        for length in range(1, min(len(tail), self._longest) + 1):
-            if (begun := tail[-length:]) in self._begun:
-                found.append(self._rest(begun, _within_word(tail[:-length])))
+    def read(self, state: BanState, text: str, position: int, stops: Begun) -> BanState:
+        """`stops` are those that have begun once `text` is written."""
+        begun, found = self._words.read(state.begun, text, position, state.last)
+        ends = state.ends.union(match.end for match in found).intersection(stops.values())
+        return BanState(text[-1:] or state.last, begun, ends)
+
+    def read_special(self, state: BanState, names: Iterable[str], position: int) -> BanState:
+        return state._replace(begun=self._words.read_special(state.begun, names, position)[0])
+
+    def forbidden(self, state: BanState, place: Detokenizer, stops: Begun) -> list[Ids]:
+        within_word = bool(state.last) and is_word_character(state.last)
+        # Spacing never joins two words, so most places are alike to the words inside tokens.
+        alike = place if place.healed else Detokenizer(place.tokenizer, "", b"", place.partial)
+        found = [self._whole(alike, within_word)]
+        found += [self._rest(self._words, prefix, place, False) for prefix in state.begun]
+        if place.partial:
+            found.append(self._rest(self._words, "", place, within_word))
+        for prefix, start in stops.items():
+            if start in state.ends:
+                found.append(self._rest(self._stops, prefix, place, False))
         return found
 
-    def _whole_words(self, partial: bytes, within_word: bool) -> Ids:
-        early = {
-            token
-            for token, before in self._early
-            if not (_within_word(partial + before) if before else within_word)
-        }
-        return np.array(list(self._always | early), np.intp)
-
-    def _completions(self, begun: bytes, within_word: bool) -> Ids:
-        tokens = []
-        for word in self._begun[begun]:
-            if within_word and is_word_character(word[0]):
+    def _find(self, word: str) -> None:
+        data, needs_boundary = word.encode(), is_word_character(word[0])
+        if data in self._index.special:
+            self._special.add(self._index.special[data])
+        for token, offset in self._index.holding(data):
+            piece = self._index.pieces[token]
+            if not self._ends_word(word, piece[offset + len(data) :]):
                 continue
-            rest = word.encode()[len(begun) :]
-            for token in self._index.starting_with(rest):
-                if _ends_word(word, self._index.pieces[token][len(rest) :]):
+            self._occurrences.append(
+                found := _Occurrence(token, len(piece) - offset, needs_boundary)
+            )
+            if needs_boundary and all(0x80 <= byte < 0xC0 for byte in piece[:offset]):
+                self._early.append(found)
+            elif not (needs_boundary and _within_word(piece[:offset])):
+                self._always.add(token)
+
+    def _whole_words(self, place: Detokenizer, within_word: bool) -> Ids:
+        tokens = self._special | (set() if place.healed else self._always)
+        for token, from_end, needs_boundary in self._occurrences if place.healed else self._early:
+            new = place.spelling(token)[len(place.healed) :]
+            before = place.partial + new[:-from_end]
+            is_inside = _within_word(before) if before else within_word
+            if len(new) >= from_end and not (needs_boundary and is_inside):
+                tokens.add(token)
+        return self._ids(tokens)
+
+    def _completions(
+        self, matcher: Matcher, prefix: str, place: Detokenizer, within_word: bool
+    ) -> Ids:
+        """The tokens that finish a word, or a stop string, that has begun with `prefix`."""
+        tokens, written = [], prefix.encode() + place.partial
+        for string in matcher.starting_with(written):
+            rest = string.encode()[len(written) :]
+            if not rest or (within_word and is_word_character(string[0])):
+                continue
+            if rest in self._index.special:
+                tokens.append(self._index.special[rest])
+            for token in self._index.writing(place, rest):
+                after = place.spelling(token)[len(rest) :]
+                if matcher is self._stops or self._ends_word(string, after):
                     tokens.append(token)
-        return np.array(tokens, np.intp)
+        return self._ids(tokens)
+
+    def _ends_word(self, word: str, after: bytes) -> bool:
+        """Part of a character may yet turn out to be a boundary, so it counts as one."""
+        following, _ = codecs.utf_8_decode(after, "replace", False)
+        if not (following and is_word_character(word[-1]) and is_word_character(following[0])):
+            return True
+        stops = self._stops.strings
+        return bool(stops) and any(following[: end + 1] in stops for end in range(len(following)))
+
+    def _ids(self, tokens: Iterable[int]) -> Ids:
+        return np.array([token for token in tokens if token < self._vocab_size], np.intp)
 
 
 def _within_word(before: bytes) -> bool:
     last = before[-_CHARACTER_BYTES:].decode(errors="replace")[-1:]
     return bool(last) and is_word_character(last)
-
-
-def _ends_word(word: str, after: bytes) -> bool:
-    """Part of a character may yet turn out to be a boundary, so it counts as one."""
-    following, _ = codecs.utf_8_decode(after[:_CHARACTER_BYTES], "replace", False)
-    return not (following and is_word_character(word[-1]) and is_word_character(following[0]))

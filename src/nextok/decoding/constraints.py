@@ -22,7 +22,7 @@ class Constraints:
         biases = self._options.logit_bias or {}
         finite = {token: bias for token, bias in biases.items() if bias > -np.inf}
         self._bias = _adding(_ids(list(finite)), list(finite.values())) if finite else None
-        self._prompt, self._missing = _ids(request.prompt), _ids(self._rules.missing)
+        self._missing = _ids(self._rules.missing)
         never = {
             "not_in_tokenizer": self._missing,
             "suppress_tokens": _ids(self._rules.suppressed),
@@ -54,6 +54,8 @@ class Constraints:
         new = len(draft.token_ids) + ahead
         if self._request.observer or self._replaces_scores(new) or (ahead and self._reads_tokens):
             return None
+        if draft.detokenizer.healed:  # for a step or two, and most of the vocabulary is banned
+            return None
         return [edit for _, edit in self._edits(draft, new)]
 
     def _replaces_scores(self, new: int) -> bool:
@@ -65,56 +67,64 @@ class Constraints:
         for stage, edit in self._edits(draft, new):
             edit.apply(scores)
             yield stage
+        if draft.detokenizer.healed and self._heal(scores, draft):
+            yield "token_healing"
         if forced := self._forced(new):
             scores[:] = -np.inf
             scores[list(forced)] = 0
             yield "forced_token"
         if processor := self._options.logits_processor:
-            scores[:] = _process(processor, self._request.prompt + draft.token_ids, scores)
+            scores[:] = _process(processor, self._request.prompt + draft.token_ids[:], scores)
             scores[self._missing] = -np.inf
             yield "logits_processor"
 
+    def _heal(self, scores: Floats, draft: Draft) -> bool:
+        """Allow only the tokens that write again what was taken off the prompt, if any can."""
+        allowed = self._request.tokenizer.index.healing(draft.detokenizer)
+        allowed = allowed[: allowed.searchsorted(len(scores))]
+        if allowed.size:
+            self._ending.apply(scores)
+            kept = scores[allowed]
+            scores[:] = -np.inf
+            scores[allowed] = kept
+        return bool(allowed.size)
+
     def _edits(self, draft: Draft, new: int) -> Iterator[tuple[str, Edit]]:
         request, options, rules = self._request, self._options, self._rules
-        history = self._prompt
-        if options.repetition_penalty != 1 or options.no_repeat_ngram_size:
-            history = np.concatenate([history, _ids(draft.token_ids)])
         if self._bias:
             yield "logit_bias", self._bias
         if self._penalises:
-            yield from self._penalties(history, draft)
+            yield from self._penalties(draft)
         yield from self._never
         if new < options.min_new_tokens:
             yield "min_new_tokens", self._ending
         if rules.suppressed_first and new == bool(rules.forced_first and len(request.prompt) == 1):
             yield "suppress_tokens", Edit(_ids(rules.suppressed_first))
-        if size := options.no_repeat_ngram_size:
-            yield "no_repeat_ngram_size", Edit(_repeats(history, size))
-        if rules.suppressed_runs:
-            tokens = (*request.prompt, *draft.token_ids)
-            runs = rules.suppressed_runs
+        if ngrams := draft.repetitions.ngrams:
+            yield "no_repeat_ngram_size", Edit(ngrams.repeats())
+        if runs := rules.suppressed_runs:
+            longest = max(map(len, runs))
+            tokens = (*request.prompt[-longest:], *draft.token_ids[-longest:])
             endings = [run[-1] for run in runs if tokens[1 - len(run) :] == run[:-1]]
             yield "suppress_tokens", Edit(_ids(endings))
-        if request.bans:
-            for banned in request.bans.forbidden(draft.text, draft.partial):
+        if bans := request.bans:
+            for banned in bans.forbidden(draft.ban_state, draft.detokenizer, draft.stops_begun):
                 yield "bad_words", Edit(banned)
 
-    def _penalties(self, history: Ids, draft: Draft) -> Iterator[tuple[str, Edit]]:
-        options = self._options
-        window = slice(-options.repetition_window, None)
-        if options.repetition_penalty != 1:
+    def _penalties(self, draft: Draft) -> Iterator[tuple[str, Edit]]:
+        options, (seen, generated, _) = self._options, draft.repetitions
+        if seen:
             penalty = min(max(options.repetition_penalty, 1 / LARGEST), LARGEST)
-            yield "repetition_penalty", Edit(history[window], 0.0, penalty)
-        if options.presence_penalty or options.frequency_penalty:
-            seen, counts = np.unique(_ids(draft.token_ids[window]), return_counts=True)
+            yield "repetition_penalty", Edit(seen.ids, 0.0, penalty)
+        if generated:
             with np.errstate(over="ignore"):
-                added = -options.presence_penalty - options.frequency_penalty * counts
-            yield "presence_frequency_penalty", _adding(seen, added)
+                added = -options.presence_penalty - options.frequency_penalty * generated.counts
+            yield "presence_frequency_penalty", _adding(generated.ids, added)
 
     def _forced(self, new: int) -> tuple[int, ...]:
         if self._rules.forced_last and new == self._request.limit - 1:
             return self._rules.forced_last
-        return self._rules.forced_first if len(self._prompt) + new == 1 else ()
+        return self._rules.forced_first if len(self._request.prompt) + new == 1 else ()
 
 
 def _ids(tokens: list[int] | tuple[int, ...]) -> Ids:
@@ -123,17 +133,6 @@ def _ids(tokens: list[int] | tuple[int, ...]) -> Ids:
 
 def _adding(ids: Ids, amounts: ArrayLike) -> Edit:
     return Edit(ids, np.clip(amounts, -LARGEST, LARGEST))
-
-
-def _repeats(history: Ids, size: int) -> Ids:
-    """The tokens that have followed the last size - 1 before."""
-    earlier = len(history) - size + 1
-    if earlier <= 0:
-        return history[:0]
-    matches = np.ones(earlier, bool)
-    for offset in range(size - 1):
-        matches &= history[offset : offset + earlier] == history[earlier + offset]
-    return history[size - 1 :][matches]
 
 
 def _process(processor: LogitsProcessor, tokens: list[int], scores: Floats) -> Floats:

@@ -4,48 +4,24 @@ import random
 from collections import deque
 from collections.abc import Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import cached_property
 from typing import Any
 
-from nextok.decoding.bans import PieceIndex, WordBans
+from nextok.decoding.bans import WordBans
 from nextok.decoding.beam import BeamSearch
 from nextok.decoding.defaults import Defaults, TokenRules
-from nextok.decoding.draft import Draft
 from nextok.decoding.options import Options
 from nextok.decoding.request import Request
 from nextok.decoding.results import Generation, Hypothesis, Piece
 from nextok.decoding.sampling import Sampling
 from nextok.decoding.scheduler import Job, Scheduler
 from nextok.decoding.search import Peek
+from nextok.decoding.streaming import Cursor as Cursor
 from nextok.engines.protocol import Engine, Logits
 from nextok.errors import NextokError
-from nextok.text.prompts import PromptEncoder, is_messages, shared_length
+from nextok.text.prompts import PromptEncoder, is_messages
 
 # Results wait for earlier ones so as to come in order. This bounds how many, and so the memory.
 MOST_AHEAD = 1024
-
-
-@dataclass
-class Cursor:
-    """How much of a result has been streamed."""
-
-    tokens: int = 0
-    characters: int = 0
-
-    def agreed(self, drafts: list[Draft]) -> Piece | None:
-        """Whatever else every draft agrees on."""
-        end = shared_length([draft.token_ids for draft in drafts])
-        if end <= self.tokens:
-            return None
-        texts, new = [draft.certain_text for draft in drafts], slice(self.tokens, end)
-        text = texts[0][self.characters : shared_length(texts)]
-        self.tokens, self.characters = end, self.characters + len(text)
-        return Piece(text, drafts[0].token_ids[new], drafts[0].logprobs[new])
-
-    def rest(self, result: Hypothesis) -> Piece:
-        tokens = result.token_ids[self.tokens :], result.logprobs[self.tokens :]
-        return Piece(result.text[self.characters :], *tokens, result.finish_reason)
 
 
 class Decoder:
@@ -55,7 +31,7 @@ class Decoder:
         self._engine, self._prompts, self._rules = engine, prompts, rules
         self.defaults = defaults
         self.scheduler = Scheduler(engine)
-        self._last_bans: tuple[tuple[str, ...], WordBans] | None = None
+        self._last_bans: tuple[object, WordBans] | None = None
 
     def options(self, given: Mapping[str, Any]) -> Options:
         """The options in force, or the error that any prompt would get with them."""
@@ -83,7 +59,7 @@ class Decoder:
             min(options.max_new_tokens, self._engine.context_length - len(ids)),
             seed,
             self._rules,
-            self._bans(options.bad_words) if options.bad_words else None,
+            self._bans(options) if options.bad_words else None,
             tokenizer,
             starts_text=is_messages(prompt) or all(token in tokenizer.special for token in ids),
         )
@@ -168,15 +144,12 @@ class Decoder:
         finally:
             self.scheduler.cancel(job)
 
-    def _bans(self, words: tuple[str, ...]) -> WordBans:
-        known = self._last_bans
-        if known is None or known[0] != words:
-            self._last_bans = known = words, WordBans(words, self._pieces)
+    def _bans(self, options: Options) -> WordBans:
+        known, strings = self._last_bans, (options.bad_words, options.stop)
+        if known is None or known[0] != strings:
+            bans = WordBans(*strings, self._prompts.tokenizer, self._engine.vocab_size)
+            self._last_bans = known = strings, bans
         return known[1]
-
-    @cached_property
-    def _pieces(self) -> PieceIndex:
-        return PieceIndex(self._prompts.tokenizer.pieces[: self._engine.vocab_size])
 
 
 def job_for(request: Request) -> Job:

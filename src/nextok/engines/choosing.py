@@ -22,7 +22,7 @@ MOST_BEST = 64  # a search that wants more tokens than this takes the logits
 class Edit:
     """A change to the scores of some tokens. With `ids` alone, it bans them."""
 
-    ids: NDArray[np.intp]
+    ids: NDArray[np.intp]  # distinct unless it bans: on a GPU, two threads would race
     added: float | NDArray[np.float64] = -math.inf  # to all, or to each
     penalty: float = 1  # divides a positive score, and multiplies a negative one
 
@@ -34,9 +34,14 @@ class Edit:
         if self.bans:
             scores[self.ids] = -np.inf
             return
-        before, penalty = scores[self.ids], np.float32(self.penalty)
+        before = scores[self.ids]
+        after: NDArray[np.floating] = before
         with np.errstate(over="ignore"):
-            after = np.where(before < 0, before * penalty, before / penalty) + self.added
+            if (penalty := np.float32(self.penalty)) != 1:  # several times faster than np.where
+                after = (np.minimum if penalty > 1 else np.maximum)(
+                    before * penalty, before / penalty
+                )
+            after = after + self.added
         if np.abs(after).max(initial=0) > LARGEST:  # what the model itself rules out stays so
             after = np.where(before == -np.inf, before, after.clip(-LARGEST, LARGEST))
         scores[self.ids] = after

@@ -41,7 +41,7 @@ class Inquiry:
     def explanation(self, generation: Generation) -> Explanation:
         request, tokenizer, omissions = self.request, self._subject.tokenizer, Omissions()
         winner, count = self._recorder.winner(generation), len(generation.token_ids)
-        steps: list[Step] = winner.notes if winner else []
+        steps: list[Step] = winner.notes[:] if winner else []
         source, prompt = request.source, request.prompt
         read = prompt + generation.token_ids[: len(steps) - 1]
         replay = Replay(source, prompt, read, steps, tokenizer, self._focus, omissions)

@@ -55,7 +55,7 @@ class Recorder(Observer):
 
     def winner(self, generation: Generation) -> Draft | None:
         """The draft that became the result, or None if there was no room for a token."""
-        matches = (draft for draft in self._finished if draft.token_ids == generation.token_ids)
+        matches = (draft for draft in self._finished if draft.token_ids[:] == generation.token_ids)
         return next(matches, None)
 
     def _note(self, draft: Draft, trail: Trail) -> None:

@@ -63,17 +63,6 @@ def describe_ending(request: Request, winner: Draft | None) -> dict[str, Any]:
         return {"reason": "max_new_tokens", "detail": request.limit}
     if winner.finish_reason == "blocked":
         return {"reason": "blocked", "detail": None}
-    if (last := winner.token_ids[-1]) in request.rules.end:
-        return {"reason": "end_token", "detail": request.tokenizer.label(last)}
-    return {"reason": "stop_string", "detail": _stop_string(winner)}
-
-
-def _stop_string(draft: Draft) -> str:
-    """Writes the same tokens again without stop strings, to see which one follows the cut."""
-    request = draft.request
-    uncut = Draft(replace(request, options=replace(request.options, stop=())), draft.state)
-    for token in draft.token_ids:
-        uncut.append(token, 0, 0)
-    uncut.finish("stop")
-    rest = uncut.text[len(draft.text) :]
-    return min(filter(rest.startswith, request.options.stop), key=len)
+    if winner.stop and winner.token_ids[-1] not in request.rules.end:
+        return {"reason": "stop_string", "detail": winner.stop.string}
+    return {"reason": "end_token", "detail": request.tokenizer.label(winner.token_ids[-1])}

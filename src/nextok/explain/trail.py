@@ -1,6 +1,7 @@
 """A whole vocabulary's scores after each stage, kept until it is known which token was chosen."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -68,7 +69,12 @@ class Trail:
         self._snapshots.append(_Snapshot(name, last.scores, scale, own))
 
     def step(
-        self, token: int | None, position: int, before: list[Step], count: int, tokenizer: Tokenizer
+        self,
+        token: int | None,
+        position: int,
+        before: Sequence[Step],
+        count: int,
+        tokenizer: Tokenizer,
     ) -> Step:
         """It lists the chosen token, and the best `count` before the stages and after them."""
         model, last = self._snapshots[0], self._snapshots[-1]

@@ -2,12 +2,11 @@
 
 import codecs
 from collections.abc import Iterable, Sequence
+from itertools import islice
 from typing import TYPE_CHECKING, NamedTuple
 
 if TYPE_CHECKING:
     from nextok.text.tokenizers.base import Span, Tokenizer
-
-_CONTEXT = 8  # characters: no space depends on more of the text before it
 
 
 class Detokenizer(NamedTuple):
@@ -22,8 +21,9 @@ class Detokenizer(NamedTuple):
     @classmethod
     def continuing(cls, tokenizer: "Tokenizer", ids: Sequence[int]) -> "Detokenizer":
         """The place after these tokens, even if they write nothing."""
-        place = cls(tokenizer, "")
-        for token in ids[-2 * _CONTEXT :]:
+        ordinary = (token for token in reversed(ids) if token not in tokenizer.special)
+        place, last = cls(tokenizer, ""), list(islice(ordinary, 2 * tokenizer.spacing_context))
+        for token in reversed(last):
             _, place = place.write(token)
         return cls(tokenizer, place.before)
 
@@ -45,12 +45,12 @@ class Detokenizer(NamedTuple):
         if healed:
             if data.startswith(healed) or healed.startswith(data):
                 unseen, data, healed = data[: len(healed)], data[len(healed) :], healed[len(data) :]
-            else:  # a caller's logits_processor had the last word
+            else:  # no token could write them, or a logits_processor had the last word
                 healed = b""
         data = partial + data
         text, used = codecs.utf_8_decode(data, "replace", False)
-        if tokenizer.spaces_by_context:
-            before = f"{before or ''}{unseen.decode(errors='replace')}{text}"[-_CONTEXT:]
+        if context := tokenizer.spacing_context:
+            before = f"{before or ''}{unseen.decode(errors='replace')}{text}"[-context:]
         return text, Detokenizer(tokenizer, before or "", healed, data[used:], shows_special)
 
     def finish(self) -> str:

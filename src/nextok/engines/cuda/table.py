@@ -83,8 +83,6 @@ def pack(
 @lru_cache(256)  # most edits are the same objects at every step
 def _packed(edit: Edit) -> bytes:
     ids, added, penalty = edit.ids, edit.added, edit.penalty
-    if penalty != 1:  # two threads must not penalise one token
-        ids = np.unique(ids)
     each = isinstance(added, np.ndarray)
     amounts = np.asarray(added, np.float32).tobytes()
     return _EDIT.pack(len(ids), penalty, each) + ids.astype(np.int32).tobytes() + amounts

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from nextok.errors import NextokError
 from nextok.text.detokenizer import Detokenizer
+from nextok.text.tokenizers.index import PieceIndex
 
 Span = tuple[int, int]
 IdArray = NDArray[np.uint32]
@@ -104,9 +105,9 @@ class Tokenizer(ABC):
         return piece.removeprefix(b" ") if before.endswith("\n") else piece
 
     @property
-    def spaces_by_context(self) -> bool:
-        """Whether `piece_after` needs the text before. If not, it is given none."""
-        return self.line_feed is not None
+    def spacing_context(self) -> int:
+        """How many characters of the text before it `piece_after` is given."""
+        return 0 if self.line_feed is None else 1
 
     @cached_property
     def _known_pieces(self) -> dict[int, bytes]:
@@ -115,6 +116,10 @@ class Tokenizer(ABC):
     @cached_property
     def pieces(self) -> list[bytes]:
         return [self.piece(token_id) for token_id in range(self.size)]
+
+    @cached_property
+    def index(self) -> PieceIndex:
+        return PieceIndex(self)
 
     def label(self, token_id: int) -> str:
         """One token for display, with any part of a character as byte escapes."""

@@ -85,8 +85,10 @@ class PipelineTokenizer(Tokenizer):
         return super().piece_after(before, token_id)
 
     @property
-    def spaces_by_context(self) -> bool:
-        return isinstance(self._spelling, WordPiece) or super().spaces_by_context
+    def spacing_context(self) -> int:
+        if isinstance(self._spelling, WordPiece):
+            return WordPiece.CONTEXT
+        return super().spacing_context
 
     def label(self, token_id: int) -> str:
         bare = isinstance(self._spelling, WordPiece) and self._find(token_id)

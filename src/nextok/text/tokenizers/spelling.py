@@ -59,6 +59,8 @@ class Substituted:
 class WordPiece:
     """An entry starts a word, after a space, unless it has the prefix."""
 
+    CONTEXT = 8  # characters: no space depends on more of the text before it
+
     prefix: str | None = "##"
 
     def __call__(self, token: str) -> bytes:

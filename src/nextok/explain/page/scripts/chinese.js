@@ -99,6 +99,8 @@ const CHINESE = {
   "stage.no_repeat_ngram_size.note": "同一个 n 元组不得出现两次，会造成重复的词元一律剔除。",
   "stage.bad_words": "禁用词",
   "stage.bad_words.note": "剔除会拼出禁用词的词元。",
+  "stage.token_healing": "词元修复",
+  "stage.token_healing.note": "提示末尾的字符已先去掉，只保留能把它们重新写出的词元。",
   "stage.forced_token": "强制词元",
   "stage.forced_token.note": "模型自带的配置规定了这个位置必须是哪个词元。",
   "stage.logits_processor": "自定义处理",

@@ -106,6 +106,9 @@ const ENGLISH = {
     "removes any token that would repeat a run of this many tokens.",
   "stage.bad_words": "Banned words",
   "stage.bad_words.note": "removes any token that would complete a banned word.",
+  "stage.token_healing": "Token healing",
+  "stage.token_healing.note":
+    "the prompt's last characters were taken off, so only tokens that write them again remain.",
   "stage.forced_token": "Forced token",
   "stage.forced_token.note": "the checkpoint requires a certain token at this place.",
   "stage.logits_processor": "Your processor",
