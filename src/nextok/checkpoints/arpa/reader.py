@@ -139,7 +139,7 @@ def _interpolated(section: Section, lower: list[Level]) -> Floats:
         backed_off = np.where(np.isnan(backed_off), shorter, backed_off)
     with np.errstate(all="ignore"):
         sums = np.log10(10 ** section.logprobs.astype(np.float64) + 10**backed_off)
-    return sums.clip(max=0).astype(np.float32)
+    return np.asarray(sums.clip(max=0), np.float32)
 
 
 def _append(section: Section, ngrams: Ids, logprob: float) -> None:
