@@ -8,8 +8,11 @@ import sys
 import numpy as np
 import pytest
 import runs
+import sacrebleu
 import torch
 import transformers
+
+from nextok.training.neural import trials
 
 
 @pytest.mark.parametrize(
@@ -39,6 +42,37 @@ def test_an_encoder_decoder_learns_to_reverse_and_to_stop(preset, train):
     assert [answer.text for answer in answers] == ["fcba", "ef", "eadac"]
     assert {answer.finish_reason for answer in answers} == {"stop"}
     assert runs.metrics()[-1]["chrf"] > 80
+    assert runs.metrics()[-1]["bleu_tokenizer"] == "13a"
+
+
+@pytest.mark.parametrize(
+    ("reference", "tokenizer"),
+    [
+        ("ฉันชอบกินข้าวผัด", "char"),
+        ("わたしはねこがすきです", "char"),
+        ("東京大学経済学部に入学した。", "char"),
+        ("ខ្ញុំចូលចិត្តបាយ", "char"),
+        ("ຂ້ອຍມັກກິນເຂົ້າ", "char"),
+        ("ကျွန်တော်ထမင်းစားတယ်", "char"),
+        ("བཀྲ་ཤིས་བདེ་ལེགས", "char"),
+        ("我喜欢吃炒饭。", "zh"),
+        ("请先安装TensorFlow和Kubernetes", "zh"),
+        ("나는 오늘 볶음밥을 먹고 싶다", "13a"),
+        ("The old capital, 北京, lies in the north of the country.", "13a"),
+    ],
+)
+def test_bleu_is_sacrebleu_s_with_the_script_s_tokenizer(reference, tokenizer):
+    assert trials.corpus_scores([reference], [reference])["bleu"] == 100
+    scores = trials.corpus_scores([reference[:-1]], [reference])
+    theirs = sacrebleu.corpus_bleu([reference[:-1]], [[reference]], tokenize=tokenizer).score
+    assert 0 < scores["bleu"] == round(theirs, 2) < 100
+    assert scores["bleu_tokenizer"] == tokenizer
+
+
+@pytest.mark.parametrize("words", [["ねこ", "いぬ"], ["cat", "dog"]])
+def test_a_list_of_words_has_a_bleu(words):
+    assert trials.corpus_scores(words, words)["bleu"] == 100
+    assert trials.corpus_scores([words[0]] * 2, words)["bleu"] == 50
 
 
 def test_bert_learns_to_fill(train):

@@ -1,5 +1,6 @@
 """Tries a saved model as its user will, on the native engine: a sample, and BLEU and chrF."""
 
+from collections import Counter
 from collections.abc import Callable
 from contextlib import closing, suppress
 from typing import Any
@@ -8,11 +9,12 @@ import numpy as np
 
 from nextok.errors import NextokError
 from nextok.model import Model
-from nextok.text.words import is_word_character
+from nextok.text.words import is_chinese, is_word_character
 from nextok.training.data.examples import Prepared, Records, Text
 
 _SAMPLE_TOKENS, _MASKED_TOKENS = 60, 24
 _MOST_PAIRS = 1000
+_STRAY_SHARE = 0.1  # of the letters: names and quotations in another script
 
 
 def sample(model: Model, data: Prepared) -> str | None:
@@ -44,8 +46,6 @@ def _filled(model: Model, text: Text) -> str:
 
 def translation_scores(model: Model, data: Prepared, hurry: Callable[[], bool]) -> dict[str, Any]:
     """Of greedy answers to the held-out pairs, or to as many as are done when it must `hurry`."""
-    from sacrebleu import BLEU, CHRF
-
     pairs = data.valid
     assert isinstance(pairs, Records)
     order = np.random.default_rng(0).permutation(len(pairs))[:_MOST_PAIRS]
@@ -62,14 +62,33 @@ def translation_scores(model: Model, data: Prepared, hurry: Callable[[], bool]) 
             references.append(data.references[index])
             if hurry():
                 break
-    letters = [letter for letter in "".join(references) if letter.isalpha()]
-    unspaced = sum(map(is_word_character, letters)) < len(letters) / 2
-    bleu = BLEU(tokenize="zh" if unspaced else "13a", force=True)
+    return corpus_scores(answers, references)
+
+
+def corpus_scores(answers: list[str], references: list[str]) -> dict[str, Any]:
+    from sacrebleu import BLEU, CHRF
+
+    name = _bleu_tokenizer("".join(references))
+    # Where no reference has four tokens, as in a list of words, even perfect answers would get 0.
+    split = BLEU(tokenize=name).tokenizer
+    order = min(4, max(len(split(each).split()) for each in references))
+    bleu = BLEU(tokenize=name, force=True, max_ngram_order=max(order, 1))
     return {
         "bleu": round(bleu.corpus_score(answers, [references]).score, 2),
+        "bleu_tokenizer": name,
         "chrf": round(CHRF().corpus_score(answers, [references]).score, 2),
         "pairs": len(answers),
     }
+
+
+def _bleu_tokenizer(text: str) -> str:
+    """`13a` splits at spaces, `zh` also around Han characters, and `char` everywhere."""
+    letters = Counter(filter(str.isalpha, text))
+    unspaced = Counter({each: n for each, n in letters.items() if not is_word_character(each)})
+    if unspaced.total() <= _STRAY_SHARE * letters.total():
+        return "13a"
+    others = sum(count for each, count in unspaced.items() if not is_chinese(each))
+    return "char" if others > _STRAY_SHARE * unspaced.total() else "zh"
 
 
 def _prompt(records: Records, index: int) -> list[int]:
