@@ -17,6 +17,7 @@ from nextok.training.data import storing, vocabulary
 from nextok.training.data.encoding import encode_records
 from nextok.training.data.examples import Prepared, Records, Text
 from nextok.training.data.spool import Files, Spool, spool
+from nextok.training.data.unknowns import Unknowns
 
 Kind = Literal["decoder", "encoder-decoder", "masked"]
 
@@ -40,6 +41,7 @@ def prepare(
     encoding: str | None = None,
     tokenizer: TokenizerKind | Path | None = None,
     vocab_size: int | None = None,
+    resuming: bool = False,
     announce: Callable[[str], None] = lambda stage: None,
 ) -> Prepared:
     """Tokenise a corpus into `scratch`, an empty folder that must outlive the result.
@@ -74,12 +76,14 @@ def prepare(
             raise _no_template(read)
 
         announce("Tokenising")
+        unknowns = Unknowns(loaded, learned=bool(learned), refuses=not resuming)
         parts: tuple[Text, Text] | tuple[Records, Records]
         references: list[str] = []
         if read.shape == "text":
-            parts = _texts(read, held_out, loaded)
+            parts = _texts(read, held_out, loaded, unknowns)
         else:
-            parts, references = _records(read, held_out, loaded, kind == "encoder-decoder")
+            has_encoder = kind == "encoder-decoder"
+            parts, references = _records(read, held_out, loaded, has_encoder, unknowns)
         for copy in filter(None, (read, held_out)):
             copy.path.unlink()
     except OSError as error:
@@ -114,9 +118,13 @@ def _generation(kind: Kind, tokenizer: Tokenizer) -> dict[str, int]:
     return ids if kind == "masked" else ids | {"decoder_start_token_id": neural.PAD}
 
 
-def _texts(corpus: Spool, held_out: Spool | None, tokenizer: Tokenizer) -> tuple[Text, Text]:
+def _texts(
+    corpus: Spool, held_out: Spool | None, tokenizer: Tokenizer, unknowns: Unknowns
+) -> tuple[Text, Text]:
     def stored(part: Spool, least: int) -> Text:
-        return storing.store_text(part.path.with_suffix(".ids"), part, tokenizer, least)
+        text = storing.store_text(part.path.with_suffix(".ids"), part, tokenizer, least)
+        unknowns.check(part, text)
+        return text
 
     text = stored(corpus, storing.LEAST_TOKENS)
     if held_out is None:
@@ -125,7 +133,11 @@ def _texts(corpus: Spool, held_out: Spool | None, tokenizer: Tokenizer) -> tuple
 
 
 def _records(
-    corpus: Spool, held_out: Spool | None, tokenizer: Tokenizer, has_encoder: bool
+    corpus: Spool,
+    held_out: Spool | None,
+    tokenizer: Tokenizer,
+    has_encoder: bool,
+    unknowns: Unknowns,
 ) -> tuple[tuple[Records, Records], list[str]]:
     """The two parts, and the targets of the held-out pairs."""
     (train, hashes), *others = (
@@ -134,8 +146,10 @@ def _records(
         )
         for part in filter(None, (corpus, held_out))
     )
-    if others:
+    unknowns.check(corpus, train)
+    if held_out:
         valid = others[0][0]
+        unknowns.check(held_out, valid)
         chosen = np.ones(len(valid), bool)
     else:
         chosen = storing.held_out_records(hashes, corpus.name)
