@@ -81,6 +81,16 @@ def test_views_of_a_shared_storage(path, save, rows, columns, transposed):
 
 
 @torch_formats
+@pytest.mark.parametrize("kind", [torch.nn.Parameter, torch.clone])
+def test_a_tensor_with_attributes_of_its_own(path, save, kind):
+    tensor = kind(random(3, 2))
+    tensor._is_hf_initialized = True
+    save({"a": tensor}, path)
+    assert b"_with_state" in path.read_bytes() or b"_from_type_v2" in path.read_bytes()
+    assert_reads_as(read_torch(path)["a"], tensor.detach())
+
+
+@torch_formats
 def test_a_view_cannot_claim_more_than_the_file_holds(path, save):
     save({"huge": torch.ones(1).expand(10**6, 10**6)}, path)
     assert isinstance(read_torch(path)["huge"], Unsupported)

@@ -146,11 +146,20 @@ def _view(storage: object, start: object, shape: object, strides: object, *_: ob
     return _View(storage, as_sizes([start])[0], as_sizes(shape), as_sizes(strides))
 
 
+def _view_with_attributes(rebuild: object, _type: object, arguments: Any, _state: object) -> _View:
+    if rebuild is not _view:
+        raise TypeError("a tensor is of an unknown form")
+    return _view(*arguments)
+
+
 _ALLOWED = {
     "collections.OrderedDict": string_keyed,
     "torch._utils._rebuild_tensor": _view,
     "torch._utils._rebuild_tensor_v2": _view,
     "torch._utils._rebuild_parameter": lambda view, *_: view,
+    "torch._utils._rebuild_parameter_with_state": lambda view, *_: view,
+    "torch._tensor._rebuild_from_type_v2": _view_with_attributes,
+    "torch.Tensor": None,
     **{f"torch.{kind}Storage": kind for kind in _ITEM_BYTES},
 }
 
