@@ -2,13 +2,14 @@
 
 import os
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial
+from functools import cached_property, partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from nextok.checkpoints.checkpoint import Checkpoint, open_checkpoint
-from nextok.checkpoints.hub import locate
+from nextok.checkpoints.hub import is_folder, locate
+from nextok.checkpoints.identity import fingerprint, stamps
 from nextok.checkpoints.ngram_paths import ngram_path
 from nextok.checks import integer, optional, refuse
 from nextok.cores import MOST_THREADS, default_threads
@@ -63,10 +64,57 @@ def load(
             notices.warning("%s is an n-gram model, which runs on the CPU.", name)
         elif precision == "int8":
             notices.warning("%s is an n-gram model, which has only full precision.", name)
-        return ngram_model(path, read_ngrams(path, revision, tokenizer))
+        reference = _Reference(str(path.resolve()), tokenizer=tokenizer)
+        return ngram_model(path, read_ngrams(path, revision, tokenizer), reference)
     if tokenizer is not None:
         raise NextokError(f"Only an ARPA file takes a tokenizer, and {name} is none; leave it out.")
     return _load_checkpoint(name, device, precision, threads, revision)
+
+
+class _Reference:
+    """Loads a model again, as long as its files are the same. A model pickles as one of these.
+
+    Loading notes only the files' sizes and times. Their content, which also identifies a copy on
+    another machine, is read when the model is first pickled.
+    """
+
+    def __init__(self, name: str, commit: str | None = None, **options: Any) -> None:
+        self._name, self._commit, self._options = name, commit, options
+        self._stamps = None if commit else stamps(name)
+
+    def is_stale(self) -> bool:
+        return not self._commit and stamps(self._name) != self._stamps
+
+    def __call__(self) -> "Model":
+        return self._pinned()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return partial, (self._pinned,)
+
+    @cached_property
+    def _pinned(self) -> "partial[Model]":
+        if self._commit:
+            return partial(load, self._name, revision=self._commit, **self._options)
+        content = fingerprint(self._name) if self._stamps else None
+        if content is None or self.is_stale():
+            raise _changed(self._name)
+        return partial(_load_unchanged, self._name, content, self._options)
+
+
+def _load_unchanged(name: str, content: str, options: dict[str, Any]) -> "Model":
+    before = stamps(name)
+    if fingerprint(name) == content:
+        model = load(name, **options)
+        if stamps(name) == before:
+            return model
+    raise _changed(name)
+
+
+def _changed(name: str) -> NextokError:
+    return NextokError(
+        f"{name} has changed since this model was loaded, and a pickled model only refers to its "
+        "files; load it again, or put the earlier files back."
+    )
 
 
 def read_ngrams(path: Path, revision: str | None, tokenizer: str | None) -> "Ngrams":
@@ -84,12 +132,12 @@ def read_ngrams(path: Path, revision: str | None, tokenizer: str | None) -> "Ngr
     return ngrams
 
 
-def ngram_model(path: Path, ngrams: "Ngrams") -> "Model":
+def ngram_model(path: Path, ngrams: "Ngrams", reference: "_Reference | None" = None) -> "Model":
     from nextok.engines.ngram.engine import NgramEngine
     from nextok.model import Model
 
     name = str(path.resolve())
-    reload = partial(load, name, tokenizer=ngrams.tokenizer.kind)
+    reload = reference or _Reference(name)
     engine = NgramEngine(name, ngrams.levels)
     return Model(name, reload, "n-gram", engine, ngrams.tokenizer, {"eos_token_id": []})
 
@@ -99,10 +147,10 @@ def _load_checkpoint(
 ) -> "Model":
     card = _find_card(precision) if device == "cuda" else None  # before any download
     folder = locate(name, revision)
-    checkpoint = open_checkpoint(folder)
     # A snapshot in the Hub's cache is named after its commit, which pins a pickled model.
-    on_disk = Path(name).expanduser().is_dir()
-    name, revision = (str(folder.resolve()), None) if on_disk else (name, folder.name)
+    name, revision = (str(folder.resolve()), None) if is_folder(name) else (name, folder.name)
+    reload = _Reference(name, revision, precision=precision, threads=threads, device=device)
+    checkpoint = open_checkpoint(folder)
     try:
         engine, loading = _engine(checkpoint, card, precision == "int8", threads)
         with loading:  # these imports too take time that the weights can use
@@ -114,9 +162,8 @@ def _load_checkpoint(
         raise NextokError(
             f'{name} does not fit in memory; use precision="int8" or a smaller model.'
         ) from None
-    reload = partial(
-        load, name, precision=precision, threads=threads, device=device, revision=revision
-    )
+    if reload.is_stale():  # as when training saves meanwhile: the weights may be of two steps
+        raise NextokError(f"The files of {name} changed while they were read; load it again.")
     kind = kind_of(checkpoint.spec)
     return Model(name, reload, kind, engine, tokenizer, checkpoint.generation)
 

@@ -286,3 +286,23 @@ def test_a_missing_or_repeated_shard_is_named(edited):
     shutil.copy(first, second)
     with pytest.raises(NextokError, match="another shard also holds"):
         open_checkpoint(first.parent)
+
+
+@pytest.mark.parametrize(
+    ("layout", "entry"),
+    [("llama", "model.safetensors"), ("llama-sharded", "model.safetensors.index.json")],
+)
+def test_transformers_weights_names_the_file_to_read(layout, entry, edited):
+    folder = edited(layout, transformers_weights=(named := entry.replace("model", "best")))
+    with pytest.raises(NextokError, match=f"lacks {named}, .* transformers_weights"):
+        open_checkpoint(folder)
+    (folder / entry).rename(folder / named)
+    (folder / "model.safetensors").write_bytes(b"these are not the weights")
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(folder)
+    assert_same_weights(open_checkpoint(folder), theirs)
+
+
+@pytest.mark.parametrize("name", ["../llama/model.safetensors", "a/b.safetensors", "a.bin", "", 1])
+def test_transformers_weights_stays_in_the_folder(name, edited):
+    with pytest.raises(NextokError, match=r"transformers_weights is .* same folder"):
+        open_checkpoint(edited("llama", transformers_weights=name))

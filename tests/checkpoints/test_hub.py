@@ -245,6 +245,27 @@ def test_a_folder_wins_over_a_hub_name(hub, tmp_path):
     assert not hub.requests
 
 
+def test_a_mistyped_path_names_the_folder_and_its_near_matches(hub, tmp_path):
+    for name in "runs/gpt", "runs/lstm", "owner":
+        (tmp_path / name).mkdir(parents=True)
+    for name in "runs/gtp", "runs/GPT2", "rnus/gpt", "./runs/gtp/", f"{tmp_path}/run/gpt":
+        with pytest.raises(NextokError, match=f"no folder '{name}'; did you mean .*runs/gpt[?]"):
+            locate(name)
+    with pytest.raises(NextokError, match=r"no folder 'runs/bert'; check the path.*the Hub"):
+        locate("runs/bert")
+    assert contents(locate(NAME)) == NEEDED
+
+
+def test_the_weights_that_the_config_names_are_the_ones_fetched(hub):
+    config = json.dumps({"model_type": "gpt2", "transformers_weights": "best.safetensors"})
+    needed = NEEDED | {"config.json": config.encode(), "best.safetensors": b"better"}
+    hub.files = dict(needed)
+    del needed["model.safetensors"]
+    assert contents(locate(NAME)) == needed
+    hub.requests.clear()
+    assert contents(locate(NAME)) == needed and not hub.requests
+
+
 def test_what_cannot_be_a_hub_name_never_reaches_the_hub(hub, tmp_path):
     for name in "./missing", "a/b/c", "~nobody-at-all/x", "模型", "a\0", "x" * 5000, tmp_path / "x":
         with pytest.raises(NextokError, match="There is no folder"):

@@ -3,6 +3,8 @@
 import json
 import math
 import shutil
+import subprocess
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -15,7 +17,7 @@ from ngram.reference import SAM, estimate
 import nextok
 from nextok import NextokError, _ngram
 
-# Trigram models of SAM, saved by the first release. They must open for ever: never remake them.
+# Trigram models of SAM, as releases saved them. They must open for ever: never remake them.
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 
 
@@ -24,9 +26,9 @@ def folder(tmp_path):
     return shutil.copytree(FIXTURES / "ngram-v1-word", tmp_path / "moved")
 
 
-@pytest.mark.parametrize("kind", ["word", "char", "bpe"])
-def test_format_version_1_opens_whole(kind):
-    model = nextok.load(FIXTURES / f"ngram-v1-{kind}")
+@pytest.mark.parametrize("name", ["word", "char", "bpe", "word-checksums"])
+def test_format_version_1_opens_whole(name):
+    model, kind = nextok.load(FIXTURES / f"ngram-v1-{name}"), name.partition("-")[0]
     words = model.tokenizer.tokens
     sentences = [[words[token] for token in model.tokenizer.encode(line)[1:]] for line in SAM]
     start = {"word": "I am Sam", "char": "I   a m", "bpe": "I Ġam Ġ Sam"}[kind]
@@ -39,7 +41,7 @@ def test_format_version_1_opens_whole(kind):
             np.testing.assert_allclose(row, expected, atol=1e-5)
 
 
-def test_the_arrays_are_mapped_and_left_unread(folder):
+def test_arrays_without_a_checksum_are_checked_as_they_are_used(folder):
     size = (folder / "ngram.bin").stat().st_size
     (folder / "ngram.bin").write_bytes(b"\xff" * size)
     model = nextok.load(folder)
@@ -68,6 +70,17 @@ def test_damaged_files_are_named(name, change, message, folder):
     (folder / name).write_bytes(change((folder / name).read_bytes()))
     with pytest.raises(NextokError, match=message):
         nextok.load(folder)
+
+
+def test_a_model_in_use_outlives_its_file(folder):
+    script = """
+import os, sys, nextok
+model = nextok.load(sys.argv[1])
+before = model.score("I am Sam")
+os.truncate(sys.argv[1] + "/ngram.bin", 0)
+assert model.score("I am Sam") == before
+"""
+    assert subprocess.run([sys.executable, "-c", script, folder]).returncode == 0
 
 
 def test_missing_files_are_named(folder):

@@ -19,7 +19,7 @@ import nextok
 from nextok import NextokError
 from nextok.training.neural import clock, folder, keeper, loop, trials
 
-FIXTURE = Path(__file__).parent.parent / "fixtures" / "run-v1"
+FIXTURES = Path(__file__).parent.parent / "fixtures"
 
 
 @pytest.fixture
@@ -78,16 +78,19 @@ def test_resuming_refuses_other_text_other_settings_and_damage(train, tmp_path):
         Path("model", name).write_bytes(before[name][:200])
         with pytest.raises(NextokError, match=f"{Path(name).name} is missing or damaged"):
             train(steps=8, resume=True)
-    Path("model/training/run.json").write_text(json.dumps({"format_version": 2}))
+    Path("model/training/run.json").write_text(json.dumps({"format_version": 3}))
     with pytest.raises(NextokError, match="upgrade nextok"):
         train(steps=8, resume=True)
 
 
-def test_a_checkpoint_of_format_version_1_resumes(tmp_path):
-    shutil.copytree(FIXTURE / "model", tmp_path / "model")
-    nextok.train(FIXTURE / "corpus.txt", out=tmp_path / "model", resume=True, threads=1)
+@pytest.mark.parametrize("version", [1, 2])
+def test_a_checkpoint_of_each_format_version_resumes(version, tmp_path):
+    fixture, corpus = FIXTURES / f"run-v{version}", FIXTURES / "run-v1/corpus.txt"
+    base = FIXTURES / "run-v1/model" if version == 2 else None  # which its fingerprint must know
+    shutil.copytree(fixture / "model", tmp_path / "model")
+    nextok.train(corpus, out=tmp_path / "model", resume=True, from_model=base, threads=1)
     losses = [line["loss"] for line in runs.metrics(tmp_path / "model")]
-    assert losses == pytest.approx(json.loads((FIXTURE / "losses.json").read_bytes()), abs=2e-3)
+    assert losses == pytest.approx(json.loads((fixture / "losses.json").read_bytes()), abs=2e-3)
 
 
 def test_a_model_is_replaced_only_when_asked_and_users_files_never(train, at_step, saving_always):
@@ -104,6 +107,51 @@ def test_a_model_is_replaced_only_when_asked_and_users_files_never(train, at_ste
     with pytest.raises(NextokError, match=r"holds notes\.txt"):
         train(overwrite=True)
     assert os.listdir() == ["model"]  # noqa: PTH208
+
+
+@pytest.mark.parametrize("released", [False, True])
+def test_overwriting_deletes_no_file_of_the_users_at_any_depth(released, train):
+    shutil.copytree(FIXTURES / "run-v1/model", "model") if released else train()
+    for name in "training/log", "training/best/run.json", "training/.hidden", "loss.png.bak":
+        (mine := Path("model", name)).parent.mkdir(exist_ok=True)
+        mine.write_text("mine")
+        before = runs.contents()
+        for arch in "gpt", "ngram":
+            with pytest.raises(NextokError, match=f"holds {name.removesuffix('/run.json')},"):
+                nextok.train(FIXTURES / "run-v1/corpus.txt", arch=arch, out="model", overwrite=True)
+        assert runs.contents() == before
+        shutil.rmtree(mine.parent) if "best" in name else mine.unlink()
+    Path("model/training/.run.json.partial").write_text("left by a kill")
+    train("rnn", overwrite=True)
+    assert runs.record()["choices"]["arch"] == "rnn"
+
+
+def test_a_template_that_the_user_added_stays_theirs_after_resuming(train):
+    train()
+    Path("model/chat_template.jinja").write_text("{{ messages[0].content }}")
+    train(steps=6, resume=True)
+    with pytest.raises(NextokError, match=r"holds chat_template\.jinja"):
+        train(overwrite=True)
+
+
+@pytest.mark.parametrize("broken", [b'{"step": 5, "sample": "\xe7\x8c', b"\0\0\0", b"4\n", b"{}\n"])
+def test_a_broken_line_of_metrics_is_left_out(broken, train, caplog):
+    train()
+    with Path("model/metrics.jsonl").open("ab") as file:
+        file.write(broken)
+    train(steps=6, resume=True)
+    assert [line["step"] for line in runs.metrics()] == [1, 2, 3, 4, 5, 6]
+    assert "Left out 1 broken line" in caplog.text
+
+
+@pytest.mark.parametrize("arch", ["gpt", "seq2seq"])
+def test_the_mapped_corpus_cannot_be_cut_short(arch, train, at_step):
+    def look(learner):
+        look.left = [path.name for path in Path().glob(".nextok-*/corpus/*")]
+
+    at_step(1, look)
+    train(arch)
+    assert look.left == ["tokenizer"]
 
 
 def test_two_runs_cannot_share_a_folder(train, at_step):

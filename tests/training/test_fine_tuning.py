@@ -77,6 +77,40 @@ def test_our_own_models_are_fine_tuned_and_resumed(given, train, at_step, tmp_pa
     assert train(None, **tuning, resume=True).score(text).logprob > before / 2
 
 
+def test_resuming_from_another_model_is_refused(train, corpora):
+    for seed, out in enumerate(["base", "other"]):
+        train(out=out, seed=seed, steps=1)
+    train(None, from_model="base", steps=1)
+    before = runs.contents()
+    for out, other, message in [
+        ("model", "other", "started from base, not other"),
+        ("model", "./absent", "started from base, not ./absent"),
+        ("other", "base", "started from random weights, not base"),
+    ]:
+        with pytest.raises(NextokError, match=message):
+            train(None, out=out, from_model=other, steps=2, resume=True)
+    shutil.move("base", "moved")
+    shutil.move("other", "base")
+    with pytest.raises(NextokError, match="started from base, which has changed"):
+        train(None, from_model="base", steps=2, resume=True)
+    assert runs.contents() == before
+    shutil.rmtree("base")
+    for steps, same in enumerate(["moved", "base", "model", None], 2):
+        train(None, from_model=same, steps=steps, resume=True)
+        assert runs.record()["step"] == steps
+
+
+def test_a_run_of_format_version_1_knows_its_base_by_its_path(train, tmp_path):
+    train(out="base", steps=1)
+    train(None, from_model=shutil.copytree("base", "copy"), steps=1)
+    record = {key: value for key, value in runs.record().items() if key not in ("base", "crc32")}
+    (tmp_path / "model/training/run.json").write_text(json.dumps(record | {"format_version": 1}))
+    with pytest.raises(NextokError, match="started from copy, not base"):
+        train(None, from_model="base", steps=2, resume=True)
+    train(None, from_model=tmp_path / "copy", steps=2, resume=True)
+    assert runs.record()["step"] == 2
+
+
 def test_what_cannot_be_fine_tuned_is_refused(train, tiny_folder, corpora):
     nextok.train(corpora / "text.txt", arch="ngram", out="ngrams")
     train(out="base")

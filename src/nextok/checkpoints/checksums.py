@@ -8,27 +8,33 @@ import re
 import zlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from nextok.checkpoints.files import damaged, reading, truncated
 from nextok.errors import NextokError
 from nextok.parallel import parallel_map
 
-BLOCK_BYTES = 4 << 20
+_BLOCK_BYTES = 4 << 20
 _PIECE_BYTES = 256 << 10  # stays in the cache between being read and being summed
 _POLYNOMIAL = 0xEDB88320  # CRC-32's
+_MISMATCH = "it does not match the checksum that was saved with it"
 
 
-def checksum(parts: Iterable[bytes | memoryview]) -> str:
-    """Of contiguous buffers, end to end."""
-    sums, filled = [], BLOCK_BYTES
-    for part in map(memoryview, parts):
-        rest = part.cast("B") if part.nbytes else part[:0]
-        while rest.nbytes:
-            if filled == BLOCK_BYTES:
-                sums.append(filled := 0)
-            piece, rest = rest[: BLOCK_BYTES - filled], rest[BLOCK_BYTES - filled :]
-            sums[-1] = zlib.crc32(piece, sums[-1])
-            filled += len(piece)
+def checksum(arrays: Iterable[NDArray[Any]]) -> str:
+    """Of contiguous arrays, end to end."""
+    sums: list[int] = []
+    room = 0  # in the last block
+    for array in arrays:
+        rest = array.reshape(-1).view(np.uint8).data
+        while rest:
+            if not room:
+                sums.append(0)
+                room = _BLOCK_BYTES
+            piece, rest = rest[:room], rest[room:]
+            sums[-1], room = zlib.crc32(piece, sums[-1]), room - len(piece)
     return _digits(sums)
 
 
@@ -41,21 +47,21 @@ def file_checksum(path: Path, start: int = 0, into: memoryview | None = None) ->
         crc, scratch = 0, memoryview(bytearray(min(size, _PIECE_BYTES)))
         with reading(path) as file:
             file.seek(start + first)
-            for at in range(first, min(first + BLOCK_BYTES, size), _PIECE_BYTES):
+            for at in range(first, min(first + _BLOCK_BYTES, size), _PIECE_BYTES):
                 piece = scratch[: size - at] if into is None else into[at : at + _PIECE_BYTES]
                 if file.readinto(piece) < len(piece):
                     raise truncated(path)
                 crc = zlib.crc32(piece, crc)
         return crc
 
-    blocks = range(0, size, BLOCK_BYTES)
+    blocks = range(0, size, _BLOCK_BYTES)
     return _digits((parallel_map if len(blocks) > 1 else map)(block_sum, blocks))
 
 
 def verify(path: Path, found: str, saved: object) -> None:
     """`saved` is None for a file that came without a checksum."""
     if saved not in (None, found):
-        raise damaged(path, "it does not match the checksum that was saved with it")
+        raise damaged(path, _MISMATCH)
 
 
 def text_checksum(path: Path) -> str:
@@ -65,21 +71,23 @@ def text_checksum(path: Path) -> str:
     return f"{len(content)} {zlib.crc32(content):08x}"
 
 
-def verify_text(path: Path, saved: str) -> None:
+def verify_text(path: Path, saved: object) -> None:
     """Tells damage from a change that was meant.
 
     Another size is an edit, or else leaves a file that cannot be parsed. A setting is often edited
     to one of the same length, so there only a single changed bit counts as damage.
     """
+    if saved is None:
+        return
     size, crc = text_checksum(path).split()
-    match = re.fullmatch(rf"{size} ([0-9a-f]{{8}})", saved)
-    if not match or match[1] == crc:
+    same_size = re.fullmatch(rf"{size} ([0-9a-f]{{8}})", str(saved))
+    if not same_size or not (change := int(same_size[1], 16) ^ int(crc, 16)):
         return
     holds_settings = path.name.endswith(("config.json", ".jinja"))
-    if not holds_settings or int(match[1], 16) ^ int(crc, 16) in _one_bit_changes(int(size)):
+    if not holds_settings or change in _one_bit_changes(int(size)):
         raise NextokError(
-            f"{path} is damaged (it does not match the checksum that was saved with it); copy it "
-            "again or, if you edited it yourself, add a line break at its end."
+            f"{path} is damaged ({_MISMATCH}); copy it again or, if you edited it yourself, add a "
+            "line break at its end."
         )
 
 

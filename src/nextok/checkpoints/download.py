@@ -33,7 +33,7 @@ def download(
         snapshot = fetch("config.json", revision).parent  # also records the branch's commit
         family, config = read_config(snapshot)
         family.read_spec(config, ())  # refuse an unsupported model before the long wait
-        entry = choose_entry(name, files)
+        entry = choose_entry(name, files, config.path)
         for file in small_files:
             if file in files:
                 fetch(file, snapshot.name)

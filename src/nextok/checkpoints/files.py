@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from io import BufferedReader
 from pathlib import Path
 from typing import Any
@@ -39,6 +39,20 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise damaged(path, "it does not hold a JSON object")
     return content
+
+
+def near_paths(missing: Path) -> str | None:
+    """Asks about what exists and is spelt like a path, in the first part of it that does not."""
+    from difflib import get_close_matches
+
+    with suppress(OSError, ValueError, StopIteration):
+        parent = next(filter(Path.is_dir, missing.parents))
+        wrong, *rest = missing.relative_to(parent).parts
+        paths = {each.name.lower(): each.joinpath(*rest) for each in parent.iterdir()}
+        close = get_close_matches(wrong.lower(), paths, n=10)
+        if near := [str(paths[name]) for name in close if paths[name].exists()]:
+            return f"did you mean {' or '.join(near[:3])}?"
+    return None
 
 
 def damaged(path: Path, reason: str) -> NextokError:

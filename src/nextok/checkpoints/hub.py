@@ -9,8 +9,8 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from nextok.checkpoints.files import read_json
-from nextok.checkpoints.weights import choose_entry, file_names, weight_files
+from nextok.checkpoints.files import near_paths, read_json
+from nextok.checkpoints.weights import file_names, find_entry, weight_files
 from nextok.errors import NextokError, notices
 
 _HUB_NAME = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
@@ -58,10 +58,8 @@ def locate(name: str | os.PathLike[str], revision: str | None = None) -> Path:
     if os.path.isfile(folder):  # noqa: PTH113
         raise NextokError(f"{name} is a file; name the folder that holds it and config.json.")
     if not isinstance(name, str) or not _HUB_NAME.fullmatch(name) or re.search(r"--|\.\.", name):
-        raise NextokError(
-            f"There is no folder {os.fspath(name)!r}; "
-            "check the path, or give a Hub name such as openai-community/gpt2."
-        )
+        remedy = "check the path, or give a Hub name such as openai-community/gpt2."
+        raise NextokError(f"There is no folder {os.fspath(name)!r}; {near_paths(folder) or remedy}")
     revision = "main" if revision is None else revision
     if not isinstance(revision, str) or not re.fullmatch(r"(?!.*\.\.)\w[\w.+@/-]{0,199}", revision):
         raise NextokError(f"{revision!r} is not a revision; give a branch, a tag or a commit hash.")
@@ -70,9 +68,18 @@ def locate(name: str | os.PathLike[str], revision: str | None = None) -> Path:
 
 def _from_hub(name: str, revision: str) -> Path:
     cache = _cache_folder()
-    snapshot = _usable_snapshot(cache / f"models--{name.replace('/', '--')}", revision)
+    repository = cache / f"models--{name.replace('/', '--')}"
+    snapshot = _usable_snapshot(repository, revision)
     if snapshot is None:
-        return _download(name, revision, cache)
+        try:
+            return _download(name, revision, cache)
+        except NextokError as error:
+            near, owner = near_paths(Path(name)), name.rpartition("/")[0]
+            if repository.exists() or not (near or is_folder(owner)):
+                raise
+            raise NextokError(
+                f"There is no folder {name!r}; {near or 'check the path.'} As for the Hub: {error}"
+            ) from error
     if unknown := _unknown_settings(snapshot):
         try:
             return _download(name, snapshot.name, cache)
@@ -111,7 +118,7 @@ def _usable_snapshot(repository: Path, revision: str) -> Path | None:
             revision = (repository / "refs" / revision).read_text("ascii").strip()
         snapshot = repository / "snapshots" / revision
         files = file_names(snapshot)
-        weights = weight_files(snapshot / choose_entry(snapshot, files))
+        weights = weight_files(find_entry(snapshot))
         if files >= {"config.json", *(path.name for path in weights)} and any(
             files.issuperset(vocabulary) for vocabulary in _VOCABULARIES
         ):

@@ -8,7 +8,7 @@ from pathlib import Path
 from nextok.checkpoints.checksums import file_checksum
 from nextok.checkpoints.hub import is_folder, locate, text_files
 from nextok.checkpoints.ngram_paths import ARRAYS, DESCRIPTION, ngram_path
-from nextok.checkpoints.weights import choose_entry, file_names, weight_files
+from nextok.checkpoints.weights import find_entry, weight_files
 from nextok.errors import NextokError
 
 
@@ -19,7 +19,7 @@ def model_files(name: str, revision: str | None = None) -> list[Path]:
         return [path]
     files = {*text_files(path), path / DESCRIPTION, path / ARRAYS}
     with suppress(NextokError):  # an n-gram model, or a fault that loading explains
-        entry = path / choose_entry(path, file_names(path))
+        entry = find_entry(path)
         files |= {entry, *weight_files(entry)}
     return sorted(filter(Path.is_file, files))
 

@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+from nextok.checkpoints.files import near_paths
 from nextok.errors import NextokError
 
 DESCRIPTION, ARRAYS = "ngram.json", "ngram.bin"
@@ -20,7 +21,7 @@ def ngram_path(name: str) -> Path | None:
             return path.parent
         return path if named_so or not _holds(path.parent, "config.json") else None
     if named_so:
-        raise NextokError(f"There is no file {name!r}; check the path.")
+        raise NextokError(f"There is no file {name!r}; {near_paths(path) or 'check the path.'}")
     return None
 
 

@@ -1,14 +1,13 @@
-"""An n-gram model as arrays, and the folder that holds them ready to be mapped into memory."""
+"""An n-gram model as arrays, and the folder that holds them ready for use."""
 
 import json
-import mmap
-import os
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from nextok.checkpoints.checksums import checksum, file_checksum, text_checksum, verify, verify_text
 from nextok.checkpoints.files import damaged, read_json, reading, truncated
 from nextok.checkpoints.ngram_paths import ARRAYS, DESCRIPTION
 from nextok.errors import NextokError
@@ -50,19 +49,28 @@ def starts_of(contexts: Ids, context_count: int) -> Ids:
 
 
 def write_folder(model: Ngrams, folder: Path) -> None:
-    counts = [len(level.tokens) for level in model.levels]
-    description = {"format_version": FORMAT_VERSION, "counts": counts}
-    (folder / DESCRIPTION).write_bytes(json.dumps(description).encode() + b"\n")
+    arrays = [
+        np.ascontiguousarray(array, stored)
+        for level in model.levels
+        for array, stored in zip(level, _STORED_TYPES, strict=True)
+    ]
     with (folder / ARRAYS).open("wb") as file:
-        for level in model.levels:
-            for array, stored in zip(level, _STORED_TYPES, strict=True):
-                file.write(array.astype(stored, copy=False).data)
+        file.writelines(array.data for array in arrays)
     model.tokenizer.save(folder)
+    description = {
+        "format_version": FORMAT_VERSION,
+        "counts": [len(level.tokens) for level in model.levels],
+        "crc32": {ARRAYS: checksum(arrays)}
+        | {name: text_checksum(folder / name) for name in trained.FILES},
+    }
+    (folder / DESCRIPTION).write_bytes(json.dumps(description).encode() + b"\n")
 
 
 def read_folder(folder: Path) -> Ngrams:
-    """Reads none of the arrays: whatever uses an index in them checks it."""
-    counts = _read_counts(folder / DESCRIPTION)
+    """A folder may have no checksums, so whatever uses an index in the arrays checks it."""
+    counts, checksums = _read_description(folder / DESCRIPTION)
+    for name in trained.FILES:
+        verify_text(folder / name, checksums.get(name))
     tokenizer = trained.load_trained(folder)
     if counts[0] != tokenizer.size:
         raise damaged(folder, f"it has {counts[0]:,} unigrams for {tokenizer.size:,} tokens")
@@ -70,7 +78,7 @@ def read_folder(folder: Path) -> Ngrams:
         (contexts + 1, count, count, count if order < len(counts) else 0)
         for order, (contexts, count) in enumerate(zip([1, *counts], counts, strict=False), 1)
     ]
-    data = _map(folder / ARRAYS, 4 * sum(map(sum, lengths)))
+    data = _read_arrays(folder / ARRAYS, 4 * sum(map(sum, lengths)), checksums.get(ARRAYS))
     levels, offset = [], 0
     for level in lengths:
         arrays = []
@@ -81,24 +89,28 @@ def read_folder(folder: Path) -> Ngrams:
     return Ngrams(levels, tokenizer)
 
 
-def _read_counts(path: Path) -> list[int]:
-    match read_json(path):
+def _read_description(path: Path) -> tuple[list[int], dict[str, Any]]:
+    match {"crc32": {}} | read_json(path):
         case {"format_version": int(version)} if version > FORMAT_VERSION:
             raise NextokError(
                 f"{path.parent} has format version {version}, and this nextok reads up to "
                 f"{FORMAT_VERSION}; upgrade nextok."
             )
-        case {"format_version": 1, "counts": [_, *_] as counts} if all(
+        case {"format_version": 1, "counts": [_, *_] as counts, "crc32": dict(checksums)} if all(
             type(count) is int and 0 <= count <= MOST_NGRAMS for count in counts
         ):
-            return list(counts)
+            return list(counts), checksums
     raise damaged(path, "it lacks a format version, or a count of n-grams for each order")
 
 
-def _map(path: Path, size: int) -> mmap.mmap:
+def _read_arrays(path: Path, size: int, saved: object) -> memoryview:
+    """A checksum needs every byte, so a mapping would save little. It would also change with the
+    file, and kill the process if that were cut short, as `cp` does before it writes."""
     with reading(path) as file:
-        found = os.fstat(file.fileno()).st_size
-        if found != size:
-            too_long = f"it is longer than {DESCRIPTION} says"
-            raise truncated(path) if found < size else damaged(path, too_long)
-        return mmap.mmap(file.fileno(), size, access=mmap.ACCESS_READ)
+        found = file.seek(0, 2)
+    if found != size:
+        too_long = f"it is longer than {DESCRIPTION} says"
+        raise truncated(path) if found < size else damaged(path, too_long)
+    data = np.empty(size, np.uint8).data
+    verify(path, file_checksum(path, into=data), saved)
+    return data.toreadonly()

@@ -2,9 +2,14 @@
 
 import json
 import math
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+from numpy.typing import NDArray
+
+from nextok.checkpoints.checksums import checksum, file_checksum, text_checksum, verify, verify_text
 from nextok.checkpoints.files import damaged, reading, truncated
 from nextok.checkpoints.tensors import (
     ITEM_BYTES,
@@ -17,27 +22,71 @@ from nextok.checkpoints.tensors import (
 
 _DTYPES: dict[str, DType] = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
+_CHECKSUM = "nextok_crc32"
 
 
 def read_safetensors(path: Path) -> StoredTensors:
-    with reading(path) as file:
-        size = path.stat().st_size
-        header_bytes = int.from_bytes(file.read(8), "little")
-        if header_bytes > _MAX_HEADER_BYTES:
-            raise damaged(path, "it does not begin as a safetensors file does")
-        data_start = 8 + header_bytes
-        if size < data_start:
-            raise truncated(path)
-        header = file.read(header_bytes)
+    header, data_start, size = _read_header(path)
     try:
-        tensors, data_bytes = _parse(path, json.loads(header), data_start)
-    except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+        tensors, data_bytes = _parse(path, header, data_start)
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
         raise damaged(path, f"its header is not valid: {error}") from error
     if size < data_start + data_bytes:
         raise truncated(path)
     if size > data_start + data_bytes:
         raise damaged(path, "it is longer than its header says")
     return tensors
+
+
+def write_safetensors(
+    path: Path, tensors: Mapping[str, NDArray[np.float32]], beside: Iterable[Path] = ()
+) -> None:
+    """With checksums of the data, and of the text files `beside` it in its folder.
+
+    They are in the header, so that weights which another program saves there bring no stale ones.
+    The library would write them in a new order each time, and a run is repeatable bit for bit.
+    """
+    arrays = {name: np.asarray(tensors[name], "<f4", order="C") for name in sorted(tensors)}
+    metadata = {"format": "pt", _CHECKSUM: checksum(arrays.values())}
+    metadata |= {_key(path, text): text_checksum(text) for text in beside}
+    header: dict[str, Any] = {"__metadata__": metadata}
+    end = 0
+    for name, array in arrays.items():
+        start, end = end, end + array.nbytes
+        header[name] = {"dtype": "F32", "shape": array.shape, "data_offsets": [start, end]}
+    encoded = json.dumps(header, separators=(",", ":")).encode()
+    encoded += b" " * (-len(encoded) % 8)  # aligns the data
+    with path.open("wb") as file:
+        file.write(len(encoded).to_bytes(8, "little") + encoded)
+        file.writelines(array.data for array in arrays.values())
+
+
+def verify_safetensors(path: Path, beside: Iterable[Path] = ()) -> None:
+    """Passes a file without checksums unread."""
+    match _read_header(path):
+        case {"__metadata__": dict(metadata)}, data_start, _ if _CHECKSUM in metadata:
+            verify(path, file_checksum(path, data_start), metadata[_CHECKSUM])
+            for text in beside:
+                verify_text(text, metadata.get(_key(path, text)))
+
+
+def _key(path: Path, text: Path) -> str:
+    return f"{_CHECKSUM}:{text.relative_to(path.parent).as_posix()}"
+
+
+def _read_header(path: Path) -> tuple[Any, int, int]:
+    """The header, where the data starts, and the size of the file."""
+    with reading(path) as file:
+        size = path.stat().st_size
+        header_bytes = int.from_bytes(file.read(8), "little")
+        if header_bytes > _MAX_HEADER_BYTES:
+            raise damaged(path, "it does not begin as a safetensors file does")
+        if size < 8 + header_bytes:
+            raise truncated(path)
+        try:
+            return json.loads(file.read(header_bytes)), 8 + header_bytes, size
+        except (ValueError, RecursionError) as error:
+            raise damaged(path, f"its header is not valid: {error}") from error
 
 
 def _parse(path: Path, header: Any, data_start: int) -> tuple[StoredTensors, int]:

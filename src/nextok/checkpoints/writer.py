@@ -16,7 +16,8 @@ from nextok.checkpoints.config import Config
 from nextok.checkpoints.families import FAMILIES, own
 from nextok.checkpoints.families.family import Family
 from nextok.checkpoints.files import read_json
-from nextok.checkpoints.hub import SMALL_FILES
+from nextok.checkpoints.hub import text_files
+from nextok.checkpoints.safetensors_file import write_safetensors
 from nextok.checkpoints.tensors import Tensor
 from nextok.checkpoints.weights import read_weights
 from nextok.errors import NextokError
@@ -25,7 +26,6 @@ from nextok.spec import Spec, Transformer, tensor_shapes
 Arrays = Mapping[str, NDArray[np.float32]]
 
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
-_CARRIED_FILES = (*SMALL_FILES, "chat_template.json", "additional_chat_templates/*.jinja")
 _STALE_SETTINGS = ("auto_map", "transformers_weights")  # they name files that are left behind
 
 
@@ -34,16 +34,18 @@ def write_checkpoint(
 ) -> None:
     """In a family that transformers opens, if one expresses the spec, or else in nextok's own.
 
-    `generation` holds keys of generation_config.json.
+    `generation` holds keys of generation_config.json. A tokenizer that is already in the folder
+    gets checksums too.
     """
     generation = {key: value for key, value in generation.items() if value not in (None, [])}
     family, settings = _describe(spec)
     # An explicit null keeps a family's default id away.
     token_ids = {key: generation.get(key) for key in _TOKEN_IDS}
     config = {"model_type": family.name, **settings, **token_ids, "dtype": "float32"}
-    _write_model(folder, config, _stored(family, spec, tensors))
+    stored = _stored(family, spec, tensors)
     if not isinstance(spec, Transformer) or spec.decoder:
         _write_json(folder / "generation_config.json", generation)
+    _write_model(folder, config, stored)
 
 
 def write_like(folder: Path, original: Checkpoint, tensors: Arrays) -> None:
@@ -63,27 +65,12 @@ def write_like(folder: Path, original: Checkpoint, tensors: Arrays) -> None:
     for name, tensor in before.items():
         if family.keeps(name) and isinstance(tensor, Tensor):
             stored[name] = tensor.values()
+    for path in text_files(original.folder):
+        copy = folder / path.relative_to(original.folder)
+        copy.parent.mkdir(exist_ok=True)
+        with suppress(shutil.SameFileError):
+            shutil.copyfile(path, copy)
     _write_model(folder, config, stored)
-
-    for pattern in _CARRIED_FILES:
-        for path in filter(Path.is_file, original.folder.glob(pattern)):
-            copy = folder / path.relative_to(original.folder)
-            copy.parent.mkdir(exist_ok=True)
-            with suppress(shutil.SameFileError):
-                shutil.copyfile(path, copy)
-
-
-def write_tensors(folder: Path, name: str, tensors: Arrays) -> None:
-    """Into a folder that already has its config.json."""
-    from safetensors import SafetensorError
-    from safetensors.numpy import save_file
-
-    arrays = {key: np.asarray(values, np.float32, order="C") for key, values in tensors.items()}
-    try:
-        save_file(arrays, folder / name, metadata={"format": "pt"})
-    except SafetensorError as error:
-        raise OSError(str(error)) from error
-    shutil.copymode(folder / "config.json", folder / name)  # the library ignores the umask
 
 
 def _describe(spec: Spec) -> tuple[Family, dict[str, Any]]:
@@ -123,7 +110,7 @@ def _stored(family: Family, spec: Spec, tensors: Arrays) -> dict[str, NDArray[np
 
 def _write_model(folder: Path, config: Mapping[str, Any], stored: Arrays) -> None:
     _write_json(folder / "config.json", config)
-    write_tensors(folder, "model.safetensors", stored)
+    write_safetensors(folder / "model.safetensors", stored, text_files(folder))
 
 
 def _write_json(path: Path, content: Mapping[str, Any]) -> None:

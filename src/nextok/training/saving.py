@@ -1,21 +1,21 @@
-"""Puts a model in its place so that a kill or a full disk leaves the last whole one there."""
+"""Where a model is saved: what may be replaced there, and what must never be."""
 
-import ctypes
 import hashlib
 import json
 import os
 import shutil
-import sys
 import tempfile
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from nextok.checkpoints import ngrams
 from nextok.errors import NextokError
+from nextok.files import saving
 
 RUN_RECORD = "training/run.json"  # in a neural model's folder
-_CURRENT_FOLDER, _EXCHANGE = -100, 2  # AT_FDCWD and RENAME_EXCHANGE
+RUN_STATE = "training/state.safetensors"
+METRICS = "metrics.jsonl"
 
 
 class Destination:
@@ -53,15 +53,21 @@ class Destination:
                 raise NextokError(
                     f"Another run is training into {self.name}; choose another path."
                 ) from None
-            for stale in folder / "corpus", *folder.parent.glob(f"{self._prefix}*.partial"):
-                if not any(stale.glob("*.old")):  # which may be the only whole model
-                    shutil.rmtree(stale, ignore_errors=True)
+            saving.clear_staging(self.path, self._prefix)
+            shutil.rmtree(folder / "corpus", ignore_errors=True)
             (folder / "corpus").mkdir()
         try:
             yield folder / "corpus"
         finally:
             lock.release()
             shutil.rmtree(folder, ignore_errors=True)
+
+    def unlink_corpus(self) -> None:
+        """A mapped file that is cut short kills its reader. One without a name cannot be."""
+        for pattern in "*.ids", "*.flags":
+            for path in self.path.parent.glob(f"{self._prefix}*/corpus/{pattern}"):
+                with suppress(OSError):  # Windows guards a mapped file itself
+                    path.unlink()
 
     def spare(self, inputs: Sequence[str]) -> None:
         for name in inputs:
@@ -74,29 +80,16 @@ class Destination:
 
     def save(self, write: Callable[[Path], None]) -> None:
         """`write` makes the file that it is given, or fills the empty folder."""
-        with self.reporting():
-            self.path.parent.mkdir(parents=True, exist_ok=True)
-            staging = Path(tempfile.mkdtemp(".partial", self._prefix, self.path.parent))
-            try:
-                new = staging / self.path.name
-                if self._is_folder:
-                    new.mkdir()
-                write(new)
-                for path in [*new.rglob("*"), new]:
-                    _sync(path)
-                self._check()  # something may have appeared there meanwhile
-                if self._ours and self.path.is_dir():
-                    _carry_additions(self.path, new)
-                with suppress(OSError):  # what was private stays so
-                    shutil.copymode(self.path, new)
-                if not self._is_folder or not self.path.exists():
-                    new.replace(self.path)
-                else:
-                    _replace_folder(new, self.path)
-                _sync(self.path.parent)
-                self._ours = True
-            finally:
-                shutil.rmtree(staging, ignore_errors=True)
+        with self.reporting(), saving.staging(self.path, self._prefix) as new:
+            if self._is_folder:
+                new.mkdir()
+            write(new)
+            saving.sync_tree(new)
+            self._check()  # something may have appeared there meanwhile
+            if self._ours and self.path.is_dir():
+                saving.carry_additions(self.path, new)
+            saving.put_in_place(new, self.path)
+            self._ours = True
 
     def _check(self) -> None:
         path, name = self.path, self.name
@@ -115,13 +108,13 @@ class Destination:
                 raise NextokError(f"{name} is a mount point; name a new folder inside it.")
             if self._ours:
                 return
-            present, own = sorted(entry.name for entry in path.iterdir()), _model_files(path)
-            if others := [each for each in present if each not in own]:
+            if addition := next(_additions(path, _own_files(path)), None):
+                other = addition.relative_to(path)
                 raise NextokError(
-                    f"{name} holds {others[0]}, which belongs to no such model and would be "
+                    f"{name} holds {other}, which belongs to no such model and would be "
                     "lost; choose a new or empty folder."
                 )
-            if not present:
+            if not any(path.iterdir()):
                 return
         elif not path.stat().st_size:
             return
@@ -144,71 +137,21 @@ class Destination:
             ) from error
 
 
-def replace_file(path: Path, text: str) -> None:
-    new = path.with_name(f".{path.name}.partial")
-    try:
-        new.write_text(text, encoding="utf-8")
-        _sync(new)
-        new.replace(path)
-    finally:
-        new.unlink(missing_ok=True)
-
-
-def _model_files(folder: Path) -> Collection[str]:
-    """The entries of a folder that training put there."""
+def _own_files(folder: Path) -> set[Path]:
+    """What training put in a folder."""
     if (folder / ngrams.FILES[0]).exists():
-        return [name for name in ngrams.FILES if not (folder / name).is_dir()]
+        return {folder / name for name in ngrams.FILES}
     with suppress(OSError, ValueError, KeyError, TypeError):
-        return set(json.loads((folder / RUN_RECORD).read_bytes())["files"])
-    return ()
+        listed = json.loads((folder / RUN_RECORD).read_bytes())["files"]
+        own = {folder / name for name in (*listed, RUN_RECORD, RUN_STATE)}
+        return own | {saving.partial_file(folder / name) for name in (RUN_RECORD, METRICS)}
+    return set()
 
 
-def _carry_additions(old: Path, new: Path) -> None:
-    """Keep what the user has put in a run's folder. A link keeps an open log file alive too."""
-
-    def link(source: str, target: str) -> None:
-        try:
-            os.link(source, target)
-        except OSError:
-            shutil.copy2(source, target)
-
-    def replaced(folder: str, names: list[str]) -> list[str]:
-        return [name for name in names if (new / Path(folder).relative_to(old) / name).is_file()]
-
-    shutil.copytree(
-        old,
-        new,
-        symlinks=True,
-        ignore=replaced,
-        copy_function=link,
-        dirs_exist_ok=True,
-    )
-
-
-def _replace_folder(new: Path, old: Path) -> None:
-    """Leaves the old folder beside where the new one was."""
-    if sys.platform == "linux":  # which can exchange the two in one step
-        with suppress(AttributeError):  # an old C library
-            exchange = ctypes.CDLL(None).renameat2
-            if exchange(_CURRENT_FOLDER, bytes(new), _CURRENT_FOLDER, bytes(old), _EXCHANGE) == 0:
-                return
-    aside = new.with_name(f"{new.name}.old")
-    try:
-        old.rename(aside)
-        new.rename(old)
-    finally:
-        if not old.exists():
-            aside.rename(old)
-
-
-def _sync(path: Path) -> None:
-    if path.is_file():
-        with path.open("r+b") as file:
-            os.fsync(file.fileno())
-        return
-    with suppress(OSError):  # not every system can sync a folder
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
+def _additions(folder: Path, own: set[Path]) -> Iterator[Path]:
+    """Everything else that lies in it, at any depth."""
+    for path in sorted(folder.iterdir()):
+        if path.is_dir() and not path.is_symlink() and any(each.parent == path for each in own):
+            yield from _additions(path, own)
+        elif path.is_dir() or path not in own:
+            yield path

@@ -5,20 +5,26 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from safetensors import SafetensorError
-from safetensors.torch import load_file
+import torch
 from torch import Tensor
 
 from nextok.checkpoints.checkpoint import open_checkpoint
-from nextok.checkpoints.writer import write_checkpoint, write_like, write_tensors
+from nextok.checkpoints.safetensors_file import (
+    read_safetensors,
+    verify_safetensors,
+    write_safetensors,
+)
+from nextok.checkpoints.tensors import Unsupported
+from nextok.checkpoints.writer import write_checkpoint, write_like
 from nextok.engines.protocol import Floats
+from nextok.errors import NextokError
 from nextok.spec import Spec
 from nextok.training.data.examples import Prepared
 from nextok.training.neural.curve import draw_curve
 from nextok.training.neural.learner import Learner
-from nextok.training.neural.record import METRICS, Record, reading_checkpoint
+from nextok.training.neural.record import Record, reading_checkpoint
+from nextok.training.saving import METRICS, RUN_STATE
 
-_STATE = "training/state.safetensors"
 _CURVE = "loss.png"
 
 
@@ -33,22 +39,32 @@ class ModelWriter:
             write_like(folder, open_checkpoint(self.like), weights)
             return
         assert self.data.tokenizer_folder
-        write_checkpoint(folder, self.spec, weights, self.data.generation)
         for path in self.data.tokenizer_folder.iterdir():
             shutil.copyfile(path, folder / path.name)
+        write_checkpoint(folder, self.spec, weights, self.data.generation)
 
 
 def write_progress(folder: Path, record: Record, state: Mapping[str, Tensor]) -> None:
-    (folder / _STATE).parent.mkdir()
-    write_tensors(folder, _STATE, {name: each.numpy(force=True) for name, each in state.items()})
+    (folder / RUN_STATE).parent.mkdir()
+    arrays = {name: each.numpy(force=True) for name, each in state.items()}
+    write_safetensors(folder / RUN_STATE, arrays)
     draw_curve(record, folder / _CURVE)
-    record.files = sorted([METRICS, *(entry.name for entry in folder.iterdir())])
+    if not record.files:  # a resumed run also copies a template that the user has added
+        files = filter(Path.is_file, folder.rglob("*"))
+        record.files = sorted([METRICS, *(path.relative_to(folder).as_posix() for path in files)])
     record.write(folder)
 
 
 def restore(learner: Learner, folder: Path) -> None:
-    with reading_checkpoint(folder / _STATE) as path:
+    with reading_checkpoint(folder / RUN_STATE) as path:
         try:
-            learner.restore(load_file(path))
-        except SafetensorError as error:
-            raise ValueError(str(error)) from error
+            stored = read_safetensors(path)
+            verify_safetensors(path)
+            state = {
+                name: torch.from_numpy(tensor.values())
+                for name, tensor in stored.items()
+                if not isinstance(tensor, Unsupported)
+            }
+        except NextokError as error:  # whose remedy is for a model's files
+            raise ValueError from error
+        learner.restore(state)

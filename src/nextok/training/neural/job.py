@@ -97,7 +97,7 @@ def checked_job(corpus: object, out: str, arch: str | None, given: Mapping[str, 
         raise NextokError(
             f"A fine-tuned model keeps its shape and tokenizer; leave {min(fixed)} out."
         )
-    for package in "torch", "safetensors", "sacrebleu", "matplotlib":
+    for package in "torch", "sacrebleu", "matplotlib":
         if not find_spec(package):
             raise NextokError(
                 f"Training a neural model needs {package}; install nextok's train extra, with "

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from nextok.checkpoints.checkpoint import Checkpoint, open_checkpoint
+from nextok.checkpoints.identity import fingerprint
 from nextok.errors import NextokError
 from nextok.spec import Spec
 from nextok.text.chat import frozen_time
@@ -56,16 +57,20 @@ def run_job(job: Job, called_at: float) -> Outcome:
                 kind=KINDS[arch],
                 tokenizer=base.folder if base else job.tokenizer,
                 vocab_size=None if base else job.vocab_size,
+                resuming=destination.resumed,
                 announce=display.stage,
             )
 
         data = team.from_leader(tokenise, each_machine=True)
         if len(set(team.gather(data.fingerprint))) > 1:
             raise NextokError("The machines have different text; give each the same files.")
+        destination.unlink_corpus()  # which every process has mapped by now
         if record and data.fingerprint != record.fingerprint:
+            earlier = record.plan.fine_tuning and not record.base
+            cause = ", or on the tokens that an earlier nextok made of it" * earlier
             raise NextokError(
-                f"The run in {job.out} is on other text than this; give the same files, or learn "
-                "from new ones with --from, into another folder."
+                f"The run in {job.out} is on other text than this{cause}; give the same files, or "
+                f"go on from its weights with --from {job.out}, into another folder."
             )
         material = describe(data)
         if record and base:
@@ -80,7 +85,9 @@ def run_job(job: Job, called_at: float) -> Outcome:
                     base.spec if base else None,
                 ).choose()
             )
-            record = Record(plan, job.choices() | {"arch": arch}, data.fingerprint, started)
+            origin = fingerprint(str(base.folder)) if base and team.leads else None
+            choices = job.choices() | {"arch": arch}
+            record = Record(plan, choices, data.fingerprint, started, origin)
         if record.finished:
             display.say(
                 f"The run in {job.out} has finished; a larger --minutes or --steps goes on."
