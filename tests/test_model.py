@@ -80,7 +80,7 @@ def test_output_ends_at_the_context(tiny_model):
 
 
 def test_truncation_keeps_the_special_tokens(tiny_model):
-    llama, bart, text = tiny_model("llama"), tiny_model("bart"), "the fox, 狐狸; " * 200
+    llama, bart, text = tiny_model("llama"), tiny_model("bart"), "the fox, 狐狸; " * 200 + "so"
     ids = llama.tokenizer.encode(text)
     kept = [ids[0], *ids[-(CONTEXT - 7) :]]
     assert llama.generate(text, truncate=True, **SHORT) == llama.generate(kept, **SHORT)

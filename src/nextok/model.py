@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 import numpy as np
@@ -10,7 +11,7 @@ import numpy as np
 from nextok.checks import flag, integer, optional
 from nextok.decoding.decoder import Decoder
 from nextok.decoding.defaults import Defaults, read_rules
-from nextok.decoding.options import checked
+from nextok.decoding.options import PROMPT_OPTIONS, checked
 from nextok.decoding.request import Request
 from nextok.decoding.results import Candidate, Generation, Piece
 from nextok.engines.protocol import NOT_FINITE, Engine, Feed, Floats, Logits, chunks
@@ -30,6 +31,8 @@ if TYPE_CHECKING:  # most programs never explain, and need not wait for these im
 T = TypeVar("T")
 Kind = Literal["decoder", "encoder-decoder", "masked", "encoder", "n-gram"]
 Indices = Iterable[int] | int | None
+
+MOST_LOGITS = 1 << 30  # in one result of `logits`: 4 GiB
 
 _CALLS: dict[Kind, tuple[str, ...]] = {
     "decoder": ("generate", "stream", "predict", "score", "logits", "embed"),
@@ -51,18 +54,24 @@ class Model:
         engine: Engine,
         tokenizer: Tokenizer,
         generation: Mapping[str, Any],
+        translates: bool = False,
     ) -> None:
         self.tokenizer = tokenizer
         self._name, self._reload, self._kind, self._engine = name, reload, kind, engine
         size = engine.vocab_size
         has_source = kind == "encoder-decoder"
         self._rules = read_rules(
-            generation, size, tokenizer.missing(size), tokenizer.eos, has_source
+            generation, size, tokenizer.missing(size), tokenizer.eos, has_source, tokenizer.unknown
         )
         named = tokenizer.bos, generation.get("bos_token_id")
         bos = next((token for token in named if token in range(size)), None)
         self._prompts = (SentenceEncoder if kind == "n-gram" else PromptEncoder)(
-            tokenizer, size, engine.context_length, bos, kind not in ("decoder", "n-gram")
+            tokenizer,
+            size,
+            engine.context_length,
+            bos,
+            kind not in ("decoder", "n-gram"),
+            translates,
         )
         self._decoder = Decoder(engine, self._prompts, Defaults(generation), self._rules)
 
@@ -85,10 +94,11 @@ class Model:
         gives a list, and an iterator a lazy iterator; either way they run together.
         """
         if not is_many(prompt):
-            (result,) = _raising(self._generate_each([prompt], options))
+            (result,) = _raising(self._generate_each([prompt], options, name=None))
             return result
         lazy = isinstance(prompt, Iterator)
-        results = _raising(self._generate_each(prompt, options, check_first=not lazy), "Prompt")
+        each = self._generate_each(prompt, options, check_first=not lazy, name="Prompt {}".format)
+        results = _raising(each, "Prompt")
         return results if lazy else list(results)
 
     def stream(self, prompt: Prompt, **options: Any) -> Generator[Piece, None, None]:
@@ -101,14 +111,15 @@ class Model:
             raise NextokError("stream yields one sequence; use generate for num_return_sequences.")
         return self._decoder.stream(request)
 
-    def predict(
-        self, prompt: Prompt, top: int = 5, *, bos: bool | None = None, truncate: bool = False
-    ) -> list[Candidate]:
-        """The likeliest next tokens, with the model's own probabilities."""
+    def predict(self, prompt: Prompt, top: int = 5, **options: Any) -> list[Candidate]:
+        """The likeliest next tokens, with the model's own probabilities.
+
+        It takes the options that concern the prompt, such as `bos` and `truncate`.
+        """
         self._require("predict")
         top = integer(1)("top", top)
-        given = checked({"bos": bos, "truncate": truncate})
-        return self._candidates(self._decoder.peek(prompt, given), top)
+        logits, healed = self._decoder.peek(prompt, checked(options, PROMPT_OPTIONS))
+        return self._candidates(logits, top, healed)
 
     def fill(self, text: str | TokenIds, top: int = 5) -> list[list[Candidate]]:
         """The likeliest tokens for each mask in a text."""
@@ -133,6 +144,12 @@ class Model:
         """
         if "generate" in _CALLS[self._kind]:
             inquiry = self._inquiry(prompt, options, top, layers, steps)
+            if inquiry.request.paragraph:
+                from nextok.explain.paragraph import explain_paragraph
+
+                return explain_paragraph(
+                    inquiry, lambda each: _raising(self._decoder.generate(each))
+                )
             (generation,) = _raising(self._decoder.generate([inquiry.request]))
             return inquiry.explanation(generation)
         from nextok.explain.inquiry import explain_text
@@ -147,12 +164,12 @@ class Model:
     def logits(self, prompt: Prompt, *, bos: bool | None = None) -> Floats:
         """positions x vocabulary. After a source there is one position: the decoder's first."""
         self._require("logits")
-        ids = self._prompts.encode(prompt, optional(flag, "bos", bos), truncate=None)
+        ids = self._inspected(prompt, bos)
         start = self._rules.decoder_start
         state, ids = (
             (self._engine.open(), ids) if start is None else (self._engine.open(ids), [start])
         )
-        logits = np.empty((len(ids), self._engine.vocab_size), np.float32)
+        logits = _room_for_logits(len(ids), self._engine.vocab_size)
         for part in chunks(len(ids), causal=self._kind != "masked"):
             rows = self._engine.step([Feed(state, ids[part], range(part.stop - part.start))])
             np.stack([_finite(row).values for row in rows], out=logits[part])
@@ -161,7 +178,7 @@ class Model:
     def embed(self, text: Prompt, *, bos: bool | None = None) -> Floats:
         """The final hidden vectors, positions x width: the encoder's, where there is one."""
         self._require("embed")
-        ids = self._prompts.encode(text, optional(flag, "bos", bos), truncate=None)
+        ids = self._inspected(text, bos)
         vectors = self._engine.embed(ids)
         if not np.isfinite(vectors).all():
             raise ModelFault(NOT_FINITE)
@@ -183,7 +200,7 @@ class Model:
         """The log-probability of a text or token ids, or of each of many.
 
         `context` comes before the text, or is its source, and is not scored: one for all texts, or
-        one each. The settings are `bos`, `eos`, `window` and `stride`; see docs/scoring.md.
+        one each. docs/scoring.md lists the settings.
         """
         call = self._score_call(**settings)
         if not is_many(text):
@@ -201,10 +218,12 @@ class Model:
         options: Mapping[str, object],
         first_index: int = 0,
         check_first: bool = False,
+        name: Callable[[int], str] | None = lambda index: f"Record {index + 1}",
     ) -> Generator[Generation | NextokError, None, None]:
         """A result or an error for each prompt. Bad options are raised at once.
 
-        `first_index` is the first prompt's place in its file, and so decides the seeds.
+        `first_index` is the first prompt's place in its file, and so decides the seeds. Given
+        such a place, `name` says which prompt a notice is about.
         """
         self._require("generate")
         given = checked(options)
@@ -222,7 +241,8 @@ class Model:
                     yield error
 
         return self._decoder.generate(
-            list(_raising(requests(), "Prompt")) if check_first else requests()
+            list(_raising(requests(), "Prompt")) if check_first else requests(),
+            (lambda index: name(first_index + index)) if name else None,
         )
 
     def _inquiry(
@@ -277,6 +297,12 @@ class Model:
                 f"which cannot {call}; use {calls[0]}."
             )
 
+    def _inspected(self, prompt: object, bos: object) -> list[int]:
+        """The ids of a text whose every token gets a row, an unknown one too."""
+        prompts, ids = self._prompts, self._prompts.body(prompt)
+        prompts.note_unknown(prompt, ids)
+        return prompts.framed(prompt, ids, optional(flag, "bos", bos), truncate=None)
+
     def _mask(self) -> int:
         if self.tokenizer.mask is None or self.tokenizer.mask >= self._engine.vocab_size:
             raise NextokError("The model's tokenizer has no mask token; only embed can be used.")
@@ -288,9 +314,12 @@ class Model:
             return masks
         raise NextokError(f"The text has no mask to fill; put {self.tokenizer.label(mask)} in it.")
 
-    def _candidates(self, logits: Logits, count: int) -> list[Candidate]:
+    def _candidates(self, logits: Logits, count: int, start: bytes = b"") -> list[Candidate]:
         scores = _finite(logits).values.copy()
         scores[list(self._rules.missing)] = -np.inf
+        if start:
+            pieces = self.tokenizer.pieces[: len(scores)]
+            scores[np.flatnonzero([not piece.startswith(start) for piece in pieces])] = -np.inf
         return [
             Candidate(token, self.tokenizer.label(token), math.exp(logits.logprob(token)))
             for token in top_ids(scores, count)
@@ -301,6 +330,19 @@ def _finite(logits: Logits) -> Logits:
     if math.isnan(logits.normaliser):
         raise ModelFault(NOT_FINITE)
     return logits
+
+
+def _room_for_logits(positions: int, vocab_size: int) -> Floats:
+    problem = f"the limit is {MOST_LOGITS * 4 / 2**30:g} GiB"
+    if positions * vocab_size <= MOST_LOGITS:
+        with suppress(MemoryError):
+            return np.empty((positions, vocab_size), np.float32)
+        problem = "there is not that much memory"
+    raise NextokError(
+        f"The logits of {positions:,} positions and {vocab_size:,} tokens take "
+        f"{positions * vocab_size * 4 / 2**30:,.1f} GiB, and {problem}; shorten the text, or use "
+        "score."
+    )
 
 
 def _raising(results: Iterator[T | NextokError], item: str | None = None) -> Iterator[T]:
@@ -318,11 +360,7 @@ def _raising(results: Iterator[T | NextokError], item: str | None = None) -> Ite
 def _paired(texts: Iterable[object], contexts: Any) -> Iterator[tuple[object, object]]:
     absent = object()
     mismatch = "There must be one context for all texts, or one for each"
-    if (
-        isinstance(texts, Sequence)
-        and isinstance(contexts, Sequence)
-        and len(texts) != len(contexts)
-    ):
+    if isinstance(texts, Sized) and isinstance(contexts, Sized) and len(texts) != len(contexts):
         raise NextokError(f"{mismatch}, but there are {len(contexts)} for {len(texts)}.")
     for index, pair in enumerate(itertools.zip_longest(texts, contexts, fillvalue=absent)):
         if any(each is absent for each in pair):

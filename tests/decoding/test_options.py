@@ -156,12 +156,44 @@ def test_the_caller_outranks_the_checkpoint(checkpoint, given, expected, altered
     assert {name: getattr(options, name) for name in expected} == expected
 
 
-@pytest.mark.parametrize("setting", [{"num_beam_groups": 2}, {"top_p": 7}, {"max_length": "long"}])
+@pytest.mark.parametrize(
+    "setting", [{"num_beam_groups": 2, "num_beams": 4}, {"top_p": 7}, {"max_length": "long"}]
+)
 def test_a_setting_that_cannot_be_obeyed_is_named(setting, altered):
     model = nextok.load(altered("gpt2", **setting))
     with pytest.raises(NextokError, match=f"checkpoint.*{next(iter(setting))}"):
         model.generate("a")
     assert len(model.predict("a")) == 5
+
+
+@pytest.mark.parametrize(
+    ("setting", "blocked", "free"),
+    [
+        ({"penalty_alpha": 0.6, "top_k": 4}, [{}, {"max_new_tokens": 1}],
+         [{"penalty_alpha": 0}, {"top_k": 1, "do_sample": False}, {"temperature": 0},
+          {"top_p": 0.9}, {"num_beams": 2}]),
+        ({"forced_decoder_ids": [[1, 9], [2, None]]}, [{}, {"num_beams": 2}],
+         [{"forced_decoder_ids": []}, {"prompt": [9, 9]}]),
+        ({"max_time": 5.0}, [{}, {"do_sample": True}], []),
+        ({"num_beam_groups": 2, "num_beams": 4}, [{}], [{"num_beams": 1}, {"num_beam_groups": 1}]),
+        ({"dola_layers": "high"}, [{}], [{"num_beams": 2}]),
+        ({"typical_p": 0.5}, [{"top_k": 5}], [{}, {"top_k": 5, "typical_p": 1.0}]),
+        ({"exponential_decay_length_penalty": [1, 1.5]}, [{}], [{"max_new_tokens": 2}]),
+    ],
+    ids=lambda value: next(iter(value)) if isinstance(value, dict) else "",
+)  # fmt: skip
+def test_a_lacking_setting_blocks_only_the_calls_that_it_bears_on(setting, blocked, free, altered):
+    name, model = next(iter(setting)), nextok.load(altered("gpt2", **setting))
+    others = nextok.load(altered("gpt2", **setting | {name: ...}))
+    common = {"prompt": [9], "max_new_tokens": 3, "seed": 1}
+    for options in blocked:
+        with pytest.raises(NextokError, match=f"checkpoint sets {name}.*--ignore-settings {name}"):
+            model.generate(**common | options)
+    lifted = [blocked[0] | {name: None}, blocked[0] | {"ignore_settings": [name]}]
+    for options in free + lifted:
+        assert model.generate(**common | options) == others.generate(**common | options)
+    with pytest.raises(NextokError, match=f"does not support {name}"):
+        model.generate([9], **{name: setting[name]})
 
 
 def test_penalties_by_hand():

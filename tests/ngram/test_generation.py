@@ -42,6 +42,11 @@ TABLE = {
     "stop": ("w", lambda out: (out.text, out.finish_reason) == (" ", "stop")),
     "truncate": (True, anything),
     "bos": (False, anything),
+    "token_healing": (False, anything),
+    "split_sentences": (False, anything),
+    "continue_final_message": (False, anything),
+    "chat_template_kwargs": ({"enable_thinking": False}, anything),
+    "ignore_settings": ("max_time", anything),
     "do_sample": (True, anything),
     "temperature": (1e-40, anything),
     "top_k": (10**6, anything),
@@ -87,9 +92,9 @@ def test_every_option_with_every_search(option, strategy, model):
 @pytest.mark.parametrize("smoothing", ["kneser-ney", "mle"])
 def test_an_exhaustive_beam_equals_brute_force(smoothing, trained):
     model = trained(["a b a", "b b", "a a b b", "b a", "a b"], smoothing=smoothing)
-    bodies = (b for n in range(4) for b in itertools.product([UNKNOWN, W0, W1], repeat=n))
+    bodies = (b for n in range(4) for b in itertools.product([W0, W1], repeat=n))
     candidates = [[*body, END] for body in bodies]
-    candidates += map(list, itertools.product([UNKNOWN, W0, W1], repeat=4))
+    candidates += map(list, itertools.product([W0, W1], repeat=4))
     scores = sorted(s.logprob / s.count for s in model.score(candidates, eos=False))
     out = model.generate(
         "", max_new_tokens=4, num_beams=128, num_return_sequences=3, early_stopping="never"
@@ -125,6 +130,37 @@ def test_unknown_words_and_line_ends_in_a_prompt(model):
     assert model.generate("pig", min_new_tokens=1).text.startswith(" w")
     assert model.predict("w4 w5\nw1") == model.predict("w1")
     assert model.predict("w4\r\n") == model.predict("")
+
+
+def test_a_mostly_unknown_prompt_is_refused_and_a_new_word_is_named(model, caplog):
+    model.generate("w1 hippopotamus")
+    assert caplog.messages == [
+        "The model's vocabulary lacks 'hippopotamus', so it reads 1 word as unknown."
+    ]
+    model.generate("<unk> <unk> w1")
+    assert len(caplog.messages) == 1
+    for prompt in "big fat w1", "今天天气很好":
+        with pytest.raises(NextokError, match="mostly unknown"):
+            model.generate(prompt)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("kind", ["char", "word"])
+def test_the_unknown_token_is_never_chosen(kind, strategy, trained):
+    model = trained([f"a {rare} a" for rare in "bcdefghij"], tokenizer=kind, vocab_size=5)
+    assert model.predict("a " if kind == "char" else "\na")[0].token_id in (UNKNOWN, END)
+    out = model.generate("a ", logit_bias={UNKNOWN: 20}, max_new_tokens=5, **STRATEGIES[strategy])
+    assert out.token_ids and UNKNOWN not in out.token_ids
+
+
+@pytest.mark.parametrize("kind", ["char", "word", "bpe"])
+def test_a_prompt_that_ends_in_a_space(kind, trained):
+    model = trained(["the cat sat"] * 3, tokenizer=kind, order=5)
+    out = model.generate("the cat ")
+    assert out.text == "sat"
+    assert model.predict("the cat ")[0].token_id == out.token_ids[0]
+    if kind == "char":  # the space is a token like any other
+        assert len(out.token_ids) == len("sat") + 1
 
 
 def test_a_prompt_longer_than_a_step(model):

@@ -104,7 +104,9 @@ def test_what_a_kind_of_model_cannot_do(served):
 
 
 def test_a_start_token_that_the_model_lacks_is_named(serve):
-    assert refusal(serve(scripted(["a"])).post(prompt=[1], bos=True))["param"] == "bos"
+    model = scripted(["a"])
+    model.tokenizer.eos = None  # which would stand in for it
+    assert refusal(serve(model).post(prompt=[1], bos=True))["param"] == "bos"
 
 
 JSON = st.recursive(

@@ -117,10 +117,10 @@ def test_a_client_that_leaves_has_no_more_prompts_tokenised(serve):
     server, prompts, has_left = serve(), [], threading.Event()
     request = server.model._decoder.request
 
-    def held(prompt, *others):
+    def held(prompt, *others, **named):
         prompts.append(prompt)
         assert has_left.wait(60)
-        return request(prompt, *others)
+        return request(prompt, *others, **named)
 
     server.model._decoder.request = held
     with ask(server, prompt=["first", "second"]):

@@ -35,9 +35,16 @@ def fields(generation: Generation, format: Format) -> dict[str, Any]:
 class Answer:
     """`text` holds what has been shown of the best sequence, even after an interruption."""
 
-    def __init__(self, model: "Model", prompt: object, options: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        model: "Model",
+        prompt: object,
+        options: Mapping[str, Any],
+        body: list[int] | None = None,
+    ) -> None:
+        """`body` has the prompt's tokens, if they are known."""
         self._decoder = model._decoder
-        self._request = model._decoder.request(prompt, options)
+        self._request = model._decoder.request(prompt, options, body=body)
         self._chose_seed = "seed" not in options
         self.text = ""
 

@@ -15,11 +15,10 @@ from nextok.cli.parser import Parser, text
 from nextok.cli.report import Report
 from nextok.errors import NextokError, notices
 from nextok.files.reading import read_lines
+from nextok.text.history import History, Message
 
 if TYPE_CHECKING:  # `load` imports the model while the weights are being read
     from nextok.model import Model
-
-Message = dict[str, str]
 
 _PROMPT = "> "
 
@@ -61,34 +60,32 @@ class Conversation:
     ) -> None:
         model._require("generate")
         self._model, self._options, self._report = model, options, report
-        self._system = [] if system is None else [{"role": "system", "content": system}]
-        self._history: list[Message] = []  # the user's and the assistant's messages, in turn
-        context = model._prompts.context_length
-        room = min(model._decoder.options(options).max_new_tokens, context // 2)
-        self._most_tokens = context - room
-        self._length([{"role": "user", "content": "Hello"}])  # fails before anything is typed
+        prompts, settled = model._prompts, model._decoder.options(options)
+        room = min(settled.max_new_tokens, prompts.context_length // 2)
+        chat = settled.continue_final_message, settled.chat_template_kwargs
+        first = [] if system is None else [{"role": "system", "content": system}]
+
+        def encode(messages: list[Message]) -> list[int]:
+            return prompts.body(first + messages, *chat)
+
+        encode([{"role": "user", "content": "Hello"}])  # fails before anything is typed
+        self._history = History(encode, prompts.context_length - room)
 
     def answer(self, content: str) -> None:
-        messages = [*self._history, {"role": "user", "content": content}]
-        dropped = 0
-        while len(messages) > 1 and self._length(messages) > self._most_tokens:
-            messages, dropped = messages[2:], dropped + 1
-        answer = Answer(self._model, self._system + messages, self._options)
-        if dropped:
+        turn = self._history.asking(content)
+        answer = Answer(self._model, [turn.question], self._options, turn.ids)
+        if turn.forgotten:
             notices.warning(
                 "The conversation has outgrown the model's context; forgetting the oldest %s.",
-                "exchange" if dropped == 1 else counted(dropped, "exchange"),
+                "exchange" if turn.forgotten == 1 else counted(turn.forgotten, "exchange"),
             )
         try:
             answer.show(self._report)
         except KeyboardInterrupt:
             if answer.text:  # the user has read this much, and may refer to it
-                self._history = [*messages, {"role": "assistant", "content": answer.text}]
+                self._history.add(turn, answer.text)
             raise
-        self._history = [*messages, {"role": "assistant", "content": answer.text}]
-
-    def _length(self, messages: list[Message]) -> int:
-        return len(self._model._prompts.body(self._system + messages))
+        self._history.add(turn, answer.text)
 
 
 def _converse(conversation: Conversation) -> None:

@@ -23,11 +23,21 @@ def _bias(word: str) -> dict[str, object]:
     )
 
 
+def _object(word: str) -> dict[str, object]:
+    with suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(word), dict):
+            return value
+    raise ArgumentTypeError(
+        f'must be a JSON object, such as {{"enable_thinking": false}}, not {word!r:.60}'
+    )
+
+
 _MODES = {"true": True, "false": False, "never": "never"}
 _SWITCH = {"action": BooleanOptionalAction}
 _INTEGER = {"type": integer, "metavar": "N"}
 _MODE = {"type": str.lower, "nargs": "?", "choices": list(_MODES), "const": "true"}
 _BIASES = {"type": _bias, "action": "append", "metavar": "ID=VALUE"}
+_VARIABLES = {"type": _object, "action": "append", "metavar": "JSON"}
 # How each type of option is typed. A function cannot be.
 _SYNTAX: dict[object, Mapping[str, Any] | None] = {
     bool: _SWITCH,
@@ -38,6 +48,7 @@ _SYNTAX: dict[object, Mapping[str, Any] | None] = {
     tuple[str, ...]: {"type": text, "action": "append", "metavar": "TEXT"},
     bool | Literal["never"]: _MODE,
     Mapping[int, float] | None: _BIASES,
+    Mapping[str, object] | None: _VARIABLES,
     LogitsProcessor | None: None,
 }
 
@@ -69,8 +80,8 @@ def decoding_options(arguments: Namespace) -> dict[str, Any]:
             continue
         if _SYNTAX[option.type] is _MODE:
             value = _MODES[value]
-        elif _SYNTAX[option.type] is _BIASES:
-            value = {token: bias for biases in value for token, bias in biases.items()}
+        elif _SYNTAX[option.type] in (_BIASES, _VARIABLES):
+            value = {key: each[key] for each in value for key in each}
         options[name] = option.metadata["check"](flag_of(name), value)
     if "\\n" in options.get("stop", ()):
         notices.warning("--stop is literal; for a line end, most shells take --stop $'\\n'.")

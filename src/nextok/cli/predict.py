@@ -12,8 +12,8 @@ from nextok.cli.report import Report
 def add_arguments(parser: Parser) -> None:
     parser.add_argument("prompt", type=text, metavar="PROMPT", help="- is all of standard input")
     add_top_flag(parser)
-    add_decoding_flag(parser, "bos")
-    add_decoding_flag(parser, "truncate")
+    for name in "bos", "truncate", "token_healing", "split_sentences":  # its prompt is no chat
+        add_decoding_flag(parser, name)
     add_json_flag(parser)
     add_model_flags(parser)
 

@@ -2,26 +2,28 @@
 
 import random
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 from nextok.decoding.bans import WordBans
-from nextok.decoding.beam import BeamSearch
 from nextok.decoding.defaults import Defaults, TokenRules
+from nextok.decoding.inputs import read
 from nextok.decoding.options import Options
 from nextok.decoding.request import Request
-from nextok.decoding.results import Generation, Hypothesis, Piece
-from nextok.decoding.sampling import Sampling
+from nextok.decoding.results import Generation, Piece
 from nextok.decoding.scheduler import Job, Scheduler
 from nextok.decoding.search import Peek
-from nextok.decoding.streaming import Cursor as Cursor
+from nextok.decoding.streaming import Cursor
+from nextok.decoding.task import Task
 from nextok.engines.protocol import Engine, Logits
-from nextok.errors import NextokError
-from nextok.text.prompts import PromptEncoder, is_messages
+from nextok.errors import NextokError, notices
+from nextok.text.prompts import PromptEncoder
 
 # Results wait for earlier ones so as to come in order. This bounds how many, and so the memory.
 MOST_AHEAD = 1024
+MOST_NOTICES = 100  # in one call; any more are only counted
 
 
 class Decoder:
@@ -37,6 +39,7 @@ class Decoder:
         """The options in force, or the error that any prompt would get with them."""
         options = self.defaults.resolve(given)
         self._prompts.leading(options.bos)
+        self._refuse_misplaced(given)
         if (token := max(options.logit_bias or [0])) >= self._engine.vocab_size:
             raise NextokError(
                 f"logit_bias names token {token}, but the model's ids end at "
@@ -44,51 +47,67 @@ class Decoder:
             )
         return options
 
-    def request(self, prompt: object, given: Mapping[str, Any], index: int = 0) -> Request:
-        """`given` holds checked options, and `index` is the prompt's place in its list."""
-        options, tokenizer = self.options(given), self._prompts.tokenizer
-        source, ids = self._inputs(prompt, options, room=options.max_new_tokens)
-        options = self.defaults.resolve(given, len(ids))
+    def request(
+        self,
+        prompt: object,
+        given: Mapping[str, Any],
+        index: int = 0,
+        *,
+        body: list[int] | None = None,
+        scored: bool = False,
+    ) -> Request:
+        """`given` holds checked options, and `index` is the prompt's place in its list.
+
+        `body` has the prompt's tokens, if they are known. A prompt that is there to be `scored` is
+        taken as it is.
+        """
+        options = self.options(given)
+        request = read(
+            self._prompts, self._rules, prompt, options, options.max_new_tokens, body, scored
+        )
+        options = self.defaults.resolve(given, len(request.prompt))
         seed = None if options.seed is None else options.seed + index
         if seed is None and options.do_sample:
             seed = random.SystemRandom().randrange(2**31)
-        return Request(
-            source,
-            ids,
-            options,
-            min(options.max_new_tokens, self._engine.context_length - len(ids)),
-            seed,
-            self._rules,
-            self._bans(options) if options.bad_words else None,
-            tokenizer,
-            starts_text=is_messages(prompt) or all(token in tokenizer.special for token in ids),
+        return replace(
+            request,
+            options=options,
+            limit=min(options.max_new_tokens, self._engine.context_length - len(request.prompt)),
+            seed=seed,
+            bans=self._bans(options) if options.bad_words else None,
         )
 
     def generate(
-        self, requests: Iterable[Request | NextokError]
+        self,
+        requests: Iterable[Request | NextokError],
+        name: Callable[[int], str] | None = None,
     ) -> Generator[Generation | NextokError, None, None]:
-        """A result or an error for each request, in order, reading ahead only while it helps."""
-        scheduler, unread = self.scheduler, iter(requests)
-        queue: deque[Job | NextokError] = deque()
+        """A result or an error for each request, in order, reading ahead only while it helps.
+
+        Given a request's index, `name` says which one a notice is about.
+        """
+        scheduler, unread = self.scheduler, _announced(requests, name)
+        queue: deque[Task | NextokError] = deque()
         failure: Exception | None = None  # of the input: it comes after the results before it
         try:
             while True:
-                while queue and (isinstance(queue[0], NextokError) or queue[0].done):
+                while queue and (isinstance(queue[0], NextokError) or queue[0].collect(scheduler)):
                     yield _outcome(queue.popleft())
+                last = queue[-1] if queue else None
+                while isinstance(last, Task) and last.submit(scheduler):
+                    pass
                 if not failure and (not queue or (len(queue) < MOST_AHEAD and scheduler.has_room)):
+                    if isinstance(last, Task) and not last.is_submitted:
+                        continue  # another thread has just made room
                     try:
                         request = next(unread)
                     except Exception as error:
                         failure = error
                     else:
-                        queue.append(
-                            request if isinstance(request, NextokError) else job_for(request)
-                        )
-                        if isinstance(job := queue[-1], Job) and not job.done:
-                            scheduler.submit(job)
+                        queue.append(request if isinstance(request, NextokError) else Task(request))
                 elif queue:
-                    assert isinstance(queue[0], Job)
-                    scheduler.advance(queue[0])
+                    assert isinstance(queue[0], Task)
+                    queue[0].advance(scheduler)
                 elif isinstance(failure, StopIteration):
                     return
                 elif failure:
@@ -96,53 +115,60 @@ class Decoder:
         finally:
             failure = None  # its traceback holds this frame, and so would keep the model in memory
             for entry in queue:
-                if isinstance(entry, Job):
-                    scheduler.cancel(entry)
+                if isinstance(entry, Task):
+                    entry.cancel(scheduler)
 
     def stream(self, request: Request) -> Generator[Piece, None, None]:
-        """Whatever every contender agrees on, as soon as they do."""
-        cursor = Cursor()
-        with self._running(job_for(request)) as job:
-            while True:
+        """Whatever every contender agrees on, as soon as they do; a paragraph by sentences."""
+        cursor, sent = Cursor(), 0
+        with self._running(Task(request)) as task:
+            while not task.done:
                 with self.scheduler.lock.turn():
-                    self.scheduler.advance(job)
-                    if job.done:
-                        break
-                    piece = cursor.agreed(job.search.contenders() if job.search else [])
-                if piece:
-                    yield piece
-        if isinstance(result := _outcome(job), NextokError):
-            raise result
-        yield cursor.rest(result)
+                    task.advance(self.scheduler)
+                    if task.joined:
+                        pieces = [part.piece for part in task.joined[0].parts[sent:]]
+                        sent += len(pieces)
+                    elif task.done:
+                        pieces = [cursor.rest(task.result())]
+                    else:
+                        search = task.jobs[0].search
+                        piece = cursor.agreed(search.contenders() if search else [])
+                        pieces = [piece] if piece else []
+                yield from pieces
+        if task.error:
+            raise task.error
 
-    def peek(self, prompt: object, given: Mapping[str, Any]) -> Logits:
-        """The logits of the token after a prompt. No decoding setting has a say in them."""
-        options = Options(**given)
-        source, ids = self._inputs(prompt, options, room=0)
-        tokenizer = self._prompts.tokenizer
-        request = Request(source, ids, options, 1, None, self._rules, None, tokenizer, False)
-        with self._running(Job(request, Peek)) as job:
-            while not job.done:
-                self.scheduler.advance(job)
+    def peek(self, prompt: object, given: Mapping[str, Any]) -> tuple[Logits, bytes]:
+        """The logits of the token after a prompt, and any bytes that it must begin with.
+
+        No decoding setting has a say in them. Of a paragraph, the first sentence does.
+        """
+        self._refuse_misplaced(given)
+        request = read(self._prompts, self._rules, prompt, Options(**given), room=0)
+        job = Job(next(request.sentences()), Peek)
+        with self._running(Task(job.request, job)) as task:
+            while not task.done:
+                task.advance(self.scheduler)
         if job.error:
             raise job.error
         assert isinstance(job.search, Peek)
-        return job.search.logits
+        return job.search.logits, request.healed
 
-    def _inputs(self, prompt: object, options: Options, room: int) -> tuple[list[int], list[int]]:
-        """What the encoder reads, and what the decoder does."""
-        start = self._rules.decoder_start
-        ids = self._prompts.encode(prompt, options.bos, options.truncate, room * (start is None))
-        return ([], ids) if start is None else (ids, [start])
+    def _refuse_misplaced(self, given: Mapping[str, Any]) -> None:
+        has_source = self._rules.decoder_start is not None
+        if given.get("split_sentences") and not has_source:
+            raise NextokError("split_sentences is for encoder-decoder models; leave it out.")
+        if given.get("token_healing") and has_source:
+            raise NextokError("token_healing is for a prompt that goes on, not a source; drop it.")
 
     @contextmanager
-    def _running(self, job: Job) -> Iterator[Job]:
+    def _running(self, task: Task) -> Iterator[Task]:
+        for notice in task.request.notices:
+            notices.warning(notice)
         try:
-            if not job.done:
-                self.scheduler.submit(job)
-            yield job
+            yield task
         finally:
-            self.scheduler.cancel(job)
+            task.cancel(self.scheduler)
 
     def _bans(self, options: Options) -> WordBans:
         known, strings = self._last_bans, (options.bad_words, options.stop)
@@ -152,20 +178,20 @@ class Decoder:
         return known[1]
 
 
-def job_for(request: Request) -> Job:
-    strategy = BeamSearch if request.options.num_beams > 1 else Sampling
-    return Job(request, strategy, done=request.limit == 0)
+def _announced(
+    requests: Iterable[Request | NextokError], name: Callable[[int], str] | None
+) -> Iterator[Request | NextokError]:
+    count = 0
+    for index, request in enumerate(requests):
+        for notice in request.notices if isinstance(request, Request) else ():
+            if (count := count + 1) <= MOST_NOTICES:
+                notices.warning(f"{name(index)}: {notice}" if name else notice)
+        yield request
+    if count > MOST_NOTICES:
+        notices.warning(f"There were {count - MOST_NOTICES:,} more notices like these.")
 
 
-def _outcome(job: Job | NextokError) -> Generation | NextokError:
-    if isinstance(job, NextokError):
-        return job
-    if isinstance(job.error, NextokError):
-        return job.error
-    if job.error:
-        raise job.error
-    if job.search:
-        return job.search.result()
-    count = job.request.options.num_return_sequences  # with no room for a token, nothing ran
-    empty = [Hypothesis("", [], [], "length", 0.0) for _ in range(count)]
-    return Generation(**vars(empty[0]), seed=job.request.seed, hypotheses=empty)
+def _outcome(task: Task | NextokError) -> Generation | NextokError:
+    if isinstance(task, NextokError):
+        return task
+    return task.error if isinstance(task.error, NextokError) else task.result()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nextok.checks import flag, integer, refuse
-from nextok.decoding.options import Options, checked
+from nextok.decoding.options import UNSUPPORTED, Options, checked
 from nextok.errors import NextokError
 
 # Settings that mean the same in generation_config.json.
@@ -24,23 +24,6 @@ _SHARED = [
     "repetition_penalty",
     "no_repeat_ngram_size",
 ]
-# Settings of transformers that nextok lacks, each with the value at which it does nothing.
-_UNSUPPORTED: dict[str, object] = {
-    "constraints": [],
-    "dola_layers": None,
-    "encoder_no_repeat_ngram_size": 0,
-    "encoder_repetition_penalty": 1,
-    "exponential_decay_length_penalty": None,
-    "force_words_ids": [],
-    "forced_decoder_ids": [],
-    "guidance_scale": 1,
-    "num_beam_groups": 1,
-    "penalty_alpha": 0,
-    "sequence_bias": [],
-    "token_healing": False,
-    "watermarking_config": None,
-}
-_UNSUPPORTED_IN_SAMPLING = {"epsilon_cutoff": 0, "eta_cutoff": 0, "top_h": None, "typical_p": 1}
 
 
 @dataclass(frozen=True)
@@ -64,6 +47,7 @@ def read_rules(
     missing: list[int],
     tokenizer_end: int | None,
     has_source: bool,
+    unknown: int | None = None,
 ) -> TokenRules:
     def checked_ids(name: str, value: object) -> tuple[int, ...]:
         check = integer(0, vocab_size - 1)
@@ -83,6 +67,8 @@ def read_rules(
     start = (ids("decoder_start_token_id") or ids("bos_token_id")) if has_source else (None,)
     if not start:
         raise NextokError("The checkpoint names no decoder_start_token_id; add it to config.json.")
+    # The unknown token stands for text that the model cannot write.
+    unwritable = () if unknown is None or unknown in end or unknown >= vocab_size else (unknown,)
     return TokenRules(
         end,
         tuple(missing),
@@ -90,6 +76,7 @@ def read_rules(
         forced_first=ids("forced_bos_token_id"),
         forced_last=ids("forced_eos_token_id"),
         suppressed=ids("suppress_tokens")
+        + unwritable
         + tuple(run[0] for run in runs if len(run) == 1 and run[0] not in end),
         suppressed_first=ids("begin_suppress_tokens"),
         suppressed_runs=tuple(run for run in runs if len(run) > 1),
@@ -109,14 +96,18 @@ class Defaults:
         """The checkpoint's own values, but for those that a caller overrides."""
         values = {name: self._generation.get(name) for name in _SHARED}
         values["stop"] = self._generation.get("stop_strings")
+        values["token_healing"] = (
+            self._generation.get("token_healing") or None
+        )  # false says nothing
         try:
             return checked({name: values[name] for name in values if name not in overridden})
         except NextokError as error:
             raise NextokError(f"In the checkpoint's generation settings, {error}") from None
 
-    def resolve(self, given: Mapping[str, Any], prompt_length: int = 1) -> Options:
+    def resolve(self, given: Mapping[str, Any], prompt_length: int | None = None) -> Options:
         """The options in force. `given` is checked; `prompt_length` counts the decoder's tokens."""
-        values: dict[str, Any] = {**self._lengths(prompt_length), **self.options(given), **given}
+        values: dict[str, Any] = self._lengths(prompt_length or 1) | self.options(given)
+        values |= given
         asks_to_sample = (
             given.get("temperature") or given.get("top_k") or given.get("min_p")
         ) or given.get("top_p", 1) < 1
@@ -137,7 +128,7 @@ class Defaults:
                 )
             values["max_new_tokens"] = max(least, most)
         options = Options(**values)
-        self._refuse_unsupported(options)
+        self._refuse_unsupported(options, given, prompt_length)
         return options
 
     def origins(self, given: Mapping[str, Any], prompt_length: int) -> dict[str, str]:
@@ -161,13 +152,16 @@ class Defaults:
                 lengths[f"{name}_new_tokens"] = left
         return lengths
 
-    def _refuse_unsupported(self, options: Options) -> None:
-        unsupported = _UNSUPPORTED | (_UNSUPPORTED_IN_SAMPLING if options.do_sample else {})
-        for name, neutral in unsupported.items():
-            if self._generation.get(name, neutral) != neutral:
+    def _refuse_unsupported(
+        self, options: Options, given: Mapping[str, Any], prompt_length: int | None
+    ) -> None:
+        for name, neutral in UNSUPPORTED.items():
+            is_set = self._generation.get(name, neutral) != neutral
+            is_set = is_set and name not in options.ignore_settings
+            if is_set and self._would_act(name, options, given, prompt_length):
                 raise NextokError(
-                    f"The checkpoint sets {name}, which nextok does not support; remove it from "
-                    "generation_config.json in a copy of the model's folder."
+                    f"The checkpoint sets {name}, which nextok does not support; go on without it "
+                    f'with --ignore-settings {name} (ignore_settings=["{name}"] in Python).'
                 )
         wanted = options.num_return_sequences
         if wanted > options.num_beams and (options.num_beams > 1 or not options.do_sample):
@@ -175,3 +169,35 @@ class Defaults:
                 f"num_return_sequences={wanted} needs num_beams of at least {wanted}, or sampling "
                 "without beams."
             )
+
+    def _would_act(
+        self, name: str, options: Options, given: Mapping[str, Any], prompt_length: int | None
+    ) -> bool:
+        """Whether a setting that nextok lacks bears on this call, as transformers defines it."""
+        match name, self._generation[name]:
+            case "epsilon_cutoff" | "eta_cutoff" | "top_h" | "typical_p", _:
+                return options.do_sample
+            case "num_beam_groups", _:
+                return options.num_beams > 1
+            case "dola_layers", _:
+                return options.num_beams == 1
+            case "penalty_alpha", _:  # it picks a search, unless the caller has picked one
+                top_k = options.top_k if "top_k" in {*given, *self._generation} else 2
+                is_default = not given.keys() & {"do_sample", "temperature", "num_beams"}
+                return is_default and top_k > 1 and not options.do_sample and options.num_beams == 1
+            case "exponential_decay_length_penalty", [int(start), _]:
+                return options.max_new_tokens > start + 1
+            case "forced_decoder_ids", list(pairs):
+                if prompt_length is None:
+                    return False
+                written = range(prompt_length, prompt_length + options.max_new_tokens)
+                first = [1, self._generation.get("forced_bos_token_id")]
+                return not all(_is_idle(pair, written) or pair == first for pair in pairs)
+        return True
+
+
+def _is_idle(forced: object, written: range) -> bool:
+    match forced:
+        case [int(position), token]:
+            return token is None or position not in written
+    return False

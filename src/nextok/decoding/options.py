@@ -3,17 +3,40 @@
 import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
+from numbers import Real
 from typing import Any, Literal
 
 from nextok.checks import Check, flag, integer, number, refuse
 from nextok.engines.protocol import Floats
 from nextok.errors import NextokError
+from nextok.text.chat import check_variables
 from nextok.text.tokenizers.base import checked_text
 
 MOST_SEQUENCES = 1024
 MOST_STRINGS = 100_000
 MOST_STRING_LENGTH = 1000
 MOST_WORD_LENGTH, MOST_WORD_CHARACTERS = 100, 500_000  # every beginning of a ban is indexed
+
+# Settings of transformers that nextok lacks, each with the value at which it does nothing.
+UNSUPPORTED: dict[str, object] = {
+    "constraints": [],
+    "dola_layers": None,
+    "encoder_no_repeat_ngram_size": 0,
+    "encoder_repetition_penalty": 1,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "exponential_decay_length_penalty": None,
+    "force_words_ids": [],
+    "forced_decoder_ids": [],
+    "guidance_scale": 1,
+    "max_time": None,
+    "num_beam_groups": 1,
+    "penalty_alpha": 0,
+    "sequence_bias": [],
+    "top_h": None,
+    "typical_p": 1,
+    "watermarking_config": None,
+}
 
 LogitsProcessor = Callable[[list[int], Floats], Any]
 
@@ -66,6 +89,20 @@ def _function(name: str, value: object) -> object:
     return value
 
 
+def _variables(name: str, value: object) -> dict[str, object]:
+    if not isinstance(value, Mapping) or not all(isinstance(key, str) for key in value):
+        refuse(name, value, 'a mapping from names to values, such as {"enable_thinking": false}')
+    check_variables(value)
+    return dict(value)
+
+
+def _settings(name: str, value: object) -> tuple[str, ...]:
+    for setting in (settings := _strings(name, value)):
+        if setting not in UNSUPPORTED:
+            refuse(f"Each of {name}", setting, "a setting that nextok lacks, such as max_time")
+    return settings
+
+
 def _option(group: str, default: object, check: Check[object], summary: str) -> Any:
     return field(default=default, metadata={"group": group, "check": check, "summary": summary})
 
@@ -75,14 +112,27 @@ class Options:
     max_new_tokens: int = _option("Length", 256, integer(0), "the most tokens to generate")
     min_new_tokens: int = _option("Length", 0, integer(0), "forbid end tokens until this many")
     stop: tuple[str, ...] = _option("Length", (), _strings, "end before this string")
+
     truncate: bool = _option(
-        "Length",
+        "Prompt",
         False,
         flag,
         "cut an input that is too long: keep a prompt's end, a source's start",
     )
     bos: bool | None = _option(
-        "Length", None, flag, "add the start token, or not, whatever the tokenizer does"
+        "Prompt", None, flag, "add the start token, or not, whatever the tokenizer does"
+    )
+    token_healing: bool | None = _option(
+        "Prompt", None, flag, "choose the prompt's last token anew; the default after a space"
+    )
+    split_sentences: bool | None = _option(
+        "Prompt", None, flag, "answer a source sentence by sentence; the default for a translator"
+    )
+    continue_final_message: bool | None = _option(
+        "Prompt", None, flag, "go on with a chat's last message; the default for the assistant's"
+    )
+    chat_template_kwargs: Mapping[str, object] | None = _option(
+        "Prompt", None, _variables, "variables for the chat template"
     )
 
     do_sample: bool = _option("Sampling", False, flag, "draw tokens rather than take the best")
@@ -151,12 +201,23 @@ class Options:
         "Vocabulary", None, _function, "f(token_ids, logits) -> logits"
     )
 
+    ignore_settings: tuple[str, ...] = _option(
+        "Checkpoint", (), _settings, "go on without this setting, which nextok lacks"
+    )
+
 
 DECLARATIONS = {option.name: option for option in fields(Options)}
+PROMPT_OPTIONS = [name for name in DECLARATIONS if DECLARATIONS[name].metadata["group"] == "Prompt"]
 
 
 def checked(given: Mapping[str, object], allowed: Iterable[str] = DECLARATIONS) -> dict[str, Any]:
     """The options that are set, with their values checked. None leaves an option unset."""
+    if "ignore_settings" in allowed and (lacking := [*filter(UNSUPPORTED.__contains__, given)]):
+        for name in lacking:  # as in transformers, a caller can switch one off under its own name
+            check_neutral(name, given[name])
+        ignored = [*_strings("ignore_settings", given.get("ignore_settings") or ()), *lacking]
+        given = {name: given[name] for name in given if name not in lacking}
+        given = given | {"ignore_settings": ignored}
     for name in given:
         if name not in allowed:
             from difflib import get_close_matches
@@ -169,3 +230,9 @@ def checked(given: Mapping[str, object], allowed: Iterable[str] = DECLARATIONS) 
         for name, value in given.items()
         if value is not None
     }
+
+
+def check_neutral(name: str, value: object) -> str:
+    if value is not None and not (isinstance(value, Real | list) and value == UNSUPPORTED[name]):
+        raise NextokError(f"nextok does not support {name}; leave it out, or switch it off.")
+    return name

@@ -4,6 +4,8 @@ import time
 import uuid
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
 from nextok.decoding.draft import detokenizer_for
@@ -15,6 +17,7 @@ from nextok.text.tokenizers.base import Tokenizer
 
 Shape = dict[str, Any]
 
+_CHOICE = attrgetter("choice")
 _IMPOSSIBLE = -9999.0  # what OpenAI writes for minus infinity, which JSON lacks
 _FINISH_REASONS = {"stop": "stop", "length": "length", "blocked": "content_filter", None: None}
 
@@ -32,26 +35,32 @@ class Answer(ABC):
             "created": int(time.time()),
             "model": model_name,
         }
+        self._notices = {"notices": order.notices} if order.notices else {}
         self._begun: set[int] = set()
 
     def whole(self, updates: list[Update]) -> Shape:
-        """Without a stream, each choice has one update."""
-        ordered = sorted(updates, key=lambda update: update.choice)
-        choices = [self._choice(update, self._content(update)) for update in ordered]
-        return self._head | {"choices": choices, "usage": self._usage()}
+        """Without a stream, each choice has one update, or one for each sentence."""
+        choices = []
+        for _, group in groupby(sorted(updates, key=_CHOICE), _CHOICE):
+            own = list(group)
+            choices.append(self._choice(own[-1], self._content(own)))
+        return self._head | {"choices": choices, "usage": self._usage()} | self._notices
 
     def events(self, updates: list[Update]) -> bytes:
         tail = {"usage": None} if self._question.stream_usage else {}
-        choices = (choice for update in updates for choice in self._chunks(update))
-        return b"".join(event(self._head | {"choices": [choice]} | tail) for choice in choices)
+        events = []
+        for choice in (choice for update in updates for choice in self._chunks(update)):
+            events.append(event(self._head | {"choices": [choice]} | tail | self._notices))
+            self._notices = {}
+        return b"".join(events)
 
     def last_events(self) -> bytes:
         usage = event(self._head | {"choices": [], "usage": self._usage()})
         return (usage if self._question.stream_usage else b"") + b"data: [DONE]\n\n"
 
     @abstractmethod
-    def _content(self, update: Update) -> Shape:
-        """The fields of a choice that hold an update's text and log-probabilities."""
+    def _content(self, updates: list[Update]) -> Shape:
+        """The fields of a choice that hold its updates' text and log-probabilities."""
 
     @abstractmethod
     def _chunks(self, update: Update) -> Iterator[Shape]: ...
@@ -81,7 +90,8 @@ class Answer(ABC):
 class ChatAnswer(Answer):
     _ID, _WHOLE, _CHUNK = "chatcmpl", "chat.completion", "chat.completion.chunk"
 
-    def _content(self, update: Update) -> Shape:
+    def _content(self, updates: list[Update]) -> Shape:
+        (update,) = updates
         message = {"role": "assistant", "content": update.text, "refusal": None}
         return {"message": message, "logprobs": self._logprobs(update.entries)}
 
@@ -118,13 +128,14 @@ class CompletionAnswer(Answer):
         super().__init__(order, model_name, tokenizer)
         self._places: dict[int, tuple[int, Detokenizer]] = {}  # where each choice has got to
 
-    def _content(self, update: Update) -> Shape:
-        origin = update.origin
-        echoes = self._is_first(update) and self._question.echo
-        text = origin.text + update.text if echoes else update.text
+    def _content(self, updates: list[Update]) -> Shape:
+        origin = updates[0].origin
+        echoes = self._is_first(updates[0]) and self._question.echo
+        text = origin.text * echoes + "".join(update.text for update in updates)
         if self._question.alternatives is None:
             return {"text": text, "logprobs": None}
-        entries, offsets = update.entries, self._offsets(update)
+        entries = [entry for update in updates for entry in update.entries]
+        offsets = [offset for update in updates for offset in self._offsets(update)]
         if echoes and origin.echo:
             entries, offsets = origin.echo.entries + entries, origin.echo.offsets + offsets
         logprobs = {
@@ -136,15 +147,17 @@ class CompletionAnswer(Answer):
         return {"text": text, "logprobs": logprobs}
 
     def _chunks(self, update: Update) -> Iterator[Shape]:
-        yield self._choice(update, self._content(update))
+        yield self._choice(update, self._content([update]))
 
     def _offsets(self, update: Update) -> list[int]:
         """Where each new token starts, in characters from the start of the prompt."""
         origin, offsets = update.origin, []
-        place = self._places.get(update.choice)
-        length, detokenizer = place or (len(origin.text), detokenizer_for(origin.request))
+        place = self._places.get(update.choice) if update.start is None else None
+        start = len(origin.text) + (update.start or 0)
+        length, detokenizer = place or (start, detokenizer_for(origin.request))
         for entry in update.entries:
-            offsets.append(length)
+            # A healed token starts in the prompt.
+            offsets.append(max(0, length - len(detokenizer.healed.decode(errors="ignore"))))
             text, detokenizer = detokenizer.write(entry.token)
             length += len(text)
         self._places[update.choice] = length, detokenizer

@@ -82,18 +82,18 @@ class Driver:
                 ticket.order.cancel(self._scheduler)
         orders = [ticket.order for ticket in self._tickets]
         self._submit(orders)
-        if jobs := [task.job for order in orders for task in order.active if not task.job.done]:
+        if jobs := [job for order in orders for job in order.jobs]:
             self._advance(jobs)
         for ticket in self._tickets:
             try:
-                ticket.updates += ticket.order.updates()
+                ticket.updates += ticket.order.updates(self._scheduler)
             except Exception as error:
                 ticket.failure = failure(error)
                 ticket.order.cancel(self._scheduler)
 
     def _submit(self, orders: list[Order]) -> None:
         """A prompt from each in turn. Often only one fits, so the order with fewest goes first."""
-        orders = sorted(orders, key=lambda order: len(order.active))
+        orders = sorted(orders, key=lambda order: len(order.jobs))
         while orders:
             orders = [order for order in orders if order.submit_one(self._scheduler)]
 

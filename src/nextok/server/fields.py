@@ -7,7 +7,7 @@ from difflib import get_close_matches
 from typing import Any, TypeVar
 
 from nextok.checks import Check, integer, refuse
-from nextok.decoding.options import DECLARATIONS
+from nextok.decoding.options import DECLARATIONS, UNSUPPORTED, check_neutral
 from nextok.errors import ModelFault, NextokError
 from nextok.server.wire import ApiError, failure
 
@@ -63,6 +63,9 @@ class Fields:
                 message = f"{name} and {named_by[option]} set the same thing; send one of them."
                 raise ApiError(400, message, name)
             named_by[option] = name
+        for name in UNSUPPORTED.keys() & self._left:  # switched off under its own name
+            ignored = options.get("ignore_settings", ())
+            options["ignore_settings"] = *ignored, self.take(name, check_neutral)
         return options
 
     def finish(self) -> None:
@@ -102,6 +105,8 @@ def _option_check(option: str) -> Check[object]:
     def check(name: str, value: object) -> object:
         if option == "seed":
             return integer(-SEEDS // 2, SEEDS - 1)(name, value) % SEEDS
+        if option == "chat_template_kwargs":
+            within(name, len(str(value)), "characters", MOST_PROMPT_CHARACTERS)
         declaration = DECLARATIONS[option]
         if most := _MOST.get(option):
             if isinstance(least := declaration.default, int):

@@ -44,14 +44,17 @@ class Echo:
         added = [] if own[: len(leading)] == leading else leading
         self._read = request.prompt  # which may be only the end of `own`
         self._first = len(added if own else self._read)
+        if request.healed and self._read == [prompts.start]:  # the prompt was one token
+            self._first = 1
         self._lines_restart = isinstance(prompts, SentenceEncoder)
         self._start = prompts.bos
         tokens = self._read[self._first :]
         self.entries = [Entry(token, None, []) for token in tokens]
-        if isinstance(prompt, str) and tokens == own:
-            self.text, self.offsets = prompt, _offsets(prompts, prompt)
+        if isinstance(prompt, str) and tokens in (own, own[:-1] if request.healed else own):
+            self.text, self.offsets = prompt, _offsets(prompts, prompt)[: len(tokens)]
         else:
             self.text, spans = detokenize(prompts.tokenizer, tokens)
+            self.text += request.healed.decode(errors="replace")
             self.offsets = [start for start, _ in spans]
 
     def score(self, recorder: Recorder, position: int, rows: list[Logits]) -> None:

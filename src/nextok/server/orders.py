@@ -7,24 +7,26 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from nextok.decoding.decoder import Cursor, job_for
 from nextok.decoding.draft import Draft
 from nextok.decoding.request import Request
 from nextok.decoding.results import FinishReason, Hypothesis, Piece
 from nextok.decoding.sampling import Sampling
 from nextok.decoding.scheduler import Job, Scheduler, cache_tokens
 from nextok.decoding.search import Peek
+from nextok.decoding.streaming import Cursor
+from nextok.decoding.task import Task, job_for
 from nextok.engines.locks import stop_if_abandoned
 from nextok.errors import NextokError
 from nextok.model import Model
-from nextok.scoring.passages import spell
 from nextok.server.fields import SEEDS, about
 from nextok.server.logprobs import Echo, Entry, Recorder
 from nextok.server.questions import Question
 from nextok.server.wire import ApiError
+from nextok.text.detokenizer import detokenize
 
 # Tokens and their alternatives in one answer, all of which a slow reader may leave in memory.
 MOST_ENTRIES = 500_000
+_COMPLETION_TOKENS = 16  # OpenAI's default; a chat may fill the context
 
 
 class Origin(NamedTuple):
@@ -41,6 +43,7 @@ class Update(NamedTuple):
     text: str
     entries: list[Entry]
     finish_reason: FinishReason | None
+    start: int | None = None  # of a sentence, in a choice's text
 
 
 @dataclass
@@ -50,16 +53,23 @@ class Usage:
     completion: int = 0
 
 
-class Task:
-    """One prompt of a question."""
+class Choices:
+    """Those of one prompt of a question."""
 
-    def __init__(self, question: Question, place: int, job: Job, origin: Origin) -> None:
-        self._question, self.job, self._origin = question, job, origin
+    def __init__(self, question: Question, place: int, task: Task, origin: Origin) -> None:
+        self._question, self.task, self._origin = question, task, origin
         self._first_choice = place * question.choices
         self._open = {index: Cursor() for index in range(question.choices)}
+        self._sentences = 0  # of a paragraph, that have been sent
+
+    @property
+    def job(self) -> Job:
+        return (self.task.jobs or self.task.finished)[0]
 
     def updates(self) -> list[Update]:
         """What has become certain since the last call. Hold the scheduler's lock."""
+        if self.task.joined:
+            return self._sentence_updates()
         if not (self.job.done or (self._question.stream and self.job.search)):
             return []
         updates = []
@@ -81,13 +91,28 @@ class Task:
 
     def count(self, usage: Usage) -> None:
         """Add a finished task's tokens. Those that lost under best_of were generated too."""
-        request, search = self.job.request, self.job.search
-        usage.prompt += len(request.source or request.prompt)
-        usage.cached += self.job.reused
-        drafts = [draft for drafts in self._contenders() for draft in drafts]
-        if isinstance(search, Sampling) and request.rows > 1:
-            drafts = search.sequences
-        usage.completion += sum(len(draft.token_ids) for draft in drafts)
+        for job in self.task.finished:
+            usage.prompt += len(job.request.source or job.request.prompt)
+            usage.cached += job.reused
+            if isinstance(job.search, Sampling) and job.request.rows > 1:
+                drafts = job.search.sequences
+            else:
+                copies = self._question.choices if job.request.rows == 1 else 1
+                drafts = _ranked(job)[: self._question.choices] * copies
+            usage.completion += sum(len(draft.token_ids) for draft in drafts)
+
+    def _sentence_updates(self) -> list[Update]:
+        updates = []
+        for place in range(self._sentences, len(self.task.finished)):
+            ranked = _ranked(self.task.finished[place])
+            for index in range(self._question.choices):
+                rank = min(index, len(self.task.joined) - 1)  # greedy search has one answer
+                for piece, start in self.task.joined[rank].parts[place : place + 1]:
+                    entries = self._entries(piece, ranked[: rank + 1][-1:], 0)
+                    choice, reason = self._first_choice + index, piece.finish_reason
+                    updates.append(Update(choice, self._origin, piece.text, entries, reason, start))
+        self._sentences = len(self.task.finished)
+        return updates
 
     @property
     def _is_sampling(self) -> bool:
@@ -106,7 +131,7 @@ class Task:
         if isinstance(search, Sampling) and self._question.best_of == count:
             drafts = search.sequences
         elif self.job.done:
-            drafts = sorted(search.finished, key=lambda draft: -draft.score)
+            drafts = _ranked(self.job)
         else:
             return [search.contenders() if count == 1 else [*search.live, *search.finished]] * count
         if self.job.request.rows == 1:  # greedy search has one answer, however many are asked for
@@ -121,44 +146,59 @@ class Task:
         return [Entry(*pair, notes[index] if notes else []) for index, pair in pairs]
 
 
+def _ranked(job: Job) -> list[Draft]:
+    return sorted(job.search.finished, key=lambda draft: -draft.score) if job.search else []
+
+
 class Order:
     """All the work of one question. Once it is submitted, only the driver's thread touches it."""
 
     def __init__(self, model: Model, question: Question) -> None:
         self.question, self.usage = question, Usage()
-        self.active: list[Task] = []
-        self._unsubmitted = deque(_tasks(model, question))
+        self._active: list[Choices] = []
+        self._unsubmitted = deque(_choices(model, question))
+        several = len(self._unsubmitted) > 1
+        self.notices = [
+            f"Prompt {place}: {notice}" if several else notice
+            for place, each in enumerate(self._unsubmitted)
+            for notice in each.task.request.notices
+        ]
 
     @property
     def is_done(self) -> bool:
-        return not (self.active or self._unsubmitted)
+        return not (self._active or self._unsubmitted)
+
+    @property
+    def jobs(self) -> list[Job]:
+        """Those in the scheduler."""
+        return [job for each in self._active for job in each.task.jobs if not job.done]
 
     def submit_one(self, scheduler: Scheduler) -> bool:
         """A long list of prompts goes in only as room appears, so that other clients get a turn."""
-        if not self._unsubmitted or (self.active and not scheduler.has_room):
-            return False
-        self.active.append(task := self._unsubmitted.popleft())
-        if not task.job.done:
-            scheduler.submit(task.job)
-        return True
+        if not self._active or self._active[-1].task.is_submitted:
+            if not self._unsubmitted or (self._active and not scheduler.has_room):
+                return False
+            self._active.append(self._unsubmitted.popleft())
+        return self._active[-1].task.submit(scheduler)
 
-    def updates(self) -> list[Update]:
+    def updates(self, scheduler: Scheduler) -> list[Update]:
         updates, active = [], []
-        for task in self.active:
-            if task.job.error:
-                raise task.job.error
-            updates += task.updates()
-            if task.job.done:
-                task.count(self.usage)
+        for choices in self._active:
+            choices.task.collect(scheduler)
+            if choices.task.error:
+                raise choices.task.error
+            updates += choices.updates()
+            if choices.task.done:
+                choices.count(self.usage)
             else:
-                active.append(task)
-        self.active = active
+                active.append(choices)
+        self._active = active
         return updates
 
     def cancel(self, scheduler: Scheduler) -> None:
-        for task in self.active:
-            scheduler.cancel(task.job)
-        self.active = []
+        for choices in self._active:
+            choices.task.cancel(scheduler)
+        self._active = []
         self._unsubmitted.clear()
 
 
@@ -181,17 +221,21 @@ def fitted(model: Model, request: Request, most: float = math.inf, shrink: bool 
     )
 
 
-def _tasks(model: Model, question: Question) -> list[Task]:
+def _choices(model: Model, question: Question) -> list[Choices]:
     given = _options(model, question)
     requests = [_request(model, question, place, given) for place in range(len(question.prompts))]
     sequences = max(question.choices, requests[0].rows)
     entries = MOST_ENTRIES / (1 + (question.alternatives or 0)) / sequences
     if question.echo:
         entries -= sum(len(request.source or request.prompt) for request in requests)
+    entries /= sum(len(each.paragraph.sources) if each.paragraph else 1 for each in requests)
     with about("max_tokens"):
-        open_ended = "max_new_tokens" not in question.options
-        requests = [fitted(model, each, entries / len(requests), open_ended) for each in requests]
-    return [_task(model, question, place, request) for place, request in enumerate(requests)]
+        unset = "max_new_tokens" not in question.options
+        requests = [
+            fitted(model, each, entries, shrink=unset and bool(question.chat or each.paragraph))
+            for each in requests
+        ]
+    return [_choices_of(model, question, place, request) for place, request in enumerate(requests)]
 
 
 def _options(model: Model, question: Question) -> dict[str, Any]:
@@ -201,7 +245,9 @@ def _options(model: Model, question: Question) -> dict[str, Any]:
     if question.echo and question.alternatives is not None and model._kind == "encoder-decoder":
         message = "echo has no logprobs for a source; leave out one of the two."
         raise ApiError(400, message, "echo")
-    given = {"max_new_tokens": model._engine.context_length, "top_p": 1.0, **question.options}
+    most = max(_COMPLETION_TOKENS, question.options.get("min_new_tokens", 0))
+    most = model._engine.context_length if question.chat else most
+    given = {"max_new_tokens": most, "top_p": 1.0, **question.options}
     try:
         beams = given.get("num_beams") or model._decoder.defaults.options(given).get("num_beams", 1)
         if beams == 1:
@@ -229,22 +275,30 @@ def _request(model: Model, question: Question, place: int, given: dict[str, Any]
     stop_if_abandoned()  # a long list of prompts takes seconds to tokenise
     preface = f"Prompt {place}: " if len(question.prompts) > 1 else ""
     with about("messages" if question.chat else "prompt", preface):
-        request = model._decoder.request(question.prompts[place], given, place)
+        # Evaluation harnesses score a text by echoing it, and some ask for one token more.
+        scored = question.echo and question.alternatives is not None and given["max_new_tokens"] < 2
+        request = model._decoder.request(question.prompts[place], given, place, scored=scored)
+        if request.paragraph and "max_new_tokens" not in question.options:
+            # OpenAI's 16 tokens would leave a hole at the end of most sentences.
+            options = model._decoder.options({k: given[k] for k in given if k != "max_new_tokens"})
+            limit = min(options.max_new_tokens, model._engine.context_length - 1)
+            request = replace(request, options=options, limit=limit)
     return replace(request, seed=request.seed % SEEDS) if request.seed else request
 
 
-def _task(model: Model, question: Question, place: int, request: Request) -> Task:
+def _choices_of(model: Model, question: Question, place: int, request: Request) -> Choices:
     prompt, text, echo = question.prompts[place], "", None
     recorder = Recorder(question.alternatives or 0, model._rules.missing)
-    job = job_for(replace(request, observer=recorder) if question.alternatives else request)
+    request = replace(request, observer=recorder) if question.alternatives else request
+    job = None
     if question.echo and question.alternatives is not None:
         stop_if_abandoned()
-        if not request.limit:  # nothing is generated, but the prompt must still be read
-            job = Job(request, Peek)
+        # Even if nothing is generated, the prompt must be read.
+        job = job_for(request) if request.limit else Job(replace(request, observer=None), Peek)
         echo = Echo(model._prompts, prompt, request)
         text, job.reader = echo.text, partial(echo.score, recorder)
     elif isinstance(prompt, str):
         text = prompt
     elif question.echo or (question.alternatives is not None and not question.chat):
-        text, _ = spell(model.tokenizer, prompt, starts_text=True)
-    return Task(question, place, job, Origin(request, text, echo))
+        text, _ = detokenize(model.tokenizer, prompt)
+    return Choices(question, place, Task(request, job), Origin(request, text, echo))

@@ -20,7 +20,6 @@ MOST_PROMPTS = 2048
 MOST_MESSAGES = 2048
 MOST_ALTERNATIVES = 20
 MOST_ECHOED_CHARACTERS = 5_000_000  # over all choices; a text's tokens do not bound its length
-_COMPLETION_TOKENS = 16  # OpenAI's default; a chat may fill the context
 
 # OpenAI's fields for what nextok does not do, each with the values that ask for nothing.
 _LACKING_IN_COMPLETIONS: dict[str, list[object]] = {"suffix": [""]}
@@ -66,8 +65,6 @@ def read_completion(body: bytes, names: Collection[str]) -> Question:
     fields = Fields(body)
     question = _read_shared(fields, names, chat=False)
     question.prompts = fields.take("prompt", _prompts) or [""]
-    least = question.options.get("min_new_tokens", 0)
-    question.options.setdefault("max_new_tokens", max(_COMPLETION_TOKENS, least))
     question.alternatives = fields.take("logprobs", integer(0, MOST_ALTERNATIVES))
     question.echo = bool(fields.take("echo", flag))
     if question.echo:

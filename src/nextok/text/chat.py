@@ -116,9 +116,7 @@ class ChatTemplate:
     def _marked(
         self, messages: object, variables: Mapping[str, object]
     ) -> tuple[Messages, dict[str, object]]:
-        for name in variables:
-            if name in _RESERVED or name.endswith("_token"):
-                raise NextokError(f"chat_template_kwargs cannot set {name:.60}; leave that out.")
+        check_variables(variables)
         try:
             marked = []
             for message in checked_messages(messages):
@@ -197,6 +195,12 @@ def continues(messages: Sequence[Mapping[str, Any]], wanted: bool | None) -> boo
     if wanted is None:
         return last.get("role") == "assistant" and not last.get("tool_calls")
     return wanted
+
+
+def check_variables(variables: Mapping[str, object]) -> None:
+    for name in variables:
+        if name in _RESERVED or name.endswith("_token"):
+            raise NextokError(f"chat_template_kwargs cannot set {name:.60}; leave that out.")
 
 
 def _thinks(message: Mapping[str, Any]) -> bool:

@@ -1,21 +1,26 @@
 """Prompts of every form, as token ids that fit a model."""
 
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from numbers import Number
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nextok.checks import integer, refuse
-from nextok.errors import NextokError
+from nextok.errors import NextokError, notices
+from nextok.text.chat import checked_messages
+from nextok.text.sentences import without_prefix
 from nextok.text.tokenizers.base import Tokenizer
+from nextok.text.unknown import refuse_mostly_unknown, unknown_notice
 
 Messages = Sequence[Mapping[str, Any]]
 TokenIds = Sequence[int] | NDArray[np.integer[Any]]
 Prompt = str | Messages | TokenIds
+Note = Callable[[str], None]  # takes a notice for the user
 
 MOST_CHARACTERS = 4_000_000
 LINE_END = re.compile(r"\r\n?|\n")
@@ -30,7 +35,8 @@ def is_ids(value: object) -> bool:
 
 
 def is_messages(value: object) -> bool:
-    return isinstance(value, list | tuple) and bool(value) and isinstance(value[0], Mapping)
+    is_list = isinstance(value, list | tuple) or (isinstance(value, np.ndarray) and value.ndim == 1)
+    return is_list and any(isinstance(first, Mapping) for first in cast(Any, value)[:1])
 
 
 def is_many(value: object) -> bool:
@@ -39,6 +45,13 @@ def is_many(value: object) -> bool:
         return False
     if isinstance(value, np.ndarray) and value.ndim == 0:
         return False
+    # Going through a table gives the names of its columns, or its rows, but never its texts.
+    if hasattr(type(value), "columns") or hasattr(type(value), "column_names"):
+        raise NextokError(
+            f'A {type(value).__name__} is a whole table; pick a column, as in table["text"].'
+        )
+    if isinstance(value, set | frozenset):
+        raise NextokError("A set has no order to give results in; pass a list, as sorted(texts).")
     return not is_messages(value) and not (is_ids(value) and any(True for _ in value))
 
 
@@ -49,15 +62,21 @@ class PromptEncoder:
     context_length: int
     bos: int | None  # the model's start token, whether or not its tokenizer adds it
     has_encoder: bool
+    translates: bool = False  # whatever the source says: it was trained on single sentences
 
-    def body(self, prompt: Any) -> list[int]:
+    def body(
+        self,
+        prompt: Any,
+        continue_final_message: bool | None = None,
+        variables: Mapping[str, object] | None = None,
+    ) -> list[int]:
         """A prompt's own tokens."""
         if isinstance(prompt, str):
-            _check_size(len(prompt))
-            ids = self.tokenizer.encode(prompt, add_special_tokens=False)
+            check_size(len(prompt))
+            ids = self._text_ids(prompt)
         elif is_messages(prompt):
-            _check_size(len(str(prompt)))
-            ids = self.tokenizer.encode_chat(prompt)
+            check_size(len(str(messages := list(prompt))))
+            ids = self.tokenizer.encode_chat(messages, continue_final_message, variables)
         elif is_ids(prompt):
             check = integer(0, self.vocab_size - 1)
             return [check("A token id", token) for token in prompt]
@@ -73,23 +92,55 @@ class PromptEncoder:
             )
         return ids
 
-    def leading(self, bos: bool | None) -> list[int]:
-        """The tokens to start with: the tokenizer's habit, unless `bos` says otherwise."""
-        if bos is False:
+    @cached_property
+    def start(self) -> int | None:
+        """The token that began a document in training, for a tokenizer that adds none."""
+        tokenizer = self.tokenizer
+        if self.has_encoder:
+            return self.bos
+        named = (token for token in tokenizer.special if tokenizer.label(token) == "<|endoftext|>")
+        candidates = *named, self.bos, tokenizer.eos
+        return next((token for token in candidates if token in range(self.vocab_size)), None)
+
+    def leading(self, bos: bool | None, prompt: object = None) -> list[int]:
+        """The tokens to start with: the tokenizer's habit, unless `bos` says otherwise.
+
+        A chat's template writes its own.
+        """
+        if bos is False or (bos is None and is_messages(prompt)):
             return []
         if self.tokenizer.leading or not bos:
             return self.known(list(self.tokenizer.leading))
-        if self.bos is None:
+        if self.start is None:
             raise NextokError("This model has no start token to add; leave `bos` unset.")
-        return [self.bos]
+        return [self.start]
 
     def encode(
-        self, prompt: object, bos: bool | None = None, truncate: bool | None = False, room: int = 0
+        self, prompt: object, bos: bool | None = None, truncate: bool | None = False
     ) -> list[int]:
-        """A whole input. Truncating a prompt leaves `room` for new tokens."""
-        ids, leading = self.body(prompt), self.leading(bos)
+        """A whole input, for a call that answers it."""
+        ids = self.body(prompt)
+        self.refuse_unknown(prompt, ids)
+        self.note_unknown(prompt, ids)
+        return self.framed(prompt, ids, bos, truncate)
+
+    def framed(
+        self,
+        prompt: object,
+        ids: list[int],
+        bos: bool | None,
+        truncate: bool | None,
+        room: int = 0,
+        note: Note = notices.warning,
+    ) -> list[int]:
+        """A prompt's `body` in its special tokens. Truncating leaves `room` for new tokens."""
+        leading = self.leading(bos, prompt)
         trailing = list(self.tokenizer.trailing) if self.has_encoder else []
-        if is_ids(prompt) and self.has_encoder and not bos:
+        if is_messages(prompt):  # what the template wrote of the frame outlasts a cut
+            habit = list(self.tokenizer.leading)
+            leading = leading or (habit if ids[: len(habit)] == habit else [])
+            trailing = trailing if ids[-len(trailing) :] == trailing else []
+        elif is_ids(prompt) and self.has_encoder and not bos:
             # The caller has framed these ids, or chosen not to: only a BOS is ever added.
             leading = leading if leading == [self.bos] or ids[: len(leading)] == leading else []
             trailing = trailing if ids[-len(trailing) :] == trailing else []
@@ -99,30 +150,71 @@ class PromptEncoder:
                 raise NextokError("The prompt is empty and has no start token; give it some text.")
             return [self.bos]
         length, frame = len(leading) + len(ids) + len(trailing), len(leading) + len(trailing)
+        subject = "text" if self.has_encoder else "prompt"
         if truncate and length + bool(room) > self.context_length:
             kept = max(1, self.context_length - min(room, self.context_length // 2) - frame)
+            if kept < len(ids):
+                note(
+                    f"Truncated the {subject} from {length:,} tokens to {kept + frame:,}: its "
+                    f"{'last' if self.has_encoder else 'first'} {len(ids) - kept:,} were cut."
+                )
             ids = ids[:kept] if self.has_encoder else ids[-kept:]
         elif length > self.context_length:
             raise NextokError(
-                f"The {'text' if self.has_encoder else 'prompt'} has {length:,} tokens, but the "
-                f"model's context holds {self.context_length:,}; shorten it"
+                f"The {subject} has {length:,} tokens, but the model's context holds "
+                f"{self.context_length:,}; shorten it"
                 f"{'' if truncate is None else ' or set truncate'}."
             )
         return [*leading, *ids, *trailing]
+
+    def refuse_unknown(self, prompt: object, ids: list[int]) -> None:
+        """Of a chat it is the last question that counts, and of a source all but a task's name."""
+        for text in self._with_unknown(prompt, ids, questions=True)[-1:]:
+            text = without_prefix(text) if self.has_encoder else text
+            subject = "The text" if self.has_encoder else "The prompt"
+            refuse_mostly_unknown(self.tokenizer, text, subject)
+
+    def note_unknown(self, prompt: object, ids: list[int], note: Note = notices.warning) -> None:
+        if notice := unknown_notice(self.tokenizer, self._with_unknown(prompt, ids)):
+            note(notice)
+
+    def healed(self, ids: list[int], bos: bool | None, spaced: bool) -> tuple[list[int], bytes]:
+        """A prompt less its last token, and the bytes that the next one must then begin with.
+
+        Most tokens carry the space before a word, so a space alone says that no such word follows.
+        `spaced` says that the prompt's text ends in one.
+        """
+        tokenizer = self.tokenizer
+        piece = b"" if ids[-1] == tokenizer.unknown else tokenizer.piece(ids[-1])
+        if spaced and not piece.endswith(b" "):  # the tokenizer has dropped it
+            rest, piece = ids, b" "
+        else:
+            rest = ids[:-1] or ([] if bos is False or self.start is None else [self.start])
+        longer = (each != piece and each.startswith(piece) for each in tokenizer.pieces)
+        return (rest, piece) if rest and piece and any(longer) else (ids, b"")
+
+    def _with_unknown(self, prompt: Any, ids: list[int], questions: bool = False) -> list[str]:
+        """A prompt's texts, if there is any unknown token to look for in them."""
+        if self.tokenizer.unknown is None or is_ids(prompt) or self.tokenizer.unknown not in ids:
+            return []
+        if isinstance(prompt, str):
+            return [prompt]
+        messages = checked_messages(list(prompt))
+        return [each["content"] for each in messages if each["role"] == "user" or not questions]
+
+    def _text_ids(self, text: str) -> list[int]:
+        return self.tokenizer.encode(text, add_special_tokens=False)
 
 
 class SentenceEncoder(PromptEncoder):
     """For a model to which each line is a sentence: a line end closes one and opens the next."""
 
-    def body(self, prompt: Any) -> list[int]:
-        if not isinstance(prompt, str):
-            return super().body(prompt)
-        _check_size(len(prompt))
+    def _text_ids(self, text: str) -> list[int]:
         assert self.tokenizer.eos is not None
-        first, *others = LINE_END.split(prompt)
-        ids = super().body(first)
+        first, *others = LINE_END.split(text)
+        ids = super()._text_ids(first)
         for line in others:
-            ids += [self.tokenizer.eos, *self.tokenizer.leading, *super().body(line)]
+            ids += [self.tokenizer.eos, *self.tokenizer.leading, *super()._text_ids(line)]
         return ids
 
 
@@ -138,11 +230,16 @@ def shared_length(sequences: Sequence[Any]) -> int:
     if len(sequences) <= 1:
         return sum(map(len, sequences))
     first, last = min(sequences), max(sequences)  # any other lies between these two
-    pairs = enumerate(zip(first, last, strict=False))
-    return next((index for index, (a, b) in pairs if a != b), len(first))
+    shared, step = 0, min(len(first), len(last))
+    while step:  # by halves, since slices compare far faster than items
+        if first[shared : shared + step] == last[shared : shared + step] and shared < len(first):
+            shared += step
+        else:
+            step //= 2
+    return min(shared, len(first))
 
 
-def _check_size(characters: int) -> None:
+def check_size(characters: int) -> None:
     if characters > MOST_CHARACTERS:
         raise NextokError(
             f"The prompt has {characters:,} characters, and the limit is {MOST_CHARACTERS:,}; "

@@ -1,0 +1,156 @@
+"""One prompt in the decoding loop: a job, or a job for each of its sentences.
+
+Every client of the loop goes through a `Task`, and need not know which of the two it is.
+"""
+
+from collections import deque
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from nextok.decoding.beam import BeamSearch
+from nextok.decoding.request import Request
+from nextok.decoding.results import FinishReason, Generation, Hypothesis, Piece
+from nextok.decoding.sampling import Sampling
+from nextok.decoding.scheduler import Job, Scheduler
+from nextok.text.sentences import joint
+
+
+class Part(NamedTuple):
+    """What one sentence adds to a hypothesis."""
+
+    piece: Piece
+    start: int  # of its own text, in the hypothesis's
+
+
+class Joined:
+    """The hypothesis of one rank, made of each sentence's hypothesis of that rank."""
+
+    def __init__(self, request: Request, rank: int) -> None:
+        assert request.paragraph
+        self._request, self._gaps, self._rank = request, request.paragraph.gaps, rank
+        self.parts: list[Part] = []
+        self.finish_reason: FinishReason | None = None
+        self._scores: list[float] = []
+        self._endings: set[FinishReason] = set()
+        self._length, self._last = 0, ""  # of the text so far, and its last character
+        self._held = ""  # its end, which may begin a stop string
+
+    def add(self, sentence: Generation) -> None:
+        if self.finish_reason:
+            return
+        own = sentence.hypotheses[: self._rank + 1][-1]  # bans may have left fewer beams
+        self._scores.append(own.score)
+        self._endings.add(own.finish_reason)
+        text = joint(self._last, self._gaps[len(self.parts)], own.text)
+        start, text = self._length + len(text), text + own.text
+        # No end token: the sentence met a stop string, which ends the whole text.
+        ends = own.finish_reason == "stop" and own.token_ids[-1] not in self._request.rules.end
+        if not ends and len(self.parts) + 2 == len(self._gaps):
+            text, ends = text + joint(text, self._gaps[-1], ""), True
+        self._length, self._last = self._length + len(text), text[-1:] or self._last
+        text = self._certain(text, ends)
+        self.parts.append(Part(Piece(text, own.token_ids, own.logprobs, self.finish_reason), start))
+
+    def _certain(self, new: str, ends: bool) -> str:
+        """A stop string may also span sentences, or lie in what parts them."""
+        text, stops = self._held + new, self._request.options.stop
+        matches = [(start + len(stop), start) for stop in stops if (start := text.find(stop)) >= 0]
+        if matches or ends:
+            worst: list[FinishReason] = ["blocked", "length"]
+            self.finish_reason = next(filter(self._endings.__contains__, worst), "stop")
+            return text[: min(matches)[1]] if matches else text
+        end = max(0, len(text) + 1 - max(map(len, stops), default=1))
+        self._held = text[end:]
+        return text[:end]
+
+    def hypothesis(self) -> Hypothesis:
+        assert self.finish_reason
+        pieces = [part.piece for part in self.parts]
+        return Hypothesis(
+            "".join(piece.text for piece in pieces),
+            [token for piece in pieces for token in piece.token_ids],
+            [logprob for piece in pieces for logprob in piece.logprobs],
+            self.finish_reason,
+            sum(self._scores) / len(self._scores),
+        )
+
+
+class Task:
+    def __init__(self, request: Request, job: Job | None = None) -> None:
+        """`job` replaces the usual one, for a request that is no paragraph."""
+        self.request = request
+        self.jobs: deque[Job] = deque()  # submitted, in order
+        self.finished: list[Job] = []  # those that the result is made of
+        self._unsubmitted = deque([job] if job else map(job_for, request.sentences()))
+        ranks = range(request.options.num_return_sequences if request.paragraph else 0)
+        self.joined = [Joined(request, rank) for rank in ranks]
+
+    @property
+    def is_submitted(self) -> bool:
+        return not self._unsubmitted
+
+    @property
+    def done(self) -> bool:
+        """As of the last `collect`."""
+        return not (self.jobs or self._unsubmitted)
+
+    @property
+    def error(self) -> BaseException | None:
+        return self.finished[-1].error if self.finished else None
+
+    def submit(self, scheduler: Scheduler) -> bool:
+        """One more job. Sentences go in only as room appears, so that other prompts get a turn."""
+        if self.is_submitted or (self.jobs and not scheduler.has_room):
+            return False
+        self.jobs.append(job := self._unsubmitted.popleft())
+        if not job.done:
+            scheduler.submit(job)
+        return True
+
+    def collect(self, scheduler: Scheduler) -> bool:
+        """Take in the jobs that are done, in order, and say whether the task is."""
+        while self.jobs and self.jobs[0].done:
+            self.finished.append(job := self.jobs.popleft())
+            if self.joined and not job.error:
+                sentence = _result(job)
+                for each in self.joined:
+                    each.add(sentence)
+            if job.error or all(each.finish_reason for each in self.joined):
+                self.cancel(scheduler)
+        return self.done
+
+    def advance(self, scheduler: Scheduler) -> None:
+        """Run one step."""
+        while self.submit(scheduler):
+            pass
+        if self.jobs:
+            scheduler.advance(self.jobs[0])
+        self.collect(scheduler)
+
+    def cancel(self, scheduler: Scheduler) -> None:
+        self._unsubmitted.clear()
+        while self.jobs:
+            scheduler.cancel(self.jobs.pop())
+
+    def result(self) -> Generation:
+        if self.error:
+            raise self.error
+        if not self.joined:
+            return _result(self.finished[0])
+        return generation(self.request, [each.hypothesis() for each in self.joined])
+
+
+def generation(request: Request, hypotheses: Sequence[Hypothesis]) -> Generation:
+    return Generation(**vars(hypotheses[0]), seed=request.seed, hypotheses=list(hypotheses))
+
+
+def job_for(request: Request) -> Job:
+    strategy = BeamSearch if request.options.num_beams > 1 else Sampling
+    return Job(request, strategy, done=request.limit == 0)
+
+
+def _result(job: Job) -> Generation:
+    if job.search:
+        return job.search.result()
+    count = job.request.options.num_return_sequences  # with no room for a token, nothing ran
+    return generation(job.request, [Hypothesis("", [], [], "length", 0.0) for _ in range(count)])
