@@ -54,6 +54,12 @@ def test_a_run_of_unknown_characters_counts_by_its_length(layout, side, train, t
             train(None, from_model=tiny_folder(layout), **given)
 
 
+def test_a_task_prefix_hides_nothing(train, tiny_folder):
+    pairs = written("pairs.tsv", [f"{ENGLISH}: {THAI[n:][:5]}\ta cat" for n in range(20)])
+    with pytest.raises(NextokError, match=r"in the sources of pairs\.tsv are unknown"):
+        train(None, corpus=pairs, from_model=tiny_folder("flan-t5"))
+
+
 def test_a_chat_s_template_hides_nothing(train):
     train(out="base", corpus=written("pairs.tsv", [f"a {n}\tthe cat" for n in range(30)]))
     Path("base/chat_template.jinja").write_text(

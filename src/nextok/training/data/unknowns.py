@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import islice
+from os.path import commonprefix
 
 import numpy as np
 
@@ -80,14 +81,29 @@ class Unknowns:
 
 
 def _sample(corpus: Spool, side: int) -> Iterator[str]:
-    """Short passages from all over one side of it."""
+    """Short passages from all over one side, without an instruction that all records share."""
+    opening = 0 if corpus.shape == "text" else _shared_opening(_texts(corpus, side))
+    parts = sum(len(text) - opening for text in _texts(corpus, side)) // _PART_CHARACTERS
+    passages = even_blocks((text[opening:] for text in _texts(corpus, side)), _PART_CHARACTERS)
+    return islice(passages, 0, None, parts // _SAMPLE_PARTS + 1)
 
-    def blocks() -> Iterator[str]:
-        if corpus.shape != "chat":
-            return corpus.blocks(slice(side, side + 1))
-        messages = (each for batch in corpus.batches() for turns, _ in batch for each in turns)
-        said = (each for each in messages if (each["role"] == "assistant") == bool(side))
-        return (f"{each.get('content') or ''}\n" for each in said)
 
-    parts = sum(map(len, blocks())) // _PART_CHARACTERS
-    return islice(even_blocks(blocks(), _PART_CHARACTERS), 0, None, parts // _SAMPLE_PARTS + 1)
+def _texts(corpus: Spool, side: int) -> Iterator[str]:
+    for batch in corpus.batches():
+        if corpus.shape == "text":
+            yield batch
+        elif corpus.shape == "pairs":
+            yield from (f"{pair[side]}\n" for pair in batch)
+        else:
+            messages = (message for turns, _ in batch for message in turns)
+            said = (each for each in messages if each["role"] == ("user", "assistant")[side])
+            yield from (f"{each.get('content') or ''}\n" for each in said)
+
+
+def _shared_opening(texts: Iterator[str]) -> int:
+    """The length of the whole words with which they all begin, unless they are all the same."""
+    shared = first = next(texts, "")
+    for text in texts:
+        if not text.startswith(shared):
+            shared = commonprefix([shared, text])  # noqa: RUF071 (these are not paths)
+    return 0 if shared == first else max(shared.rfind(" "), shared.rfind("\n")) + 1
