@@ -165,7 +165,10 @@ def _load_checkpoint(
     if reload.is_stale():  # as when training saves meanwhile: the weights may be of two steps
         raise NextokError(f"The files of {name} changed while they were read; load it again.")
     kind = kind_of(checkpoint.spec)
-    return Model(name, reload, kind, engine, tokenizer, checkpoint.generation)
+    translates = checkpoint.family == "marian"
+    return Model(
+        name, reload, kind, engine, tokenizer, checkpoint.generation, translates=translates
+    )
 
 
 def _find_card(precision: str | None) -> "Card":

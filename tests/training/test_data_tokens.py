@@ -234,7 +234,8 @@ def test_a_conversation_matches_transformers_and_generate(run, tiny_folder, tiny
     ((source, tokens, trained),) = run([{"messages": messages}], "decoder", folder).train
     theirs = AutoTokenizer.from_pretrained(folder)
     text = theirs.apply_chat_template(messages, tokenize=False)
-    assert (len(source), tokens.tolist()) == (0, theirs.encode(text.removesuffix("\n")))
+    expected = theirs.encode(text.removesuffix("\n"), add_special_tokens=False)
+    assert (len(source), tokens.tolist()) == (0, expected)
     assert theirs.decode(tokens[trained]) == f"{SENTENCES[4]}<|im_end|>{SENTENCES[6]}<|im_end|>"
     starts = np.flatnonzero(np.diff(trained.astype(int)) > 0) + 1
     for turn, start in zip((2, 4), starts, strict=True):

@@ -81,7 +81,7 @@ def _conversation(tokenizer: Tokenizer, messages: Messages) -> Encoded:
         if messages[turn]["role"] != "assistant":
             continue
         prompt, answer = tokenizer.encode_answer(messages[: turn + 1])
-        prompts.append(prompt := _started(tokenizer, prompt))
+        prompts.append(prompt)
         if prompt[: len(tokens)] != tokens:
             records.append(_record(tokens, trained))
             trained = []
