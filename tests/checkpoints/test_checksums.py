@@ -116,7 +116,8 @@ def test_a_checksum_is_the_crc_of_each_four_megabytes(tmp_path):
     assert checksums.checksum(np.split(data, [0, 7, 2**22, 2**22, 2**23 + 5])) == expected
     (path := tmp_path / "file").write_bytes(b"header" + data.tobytes())
     assert checksums.file_checksum(path, 6) == expected
-    assert checksums.file_checksum(path, 6, (read := np.empty_like(data)).data) == expected
+    read = np.empty_like(data)
+    assert checksums.file_checksum(path, 6, read.data) == expected
     np.testing.assert_array_equal(read, data)
     with pytest.raises(NextokError, match="truncated"):
         checksums.file_checksum(path, 7, read.data)
