@@ -1,6 +1,7 @@
 from functools import cache
 
 import pytest
+import tokenizers
 import transformers
 from text.tokenizer_cases import REAL, TINY
 
@@ -25,4 +26,16 @@ def ours(folder_of):
 
 @pytest.fixture(scope="session")
 def theirs(folder_of):
-    return cache(lambda name: transformers.AutoTokenizer.from_pretrained(folder_of(name)))
+    """transformers, which is kept from rebuilding the steps of a tokenizer.json."""
+
+    @cache
+    def load(name):
+        reference = transformers.AutoTokenizer.from_pretrained(folder_of(name))
+        if (path := folder_of(name) / "tokenizer.json").exists():
+            stored = tokenizers.Tokenizer.from_file(str(path))
+            stored.no_truncation()
+            stored.no_padding()
+            reference._tokenizer = stored
+        return reference
+
+    return load

@@ -1,4 +1,4 @@
-"""Encoding and decoding with every family and file layout, against transformers."""
+"""Encoding and decoding with every family and file layout, against independent oracles."""
 
 import subprocess
 import sys
@@ -28,7 +28,7 @@ from nextok.text.tokenizers.loading import load_tokenizer
 @given(text=texts)
 @example(text="")
 @example(text=" ".join(FRAGMENTS) + "".join(FRAGMENTS))
-def test_ids_match_transformers(ours, theirs, name, text):
+def test_ids_match_the_tokenizer_file_or_else_transformers(ours, theirs, name, text):
     assert ours(name).encode(text) == theirs(name).encode(text)
     bare = theirs(name).encode(text, add_special_tokens=False)
     assert ours(name).encode(text, add_special_tokens=False) == bare

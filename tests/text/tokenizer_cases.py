@@ -129,6 +129,7 @@ def llama3(folder, tokenizer_class="PreTrainedTokenizerFast"):
 def qwen(folder, whole_file=True):
     backend = byte_level()
     backend.model.save(str(folder))
+    backend.normalizer = normalizers.NFC()
     backend.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
     backend.add_tokens([tokenizers.AddedToken("<think>", normalized=False)])
     if whole_file:

@@ -16,6 +16,8 @@ from nextok.text.tokenizers.index import PieceIndex
 Span = tuple[int, int]
 IdArray = NDArray[np.uint32]
 
+MOST_TOKENS = 1 << 24
+
 _NO_TEMPLATE = "This model has no chat template; pass a plain prompt, not messages."
 
 
@@ -172,6 +174,13 @@ class Tokenizer(ABC):
         return checked
 
 
+def checked_size(size: int) -> int:
+    """Some tables have a row for every id up to the highest."""
+    if size > MOST_TOKENS:
+        raise ValueError(f"it has the id {size - 1:,}, and the limit is {MOST_TOKENS - 1:,}")
+    return size
+
+
 def checked_text(text: object) -> str:
     """The text, if it is a string that UTF-8 can hold."""
     if not isinstance(text, str):
@@ -188,4 +197,4 @@ def checked_text(text: object) -> str:
 
 
 def _next_space(text: str, start: int, end: int) -> int:
-    return next((index for index in range(start, end) if text[index].isspace()), end)
+    return next((index for index in range(start, end) if text[index : index + 1].isspace()), end)

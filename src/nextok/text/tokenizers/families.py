@@ -1,17 +1,17 @@
-"""What transformers' tokenizer classes impose on a vocabulary.
+"""What a tokenizer's class implies, where its files are silent.
 
-transformers keeps only the vocabulary of a tokenizer.json whose class it knows, and rebuilds the
-steps around it from tokenizer_config.json. Giving its ids means doing the same.
+A bare vocabulary (vocab.txt, vocab.json or a SentencePiece model) does not say how a text is split
+or framed, so that is taken from the class, as in transformers. A tokenizer.json says it all, and
+the class only tells which of its special tokens has which role.
 """
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
 
-from tokenizers import Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers
+from tokenizers import Regex, Tokenizer, decoders, normalizers, pre_tokenizers
 
 from nextok.text.tokenizers.settings import Settings
-from nextok.text.tokenizers.spelling import SPACE_MARK, steps
+from nextok.text.tokenizers.spelling import SPACE_MARK
 
 _QWEN_WORDS = (
     r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*"
@@ -21,16 +21,15 @@ _QWEN_WORDS = (
 
 @dataclass(frozen=True)
 class Family:
-    kind: str  # of vocabulary, as `_kind_of` names it
+    kind: (
+        str  # of bare vocabulary: vocab.txt, vocab.json, or a SentencePiece model's BPE or Unigram
+    )
     configure: Callable[[Tokenizer, Settings], None]
     default_tokens: Mapping[str, str] = field(default_factory=dict)
     frame: tuple[list[str], list[str]] | None = None  # the tokens around every text, if fixed
 
 
 def _configure_gpt2(backend: Tokenizer, settings: Settings) -> None:
-    backend.model.unk_token = None
-    backend.model.ignore_merges = False
-    backend.normalizer = None
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(settings.get("add_prefix_space", False))
     backend.decoder = decoders.ByteLevel()
 
@@ -53,14 +52,9 @@ def _configure_llama(backend: Tokenizer, settings: Settings) -> None:
     backend.model.byte_fallback = True
     backend.normalizer = None
     backend.pre_tokenizer = pre_tokenizers.Metaspace(SPACE_MARK, scheme, split=False)
-    backend.decoder = decoders.Sequence([decoders.Metaspace(), decoders.ByteFallback()])
 
 
 def _configure_t5(backend: Tokenizer, settings: Settings) -> None:
-    stored = backend.normalizer
-    candidates: Any = stored if isinstance(stored, normalizers.Sequence) else [stored]
-    tables = (step for step in candidates if isinstance(step, normalizers.Precompiled))
-    backend.normalizer = next(tables, None)
     backend.pre_tokenizer = pre_tokenizers.Sequence(
         [pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()]
     )
@@ -81,11 +75,11 @@ def _tokens(**by_role: str) -> dict[str, str]:
 
 
 _END = "<|endoftext|>"
-GENERIC = Family("any", lambda backend, settings: None)
-GPT2 = Family("bytes", _configure_gpt2, _tokens(bos=_END, eos=_END, unk=_END))
-QWEN = Family("bytes", _configure_qwen, _tokens(eos=_END, unk=_END, pad=_END))
+GENERIC = Family("Unigram", lambda backend, settings: None)
+GPT2 = Family("vocab.json", _configure_gpt2, _tokens(bos=_END, eos=_END, unk=_END))
+QWEN = Family("vocab.json", _configure_qwen, _tokens(eos=_END, unk=_END, pad=_END))
 BART = Family(
-    "bytes",
+    "vocab.json",
     _configure_gpt2,
     _tokens(bos="<s>", eos="</s>", unk="<unk>", sep="</s>", pad="<pad>", cls="<s>", mask="<mask>"),
     frame=(["cls_token"], ["sep_token"]),
@@ -98,7 +92,7 @@ T5 = Family(
     frame=([], ["eos_token"]),
 )
 BERT = Family(
-    "WordPiece",
+    "vocab.txt",
     _configure_bert,
     _tokens(unk="[UNK]", sep="[SEP]", pad="[PAD]", cls="[CLS]", mask="[MASK]"),
     frame=(["cls_token"], ["sep_token"]),
@@ -116,18 +110,15 @@ _BY_CLASS = {
 _BY_MODEL_TYPE = {"bart": BART, "bert": BERT, "gpt2": GPT2, "qwen2": QWEN, "qwen3": QWEN, "t5": T5}
 
 
-def family_of(backend: Tokenizer, settings: Settings, fallback: Family) -> Family:
-    """The family that the settings name, unless the vocabulary is plainly of another kind."""
-    # Qwen2 checkpoints often name the wrong class, so transformers does not ask them.
-    if settings.class_name and settings.model_type != "qwen2":
-        family = _BY_CLASS.get(settings.class_name)
-    else:
-        family = _BY_MODEL_TYPE.get(settings.model_type)
-    return family if family and family.kind == _kind_of(backend) else fallback
+def families_of(settings: Settings) -> list[Family]:
+    """Those that the settings name, the likeliest first."""
+    named = [_BY_CLASS.get(settings.class_name), _BY_MODEL_TYPE.get(settings.model_type)]
+    if settings.model_type == "qwen2":  # these checkpoints often name the wrong class
+        named.reverse()
+    return [family for family in named if family]
 
 
-def _kind_of(backend: Tokenizer) -> str:
-    byte_level = any(step["type"] == "ByteLevel" for step in steps(backend.pre_tokenizer))
-    if byte_level and isinstance(backend.model, models.BPE):
-        return "bytes"
-    return type(backend.model).__name__
+def family_of(settings: Settings, kind: str) -> Family:
+    """The family of a bare vocabulary: the one named, unless that has another kind of file."""
+    candidates = *families_of(settings), GPT2, BERT, LLAMA, GENERIC
+    return next(family for family in candidates if family.kind == kind)

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from sentencepiece import SentencePieceProcessor
 
-from nextok.text.tokenizers.base import Span, Tokenizer
+from nextok.text.tokenizers.base import Span, Tokenizer, checked_size
 from nextok.text.tokenizers.settings import Settings, read_object, reading
 from nextok.text.tokenizers.spelling import Substituted
 
@@ -39,7 +39,7 @@ class MarianTokenizer(Tokenizer):
 
         if isinstance(language := settings.get("source_lang"), str):
             self.language = language
-        self.size = max(ids.values()) + 1
+        self.size = checked_size(max(ids.values()) + 1)
         self.eos = ids[named["eos_token"]]
         self.unknown = self._target.unknown
         self.trailing = (self.eos,)
@@ -91,6 +91,7 @@ def _read_vocabulary(path: Path, required: list[str]) -> dict[str, int]:
     with reading(path):
         if set(map(type, ids.values())) != {int} or min(ids.values()) < 0:
             raise ValueError("it does not map tokens to ids")
+        checked_size(max(ids.values()) + 1)
         if absent := [token for token in required if token not in ids]:
             raise ValueError(f"it lacks the token {absent[0]}")
     return ids

@@ -10,8 +10,10 @@ from tokenizers import AddedToken, pre_tokenizers
 
 from nextok.errors import NextokError
 from nextok.text.chat import ChatTemplate, Segment, checked_messages
-from nextok.text.tokenizers.base import IdArray, Span, Tokenizer, checked_text
+from nextok.text.tokenizers.base import IdArray, Span, Tokenizer, checked_size, checked_text
 from nextok.text.tokenizers.spelling import ByteLevel, Spelling, WordPiece, spelling_of
+
+Frame = tuple[list[int], list[int]]  # the ids before and after a text
 
 _GAP_PROBE = 1024
 _UNHEARD_OF = "\U0010fffd"  # a private-use character that no vocabulary holds
@@ -22,7 +24,7 @@ class PipelineTokenizer(Tokenizer):
         self,
         backend: tokenizers.Tokenizer,
         named: Mapping[str, str],
-        frame: tuple[list[int], list[int]],
+        frame: Frame,
         chat_template: str | None,
     ) -> None:
         """`backend` adds no tokens itself: `frame` holds those before and after a text."""
@@ -33,13 +35,15 @@ class PipelineTokenizer(Tokenizer):
         self._spelling = self._find_spelling()
         self._gapless, model_size = _extent(backend)
 
-        self.size = max(model_size, max(self._added, default=0) + 1)
+        self.size = checked_size(max(model_size, max(self._added, default=0) + 1))
         self.leading, self.trailing = tuple(frame[0]), tuple(frame[1])
         self.bos, self.eos, self.mask = (
             backend.token_to_id(named[role]) if role in named else None
             for role in ("bos_token", "eos_token", "mask_token")
         )
         self.unknown = self._find_unknown()
+        if absent := [i for i in (*self.leading, *self.trailing) if self._find(i) is None]:
+            raise ValueError(f"it puts the id {absent[0]} around a text, but has no such token")
         self.has_chat_template = chat_template is not None
         flagged = (token_id for token_id, token in self._added.items() if token.special)
         self.special = frozenset([*flagged, *self.leading, *self.trailing])
@@ -75,7 +79,9 @@ class PipelineTokenizer(Tokenizer):
     def encode_batch(self, texts: Sequence[str], *, target: bool = False) -> list[IdArray]:
         try:
             encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
-        except Exception:  # one text at a time, the failure is explained
+        except (KeyboardInterrupt, SystemExit):
+            raise
+        except BaseException:  # one text at a time, the failure is explained
             return super().encode_batch(texts)
         return [np.array(encoding.ids, np.uint32) for encoding in encodings]
 
@@ -207,6 +213,12 @@ def _run(backend: tokenizers.Tokenizer, text: str) -> tokenizers.Encoding:
         raise NextokError(
             f"The model's tokenizer cannot encode this text ({error}); "
             "remove the characters that its vocabulary lacks."
+        ) from error
+    except (KeyboardInterrupt, SystemExit):
+        raise
+    except BaseException as error:  # a panic inside `tokenizers` is no Exception
+        raise NextokError(
+            f"The model's tokenizer is damaged ({error}); download or save it again."
         ) from error
 
 

@@ -42,7 +42,9 @@ class Settings:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
         self._values = self._optional("tokenizer_config.json")
+        self.added_tokens_file = folder / "tokenizer_config.json"
         if "added_tokens_decoder" not in self._values:
+            self.added_tokens_file = folder / "added_tokens.json"
             self._values |= self._optional("special_tokens_map.json")
         config = self._optional("config.json")
         self.model_type = str(config.get("model_type"))
@@ -59,7 +61,7 @@ class Settings:
         if isinstance(extra := self.get("extra_special_tokens"), dict):
             values |= extra
         return {
-            name: _token(value, special=True)
+            name: added_token(value, special=True)
             for name, value in values.items()
             if value not in (None, "")
             and (name in _ROLES or (name.endswith("_token") and isinstance(value, str)))
@@ -70,15 +72,16 @@ class Settings:
         extra = self.get("extra_special_tokens")
         if not extra or isinstance(extra, dict):
             extra = self.get("additional_special_tokens", [])
-        return [_token(value, special=True) for value in extra]
+        return [added_token(value, special=True) for value in extra]
 
     def added_tokens(self) -> dict[int, AddedToken]:
         """Tokens that are matched whole before the text is split, by id."""
         if "added_tokens_decoder" in self._values:
             entries = self.get("added_tokens_decoder", {})
-            return {int(token_id): _token(value) for token_id, value in entries.items()}
+            return {int(token_id): added_token(value) for token_id, value in entries.items()}
         entries = self._optional("added_tokens.json")
-        return {int(token_id): _token(content) for content, token_id in entries.items()}
+        with reading(self.added_tokens_file):
+            return {int(token_id): added_token(content) for content, token_id in entries.items()}
 
     def chat_template(self) -> str | None:
         path = self._folder / "chat_template.jinja"
@@ -99,7 +102,7 @@ class Settings:
         return read_object(path) if path.is_file() else {}
 
 
-def _token(value: str | dict[str, Any], **overrides: bool) -> AddedToken:
+def added_token(value: str | dict[str, Any], **overrides: bool) -> AddedToken:
     fields = {"content": value} if isinstance(value, str) else value
     if not isinstance(fields, dict) or not isinstance(fields.get("content"), str):
         raise ValueError(f"{value!r:.40} is not a token")

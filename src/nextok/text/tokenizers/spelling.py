@@ -91,15 +91,15 @@ def _is_spaced(before: str, token: str) -> bool:
 
 def steps(component: Any) -> list[dict[str, Any]]:
     """The settings of a `tokenizers` normalizer, pre-tokenizer or decoder, step by step."""
+    return [] if component is None else list(flattened(json.loads(component.__getstate__())))
 
-    def flatten(step: dict[str, Any]) -> Iterator[dict[str, Any]]:
-        if step["type"] != "Sequence":
-            yield step
-            return
-        for child in next(value for value in step.values() if isinstance(value, list)):
-            yield from flatten(child)
 
-    return [] if component is None else list(flatten(json.loads(component.__getstate__())))
+def flattened(step: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
+    if step and step.get("type") == "Sequence":
+        for child in next((value for value in step.values() if isinstance(value, list)), ()):
+            yield from flattened(child)
+    elif step:
+        yield step
 
 
 def spelling_of(backend: Any) -> Spelling:
