@@ -45,6 +45,12 @@ Rows<float> rows_of(const Array<float, 2>& array, const auto& batch, int width) 
   return {array.data(), array.shape(1)};
 }
 
+std::span<Scoring::Row> scoring_rows(const Array<double, 2>& array) {
+  require(array.shape(1) * sizeof(double) == sizeof(Scoring::Row),
+          "the array for the result has the wrong shape");
+  return {reinterpret_cast<Scoring::Row*>(array.data()), array.shape(0)};
+}
+
 nb::object to_numpy(const std::vector<float>& values) {
   return nb::ndarray<nb::numpy, const float, nb::ndim<1>>(values.data(), {values.size()}).cast();
 }
@@ -172,9 +178,9 @@ void bind_transformer(nb::module_& m) {
       .def(
           "score",
           [](Transformer& self, Sequences sequences, Tokens tokens, Ints wanted, Ints targets,
-             const Array<double, 1>& logprobs) {
+             const Floats& boundary, bool entropy, const Array<double, 2>& results) {
             Batch batch{std::move(sequences), std::move(tokens), std::move(wanted)};
-            self.score(batch, targets, all_of(logprobs));
+            self.score(batch, {targets, all_of(boundary), entropy, scoring_rows(results)});
           },
           Unlocked())
       .def_prop_ro("cache_bytes_in_use", &Transformer::cache_bytes_in_use)
@@ -205,9 +211,9 @@ void bind_recurrent(nb::module_& m) {
       .def(
           "score",
           [](Recurrent& self, States states, Tokens tokens, Ints wanted, Ints targets,
-             const Array<double, 1>& logprobs) {
+             const Floats& boundary, bool entropy, const Array<double, 2>& results) {
             RecurrentBatch batch{all_of(states), std::move(tokens), std::move(wanted)};
-            self.score(batch, targets, all_of(logprobs));
+            self.score(batch, {targets, all_of(boundary), entropy, scoring_rows(results)});
           },
           Unlocked());
 }

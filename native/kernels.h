@@ -112,6 +112,9 @@ struct Kernels {
 
   // NaN unless every value is finite.
   double (*log_sum_exp)(const float* x, int count);
+  // The sum of exp(x - normaliser) * (values - origin).
+  double (*expectation)(const float* x, int count, float normaliser, const float* values,
+                        float origin);
   // The first index from `start` whose value exceeds `threshold`, or `count`.
   int (*find_above)(const float* x, int start, int count, float threshold);
 };

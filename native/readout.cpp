@@ -1,6 +1,7 @@
 #include "readout.h"
 
 #include <algorithm>
+#include <cmath>
 
 #include "common.h"
 #include "dispatch.h"
@@ -39,6 +40,13 @@ void check_batch(std::span<const std::vector<int>> tokens, std::span<const int> 
   check_rows(wanted, rows);
 }
 
+void Scoring::check(size_t wanted, int vocab_size) const {
+  require(targets.size() == wanted && rows.size() == wanted, "each wanted row needs a target");
+  require(boundary.empty() || std::ssize(boundary) == vocab_size,
+          "the boundary does not fit the vocabulary");
+  check_tokens(targets, vocab_size);
+}
+
 void Readout::project(Workspace& space, Rows<float> vectors, int count, Rows<float> logits) {
   int width = head_.output.inputs();
   for (int row = 0; row < count && head_.scale != 1; row++) {
@@ -65,17 +73,27 @@ std::vector<Summary> Readout::predict(Workspace& space, Rows<float> vectors, int
   return summaries;
 }
 
-void Readout::score(Workspace& space, Rows<float> vectors, std::span<const int> targets,
-                    std::span<double> logprobs) {
+void Readout::score(Workspace& space, Rows<float> vectors, const Scoring& scoring) {
   int vocab_size = head_.output.outputs();
   size_t chunk = std::max<size_t>(1, kLogitsBytes / sizeof(float) / vocab_size / 12) * 12;
-  for (size_t first = 0; first < targets.size(); first += chunk) {
-    int count = static_cast<int>(std::min(chunk, targets.size() - first));
+  for (size_t first = 0; first < scoring.rows.size(); first += chunk) {
+    int count = static_cast<int>(std::min(chunk, scoring.rows.size() - first));
     Rows<float> logits = logits_.rows(count, vocab_size);
     project(space, {vectors[first], vectors.stride}, count, logits);
     space.pool().for_each(count, [&](int row, int) {
-      logprobs[first + row] =
-          logits[row][targets[first + row]] - kernels().log_sum_exp(logits[row], vocab_size);
+      const float* x = logits[row];
+      float target = x[scoring.targets[first + row]];
+      double normaliser = kernels().log_sum_exp(x, vocab_size);
+      float rounded = static_cast<float>(normaliser);
+      Scoring::Row& result = scoring.rows[first + row] = {target - normaliser, NAN, NAN, NAN};
+      if (!scoring.boundary.empty()) {
+        double mass = kernels().expectation(x, vocab_size, rounded, scoring.boundary.data(), 0);
+        result.boundary = std::log(mass) + rounded - normaliser;
+      }
+      if (scoring.entropy) {
+        result.entropy = -kernels().expectation(x, vocab_size, rounded, x, rounded);
+        result.rank = 1 + std::count_if(x, x + vocab_size, [&](float y) { return y > target; });
+      }
     });
   }
 }

@@ -27,6 +27,20 @@ struct Summary {
   std::vector<int> leaders;  // the best few tokens, in order
 };
 
+// What scoring asks about each wanted row, and where the answers go.
+struct Scoring {
+  struct Row {
+    double logprob, boundary, entropy, rank;  // NaN unless asked for; engines/protocol.py has more
+  };
+
+  void check(size_t wanted, int vocab_size) const;
+
+  std::span<const int> targets;
+  std::span<const float> boundary;  // 1 for each token that begins a word, else 0; may be empty
+  bool entropy;
+  std::span<Row> rows;
+};
+
 // A head at work. It may overwrite the vectors, and trusts that its arguments have been checked.
 class Readout {
  public:
@@ -34,8 +48,7 @@ class Readout {
 
   std::vector<Summary> predict(Workspace& space, Rows<float> vectors, int count,
                                Rows<float> logits);
-  void score(Workspace& space, Rows<float> vectors, std::span<const int> targets,
-             std::span<double> logprobs);
+  void score(Workspace& space, Rows<float> vectors, const Scoring& scoring);
 
  private:
   void project(Workspace& space, Rows<float> vectors, int count, Rows<float> logits);

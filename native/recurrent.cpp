@@ -99,12 +99,9 @@ std::vector<Summary> Recurrent::predict(const RecurrentBatch& batch, Rows<float>
   return readout_.predict(workspace_, run(batch), static_cast<int>(batch.wanted.size()), logits);
 }
 
-void Recurrent::score(const RecurrentBatch& batch, std::span<const int> targets,
-                      std::span<double> logprobs) {
-  require(targets.size() == batch.wanted.size() && targets.size() == logprobs.size(),
-          "each wanted row needs a target");
-  check_tokens(targets, vocab_size());
-  readout_.score(workspace_, run(batch), targets, logprobs);
+void Recurrent::score(const RecurrentBatch& batch, const Scoring& scoring) {
+  scoring.check(batch.wanted.size(), vocab_size());
+  readout_.score(workspace_, run(batch), scoring);
 }
 
 }  // namespace nextok

@@ -27,7 +27,7 @@ class Recurrent {
 
   void embed(const RecurrentBatch& batch, Rows<float> vectors);
   std::vector<Summary> predict(const RecurrentBatch& batch, Rows<float> logits);
-  void score(const RecurrentBatch& batch, std::span<const int> targets, std::span<double> logprobs);
+  void score(const RecurrentBatch& batch, const Scoring& scoring);
 
   int width() const { return tokens_.inputs(); }
   int vocab_size() const { return tokens_.outputs(); }

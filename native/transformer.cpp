@@ -158,13 +158,10 @@ std::vector<Summary> Transformer::predict(const Batch& batch, Rows<float> logits
   return readout_->predict(workspace_, run(batch, nullptr), count, logits);
 }
 
-void Transformer::score(const Batch& batch, std::span<const int> targets,
-                        std::span<double> logprobs) {
+void Transformer::score(const Batch& batch, const Scoring& scoring) {
   require(readout_.has_value(), "the model has no head");
-  require(targets.size() == batch.wanted.size() && targets.size() == logprobs.size(),
-          "each wanted row needs a target");
-  check_tokens(targets, vocab_size());
-  readout_->score(workspace_, run(batch, nullptr), targets, logprobs);
+  scoring.check(batch.wanted.size(), vocab_size());
+  readout_->score(workspace_, run(batch, nullptr), scoring);
 }
 
 void Transformer::observe(const Batch& batch, Trace& trace, Trace& source) {

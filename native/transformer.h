@@ -29,7 +29,7 @@ class Transformer {
   // each wanted row: its final vector; its logits and their summary; or one log-probability.
   void embed(const Batch& batch, Rows<float> vectors);
   std::vector<Summary> predict(const Batch& batch, Rows<float> logits);
-  void score(const Batch& batch, std::span<const int> targets, std::span<double> logprobs);
+  void score(const Batch& batch, const Scoring& scoring);
 
   // Runs a batch of one sequence. `source` is filled only if this is what makes the encoder run.
   void observe(const Batch& batch, Trace& trace, Trace& source);

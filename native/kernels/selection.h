@@ -5,6 +5,8 @@
 
 namespace nextok::NEXTOK_ISA {
 
+constexpr int kStretch = 1024;  // float32 would drop small terms from a longer sum
+
 inline double log_sum_exp(const float* x, int count) {
   Floats largest = splat(x[0]), faults = splat(0);
   for (int i = 0; i < count; i += kPanel) {
@@ -15,7 +17,6 @@ inline double log_sum_exp(const float* x, int count) {
   }
   float peak = highest(largest);
   double sum = total(faults);
-  constexpr int kStretch = 1024;  // float32 would drop small terms from a longer sum
   for (int first = 0; first < count; first += kStretch) {
     Floats terms = splat(0);
     for (int i = first; i < smaller(count, first + kStretch); i += kLanes) {
@@ -24,6 +25,20 @@ inline double log_sum_exp(const float* x, int count) {
     sum += total(terms);
   }
   return peak + log(sum);
+}
+
+inline double expectation(const float* x, int count, float normaliser, const float* values,
+                          float origin) {
+  double sum = 0;
+  for (int first = 0; first < count; first += kStretch) {
+    Floats terms = splat(0);
+    for (int i = first; i < smaller(count, first + kStretch); i += kLanes) {
+      Floats probability = exp(load_some(x + i, count - i, -INFINITY) - splat(normaliser));
+      terms = fma(probability, load_some(values + i, count - i) - splat(origin), terms);
+    }
+    sum += total(terms);
+  }
+  return sum;
 }
 
 inline int find_above(const float* x, int start, int count, float threshold) {

@@ -25,6 +25,7 @@ extern const Kernels table = {
     .attend = attend,
     .recur = recur,
     .log_sum_exp = log_sum_exp,
+    .expectation = expectation,
     .find_above = find_above,
 };
 

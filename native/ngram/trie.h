@@ -13,8 +13,8 @@ struct Level {
   std::span<const float> logprobs, backoffs;
 };
 
-// The arrays may be mapped from a file that nobody has read yet, so each index taken from them is
-// checked where it is used.
+// The arrays may come from a damaged file, so each index taken from them is checked where it is
+// used.
 struct Damaged : std::runtime_error {
   Damaged() : std::runtime_error("an index is out of range") {}
 };

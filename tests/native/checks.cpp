@@ -229,6 +229,11 @@ void check_rows(const Kernels& k, int count) {
   double total = 0;
   for (float value : x) total += std::exp(double{value});
   expect(near(k.log_sum_exp(x.data(), count), std::log(total), 1e-6), k.name, "log-sum-exp");
+  float normaliser = static_cast<float>(std::log(total));
+  double mean = 0;
+  for (int i = 0; i < count; i++) mean += std::exp(double{x[i]} - normaliser) * (weight[i] - 9.0);
+  expect(near(k.expectation(x.data(), count, normaliser, weight.data(), 9), mean, 1e-4), k.name,
+         "expectation");
   auto above = std::ranges::find_if(x, [](float value) { return value > 20; });
   expect(k.find_above(x.data(), 0, count, 20) == above - x.begin(), k.name, "finding");
   std::vector<int16_t> rounded(round_up(count, kBlock));

@@ -150,7 +150,9 @@ class Transformer:
         tokens: Items[Items[int]],
         wanted: Items[int],
         targets: Items[int],
-        logprobs: NDArray[np.float64],
+        boundary: _Floats,
+        entropy: bool,
+        results: NDArray[np.float64],
         /,
     ) -> None: ...
     @property
@@ -177,6 +179,8 @@ class Recurrent:
         tokens: Items[Items[int]],
         wanted: Items[int],
         targets: Items[int],
-        logprobs: NDArray[np.float64],
+        boundary: _Floats,
+        entropy: bool,
+        results: NDArray[np.float64],
         /,
     ) -> None: ...

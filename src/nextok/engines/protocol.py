@@ -11,6 +11,11 @@ from nextok.engines._native import highest_indices
 
 Tokens = Sequence[int]
 Floats = NDArray[np.float32]
+# positions x 4, NaN where not asked for: a target's log-probability, that of the boundary tokens
+# together, the entropy in nats, and the target's rank from 1.
+Statistics = NDArray[np.float64]
+LOGPROB, BOUNDARY, ENTROPY, RANK = range(4)
+NO_BOUNDARY = np.empty(0, np.float32)
 
 # Tokens to give a CPU in one call: enough to keep the arithmetic units busy, and few enough that
 # Ctrl-C and other requests do not wait long.
@@ -80,8 +85,17 @@ class Engine(Protocol):
 
     def step(self, batch: Sequence[Feed]) -> list[Logits]: ...
 
-    def score(self, batch: Sequence[Feed], targets: Tokens) -> NDArray[np.float64]:
-        """The log-probability of one target token at each wanted row."""
+    def score(
+        self,
+        batch: Sequence[Feed],
+        targets: Tokens,
+        boundary: Floats = NO_BOUNDARY,
+        entropy: bool = False,
+    ) -> Statistics:
+        """The statistics of one target token at each wanted row.
+
+        `boundary` is 1 for each token that begins a word, and otherwise 0.
+        """
 
     def embed(self, tokens: Tokens) -> Floats:
         """The final hidden vector of each token: the encoder's, where there is one."""

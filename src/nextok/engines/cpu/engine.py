@@ -4,7 +4,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager
 
 import numpy as np
-from numpy.typing import NDArray
 
 from nextok.checkpoints.checkpoint import Checkpoint
 from nextok.engines import _native as native
@@ -21,11 +20,13 @@ from nextok.engines.locks import Lock
 from nextok.engines.observing import Observation
 from nextok.engines.protocol import (
     LONGEST_CONTEXT,
+    NO_BOUNDARY,
     STEP_TOKENS,
     Feed,
     Floats,
     Logits,
     State,
+    Statistics,
     Tokens,
     chunks,
 )
@@ -73,11 +74,17 @@ class CpuEngine:
             summaries = self._model.predict(states, tokens, wanted, logits)
         return predictions(logits, summaries, self.vocab_size)
 
-    def score(self, batch: Sequence[Feed], targets: Tokens) -> NDArray[np.float64]:
-        logprobs = np.empty(len(targets))
+    def score(
+        self,
+        batch: Sequence[Feed],
+        targets: Tokens,
+        boundary: Floats = NO_BOUNDARY,
+        entropy: bool = False,
+    ) -> Statistics:
+        results = np.empty((len(targets), 4))
         with within_memory(), self._lock.turn():
-            self._model.score(*_flatten(batch), targets, logprobs)
-        return logprobs
+            self._model.score(*_flatten(batch), targets, boundary, entropy, results)
+        return results
 
     def embed(self, tokens: Tokens) -> Floats:
         state = self._embedder.open(())

@@ -9,7 +9,6 @@ from typing import Concatenate, ParamSpec, TypeVar, cast
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from nextok import spec
@@ -25,7 +24,19 @@ from nextok.engines.cuda.recurrent import Recurrent
 from nextok.engines.cuda.stepper import Stepper, fetch, normalisers
 from nextok.engines.cuda.transformer import Transformer
 from nextok.engines.observing import Observation
-from nextok.engines.protocol import Feed, Floats, Logits, State, Tokens
+from nextok.engines.protocol import (
+    BOUNDARY,
+    ENTROPY,
+    LOGPROB,
+    NO_BOUNDARY,
+    RANK,
+    Feed,
+    Floats,
+    Logits,
+    State,
+    Statistics,
+    Tokens,
+)
 from nextok.engines.pytorch import gpu
 from nextok.errors import ModelFault
 
@@ -110,17 +121,31 @@ class CudaEngine:
         return [next(of_steps if one else of_prompts) for feed, one in pairs for _ in feed.wanted]
 
     @_on_card
-    def score(self, batch: Sequence[Feed], targets: Tokens) -> NDArray[np.float64]:
+    def score(
+        self,
+        batch: Sequence[Feed],
+        targets: Tokens,
+        boundary: Floats = NO_BOUNDARY,
+        entropy: bool = False,
+    ) -> Statistics:
         self._check_feeds(batch)
         self._check(targets)
-        (histories, logits), logprobs, end = self._read(batch), np.empty(len(targets)), 0
+        (histories, logits), results, end = self._read(batch), np.full((len(targets), 4), np.nan), 0
         for some in logits:
             start, end = end, end + len(some)
             ids = torch.tensor(targets[start:end], device=some.device)
-            own = some.gather(1, ids[:, None])[:, 0].double() - normalisers(some)
-            logprobs[start:end] = own.cpu().numpy()
+            own, sums = some.gather(1, ids[:, None]), normalisers(some)
+            columns = {LOGPROB: own[:, 0].double() - sums}
+            if len(boundary):
+                inside = torch.tensor(boundary == 0, device=some.device)
+                columns[BOUNDARY] = some.masked_fill(inside, -torch.inf).logsumexp(1) - sums
+            if entropy:
+                columns[ENTROPY] = torch.special.entr(some.softmax(1)).sum(1)
+                columns[RANK] = 1 + (some > own).sum(1)
+            for column, values in columns.items():
+                results[start:end, column] = values.cpu().numpy()
         advance(batch, histories)
-        return logprobs
+        return results
 
     @_on_card
     def embed(self, tokens: Tokens) -> Floats:

@@ -7,11 +7,23 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from nextok._ngram import NONE, DamagedError, Trie
 from nextok.checkpoints.ngrams import Level
-from nextok.engines.protocol import STEP_TOKENS, UNBOUNDED, Feed, Floats, Logits, Tokens
+from nextok.engines.protocol import (
+    BOUNDARY,
+    ENTROPY,
+    LOGPROB,
+    NO_BOUNDARY,
+    RANK,
+    STEP_TOKENS,
+    UNBOUNDED,
+    Feed,
+    Floats,
+    Logits,
+    Statistics,
+    Tokens,
+)
 from nextok.errors import NextokError
 from nextok.text.tokenizers.trained import START, Lines
 
@@ -50,19 +62,29 @@ class NgramEngine:
 
     def step(self, batch: Sequence[Feed]) -> list[Logits]:
         """The values are the model's own log-probabilities, even where they do not sum to one."""
-        rows = []
-        with self._trusting():
-            for history in self._histories(batch):
-                values = np.empty(self.vocab_size, np.float32)
-                self._trie.predict(history, values)
-                if not values.max() < np.inf:
-                    raise DamagedError
-                rows.append(Logits(values, 0.0))
-        return rows
+        return [Logits(self._predict(history), 0.0) for history in self._histories(batch)]
 
-    def score(self, batch: Sequence[Feed], targets: Tokens) -> NDArray[np.float64]:
-        pairs = zip(self._histories(batch), targets, strict=True)
-        return np.array([self.score_tokens(history, [target])[0] for history, target in pairs])
+    def score(
+        self,
+        batch: Sequence[Feed],
+        targets: Tokens,
+        boundary: Floats = NO_BOUNDARY,
+        entropy: bool = False,
+    ) -> Statistics:
+        results = np.full((len(targets), 4), np.nan)
+        for row, history, target in zip(results, self._histories(batch), targets, strict=True):
+            (row[LOGPROB],) = self.score_tokens(history, [target])
+            if not (len(boundary) or entropy):
+                continue
+            values = self._predict(history)
+            possible = values > -np.inf
+            probabilities = np.exp(values, dtype=float)
+            if len(boundary):
+                row[BOUNDARY] = math.log(mass) if (mass := probabilities @ boundary) else -math.inf
+            if entropy:
+                row[ENTROPY] = -probabilities[possible] @ values[possible]
+                row[RANK] = 1 + np.count_nonzero(values > values[target])
+        return results
 
     def embed(self, tokens: Tokens) -> Floats:
         raise NextokError("An n-gram model has no hidden vectors; use logits.")
@@ -93,6 +115,14 @@ class NgramEngine:
             lookups.append(Lookup(context, None, backoff))
         return lookups
 
+    def _predict(self, history: list[int]) -> Floats:
+        values = np.empty(self.vocab_size, np.float32)
+        with self._trusting():
+            self._trie.predict(history, values)
+            if not values.max() < np.inf:
+                raise DamagedError
+        return values
+
     def _stored(self, ngram: list[int], column: str) -> float | None:
         with self._trusting():
             (index,) = self._trie.find(np.array([ngram], np.uint32))
@@ -114,7 +144,7 @@ class NgramEngine:
 
     @contextmanager
     def _trusting(self) -> Iterator[None]:
-        """A mapped file is checked only as it is used."""
+        """A folder without checksums is checked only as it is used."""
         try:
             yield
         except DamagedError:

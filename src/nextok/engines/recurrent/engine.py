@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import cast
 
 import numpy as np
-from numpy.typing import NDArray
 
 from nextok.checkpoints.tensors import Tensor
 from nextok.engines import _native as native
@@ -22,12 +21,14 @@ from nextok.engines.calls import (
 from nextok.engines.locks import Lock
 from nextok.engines.observing import Observation
 from nextok.engines.protocol import (
+    NO_BOUNDARY,
     STEP_TOKENS,
     UNBOUNDED,
     Feed,
     Floats,
     Logits,
     State,
+    Statistics,
     Tokens,
     chunks,
 )
@@ -93,11 +94,17 @@ class RecurrentEngine:
             summaries = self._model.predict(*arguments, logits)
         return predictions(logits, summaries, self.vocab_size)
 
-    def score(self, batch: Sequence[Feed], targets: Tokens) -> NDArray[np.float64]:
-        logprobs = np.empty(len(targets))
+    def score(
+        self,
+        batch: Sequence[Feed],
+        targets: Tokens,
+        boundary: Floats = NO_BOUNDARY,
+        entropy: bool = False,
+    ) -> Statistics:
+        results = np.empty((len(targets), 4))
         with self._reading(batch) as arguments, self._lock.turn():
-            self._model.score(*arguments, targets, logprobs)
-        return logprobs
+            self._model.score(*arguments, targets, boundary, entropy, results)
+        return results
 
     def embed(self, tokens: Tokens) -> Floats:
         state = self.open()
@@ -115,7 +122,7 @@ class RecurrentEngine:
         for position, token in enumerate(tokens):
             with self._reading([Feed(state, [token], ())]) as arguments, self._lock.turn():
                 self._table.embed(np.empty(0, np.float32), [[token]], [0], embedded[position, None])
-                self._model.score(*arguments, (), np.empty(0))
+                self._model.score(*arguments, (), NO_BOUNDARY, False, np.empty((0, 4)))
             states[position] = cast(Memory, state).vectors
         seen = [Observation("embedding", {"token": embedded})]
         for index, (hidden, *cell) in enumerate(np.moveaxis(states, 0, 2)):
