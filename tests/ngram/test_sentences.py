@@ -39,8 +39,8 @@ def test_totals_are_the_sums_of_the_tokens_alone_or_in_a_batch(models, kind, bat
         assert figures(score) == pytest.approx(figures(model.score(text, "", **settings)))
         assert score.count == len(score.tokens)
         assert score.unknown == sum(token.token_id == 0 for token in score.tokens)
-        for units in score.tokens, score.words:
-            assert sum(unit.logprob for unit in units) == pytest.approx(score.logprob)
+        for units in score.tokens, model.score(text, word_correction=False, **settings).words:
+            assert sum(unit.logprob for unit in units) == pytest.approx(score.logprob or 0)
         assert all(word.text in (text[word.start : word.end], "</s>") for word in score.words)
 
 
@@ -73,7 +73,7 @@ def test_spans_and_unknown_words(trained):
         ("</s>", 12, 12),
     ]
     assert (score.count, score.unknown, score.tokens[1].token_id) == (5, 1, 0)
-    assert score.bits_per_char == pytest.approx(-score.logprob / math.log(2) / 12)
+    assert score.bits_per_char == pytest.approx((5 * 8 - score.logprob / math.log(2)) / 12)
 
 
 @pytest.mark.parametrize("kind", ["word", "char", "bpe"])
@@ -88,11 +88,9 @@ def test_the_chain_rule(kind, models):
     assert model.score([second] * 2, context=[first, None]) == [rest, model.score(second)]
 
 
-def test_a_word_may_span_context_and_text(model, caplog):
-    assert model.score("1", context="w0 w").logprob == model.score(" w1", context="w0").logprob
-    assert model.score("pig", context="w0 ").unknown == 1 and not caplog.text
-    assert model.score("w1", context="w0").unknown == 1
-    assert "begin the text with a space" in caplog.text
+def test_a_word_may_span_context_and_text(model):
+    assert model.score("1", "w0 w", separator="").logprob == model.score("w1", "w0").logprob
+    assert model.score("w1", context="w0").unknown == 0
 
 
 def test_an_iterator_is_read_lazily_and_results_precede_its_failure(model):

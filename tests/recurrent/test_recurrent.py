@@ -169,23 +169,23 @@ def test_a_wide_beam_equals_brute_force(load):
 @pytest.mark.parametrize("name", ["lstm", "rnn"])
 @pytest.mark.parametrize("context", [None, "a dog, " * 50])
 def test_the_state_is_carried_through_a_long_text(name, context, load, monkeypatch):
-    model, text = load(name), TEXT * 12
-    whole = model.score(text, context)
+    model, text, settings = load(name), TEXT * 12, {"bos": False, "word_correction": False}
+    whole = model.score(text, context, **settings)
     ids = model.tokenizer.encode((context or "") + text)
     assert logprobs(whole) == pytest.approx([None, *chain(name, ids)][-len(text) :], abs=1e-4)
 
     read, score = [], model._engine.score
 
-    def counting(batch, targets):
+    def counting(batch, *asked):
         read.extend(token for feed in batch for token in feed.tokens)
-        return score(batch, targets)
+        return score(batch, *asked)
 
     monkeypatch.setattr(passages, "PART_CHARACTERS", 70)
     monkeypatch.setattr(passages, "MARGIN", 20)
     monkeypatch.setattr(model._engine, "score", counting)
-    assert model.score(text, context).tokens == whole.tokens
+    assert model.score(text, context, **settings).tokens == whole.tokens
     assert read == ids[:-1]
-    first, _, second = model.score([text, "fox", text], context)
+    first, _, second = model.score([text, "fox", text], context, **settings)
     assert first.tokens == second.tokens == whole.tokens
 
 
@@ -195,7 +195,7 @@ def test_memory_does_not_grow_with_the_text(load, monkeypatch):
     def peak(copies):
         tracemalloc.start()
         parts = load("rnn-narrow")._score_call().parts(iter([TEXT * 10] * copies))
-        assert joined(parts, detail=False).count == len(TEXT) * 10 * copies - 1
+        assert joined(parts, detail=False).count == len(TEXT) * 10 * copies
         _, most = tracemalloc.get_traced_memory()
         tracemalloc.stop()
         return most
@@ -216,7 +216,7 @@ def test_a_window_limits_what_is_remembered(load):
     expected = [None, *chain("lstm", ids[:16])]
     for start in range(4, 25, 4):
         expected += chain("lstm", ids[start : start + 16])[-4:]
-    actual = logprobs(load("lstm").score(ids, window=16, stride=4))
+    actual = logprobs(load("lstm").score(ids, bos=False, window=16, stride=4))
     assert actual == pytest.approx(expected, abs=1e-4)
 
 

@@ -30,8 +30,9 @@ def compare(tmp_path, monkeypatch, capsys):
         assert main(["score", *models, "--input", "text.txt", "--json", *flags]) == 0
         out, err = capsys.readouterr()
         rows = {row["model"]: row for row in map(json.loads, out.splitlines())}
-        for name in NEURAL:
-            assert rows[name]["bits_per_char"] == pytest.approx(math.log2(specs.VOCAB))
+        for row in map(rows.get, NEURAL):
+            assert row["perplexity"] == pytest.approx(specs.VOCAB)
+            assert row["bits_per_char"] == pytest.approx(math.log2(specs.VOCAB))
         return rows, err
 
     return run
@@ -41,17 +42,17 @@ def characters(row):
     return round(-row["logprob"] / math.log(2) / row["bits_per_char"])
 
 
-@pytest.mark.parametrize("flags", [[], ["--bos"], ["--window", "16", "--stride", "4"]], ids=str)
+@pytest.mark.parametrize("flags", [[], ["--no-bos"], ["--window", "16", "--stride", "4"]], ids=str)
 def test_every_model_pays_for_every_line_feed_of_a_file(flags, compare):
     rows, notices = compare(*flags)
     ngram = rows.pop("ngram")
     assert (ngram["count"], characters(ngram)) == (len(TEXT) + 1, len(TEXT))
-    assert {row["count"] for row in rows.values()} == {len(TEXT) - ("--bos" not in flags)}
+    assert {row["count"] for row in rows.values()} == {len(TEXT) - ("--no-bos" in flags)}
     assert "fairly" not in notices
 
 
 def test_a_comparison_of_lines_says_how_to_make_it_fair(compare):
-    assert "add --bos --no-eos to" in compare("--lines")[1]
+    assert "add --no-eos to" in compare("--lines")[1]
     rows, notices = compare("--lines", "--bos", "--no-eos")
     expected = len(TEXT.replace("\n", ""))
     assert {(row["count"], characters(row)) for row in rows.values()} == {(expected, expected)}

@@ -31,7 +31,7 @@ def chain(oracle, ids):
 
 def test_the_chain_rule(tiny_model, oracle):
     model = tiny_model("gpt2")
-    ids, score = model.tokenizer.encode(TEXT), model.score(TEXT)
+    ids, score = model.tokenizer.encode(TEXT), model.score(TEXT, bos=False)
     expected = chain(oracle("gpt2"), ids)
     assert logprobs(score) == pytest.approx([None, *expected], abs=1e-4)
     assert (score.count, score.unknown, score.pseudo) == (len(ids) - 1, 0, False)
@@ -40,7 +40,7 @@ def test_the_chain_rule(tiny_model, oracle):
     scored = TEXT[score.tokens[1].start :]
     assert score.bits_per_char == pytest.approx(-score.logprob / math.log(2) / len(scored))
     assert score.bits_per_byte == pytest.approx(-score.logprob / math.log(2) / len(scored.encode()))
-    assert model.score(ids).tokens == score.tokens
+    assert model.score(ids, bos=False).tokens == score.tokens
 
 
 def test_start_and_end_tokens(tiny_model, oracle):
@@ -56,8 +56,8 @@ def test_start_and_end_tokens(tiny_model, oracle):
 
 @pytest.mark.parametrize("text", ["", "a"])
 def test_a_text_with_nothing_to_score(text, tiny_model):
-    score = tiny_model("gpt2").score(text)
-    assert (score.logprob, score.count, len(score.words)) == (0, 0, len(text))
+    score = tiny_model("gpt2").score(text, bos=False)
+    assert (score.logprob, score.count, len(score.words)) == (None, 0, len(text))
     assert math.isnan(score.perplexity)
     assert math.isnan(score.bits_per_char)
 
@@ -83,7 +83,7 @@ def test_scores_add_up(split, tiny_model):
 def test_a_token_that_covers_any_of_the_text_is_scored(split, tiny_model):
     model = tiny_model("llama")
     expected = [token for token in model.score(TEXT).tokens if token.end > split]
-    tokens = model.score(TEXT[split:], context=TEXT[:split]).tokens
+    tokens = model.score(TEXT[split:], context=TEXT[:split], separator="").tokens
     assert [(t.token_id, t.logprob, t.start, t.end) for t in tokens] == [
         (t.token_id, t.logprob, max(0, t.start - split), t.end - split) for t in expected
     ]
@@ -115,7 +115,7 @@ def test_windows_score_each_token_once(length, before, window, stride, tiny_mode
                 len(expected) - start - 1 :
             ]
     score = tiny_model("gpt2").score(
-        ids[before:], ids[:before] or None, window=window, stride=stride
+        ids[before:], ids[:before] or None, bos=False, window=window, stride=stride
     )
     assert logprobs(score) == pytest.approx(expected[before:], abs=1e-4)
 
@@ -158,12 +158,12 @@ def test_pseudo_log_likelihood(tiny_model, oracle):
     copies = torch.tensor([ids] * len(ids)).fill_diagonal_(model.tokenizer.mask)
     table = oracle("bert")(copies).logits.log_softmax(-1)
     expected = [table[index, index, ids[index]].item() for index in range(1, len(ids) - 1)]
-    score = model.score(text)
+    score = model.score(text, masking="token")
     assert logprobs(score) == pytest.approx(expected, abs=1e-4)
     assert (score.pseudo, score.unknown) == (True, 1)
     assert [word.text for word in score.words] == ["the", " quick", " fox", " ☃", " jumps"]
-    assert logprobs(model.score(ids)) == logprobs(score)
-    rest = model.score(" jumps", context="the quick fox ☃")
+    assert logprobs(model.score(ids, masking="token")) == logprobs(score)
+    rest = model.score(" jumps", context="the quick fox ☃", masking="token")
     assert logprobs(rest) == logprobs(score)[-rest.count :]
     assert model.score(text * 9, window=12).count == len(model.tokenizer.encode(text * 9)) - 2
 
@@ -197,9 +197,9 @@ def test_many_texts_score_as_each_does_alone(name, tiny_model):
 def count_tokens_read(model, monkeypatch):
     counts, score = [], model._engine.score
 
-    def counting(feeds, targets):
+    def counting(feeds, *asked):
         counts.extend(len(feed.tokens) for feed in feeds)
-        return score(feeds, targets)
+        return score(feeds, *asked)
 
     monkeypatch.setattr(model._engine, "score", counting)
     return counts
@@ -208,7 +208,7 @@ def count_tokens_read(model, monkeypatch):
 def test_a_shared_context_is_read_once(tiny_folder, monkeypatch):
     model = nextok.load(tiny_folder("gpt2"))
     counts = count_tokens_read(model, monkeypatch)
-    model.score([[token, 9] for token in range(10, 40)], context=ordinary_ids(300))
+    model.score([[token, 9] for token in range(10, 40)], ordinary_ids(300), word_correction=False)
     assert sum(counts) == 299 + 30 * 2
 
 
@@ -218,15 +218,38 @@ def test_contexts_that_begin_alike_are_each_read_once(tiny_folder, monkeypatch):
     texts = [[10 + index] for index in range(30)]
     alone = list(map(model.score, texts, contexts))
     counts = count_tokens_read(model, monkeypatch)
-    assert model.score(texts, contexts) == alone
+    assert model.score(texts, contexts, word_correction=False) == alone
     assert sum(counts) == 20 + 3 * 99 + 30
+
+
+@given(
+    endings=st.lists(st.lists(st.integers(6, 8), max_size=12), min_size=2, max_size=60),
+    name=st.sampled_from(["gpt2", "t5"]),
+    window=st.sampled_from([None, 14]),
+)
+def test_texts_that_begin_alike_score_as_each_does_alone(endings, name, window, tiny_model):
+    model, texts = tiny_model(name), [[9] * 8 * (len(each) % 2) + [7, *each] for each in endings]
+    settings = {"context": [10, 11] if name == "t5" else None, "window": window, "entropy": True}
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(model._engine, "step_tokens", 16)
+        together = model.score(texts, **settings)
+    for text, score in zip(texts, together, strict=True):
+        alone = model.score(text, **settings)
+        assert (score.tokens, score.words) == (alone.tokens, alone.words)
+
+
+def test_the_start_of_a_minimal_pair_is_read_once(tiny_folder, monkeypatch):
+    model, start = nextok.load(tiny_folder("gpt2")), ordinary_ids(20)
+    counts = count_tokens_read(model, monkeypatch)
+    model.score([[*start, 7, 9], [*start, 8, 9]], word_correction=False)
+    assert counts == [22, 2]
 
 
 def test_a_masked_token_sees_both_sides_in_a_long_text(tiny_model):
     model, ids = tiny_model("bert"), ordinary_ids(30)
-    found = logprobs(model.score(ids, window=9, stride=1))
+    found = logprobs(model.score(ids, window=9, stride=1, masking="token"))
     for index in range(3, 27):
-        assert found[index] == logprobs(model.score(ids[index - 3 : index + 4]))[3]
+        assert found[index] == logprobs(model.score(ids[index - 3 : index + 4], masking="token"))[3]
 
 
 def test_only_scored_characters_count(tiny_model):
@@ -244,7 +267,11 @@ def test_scores_before_a_bad_text_are_kept(tiny_model):
 
 
 @pytest.mark.parametrize(
-    "setting", [{"window": 1}, {"window": CONTEXT + 1}, {"stride": 0}, {"bos": 1}, {"windows": 4}]
+    "setting",
+    [
+        *({"window": 1}, {"window": CONTEXT + 1}, {"stride": 0}, {"bos": 1}, {"windows": 4}),
+        *({"separator": 1}, {"masking": "all"}, {"entropy": "yes"}, {"word_correction": 0}),
+    ],
 )
 def test_bad_settings(setting, tiny_model):
     with pytest.raises(NextokError, match=next(iter(setting))):

@@ -1,17 +1,19 @@
 """One call of `score`: its settings, checked, and applied to any number of texts."""
 
 from collections.abc import Generator, Iterable, Iterator, Mapping
-from typing import Any, Protocol
+from dataclasses import dataclass, fields
+from typing import Any, Protocol, Self
 
 from nextok.checks import flag, integer, optional, refuse
-from nextok.engines.protocol import Engine
+from nextok.engines.protocol import NO_BOUNDARY, Engine
 from nextok.errors import NextokError
 from nextok.scoring.passages import Framing, Passage
 from nextok.scoring.results import Score, joined
 from nextok.scoring.scorer import Scorer
+from nextok.scoring.words import boundary_tokens
 from nextok.text.prompts import PromptEncoder
 
-_SETTINGS = ("bos", "eos", "window", "stride")
+MASKINGS = "word", "token"
 
 Pair = tuple[object, object]  # a text and its context
 
@@ -32,11 +34,33 @@ class ScoreCall(Protocol):
         """
 
 
-def checked_ends(settings: Mapping[str, object]) -> list[bool | None]:
-    """`bos` and `eos`, from settings that hold nothing unknown."""
-    if unknown := [name for name in settings if name not in _SETTINGS]:
-        raise NextokError(f"score has no setting {unknown[0]}; it has {', '.join(_SETTINGS)}.")
-    return [optional(flag, name, settings.get(name)) for name in ("bos", "eos")]
+@dataclass(frozen=True)
+class ScoreParams:
+    """The settings of `score`, as docs/scoring.md describes them. None depends on the input."""
+
+    bos: bool | None = None
+    eos: bool | None = None
+    separator: str | None = None
+    word_correction: bool = True
+    masking: str = "word"
+    entropy: bool = False
+    window: int | None = None  # these two are checked against the model
+    stride: int | None = None
+
+    @classmethod
+    def checked(cls, settings: Mapping[str, Any]) -> Self:
+        names = [each.name for each in fields(cls)]
+        if unknown := [name for name in settings if name not in names]:
+            raise NextokError(f"score has no setting {unknown[0]}; it has {', '.join(names)}.")
+        given = {name: value for name, value in settings.items() if value is not None}
+        for name in given.keys() & {"bos", "eos", "word_correction", "entropy"}:
+            given[name] = flag(name, given[name])
+        params = cls(**given)
+        if not isinstance(params.separator, str | None):
+            refuse("separator", params.separator, "a string")
+        if params.masking not in MASKINGS:
+            refuse("masking", params.masking, " or ".join(map(repr, MASKINGS)))
+        return params
 
 
 class WindowedCall:
@@ -51,11 +75,12 @@ class WindowedCall:
         masked: bool,
         settings: Mapping[str, object],
     ) -> None:
-        bos, eos = checked_ends(settings)
+        params = ScoreParams.checked(settings)
+        bos, eos = params.bos, params.eos
         tokenizer, most = prompts.tokenizer, engine.context_length
         frame = len(tokenizer.leading) + len(tokenizer.trailing) if masked else 0
-        window = optional(integer(2 + frame, most), "window", settings.get("window")) or most
-        stride = optional(integer(1, window), "stride", settings.get("stride")) or window // 2
+        window = optional(integer(2 + frame, most), "window", params.window) or most
+        stride = optional(integer(1, window), "stride", params.stride) or window // 2
         if masked and (bos is False or eos):
             raise NextokError(
                 "A masked model always reads its text between its special tokens, and scores "
@@ -66,8 +91,13 @@ class WindowedCall:
         prompts.leading(bos)
         scores_end = decoder_start is not None if eos is None else eos
         end = end if scores_end else None
-        self._framing = Framing(prompts, decoder_start, bos, end, window, masked)
-        self._scorer = Scorer(engine, tokenizer, window, stride, masked)
+        self._framing = Framing(prompts, decoder_start, bos, params.separator, end, window, masked)
+        corrects = params.word_correction and not masked
+        boundary = boundary_tokens(tokenizer, engine.vocab_size) if corrects else NO_BOUNDARY
+        masks_words = params.masking == "word"
+        self._scorer = Scorer(
+            engine, tokenizer, window, stride, masked, masks_words, boundary, params.entropy
+        )
 
     def each(
         self, pairs: Iterable[Pair | NextokError]

@@ -1,14 +1,20 @@
 """Texts as the tokens to score and the tokens that come before them, a bounded part at a time."""
 
-import codecs
+import math
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import chain, compress
 from typing import Any
 
+import numpy as np
+
 from nextok.checks import refuse
-from nextok.engines.protocol import UNBOUNDED
+from nextok.engines.protocol import BOUNDARY, UNBOUNDED, Statistics
 from nextok.errors import NextokError
+from nextok.scoring.results import Detail, Surprisal
+from nextok.scoring.words import ends_word, separator
+from nextok.text.detokenizer import detokenize
 from nextok.text.prompts import PromptEncoder, is_ids, without_frame
 from nextok.text.tokenizers.base import Span, Tokenizer
 from nextok.text.words import is_chinese
@@ -18,6 +24,8 @@ from nextok.text.words import is_chinese
 PART_CHARACTERS = 1 << 16
 MARGIN = 1 << 10
 
+_LEAST_LOGPROB = -87.0  # engines sum probabilities in float32, which ends here
+
 
 @dataclass
 class Passage:
@@ -25,10 +33,62 @@ class Passage:
     ids: list[int]  # the tokens to score
     spans: list[Span]
     before: list[int]  # what the model has read: a start token, a context, earlier parts
-    skipped: int  # tokens before those, too far back to matter
-    source: list[int]
-    first: bool  # of its text
-    last: bool
+    lead: int = 0  # characters of `text` that are a separator, and not the caller's own
+    following: int | None = None  # the first token of the text's next part
+    first: bool = True  # of its text
+    last: bool = True
+    skipped: int = 0  # tokens before `before`, too far back to matter
+    source: list[int] = field(default_factory=list)
+    previous: str = ""  # the character before `text`
+
+    def word_ends(self, tokenizer: Tokenizer, start: int = 0) -> Iterator[int]:
+        """The positions, up to `len(ids)`, at which a boundary shows a word to be complete."""
+        for index in range(start, len(self.ids) + 1 if self.ids else 0):
+            token = self.ids[index] if index < len(self.ids) else self.following
+            last = self.text[slice(*self.spans[index - 1])][-1:] if index else self.previous
+            is_boundary = (
+                token is None
+                or tokenizer.piece(token)[:1].isspace()
+                or (token in tokenizer.special and token != tokenizer.unknown)
+            )
+            if is_boundary and ends_word(last):
+                yield index
+
+    def unknown_bytes(self, tokenizer: Tokenizer, start: int = 0) -> int:
+        """How much of the text unknown tokens hide. A corpus's own `<unk>` hides nothing."""
+        if tokenizer.unknown is None or tokenizer.unknown not in self.ids:
+            return 0
+        literal = tokenizer.label(tokenizer.unknown).strip()
+        spans = compress(self.spans[start:], map(tokenizer.unknown.__eq__, self.ids[start:]))
+        hidden = (self.text[slice(*span)] for span in spans)
+        return sum(len(each.encode()) for each in hidden if each.strip() != literal)
+
+    def describe(self, tokenizer: Tokenizer, rows: Statistics) -> Detail:
+        """`rows` has one for each token, and one for the position after the last."""
+        text, spans, tokens = self.text[self.lead :], self.spans, []
+        values = rows.tolist()
+        for index, (token, (start, end)) in enumerate(zip(self.ids, spans, strict=True)):
+            shares_character = (index > 0 and spans[index - 1][1] > start) or (
+                index + 1 < len(spans) and spans[index + 1][0] < end
+            )
+            start, end = max(0, start - self.lead), max(0, end - self.lead)
+            shown = tokenizer.label(token) if shares_character or start == end else text[start:end]
+            logprob, _, nats, rank = values[index]
+            asked = () if math.isnan(rank) else (max(0.0, nats) / math.log(2), int(rank))
+            logprob = None if math.isnan(logprob) else logprob
+            tokens.append(Surprisal(token, shown, start, end, logprob, *asked))
+        boundaries, targets = [0.0] * len(values), [*self.ids, self.following]
+        for index in () if np.isnan(rows[:, BOUNDARY]).all() else self.word_ends(tokenizer):
+            logprob, spaces, *_ = values[index]
+            if math.isnan(spaces):
+                continue
+            if (target := targets[index]) is None:
+                boundaries[index] = max(spaces, _LEAST_LOGPROB)
+            elif tokenizer.piece(target).startswith(b" "):
+                boundaries[index] = max(spaces, logprob, _LEAST_LOGPROB)
+            else:  # a line end or an end token, which completes a word as well as a space does
+                boundaries[index] = max(float(np.logaddexp(spaces, logprob)), _LEAST_LOGPROB)
+        return Detail(text, tokens, boundaries)
 
 
 @dataclass(frozen=True)
@@ -38,6 +98,7 @@ class Framing:
     prompts: PromptEncoder
     decoder_start: int | None  # set when the context is a source
     bos: bool | None
+    separator: str | None
     end: int | None  # the end token, if it is to be scored
     window: int  # if UNBOUNDED, the model carries its state from each part to the next
     masked: bool
@@ -47,29 +108,38 @@ class Framing:
         tokenizer = self.prompts.tokenizer
         has_source = self.decoder_start is not None
         source, before, joins = self._context(context, isinstance(text, str | Iterator))
+        lead = ""
         if isinstance(text, str | Iterator):
-            parts = _split(tokenizer, joins, [text] if isinstance(text, str) else text, has_source)
+            pieces = filter(None, [text] if isinstance(text, str) else text)
+            opening = next(pieces, "")
+            if not has_source:
+                lead = lead_for(tokenizer, self.separator, joins or before, opening)
+            parts = _split(tokenizer, joins, chain([lead + opening], pieces), has_source)
         elif is_ids(text):
             ids = self.prompts.body(text)
-            parts = iter([_Part([], ids, *spell(tokenizer, ids, not before or has_source), True)])
+            parts = iter(
+                [_Part([], ids, *detokenize(tokenizer, ids, () if has_source else before))]
+            )
         else:
             refuse("A text to score", text, "a string or a list of token ids")
         skipped = 0
         for index, part in enumerate(parts):
-            passage = Passage(
-                part.text, part.ids, part.spans, before, skipped, source, index == 0, part.last
-            )
+            passage = Passage(part.text, part.ids, part.spans, before, len(lead), part.following)
+            passage.first, passage.last = index == 0, part.last
+            passage.skipped, passage.source = skipped, source
             self.prompts.known(part.context + part.ids)
             if passage.first:
-                self._begin(passage, part.context, spelled=not is_ids(text))
-            if part.last and self.end is not None and passage.ids[-1:] != [self.end]:
+                self._begin(passage, context, part.context, spelled=not is_ids(text))
+            if not (passage.first and has_source):
+                passage.previous = ending(tokenizer, passage.before)[-1:]
+            if passage.last and self.end is not None and passage.ids[-1:] != [self.end]:
                 passage.ids.append(self.end)
                 passage.spans.append((len(part.text), len(part.text)))
             needed = 1 if self.window == UNBOUNDED and not passage.first else self.window
             passage.skipped += max(0, len(passage.before) - needed)
             passage.before = passage.before[-needed:]
             yield passage
-            before, skipped = passage.before + passage.ids, passage.skipped
+            before, skipped, lead = passage.before + passage.ids, passage.skipped, ""
 
     def _context(self, context: object, joinable: bool) -> tuple[list[int], list[int], str]:
         """The source, the tokens before the text, and a string to tokenise together with it."""
@@ -84,16 +154,20 @@ class Framing:
             return [], [], context or ""
         return [], self.prompts.body(context), ""
 
-    def _begin(self, passage: Passage, context: list[int], spelled: bool) -> None:
-        """Put the start tokens in place, at most once."""
+    def _begin(self, passage: Passage, context: object, joined: list[int], spelled: bool) -> None:
+        """Put the start tokens in place, at most once. `joined` is a string context's ids."""
         if self.decoder_start is not None:
             # The decoder writes its tokenizer's start token itself, so that one is scored.
             leading = list(self.prompts.tokenizer.leading)
             if spelled and passage.ids[: len(leading)] != leading:
                 passage.ids[:0], passage.spans[:0] = leading, [(0, 0)] * len(leading)
             return
-        leading, before = self.prompts.leading(self.bos), passage.before + context
-        if not before and passage.ids[: len(leading)] == leading:
+        before, bos = passage.before + joined, self.bos
+        if bos is None and not (before or self.masked) and self.prompts.start is not None:
+            bos = True
+        leading, special = self.prompts.leading(bos, context), self.prompts.tokenizer.special
+        # Where a line feed serves as the start token, a text's own is still to be scored.
+        if not before and passage.ids[: len(leading)] == leading and special.issuperset(leading):
             del passage.ids[: len(leading)], passage.spans[: len(leading)]
         trailing = list(self.prompts.tokenizer.trailing) if self.masked else []
         passage.before = without_frame(before, leading, trailing)
@@ -110,7 +184,28 @@ class _Part:
     ids: list[int]
     text: str
     spans: list[Span]
-    last: bool
+    last: bool = True
+    following: int | None = None
+
+
+def lead_for(tokenizer: Tokenizer, given: str | None, context: str | list[int], text: str) -> str:
+    """The separator to put before a text. It is scored as a part of it."""
+    if not (context and text):
+        return ""
+    if given is not None:
+        return given
+    if isinstance(context, str):
+        return separator(tokenizer, context, text)
+    # After ids the text is tokenised alone, and then some tokenizers add the space themselves.
+    adds_space = tokenizer.strips_leading_space
+    return "" if adds_space else separator(tokenizer, ending(tokenizer, context), text)
+
+
+def ending(tokenizer: Tokenizer, ids: list[int]) -> str:
+    """The last character or more of what some tokens spell; nothing after a special token."""
+    if not ids or (ids[-1] in tokenizer.special and ids[-1] != tokenizer.unknown):
+        return ""
+    return detokenize(tokenizer, ids[-4:])[0]
 
 
 def _split(
@@ -138,7 +233,8 @@ def _split(
         context_ids, ids = ids[:begin] if first else [], ids[begin:]
         count = len(ids) if last else _cut(ahead, spans)
         length = spans[count][0] if count < len(ids) else len(ahead)
-        yield _Part(context_ids, ids[:count], ahead[:length], spans[:count], last)
+        following = ids[count] if count < len(ids) else None
+        yield _Part(context_ids, ids[:count], ahead[:length], spans[:count], last, following)
         if last:
             return
         margin = bisect_left(spans, length - MARGIN, hi=count, key=lambda span: span[0])
@@ -159,19 +255,3 @@ def _cut(text: str, spans: list[Span]) -> int:
         if (first.isspace() or is_chinese(first)) and not previous.isspace():
             return index
     return clean[0] if clean else len(spans)
-
-
-def spell(tokenizer: Tokenizer, ids: list[int], starts_text: bool) -> tuple[str, list[Span]]:
-    """The text of token ids, and the characters that each has a part in."""
-    decoder = codecs.getincrementaldecoder("utf-8")("replace")
-    strip = starts_text and tokenizer.strips_leading_space
-    texts, spans, length = [], [], 0
-    for token in ids:
-        piece = tokenizer.piece(token)
-        if piece and strip:
-            piece, strip = piece.removeprefix(b" "), False
-        strip = strip or token == tokenizer.line_feed
-        texts.append(decoder.decode(piece))
-        start, length = length, length + len(texts[-1])
-        spans.append((start, length + bool(decoder.getstate()[0])))
-    return "".join(texts) + decoder.decode(b"", final=True), spans

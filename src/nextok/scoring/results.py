@@ -1,12 +1,13 @@
 """What scoring returns."""
 
 import math
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from itertools import pairwise
+from typing import Any, NamedTuple
 
-from nextok.text.tokenizers.base import Span, Tokenizer
 from nextok.text.words import is_chinese
 
 
@@ -18,32 +19,39 @@ class Surprisal:
     text: str
     start: int
     end: int
-    logprob: float | None  # None for a first token, which nothing predicts
+    logprob: float | None  # None unless all of it was scored
+    entropy: float | None = None  # in bits, of the prediction before it; None unless asked for
+    rank: int | None = None  # of its first token in that prediction, from 1
 
     @property
     def bits(self) -> float | None:
         return None if self.logprob is None else 0 - self.logprob / math.log(2)
 
 
-Detail = tuple[str, list[Surprisal]]  # a text and its tokens
+class Detail(NamedTuple):
+    text: str
+    tokens: list[Surprisal]
+    # Before each token and after the last: the log-probability that a word ends there, or 0.
+    boundaries: list[float]
 
 
 # Not frozen: that takes three times as long to build, about what an n-gram takes to score a line.
 @dataclass(unsafe_hash=True)
 class Score:
-    logprob: float  # the sum over the scored tokens; natural log
+    logprob: float | None  # the sum over the scored tokens, if there are any; natural log
     count: int  # of scored tokens
     unknown: int  # of those, how many the vocabulary lacks
     pseudo: bool  # a masked model's pseudo-log-likelihood, which is no probability of the text
     _characters: int = field(repr=False)  # that the scored tokens cover
     _bytes: int = field(repr=False)
-    # Detail is worked out on demand. A closure for each score would keep the collector busy.
+    # These two are worked out on demand. A closure for each score would keep the collector busy.
     _describe: Callable[[Any], Detail] = field(repr=False, compare=False)
+    _unknown: int | Callable[[Any], int] = field(repr=False, compare=False)
     _subject: object = field(repr=False, compare=False)
 
     @property
     def perplexity(self) -> float:
-        loss = -self.logprob / self.count if self.count else math.nan
+        loss = math.nan if self.logprob is None else -self.logprob / self.count
         return math.inf if loss > 700 else math.exp(loss)
 
     @property
@@ -56,98 +64,121 @@ class Score:
 
     @property
     def tokens(self) -> list[Surprisal]:
-        return self._detail[1]
+        return self._detail.tokens
 
     @cached_property
     def words(self) -> list[Surprisal]:
-        """Tokens summed by word, and by character in Chinese. Spaces go with the next word."""
-        text, tokens = self._detail
-        groups: list[list[Surprisal]] = []
+        """What lies between spaces, and each Chinese character. Spaces go with the next word."""
+        text, tokens, boundaries = self._detail
+        starts: list[int] = []
         blank = True  # the last word is only spaces so far
-        for token in tokens:
-            if not groups or _starts_word(text, groups[-1][-1], token, blank):
-                groups.append([])
+        for index, token in enumerate(tokens):
+            if not index or _starts_word(text, tokens[index - 1], token, blank):
+                starts.append(index)
                 blank = True
-            groups[-1].append(token)
-            blank = blank and text[token.start : token.end].isspace()
-        return [_word(text, group) for group in groups]
+            blank = blank and not text[token.start : token.end].strip()
+        return [
+            _word(text, tokens[first:last], boundaries[last] - boundaries[first])
+            for first, last in pairwise([*starts, len(tokens)])
+        ]
 
     @property
     def _text(self) -> str:
-        return self._detail[0]
+        return self._detail.text
 
     @cached_property
     def _detail(self) -> Detail:
         return self._describe(self._subject)
 
+    @property
+    def _unknown_bytes(self) -> int:
+        """How much of the text the unknown tokens hide."""
+        if callable(self._unknown):
+            self._unknown = self._unknown(self._subject) if self.unknown else 0
+        return self._unknown
+
     def _bits_per(self, units: int) -> float:
-        return 0 - self.logprob / math.log(2) / units if units else math.nan
+        if self.logprob is None or not units:
+            return math.nan
+        # Spelling an unknown token is priced as a guess of each byte.
+        return (8 * self._unknown_bytes - self.logprob / math.log(2)) / units
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_describe": tuple, "_subject": self._detail}  # without the model
-
-
-def surprisals(
-    tokenizer: Tokenizer,
-    text: str,
-    ids: list[int],
-    spans: list[Span],
-    logprobs: Sequence[float | None],
-) -> list[Surprisal]:
-    tokens = []
-    for index, (token, (start, end)) in enumerate(zip(ids, spans, strict=True)):
-        shares_character = (index > 0 and spans[index - 1][1] > start) or (
-            index + 1 < len(spans) and spans[index + 1][0] < end
-        )
-        shown = tokenizer.label(token) if shares_character or start == end else text[start:end]
-        tokens.append(Surprisal(token, shown, start, end, logprobs[index]))
-    return tokens
+        worked_out = {"_subject": self._detail, "_unknown": self._unknown_bytes}
+        return vars(self) | worked_out | {"_describe": Detail._make}  # without the model
 
 
 def _starts_word(text: str, previous: Surprisal, token: Surprisal, blank: bool) -> bool:
     if token.start < previous.end:  # it completes a character
         return False
-    if previous.start == previous.end or token.start == token.end:  # special tokens stand alone
+    if previous.start == previous.end:  # a special token stands alone, but a separator does not
+        return not previous.text.isspace()
+    if token.start == token.end:
         return True
     last, first = text[previous.end - 1], text[token.start]
     return not blank and any(each.isspace() or is_chinese(each) for each in (last, first))
 
 
-def _word(text: str, tokens: list[Surprisal]) -> Surprisal:
-    if len(tokens) == 1:
-        return tokens[0]
-    start, end = tokens[0].start, tokens[-1].end
+def _word(text: str, tokens: Sequence[Surprisal], correction: float) -> Surprisal:
     logprobs = [token.logprob for token in tokens if token.logprob is not None]
-    return Surprisal(None, text[start:end], start, end, sum(logprobs) if logprobs else None)
+    logprob = sum(logprobs) + correction if len(logprobs) == len(tokens) else None
+    if len(tokens) == 1:
+        return replace(tokens[0], logprob=logprob) if correction else tokens[0]
+    first = next((token for token in tokens if not token.text.isspace()), tokens[0])
+    start, end = tokens[0].start, tokens[-1].end
+    return Surprisal(None, text[start:end], start, end, logprob, first.entropy, first.rank)
+
+
+def regions(score: Score, ends: Sequence[int]) -> list[Surprisal]:
+    """Like `words`, for a text that the caller has cut at the ascending offsets `ends`.
+
+    A token that lies in several regions is shared out by its characters. An end token is in none.
+    """
+    text, tokens, boundaries = score._detail
+    starts = [0, *ends]
+    shares: list[list[Surprisal]] = [[] for _ in ends]
+    for token, (before, after) in zip(tokens, pairwise(boundaries), strict=True):
+        if token.start == token.end and not token.text.isspace():
+            continue
+        first = min(bisect_right(ends, token.start), len(ends) - 1)
+        for index in range(first, max(first, bisect_right(ends, token.end - 1)) + 1):
+            overlap = min(token.end, ends[index]) - max(token.start, starts[index])
+            share = overlap / (token.end - token.start) if token.end > token.start else 1
+            logprob = None if token.logprob is None else share * (token.logprob + after - before)
+            if share:
+                shares[index].append(replace(token, logprob=logprob))
+    found = []
+    for own, start, end in zip(shares, starts, ends, strict=False):
+        word = _word(text, own, 0) if own else Surprisal(None, "", 0, 0, None)
+        found.append(replace(word, text=text[start:end], start=start, end=end))
+    return found
 
 
 def joined(parts: Iterable[Score], detail: bool = True) -> Score:
     """The score of a text from those of its consecutive parts. Without `detail`, in flat memory."""
     kept: list[Score] = []
-    total = Score(0.0, 0, 0, False, 0, 0, _joined_detail, kept)
+    logprob, pseudo = 0.0, False
+    count = unknown = characters = size = unknown_bytes = 0
     for part in parts:
         if detail:
             kept.append(part)
-        total = Score(
-            total.logprob + part.logprob,
-            total.count + part.count,
-            total.unknown + part.unknown,
-            part.pseudo,
-            total._characters + part._characters,
-            total._bytes + part._bytes,
-            _joined_detail,
-            kept,
-        )
-    return total
+        logprob, pseudo = logprob + (part.logprob or 0), part.pseudo
+        count, unknown = count + part.count, unknown + part.unknown
+        characters, size = characters + part._characters, size + part._bytes
+        unknown_bytes += part._unknown_bytes
+    total = logprob if count else None
+    return Score(total, count, unknown, pseudo, characters, size, _join, unknown_bytes, kept)
 
 
-def _joined_detail(parts: list[Score]) -> Detail:
+def _join(parts: list[Score]) -> Detail:
     texts: list[str] = []
     tokens: list[Surprisal] = []
-    offset = 0
+    boundaries, offset = [0.0], 0
     for part in parts:
-        text, own = part._describe(part._subject)
+        text, own, its_boundaries = part._describe(part._subject)
+        if own:
+            boundaries[-1:] = [boundaries[-1] or its_boundaries[0], *its_boundaries[1:]]
         tokens += [replace(each, start=each.start + offset, end=each.end + offset) for each in own]
         texts.append(text)
         offset += len(text)
-    return "".join(texts), tokens
+    return Detail("".join(texts), tokens, boundaries)

@@ -1,18 +1,28 @@
 """Passages through an engine: windows or a carried state, flat batches and shared contexts."""
 
+from collections import deque
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain, groupby, starmap
-from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from nextok.engines.protocol import NOT_FINITE, UNBOUNDED, Engine, Feed, State, chunks
+from nextok.engines.protocol import (
+    LOGPROB,
+    NOT_FINITE,
+    UNBOUNDED,
+    Engine,
+    Feed,
+    Floats,
+    State,
+    Statistics,
+    chunks,
+)
 from nextok.errors import ModelFault, NextokError
 from nextok.scoring.passages import Passage
-from nextok.scoring.results import Detail, Score, surprisals
+from nextok.scoring.results import Score
+from nextok.scoring.words import masked_word_ends
 from nextok.text.prompts import shared_length
 from nextok.text.tokenizers.base import Tokenizer
 
@@ -21,38 +31,42 @@ GROUP_TOKENS = 4096
 # A call of its own for a shared context costs about as much as this many tokens in a batch.
 _CALL_TOKENS = 8
 
-Logprobs = NDArray[np.float64]
 
-
-class _Window(NamedTuple):
+@dataclass(slots=True)
+class _Window:
     source: list[int]
     context: list[int]  # tokens after which no prediction is wanted
     rest: list[int]  # all but the first of these are scored
-    logprobs: Logprobs  # a view of the passage's
+    rows: Statistics  # a view of the passage's
+    # Windows that begin as this one does, like the two of a minimal pair, go on from its state.
+    branches: list["_Window"] = field(default_factory=list)
+    shared: int = 1  # tokens of `rest` in common with the window that this is a branch of
 
 
 class _Batch:
     """Collects feeds until they are worth a call."""
 
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
+    def __init__(self, engine: Engine, boundary: Floats, entropy: bool) -> None:
+        self._engine, self._asked = engine, (boundary, entropy)
         self._feeds: list[Feed] = []
         self._targets: list[int] = []
-        self._results: list[Logprobs] = []
+        self._results: list[Statistics] = []
         self._tokens = 0
+        self._trunks: deque[tuple[_Window, State]] = deque()  # whose branches are still to read
+        self._finished = 0  # how many of those have run
 
     def add(
-        self, feed: Feed, targets: list[int], results: Logprobs, source_length: int = 0
+        self, feed: Feed, targets: list[int], results: Statistics, source_length: int = 0
     ) -> None:
         self._feeds.append(feed)
         self._targets += targets
         self._results.append(results)
         self._tokens += len(feed.tokens) + source_length
         if self._tokens >= self._engine.step_tokens:  # so a full chunk runs before the next one
-            self.run()
+            self._run()
 
     def read(
-        self, state: State, tokens: list[int], results: Logprobs, source_length: int = 0
+        self, state: State, tokens: list[int], results: Statistics, source_length: int = 0
     ) -> None:
         """Feed all but the last token, and score as many of the last ones as there are results."""
         first = len(tokens) - 1 - len(results)  # the position that predicts the first target
@@ -63,11 +77,35 @@ class _Batch:
             self.add(Feed(state, tokens[part], wanted), targets, results[scored], source_length)
             source_length = 0
 
-    def run(self) -> None:
-        logprobs = self._engine.score(self._feeds, self._targets)
+    def branch(self, trunk: _Window, state: State) -> None:
+        """Read a window's branches, once it has run on this state."""
+        if trunk.branches:
+            self._trunks.append((trunk, state))
+        self._read_branches()
+
+    def finish(self) -> None:
+        while self._feeds or self._trunks:
+            self._run()
+            self._read_branches()
+
+    def _read_branches(self) -> None:
+        while self._finished:
+            trunk, trunk_state = self._trunks.popleft()
+            self._finished -= 1
+            for window in trunk.branches:
+                known = window.shared - 1
+                window.rows[:known] = trunk.rows[:known]
+                state = trunk_state.fork(len(window.context) + known)
+                self.read(state, window.rest[known:], window.rows[known:])
+                if window.branches:
+                    self._trunks.append((window, state))
+
+    def _run(self) -> None:
+        rows = self._engine.score(self._feeds, self._targets, *self._asked)
         for results in self._results:
-            results[:], logprobs = logprobs[: len(results)], logprobs[len(results) :]
+            results[:], rows = rows[: len(results)], rows[len(results) :]
         self._feeds, self._targets, self._results, self._tokens = [], [], [], 0
+        self._finished = len(self._trunks)
 
 
 @dataclass(frozen=True)
@@ -77,6 +115,9 @@ class Scorer:
     window: int  # in tokens
     stride: int
     masked: bool
+    masks_words: bool  # a masked model hides the rest of a token's word too
+    boundary: Floats  # as for `Engine.score`; empty without word correction
+    entropy: bool
 
     def score(
         self, passages: Iterable[Passage | NextokError]
@@ -85,93 +126,132 @@ class Scorer:
         carried: State | None = None  # has read all but the last token of a text's earlier parts
         for group in _groups(passages):
             good = [passage for passage in group if isinstance(passage, Passage)]
-            logprobs = [np.zeros(len(passage.ids)) for passage in good]
+            statistics = [np.full((len(passage.ids) + 1, 4), np.nan) for passage in good]
             separate = []
-            for passage, values in zip(good, logprobs, strict=True):
+            for passage, rows in zip(good, statistics, strict=True):
                 if self.window == UNBOUNDED and not (passage.first and passage.last):
                     carried = self.engine.open() if passage.first or not carried else carried
-                    self._carry(carried, passage, values)
+                    self._carry(carried, passage, rows)
                 else:
-                    separate.append((passage, values))
-            batch = _Batch(self.engine)
+                    separate.append((passage, rows))
+            batch = _Batch(self.engine, self.boundary, self.entropy)
             (self._mask_each if self.masked else self._predict_each)(separate, batch)
-            batch.run()
-            results = iter(logprobs)
+            batch.finish()
+            results = iter(statistics)
             for each in group:
                 if isinstance(each, NextokError):
                     yield each, True
                 else:
                     yield self._result(each, next(results)), each.last
 
-    def _windows(self, passage: Passage, logprobs: Logprobs) -> Iterator[_Window]:
+    def _after(self, passage: Passage) -> list[int]:
+        """One more target, if the last word needs the probability of the boundary after it."""
+        wanted = len(self.boundary) and any(passage.word_ends(self.tokenizer, len(passage.ids)))
+        return [passage.following or 0] if wanted else []
+
+    def _windows(self, passage: Passage, rows: Statistics) -> Iterator[_Window]:
         """Windows start every `stride` tokens, and each scores what none before it reached."""
-        tokens, before, size = passage.before + passage.ids, len(passage.before), self.window
+        tokens = passage.before + passage.ids + self._after(passage)
+        before, size = len(passage.before), self.window
         stride, target = min(self.stride, size - 1), max(before, 1)  # a token needs one before it
         while target < len(tokens):
             earliest = max(0, passage.skipped + target + 1 - size)
             start = earliest + -earliest % stride - passage.skipped
             end = min(start + size, len(tokens))
-            results = logprobs[target - before : end - before]
+            results = rows[target - before : end - before]
             context = tokens[start : target - 1]
             yield _Window(passage.source, context, tokens[target - 1 : end], results)
             target = end
 
-    def _carry(self, state: State, passage: Passage, logprobs: Logprobs) -> None:
-        tokens, batch = passage.before + passage.ids, _Batch(self.engine)
-        batch.read(state, tokens, logprobs[0 if passage.before else 1 :])
-        batch.run()
+    def _carry(self, state: State, passage: Passage, rows: Statistics) -> None:
+        batch = _Batch(self.engine, self.boundary, self.entropy)
+        batch.read(state, passage.before + passage.ids, rows[0 if passage.before else 1 : -1])
+        batch.finish()
+        if after := self._after(passage):
+            batch.read(state.fork(), passage.ids[-1:] + after, rows[-1:])
+            batch.finish()
 
-    def _predict_each(self, passages: list[tuple[Passage, Logprobs]], batch: _Batch) -> None:
+    def _predict_each(self, passages: list[tuple[Passage, Statistics]], batch: _Batch) -> None:
         # In sorted order, windows that begin alike are neighbours.
         windows = chain.from_iterable(starmap(self._windows, passages))
-        ordered = sorted(windows, key=lambda window: (window.source, window.context))
+        ordered = sorted(windows, key=lambda window: (window.source, window.context, window.rest))
+        if self.engine.cache_bytes_per_token:  # a state of fixed size cannot go back
+            # A branch waits for a later call, which is free only if there is one anyway.
+            several_calls = sum(len(each.rest) for each in ordered) > 2 * self.engine.step_tokens
+            ordered = _trunks(ordered, least=2 if several_calls else _CALL_TOKENS)
         for source, group in groupby(ordered, key=lambda window: window.source):
             family = list(group)
             root, read, unread_source = self.engine.open(source), list[int](), len(source)
-            for index, (_, context, rest, logprobs) in enumerate(family):
+            for index, window in enumerate(family):
+                context = window.context
                 known = shared_length([read, context])
                 if known < len(read) and self.engine.cache_bytes_per_token:
                     root = root.fork(known)
-                elif known < len(read):  # a state of fixed size cannot go back
+                elif known < len(read):
                     root, known = self.engine.open(source), 0
                 read = context[: _worth_sharing(family, index, known)]
                 for part in chunks(len(read) - known, causal=True, size=self.engine.step_tokens):
                     self.engine.score([Feed(root, read[known:][part], ())], ())
-                batch.read(root.fork(), context[len(read) :] + rest, logprobs, unread_source)
+                state = root.fork()
+                batch.read(state, context[len(read) :] + window.rest, window.rows, unread_source)
+                batch.branch(window, state)
                 unread_source = 0
 
-    def _mask_each(self, passages: list[tuple[Passage, Logprobs]], batch: _Batch) -> None:
+    def _mask_each(self, passages: list[tuple[Passage, Statistics]], batch: _Batch) -> None:
         leading, trailing = self.tokenizer.leading, self.tokenizer.trailing
         mask, size = self.tokenizer.mask, self.window - len(leading) - len(trailing)
         assert mask is not None
-        for passage, logprobs in passages:
+        for passage, rows in passages:
             tokens = passage.before + passage.ids
+            word_ends = masked_word_ends(passage.text, passage.spans)
             for index, token in enumerate(passage.ids):
                 # Each token takes a pass of its own, in the window that it is most central in.
                 at = len(passage.before) + index
                 start = round((at - (size - 1) / 2) / self.stride) * self.stride
                 start = max(0, at + 1 - size, min(start, at, len(tokens) - size))
                 before, after = tokens[start:at], tokens[at + 1 : start + size]
-                hidden = [*leading, *before, mask, *after, *trailing]
+                rest = min(word_ends[index] - index - 1, len(after)) if self.masks_words else 0
+                hidden = [*leading, *before, *[mask] * (1 + rest), *after[rest:], *trailing]
                 feed = Feed(self.engine.open(), hidden, [len(leading) + len(before)])
-                batch.add(feed, [token], logprobs[index : index + 1])
+                batch.add(feed, [token], rows[index : index + 1])
 
-    def _result(self, passage: Passage, logprobs: Logprobs) -> Score | NextokError:
+    def _result(self, passage: Passage, rows: Statistics) -> Score | NextokError:
+        unscored = int(bool(passage.ids) and not passage.before and not self.masked)
+        logprobs = rows[unscored:-1, LOGPROB]
         if np.isnan(logprobs).any():
             return ModelFault(NOT_FINITE)
-        unscored = int(bool(passage.ids) and not passage.before and not self.masked)
         spans = passage.spans[unscored:]
         covered = passage.text[spans[0][0] : spans[-1][1] if self.masked else None] if spans else ""
         return Score(
-            float(logprobs.sum()),
-            len(passage.ids) - unscored,
+            float(logprobs.sum()) if len(logprobs) else None,
+            len(logprobs),
             passage.ids[unscored:].count(self.tokenizer.unknown),  # type: ignore[arg-type]
             self.masked,
             len(covered),
             len(covered.encode()),
-            partial(_describe, self.tokenizer, logprobs, unscored),
-            passage,
+            partial(passage.describe, self.tokenizer),
+            passage.unknown_bytes(self.tokenizer, unscored),
+            rows,
         )
+
+
+def _trunks(ordered: list[_Window], least: int) -> list[_Window]:
+    """The windows that share fewer than `least` tokens. The others become their branches."""
+    trunks: list[_Window] = []
+    path: list[_Window] = []  # from a trunk to the last window
+    for window in ordered:
+        alike = path and (path[-1].source, path[-1].context) == (window.source, window.context)
+        shared = shared_length([path[-1].rest, window.rest]) if alike else 0
+        if shared < least:
+            trunks.append(window)
+            path = []
+        else:
+            while path[-1].shared >= shared:
+                path.pop()
+            window.shared = shared
+            path[-1].branches.append(window)
+        path.append(window)
+    return trunks
 
 
 def _worth_sharing(windows: list[_Window], index: int, known: int) -> int:
@@ -182,11 +262,6 @@ def _worth_sharing(windows: list[_Window], index: int, known: int) -> int:
         if (shared - known) * others >= _CALL_TOKENS:
             return shared
     return known
-
-
-def _describe(tokenizer: Tokenizer, logprobs: Logprobs, unscored: int, passage: Passage) -> Detail:
-    values = [None] * unscored + logprobs[unscored:].tolist()
-    return passage.text, surprisals(tokenizer, passage.text, passage.ids, passage.spans, values)
 
 
 def _groups(passages: Iterable[Passage | NextokError]) -> Iterator[list[Passage | NextokError]]:

@@ -7,18 +7,24 @@ ids, and reading a score's `tokens` take the slower way, a line at a time. The s
 import re
 from bisect import bisect_right
 from collections.abc import Generator, Iterable, Iterator, Mapping
-from itertools import chain, islice, repeat
+from dataclasses import replace
+from functools import partial
+from itertools import chain, compress, islice, repeat
 from typing import Any
+
+import numpy as np
 
 from nextok.checks import integer, optional, refuse
 from nextok.engines.ngram.engine import NgramEngine
-from nextok.engines.protocol import Engine
-from nextok.errors import NextokError, notices
-from nextok.scoring.calls import Pair, checked_ends
-from nextok.scoring.passages import spell
-from nextok.scoring.results import Detail, Score, joined, surprisals
+from nextok.engines.protocol import LOGPROB, NO_BOUNDARY, Engine, Feed
+from nextok.errors import NextokError
+from nextok.scoring.calls import Pair, ScoreParams
+from nextok.scoring.passages import Passage, ending, lead_for
+from nextok.scoring.results import Detail, Score, joined
+from nextok.scoring.words import boundary_tokens
+from nextok.text.detokenizer import detokenize
 from nextok.text.prompts import LINE_END, PromptEncoder, is_ids
-from nextok.text.tokenizers.base import Span, checked_text
+from nextok.text.tokenizers.base import checked_text
 from nextok.text.tokenizers.trained import END, START, UNKNOWN, TrainedTokenizer
 
 GROUP_CHARACTERS = 1 << 15  # to score at once: few enough for the work to stay in cache
@@ -32,11 +38,11 @@ class SentenceCall:
     ) -> None:
         assert isinstance(engine, NgramEngine) and isinstance(prompts.tokenizer, TrainedTokenizer)
         self._engine, self._prompts, self._tokenizer = engine, prompts, prompts.tokenizer
-        self._bos, self._eos = (end is not False for end in checked_ends(settings))
+        self._params = params = ScoreParams.checked(settings)
+        self._bos, self._eos = params.bos is not False, params.eos is not False
         # These change nothing, but let one set of settings serve a comparison of several models.
-        optional(integer(engine.order), "window", settings.get("window"))
-        optional(integer(1), "stride", settings.get("stride"))
-        self._warned = False
+        optional(integer(engine.order), "window", params.window)
+        optional(integer(1), "stride", params.stride)
 
     def each(
         self, pairs: Iterable[Pair | NextokError]
@@ -98,11 +104,20 @@ class SentenceCall:
         )
         if lines:
             figures = tuple([sum(islice(each, n)) for n in lines] for each in map(iter, figures))
+        if 0 in figures[1]:
+            totals = [total if count else None for total, count, _ in zip(*figures, strict=True)]
+            figures = totals, *figures[1:]
         sizes = map(len, texts), map(len, texts if block.isascii() else map(str.encode, texts))
-        return map(Score, *figures, repeat(False), *sizes, repeat(self._detail), texts)
+        on_demand = repeat(self._detail), repeat(self._unknown_bytes)
+        return map(Score, *figures, repeat(False), *sizes, *on_demand, texts)
 
     def _detail(self, text: str) -> Detail:
         return self._score(text, None)._detail
+
+    def _unknown_bytes(self, text: str) -> int:
+        tokenizer, lines = self._tokenizer, LINE_END.split(text)
+        passages = (Passage(line, *tokenizer.spans(line), []) for line in lines)
+        return sum(passage.unknown_bytes(tokenizer) for passage in passages)
 
     def _attempt(self, text: object, context: object) -> Score | NextokError:
         try:
@@ -115,57 +130,63 @@ class SentenceCall:
         before = [] if context is None or joins else self._prompts.body(context)
         if is_ids(text):
             ids = self._prompts.body(text)
-            text, spans = spell(self._tokenizer, ids, self._tokenizer.special.issuperset(before))
-            return self._sentence(text, len(text), before, ids, spans)
+            text, spans = detokenize(self._tokenizer, ids, before)
+            return self._sentence(Passage(text, ids, spans, before), len(text))
         if not isinstance(text, str):
             refuse("A text to score", text, "a string or a list of token ids")
         behind = LINE_END.split(checked_text(context))[-1] if joins else ""
+        lead = lead_for(self._tokenizer, self._params.separator, behind or before, text)
+        unseen = len(lead)
         scores: list[Score] = []
-        for match in _LINE.finditer(checked_text(text)):
+        for match in _LINE.finditer(checked_text(lead + text)):
             if match[0] or not scores:
-                context_ids, ids, spans = self._split(behind, match[1])
-                scores.append(
-                    self._sentence(match[0], len(match[1]), before + context_ids, ids, spans)
-                )
-                before, behind = [], ""
+                ids, spans = self._tokenizer.spans(behind + match[1])
+                # Every token that covers any of the line is the line's.
+                shift = len(behind)
+                own = bisect_right(spans, shift, key=lambda span: span[1]) if behind else 0
+                spans = [(max(0, start - shift), end - shift) for start, end in spans[own:]]
+                line = Passage(match[0], ids[own:], spans, before + ids[:own], unseen)
+                scores.append(self._sentence(line, len(match[1])))
+                before, behind, unseen = [], "", max(0, unseen - len(match[0]))
         return scores[0] if len(scores) == 1 else joined(scores)
 
-    def _split(self, behind: str, line: str) -> tuple[list[int], list[int], list[Span]]:
-        """The context's ids, then the ids and spans of every token that covers any of the line."""
-        ids, spans = self._tokenizer.spans(behind + line)
-        own = bisect_right(spans, len(behind), key=lambda span: span[1]) if behind else 0
-        fused = own < len(ids) and ids[own] == UNKNOWN and behind[spans[own][0] :].strip()
-        if fused and not self._warned:
-            self._warned = True
-            notices.warning(
-                "The context and the text join into the unknown word %r; if they are separate "
-                "words, begin the text with a space.",
-                (behind + line)[slice(*spans[own])].strip()[:60],
-            )
-        spans = [(max(0, start - len(behind)), end - len(behind)) for start, end in spans[own:]]
-        return ids[:own], ids[own:], spans
-
-    def _sentence(
-        self, text: str, end: int, before: list[int], ids: list[int], spans: list[Span]
-    ) -> Score:
-        """`end` is where the sentence ends in `text`, which may go on to a line end."""
-        if self._eos and ids[-1:] != [END]:
-            ids, spans = [*ids, END], [*spans, (end, end)]
-        logprobs = self._engine.score_tokens([START] * self._bos + before, ids)
-        if START in ids:  # it begins a sentence, and is never predicted
-            scored = [index for index, token in enumerate(ids) if token != START]
-            ids, spans = [ids[index] for index in scored], [spans[index] for index in scored]
-            logprobs = [logprobs[index] for index in scored]
+    def _sentence(self, line: Passage, end: int) -> Score:
+        """`end` is where the sentence ends in the line's text, which may go on to a line end."""
+        if self._eos and line.ids[-1:] != [END]:
+            line.ids, line.spans = [*line.ids, END], [*line.spans, (end, end)]
+        line.previous = ending(self._tokenizer, line.before)[-1:]
+        line.before = [START] * self._bos + line.before
+        logprobs = self._engine.score_tokens(line.before, line.ids)
+        scored = list(compress(logprobs, map(START.__ne__, line.ids)))
         return Score(
-            sum(logprobs, 0.0),
-            len(ids),
-            ids.count(UNKNOWN),
+            sum(scored) if scored else None,
+            len(scored),
+            line.ids.count(UNKNOWN),
             False,
-            len(text),
-            len(text.encode()),
-            lambda text: (text, surprisals(self._tokenizer, text, ids, spans, logprobs)),
-            text,
+            len(line.text),
+            len(line.text.encode()),
+            partial(self._describe, logprobs),
+            line.unknown_bytes(self._tokenizer),
+            line,
         )
+
+    def _describe(self, logprobs: list[float], line: Passage) -> Detail:
+        params, tokenizer, engine = self._params, self._tokenizer, self._engine
+        corrects = params.word_correction
+        boundary = boundary_tokens(tokenizer, engine.vocab_size) if corrects else NO_BOUNDARY
+        rows = np.full((len(line.ids) + 1, 4), np.nan)
+        rows[:-1, LOGPROB] = logprobs
+        # Anything more takes a position's whole distribution, so only where it is needed.
+        needed = range(len(rows)) if params.entropy else line.word_ends(tokenizer)
+        if at := list(needed) if params.entropy or len(boundary) else []:
+            wanted = [len(line.before) + index - 1 for index in at]
+            feed = Feed(engine.open(), line.before + line.ids, wanted)
+            targets = [*line.ids, END]
+            rows[at] = engine.score([feed], [targets[i] for i in at], boundary, params.entropy)
+        # A start token begins a sentence, and is never predicted.
+        kept = [index for index, token in enumerate(line.ids) if token != START]
+        ids, spans = [line.ids[index] for index in kept], [line.spans[index] for index in kept]
+        return replace(line, ids=ids, spans=spans).describe(tokenizer, rows[[*kept, -1]])
 
 
 def _whole_lines(pieces: Iterable[str]) -> Iterator[str]:

@@ -1,0 +1,65 @@
+"""Where words begin and end in a scored text."""
+
+import unicodedata
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from nextok.engines.protocol import NO_BOUNDARY, Floats
+from nextok.text.tokenizers.base import Span, Tokenizer
+from nextok.text.words import is_chinese, is_unspaced, is_word_character
+
+_boundaries: WeakKeyDictionary[Tokenizer, Floats] = WeakKeyDictionary()
+
+
+def separator(tokenizer: Tokenizer, context: str, text: str) -> str:
+    """A space, if a word of the text would otherwise run into the context."""
+    last, first = context[-1:], text[:1]
+    if not (last.strip() and first.strip()):
+        return ""
+    if tokenizer.whole_words:  # its corpus had spaces around punctuation and Chinese words too
+        return " "
+    if any(context.endswith(tokenizer.label(token)) for token in tokenizer.special):
+        return ""
+    return " " if is_word_character(first) and ends_word(last) and not _opens(context) else ""
+
+
+def _opens(text: str) -> bool:
+    """Whether a text ends in an opening bracket or quotation mark."""
+    last = text[-1:]
+    if last in ("'", '"'):
+        return not text[-2:-1].strip() or unicodedata.category(text[-2]) == "Ps"
+    return last in "¿¡" or unicodedata.category(last) in ("Ps", "Pi")
+
+
+def ends_word(character: str) -> bool:
+    """Whether only white space after this character would show that its word is complete."""
+    return bool(character.strip()) and not is_unspaced(character)
+
+
+def boundary_tokens(tokenizer: Tokenizer, vocab_size: int) -> Floats:
+    """1 for each token that begins with a space. A vocabulary of whole words needs no boundary."""
+    if tokenizer.whole_words:
+        return NO_BOUNDARY
+    if tokenizer not in _boundaries:
+        spaced = [piece.startswith(b" ") for piece in tokenizer.pieces[:vocab_size]]
+        marks = np.pad(np.array(spaced, np.float32), (0, vocab_size - len(spaced)))
+        _boundaries[tokenizer] = marks if marks.any() else NO_BOUNDARY
+    return _boundaries[tokenizer]
+
+
+def masked_word_ends(text: str, spans: list[Span]) -> list[int]:
+    """For each token, the first token after its word. As in BERT, punctuation is a word."""
+    ends = [len(spans)] * len(spans)
+    for index in reversed(range(len(spans) - 1)):
+        (start, end), (following, stop) = spans[index : index + 2]
+        joint = text[start:end][-1:], text[following:stop][:1]
+        inside = following < end or not any(map(_stands_alone, joint))
+        ends[index] = ends[index + 1] if inside else index + 1
+    return ends
+
+
+def _stands_alone(character: str) -> bool:
+    if character.isascii():
+        return not character.isalnum()
+    return unicodedata.category(character)[0] in "PZ" or is_chinese(character)
