@@ -21,7 +21,10 @@ def compare(model, oracle, options, ending=0.0):
     (end,) = model._rules.end
     ours_only = {"bos": False, "logit_bias": {end: ending}}
     theirs_only = {"sequence_bias": {(end,): ending}}
-    if missing := list(model._rules.missing):  # transformers would choose them
+    if missing := [
+        *model._rules.missing,
+        *model._rules.suppressed,
+    ]:  # transformers would choose them
         theirs_only["suppress_tokens"] = missing
     prompts = [ordinary_ids(length, seed=length) for length in (3, 18)]
     for prompt, ours in zip(prompts, model.generate(prompts, **options, **ours_only), strict=True):
