@@ -301,3 +301,80 @@ def test_models(served, folder):
     with pytest.raises(openai.NotFoundError) as refusal:
         client.completions.create(model=str(folder("llama")), prompt="a")
     assert (refusal.value.code, refusal.value.param) == ("model_not_found", "model")
+
+
+PARAGRAPH = "translate this to German: The cat sat. Is it Paris?\nThey went home!"
+
+
+@pytest.mark.parametrize("search", SEARCHES, ids=str)
+def test_a_paragraph_is_answered_as_the_library_does(search, served, library):
+    count = 1 if search == SEARCHES[0] else 2
+    options = {"max_new_tokens": 5, "num_return_sequences": count, **search}
+    expected = library("t5").generate(PARAGRAPH, **options).hypotheses
+    fields = {"prompt": PARAGRAPH, "max_tokens": 5, "n": 2, "logprobs": 2, **search}
+    whole, chunks = served("t5").post(**fields).json(), streamed(served("t5"), **fields)
+    for choice, hypothesis in zip(whole["choices"], expected * (2 // count), strict=True):
+        listed = choice["logprobs"]
+        assert (choice["text"], listed["token_logprobs"]) == (hypothesis.text, hypothesis.logprobs)
+        own = [each for chunk in chunks for each in chunk["choices"] if each["index"] == choice["index"]]
+        assert "".join(each["text"] for each in own) == choice["text"]
+        assert [each["finish_reason"] for each in own] == [None, None, hypothesis.finish_reason]
+        for token, offset, others in zip(
+            listed["tokens"], listed["text_offset"], listed["top_logprobs"], strict=True
+        ):
+            assert len(others) >= 2
+            rest = (PARAGRAPH + choice["text"])[offset:]
+            assert token.startswith("<") or rest.lstrip(" ").startswith(token.strip())
+    tokens = sum(len(each["logprobs"]["tokens"]) for each in whole["choices"])
+    assert whole["usage"]["completion_tokens"] == tokens
+    assert whole["usage"]["prompt_tokens"] > len(library("t5").tokenizer.encode(PARAGRAPH))
+
+
+def test_a_paragraphs_sentences_are_not_cut_at_openais_default(served, library):
+    options = {"temperature": 0, "min_new_tokens": 15}
+    expected = library("t5").generate(PARAGRAPH, **options)
+    assert len(expected.token_ids) > 3 * 16
+    assert served("t5").choices(prompt=PARAGRAPH, **options)[0]["text"] == expected.text
+    many = [PARAGRAPH + " Go on." * 90, PARAGRAPH]
+    texts = [each.text for each in library("t5").generate(many, max_new_tokens=1, stop="\n")]
+    choices = served("t5").choices(prompt=many, max_tokens=1, temperature=0, stop="\n")
+    assert [choice["text"] for choice in choices] == texts
+
+
+@pytest.mark.parametrize("name", ["gpt2", "llama"])
+@pytest.mark.parametrize("prompt", ["the fox ", " "])
+def test_a_healed_prompt_is_echoed_whole(name, prompt, served, library):
+    options = {"temperature": 0, "logit_bias": {library(name).tokenizer.encode(" the")[-1]: 99}}
+    expected = library(name).generate(prompt, max_new_tokens=2, **options)
+    fields = {"prompt": prompt, "echo": True, "logprobs": 0, **options}
+    (choice,) = served(name).choices(max_tokens=2, **fields)
+    tokens = choice["logprobs"]["tokens"]
+    assert choice["text"] == "".join(tokens) == prompt + expected.text == prompt + "the the"
+    assert choice["logprobs"]["text_offset"] == [len("".join(tokens[:i])) for i in range(len(tokens))]
+    (scored,) = served(name).choices(max_tokens=0, **fields)
+    assert "".join(scored["logprobs"]["tokens"]) == prompt
+
+
+def test_a_begun_answer_goes_on(served, library):
+    messages = [*HELLO, {"role": "assistant", "content": "It is ", "tool_calls": None}]
+    for options in {}, {"continue_final_message": False}:
+        expected = library("llama").generate(messages, max_new_tokens=5, **options)
+        answer = served("llama").chat(messages, options, max_tokens=5, temperature=0)
+        assert answer.choices[0].message.content == expected.text
+
+
+def test_notices_go_to_the_client(served):
+    server, fields = served("t5"), {"prompt": "Ж " + "the cat " * 400, "truncate": True}
+    unknown, cut = server.post(**fields).json()["notices"]
+    assert "'Ж'" in unknown and cut.startswith("Truncated")
+    first, *others = streamed(server, **fields)
+    assert first["notices"] == [unknown, cut] and not any("notices" in each for each in others)
+    assert "notices" not in server.post(prompt="the cat").json()
+    error = server.post(prompt="Привет").json()["error"]
+    assert error["param"] == "prompt" and "mostly unknown" in error["message"]
+
+
+def test_a_request_can_switch_off_a_lacking_setting(serve, altered):
+    server = serve(nextok.load(altered("gpt2", guidance_scale=2.0)))
+    tries = {}, {"guidance_scale": 3}, {"guidance_scale": 1}, {"ignore_settings": "guidance_scale"}
+    assert [server.post(prompt="a", **each).status_code for each in tries] == [400, 400, 200, 200]

@@ -29,8 +29,9 @@ LINE_END = re.compile(r"\r\n?|\n")
 def is_ids(value: object) -> bool:
     if isinstance(value, np.ndarray):
         return value.ndim == 1 and value.dtype.kind in "iufb"
+    # A column of texts has NaN where one is missing.
     return isinstance(value, list | tuple | range) and all(
-        isinstance(item, Number) for item in value[:1]
+        isinstance(item, Number) and item == item for item in value[:1]
     )
 
 

@@ -14,14 +14,18 @@ def unknown_parts(tokenizer: Tokenizer, text: str) -> tuple[list[str], int]:
 
     Tokens will not do as the measure: a run of unknown characters may be a single one.
     """
-    ids, spans = tokenizer.spans(text)
-    pairs = zip(ids, spans, strict=True)
-    parts = [text[start:end].strip() for token, (start, end) in pairs if token == tokenizer.unknown]
-    if tokenizer.unknown is not None:  # the token's own name is no accident
-        parts = [part for part in parts if part != tokenizer.label(tokenizer.unknown)]
-    if tokenizer.whole_words:
-        return parts, sum(token != tokenizer.line_feed for token in ids)
-    return list(_visible("".join(parts))), len(_visible(text))
+    parts, count = list[str](), 0
+    name = None if tokenizer.unknown is None else tokenizer.label(tokenizer.unknown).strip()
+    covered = 0  # the bytes of one character share its span
+    for token, (start, end) in zip(*tokenizer.spans(text), strict=True):
+        part, covered = "".join(text[max(start, covered) : end].split()), max(covered, end)
+        units = [part] if part and tokenizer.whole_words else part
+        if token == tokenizer.unknown and part != name:  # its own name is no accident
+            parts += units
+        elif token in tokenizer.special:  # such as a mask, which has no language
+            continue
+        count += len(units)
+    return parts, count
 
 
 def refuse_mostly_unknown(tokenizer: Tokenizer, text: str, subject: str) -> None:
@@ -47,10 +51,6 @@ def unknown_notice(tokenizer: Tokenizer, texts: Iterable[str]) -> str | None:
 
 def _is_unspaced(text: str) -> bool:
     return any(letter.isalpha() and not is_word_character(letter) for letter in text)
-
-
-def _visible(text: str) -> str:
-    return "".join(text.split())
 
 
 def _counted(tokenizer: Tokenizer, count: int) -> str:
