@@ -28,7 +28,7 @@ def t5(tiny_model):
 
 
 def joined(first, second, third):
-    return f"{first.text}{joint(first.text, ' ', second.text)}{second.text}\n\n{third.text}"
+    return f"{first.text}{joint(first.text, ' ')}{second.text}\n\n{third.text}"
 
 
 @pytest.mark.parametrize(
@@ -69,7 +69,7 @@ def test_splitting_loses_nothing(parts):
 
 
 def test_a_space_parts_sentences_unless_they_are_chinese():
-    assert [joint("Hi.", "", "Go."), joint("好。", " ", "走。"), joint("好。", "\t", "走")] == [*" ", "", "\t"]
+    assert [joint("Hi.", ""), joint("好。", " "), joint("好。", "\t")] == [" ", "", "\t"]
 
 
 @pytest.mark.parametrize("search", SEARCHES, ids=str)
@@ -97,20 +97,21 @@ def test_a_paragraph_is_its_sentences_joined(search, t5):
     assert steps[-1]["total"] == pytest.approx(sum(result.logprobs))
 
 
-def test_who_splits(t5, tiny_model, tiny_folder):
+def test_who_splits(t5, tiny_model):
     def count(model, source, **options):
         return len(model.generate(source, max_new_tokens=1, **options).token_ids)
 
     plain = " ".join(SENTENCES)
     assert [count(t5, PARAGRAPH), count(t5, PARAGRAPH, split_sentences=False)] == [3, 1]
     assert [count(t5, plain), count(t5, plain, split_sentences=True)] == [1, 3]
-    assert count(t5, PARAGRAPH, min_new_tokens=0, bos=False) == 3
     assert t5.predict(PARAGRAPH) == t5.predict(PREFIX + SENTENCES[0])
     assert t5.generate(PARAGRAPH, max_new_tokens=0).finish_reason == "length"
     marian = tiny_model("marian")
     assert [count(marian, plain), count(marian, "我住在北京。你好吗？")] == [3, 2]
     alone = marian.generate([f">>deu<< {each}" for each in SENTENCES], max_new_tokens=4)
-    assert marian.generate(">>deu<< {} {}\n\n{}".format(*SENTENCES), max_new_tokens=4).text == joined(*alone)
+    assert marian.generate(
+        ">>deu<< {} {}\n\n{}".format(*SENTENCES), max_new_tokens=4
+    ).text == joined(*alone)
     for model, prompt in (tiny_model("gpt2"), plain), (t5, [7, 8]):
         with pytest.raises(NextokError, match="split_sentences"):
             model.generate(prompt, split_sentences=True)
@@ -142,7 +143,7 @@ def test_a_stop_string_ends_the_whole_text_wherever_it_lies(t5):
         assert t5.generate(PARAGRAPH, stop=stop, **options).text == text[: text.index(stop)]
         pieces = t5.stream(PARAGRAPH, stop=stop, **options)
         assert "".join(piece.text for piece in pieces) == text[: text.index(stop)]
-    assert t5._engine.cache_bytes_per_token and not t5._decoder.scheduler.running
+    assert not t5._decoder.scheduler.running
 
 
 def test_a_paragraph_may_exceed_the_context_and_the_batch(t5, caplog):

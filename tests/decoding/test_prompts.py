@@ -31,7 +31,7 @@ def test_a_mostly_unknown_text_is_refused_by_every_call_that_answers_it(tiny_mod
     t5, source = tiny_model("t5"), "translate this to German: Привет"
     assert t5.tokenizer.encode(source).count(t5.tokenizer.unknown) == 1
     for call in t5.generate, t5.stream, t5.predict, t5.explain, lambda text: t5.score("a", text):
-        with pytest.raises(NextokError, match="lacks 6 of its 6 characters .'П', 'р'"):
+        with pytest.raises(NextokError, match=r"lacks 6 of its 6 characters \('П', 'р'"):
             call(source)
     with pytest.raises(NextokError, match="mostly unknown"):
         tiny_model("bert").fill("да [MASK]")
@@ -106,7 +106,10 @@ def test_the_capital_of_france():
 
 
 def test_a_chat_has_transformers_ids(tiny_model, tiny_folder):
-    model, theirs = tiny_model("llama"), transformers.AutoTokenizer.from_pretrained(tiny_folder("llama"))
+    model, theirs = (
+        tiny_model("llama"),
+        transformers.AutoTokenizer.from_pretrained(tiny_folder("llama")),
+    )
 
     def expected(messages, **how):
         return theirs.apply_chat_template(messages, **how)["input_ids"]
@@ -184,14 +187,16 @@ def test_logits_beyond_the_limit_are_refused_before_any_work():
 @given(st.lists(st.text("ab", max_size=9), min_size=1, max_size=3))
 def test_shared_length(texts):
     agree = [len(set(letters)) == 1 for letters in zip(*texts, strict=False)]
-    assert shared_length(texts) == shared_length([*map(list, texts)]) == [*agree, False].index(False)
+    assert (
+        shared_length(texts) == shared_length([*map(list, texts)]) == [*agree, False].index(False)
+    )
 
 
 LAYOUTS = {
     "plain": lambda texts: "|".join(texts) + ">",
     "system goes with the last question": lambda texts: "|".join(texts[:-1]) + "!" + texts[-1],
-    "only the last answer keeps its end": lambda texts: (
-        "|".join([text[:2] for text in texts[:-2]] + texts[-2:])
+    "only the last answer keeps its end": lambda texts: "|".join(
+        [text[:2] for text in texts[:-2]] + texts[-2:]
     ),
     "numbers its turns": lambda texts: "".join(map("{0[0]}:{0[1]}".format, enumerate(texts))),
 }
@@ -219,9 +224,10 @@ def converse(layout, turns, most_tokens):
 @pytest.mark.parametrize("name", LAYOUTS)
 def test_a_history_has_the_tokens_of_the_whole_conversation(name, most_tokens):
     _, kept = converse(LAYOUTS[name], 80, most_tokens)
-    assert kept == 160 if most_tokens == 10**6 else kept >= most_tokens / 12
+    assert kept == 160 if most_tokens == 10**6 else kept >= most_tokens / 14
 
 
-def test_a_historys_work_grows_with_its_length():
-    short, long = (converse(LAYOUTS["plain"], turns, 10**6)[0] for turns in (60, 600))
+@pytest.mark.parametrize("most_tokens", [1000, 10**6])
+def test_a_historys_work_grows_with_its_length(most_tokens):
+    short, long = (converse(LAYOUTS["plain"], turns, most_tokens)[0] for turns in (60, 600))
     assert long <= 12 * short

@@ -316,7 +316,12 @@ def test_a_paragraph_is_answered_as_the_library_does(search, served, library):
     for choice, hypothesis in zip(whole["choices"], expected * (2 // count), strict=True):
         listed = choice["logprobs"]
         assert (choice["text"], listed["token_logprobs"]) == (hypothesis.text, hypothesis.logprobs)
-        own = [each for chunk in chunks for each in chunk["choices"] if each["index"] == choice["index"]]
+        own = [
+            each
+            for chunk in chunks
+            for each in chunk["choices"]
+            if each["index"] == choice["index"]
+        ]
         assert "".join(each["text"] for each in own) == choice["text"]
         assert [each["finish_reason"] for each in own] == [None, None, hypothesis.finish_reason]
         for token, offset, others in zip(
@@ -350,7 +355,9 @@ def test_a_healed_prompt_is_echoed_whole(name, prompt, served, library):
     (choice,) = served(name).choices(max_tokens=2, **fields)
     tokens = choice["logprobs"]["tokens"]
     assert choice["text"] == "".join(tokens) == prompt + expected.text == prompt + "the the"
-    assert choice["logprobs"]["text_offset"] == [len("".join(tokens[:i])) for i in range(len(tokens))]
+    assert choice["logprobs"]["text_offset"] == [
+        len("".join(tokens[:i])) for i in range(len(tokens))
+    ]
     (scored,) = served(name).choices(max_tokens=0, **fields)
     assert "".join(scored["logprobs"]["tokens"]) == prompt
 

@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any, Literal
 
 from nextok.cli.report import Columns, quoted
-from nextok.scoring.results import Score, Surprisal
 from nextok.files.output import Output, harmless
+from nextok.scoring.results import Score, Surprisal
 
 Unit = Literal["tokens", "words"]
 

@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING
 from nextok.checkpoints.ngram_paths import ngram_path
 from nextok.cli.messages import is_terminal
 from nextok.cli.parser import Flags, Parser, integer, text
-from nextok.loading import DEFAULT_MODEL, load
 from nextok.files.reading import read_text
+from nextok.loading import DEFAULT_MODEL, load
 
 if TYPE_CHECKING:  # `load` imports the model while the weights are being read
     from nextok.model import Model

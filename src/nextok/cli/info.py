@@ -17,9 +17,9 @@ from nextok.decoding.defaults import Defaults, read_rules
 from nextok.decoding.options import Options
 from nextok.engines.calls import instruction_set
 from nextok.errors import NextokError
+from nextok.files.layouts import json_text
 from nextok.loading import DEFAULT_MODEL, kind_of, read_ngrams
 from nextok.spec import Recurrent, Spec, Stack, tensor_shapes
-from nextok.files.layouts import json_text
 from nextok.text.tokenizers.loading import load_tokenizer
 
 

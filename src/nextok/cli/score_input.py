@@ -10,10 +10,10 @@ from nextok.cli.batches import NO_WORK, Batch, prefixed
 from nextok.cli.flags import load_model
 from nextok.cli.progress import progress
 from nextok.errors import NextokError
-from nextok.scoring.calls import ScoreCall
-from nextok.scoring.results import Score
 from nextok.files.reading import TextFile
 from nextok.files.records import Record, Source
+from nextok.scoring.calls import ScoreCall
+from nextok.scoring.results import Score
 
 
 @dataclass(frozen=True)

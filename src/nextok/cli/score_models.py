@@ -14,8 +14,8 @@ from nextok.cli.messages import remark, reworded
 from nextok.cli.report import Columns, Report
 from nextok.cli.score_input import ScoreInput, score_call
 from nextok.errors import NextokError, notices
-from nextok.scoring.results import Score, joined
 from nextok.files.reading import TextFile
+from nextok.scoring.results import Score, joined
 
 
 def compare_models(subject: ScoreInput, arguments: Namespace) -> None:

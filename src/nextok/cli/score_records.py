@@ -19,10 +19,10 @@ from nextok.cli.messages import counted, remark, speed
 from nextok.cli.report import Columns
 from nextok.cli.score_input import ScoreInput, score_call
 from nextok.errors import notices
-from nextok.scoring.results import Score, joined
 from nextok.files.layouts import LINE_FIELD
 from nextok.files.records import Record
 from nextok.files.writing import Writer, output_format
+from nextok.scoring.results import Score, joined
 
 Show = Callable[[Record, Score], None]
 

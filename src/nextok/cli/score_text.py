@@ -18,8 +18,8 @@ from nextok.cli.figures import (
 from nextok.cli.report import Report
 from nextok.cli.score_input import ScoreInput, score_call
 from nextok.errors import notices
-from nextok.scoring.results import Score, joined
 from nextok.files.layouts import json_text
+from nextok.scoring.results import Score, joined
 
 Parts = Iterator[Score]
 

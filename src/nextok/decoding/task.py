@@ -41,12 +41,12 @@ class Joined:
         own = sentence.hypotheses[: self._rank + 1][-1]  # bans may have left fewer beams
         self._scores.append(own.score)
         self._endings.add(own.finish_reason)
-        text = joint(self._last, self._gaps[len(self.parts)], own.text)
+        text = joint(self._last, self._gaps[len(self.parts)])
         start, text = self._length + len(text), text + own.text
         # No end token: the sentence met a stop string, which ends the whole text.
         ends = own.finish_reason == "stop" and own.token_ids[-1] not in self._request.rules.end
         if not ends and len(self.parts) + 2 == len(self._gaps):
-            text, ends = text + joint(text, self._gaps[-1], ""), True
+            text, ends = text + joint("", self._gaps[-1]), True
         self._length, self._last = self._length + len(text), text[-1:] or self._last
         text = self._certain(text, ends)
         self.parts.append(Part(Piece(text, own.token_ids, own.logprobs, self.finish_reason), start))

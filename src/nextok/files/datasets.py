@@ -7,10 +7,10 @@ from string import whitespace
 from typing import Any, Literal, NamedTuple, TypeVar
 
 from nextok.errors import NextokError, notices
-from nextok.text.chat import checked_messages
 from nextok.files.reading import BAD_BYTE
 from nextok.files.records import FORMATS, Record, Source, find_column, format_suffix, listing
 from nextok.files.tables import Header, Row, fold, read_header, read_rows
+from nextok.text.chat import checked_messages
 
 T = TypeVar("T")
 Shape = Literal["text", "pairs", "chat"]

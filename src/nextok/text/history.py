@@ -11,9 +11,9 @@ Message = dict[str, str]
 # A template may do anything, such as number the turns. So a short conversation is also encoded
 # whole, as is a long one each time it doubles, and one difference ends the short cut.
 _SHORT = 16  # exchanges
-# Forgetting moves every token, and the model must read them all again. Forgetting this share of
-# the exchanges more than is needed keeps that rare.
-_SPARE = 1 / 8
+# Forgetting moves every token, and the model must read them all again. To keep that rare, a long
+# conversation forgets at least this share of its exchanges.
+_SHARE = 1 / 4
 
 
 class Turn(NamedTuple):
@@ -38,13 +38,15 @@ class History:
             self._extends, ids = self._extends and ids in (None, whole), whole
         if len(ids) <= self._most_tokens or not exchanges:
             return Turn(question, ids, 0)
+        forgotten = int(exchanges * _SHARE) if exchanges > _SHORT else 1
+        if len(ids := self._whole(question, forgotten)) > self._most_tokens:
 
-        def fits(forgotten: int) -> bool:
-            return len(self._whole(question, forgotten)) <= self._most_tokens
+            def fits(count: int) -> bool:
+                return len(self._whole(question, count)) <= self._most_tokens
 
-        needed = 1 if fits(1) else bisect_left(range(exchanges), True, lo=1, key=fits)
-        forgotten = min(needed + int(exchanges * _SPARE), exchanges)
-        return Turn(question, self._whole(question, forgotten), forgotten)
+            forgotten = bisect_left(range(exchanges), True, lo=forgotten, key=fits)
+            ids = self._whole(question, forgotten)
+        return Turn(question, ids, forgotten)
 
     def add(self, turn: Turn, answer: str) -> None:
         del self._messages[: 2 * turn.forgotten]

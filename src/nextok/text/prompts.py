@@ -221,7 +221,7 @@ class SentenceEncoder(PromptEncoder):
 
 def without_frame(ids: list[int], leading: list[int], trailing: list[int]) -> list[int]:
     """The ids less any special tokens around them that are about to be added."""
-    if ids[: len(leading)] == leading:
+    if leading and ids[: len(leading)] == leading:
         ids = ids[len(leading) :]
     return ids[: -len(trailing)] if trailing and ids[-len(trailing) :] == trailing else ids
 

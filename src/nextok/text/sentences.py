@@ -82,11 +82,11 @@ def split(source: str, language: str | None) -> Sentences | None:
     return Sentences(sources, gaps) if sources and not is_lone else None
 
 
-def joint(before: str, gap: str, after: str) -> str:
-    """What goes between two translations. Whether that is a space is up to their language."""
+def joint(before: str, gap: str) -> str:
+    """What follows a translation, if more does. Whether that is a space is up to its language."""
     if gap.strip(" \u3000"):
         return gap
-    return " " if before and after and not is_chinese(before[-1]) else ""
+    return " " if before and not is_chinese(before[-1]) else ""
 
 
 def _prefixed(text: str) -> tuple[str, str]:

@@ -14,18 +14,16 @@ def unknown_parts(tokenizer: Tokenizer, text: str) -> tuple[list[str], int]:
 
     Tokens will not do as the measure: a run of unknown characters may be a single one.
     """
-    parts, count = list[str](), 0
+    ids, spans = tokenizer.spans(text)
     name = None if tokenizer.unknown is None else tokenizer.label(tokenizer.unknown).strip()
-    covered = 0  # the bytes of one character share its span
-    for token, (start, end) in zip(*tokenizer.spans(text), strict=True):
-        part, covered = "".join(text[max(start, covered) : end].split()), max(covered, end)
-        units = [part] if part and tokenizer.whole_words else part
-        if token == tokenizer.unknown and part != name:  # its own name is no accident
-            parts += units
-        elif token in tokenizer.special:  # such as a mask, which has no language
-            continue
-        count += len(units)
-    return parts, count
+    unknown, special = list[str](), list[str]()  # a mask, say, is in no language
+    for token, (start, end) in zip(ids, spans, strict=True):
+        if token == tokenizer.unknown or token in tokenizer.special:
+            part = "".join(text[start:end].split())
+            (unknown if token == tokenizer.unknown and part != name else special).append(part)
+    if tokenizer.whole_words:
+        return unknown, sum(token != tokenizer.line_feed for token in ids) - len(special)
+    return list("".join(unknown)), len("".join(text.split())) - sum(map(len, special))
 
 
 def refuse_mostly_unknown(tokenizer: Tokenizer, text: str, subject: str) -> None:

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 from nextok.checks import optional, refuse, suggestion
 from nextok.errors import NextokError, notices
+from nextok.files.reading import StrPath, read_text
 from nextok.loading import load
 from nextok.model import Model
-from nextok.files.reading import StrPath, read_text
 from nextok.training.neural import job
 from nextok.training.neural.settings import one_of
 from nextok.training.ngram import run as ngram
