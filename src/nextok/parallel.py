@@ -3,6 +3,8 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TypeVar
 
 from nextok.cores import default_threads
@@ -12,10 +14,22 @@ Result = TypeVar("Result")
 
 MOST_THREADS = 4  # beyond this they wait for the GIL
 
+_limit: ContextVar[int | None] = ContextVar("threads", default=None)
+
+
+@contextmanager
+def at_most(threads: int | None) -> Iterator[None]:
+    """Limits `parallel_map` within the block."""
+    before = _limit.set(threads)
+    try:
+        yield
+    finally:
+        _limit.reset(before)
+
 
 def parallel_map(work: Callable[[Item], Result], items: Iterable[Item]) -> Iterator[Result]:
     """Unlike an executor's own `map`, this runs only a little ahead of its reader."""
-    threads = min(MOST_THREADS, default_threads())
+    threads = min(MOST_THREADS, _limit.get() or default_threads())
     pending: deque[Future[Result]] = deque()
     with ThreadPoolExecutor(threads) as pool:
         for item in items:

@@ -16,6 +16,11 @@ def options(*words):
     return decoding_options(parser.parse(list(words)))
 
 
+def test_a_later_number_overrides_an_earlier_one_openly(caplog):
+    assert options("--top-k", "3", "--top-k", "5") == {"top_k": 5}
+    assert caplog.messages == ["--top-k 5 overrides 3."]
+
+
 def test_flags_that_are_left_out_stay_unset():
     assert options() == {}
 
@@ -75,6 +80,12 @@ def test_version(cli):
         ("generate a --resume", "name one with --input"),
         ("generate --input absent.txt", "absent.txt does not exist"),
         ("generate a --output a.xlsx", "Cannot write .xlsx"),
+        ("generate -i a --column b --column c", "takes one --column, and got both 'b' and 'c'"),
+        ("generate a -m ./other", "takes one -m"),
+        ("generate a -o b --output c", "takes one --output"),
+        ("score a --context b --context c", "takes one --context"),
+        ("score -i a --column b --column b", "names 'b' twice"),
+        ("chat a --system b --system c", "takes one --system"),
         ("generate a --threads 0", "--threads must be"),
         ("generate a --precision int4", "--precision must be"),
         ("predict", "PROMPT is missing"),

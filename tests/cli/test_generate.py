@@ -1,6 +1,7 @@
 import csv
 import json
 import re
+import shutil
 from dataclasses import asdict
 from pathlib import Path
 
@@ -117,22 +118,58 @@ def test_a_bad_record_stops_the_run_or_is_skipped(cli):
 
 
 @pytest.mark.parametrize("output", ["out.txt", "out.jsonl", "out.csv"])
-def test_resuming_from_anywhere_gives_the_same_bytes(cli, output):
-    write("in.txt", [*PROMPTS, TOO_LONG, "end"])
-    words = "generate", "-i", "in.txt", "-o", output, "--on-error", "skip", *SAMPLED
-    cli(*words)
-    whole = Path(output).read_bytes()
-    for eighths in range(9):
-        Path(output).write_bytes(whole[: len(whole) * eighths // 8])
-        assert cli(*words, "--resume").status == 0
-        assert Path(output).read_bytes() == whole
+def test_a_repaired_input_resumes_to_the_same_bytes(cli, output):
+    words = "generate", "-i", "in.txt", *SAMPLED, "-o"
+    write("in.txt", ["=2*A1", *PROMPTS, TOO_LONG, "end"])
+    assert cli(*words, output).status == 2
+    write("in.txt", ["=2*A1", *PROMPTS, "repaired", "end"])
+    assert "Resuming after 6 records" in cli(*words, output, "--resume").err
+    cli(*words, f"whole-{output}")
+    assert cli(*words, output, "--resume").status == 0
+    assert Path(output).read_bytes() == Path(f"whole-{output}").read_bytes()
+    assert len(list(Path().iterdir())) == 3
+
+
+def test_resume_mixes_no_models_or_options(cli, tiny_folder):
+    shutil.copytree(tiny_folder("llama"), "model")
+    words = "generate", "-i", write("in.txt", ["a", TOO_LONG]), "-o", "out.txt", *SAMPLED
+    cli(*words, "-m", "model", model=None)
+    before, words = Path("out.txt").read_bytes(), (*words, "--resume", "--on-error", "skip")
+    assert "another --top-k" in cli(*words, "--top-k", 3).refusal
+    assert "another --prefix" in cli(*words, "--prefix", "x").refusal
+    with Path("model/model.safetensors").open("r+b") as weights:  # retrained under the same name
+        weights.seek(-4, 2)
+        weights.write(b"\0\0\0\x3f")
+    assert "another model" in cli(*words, "-m", "model", model=None).refusal
+    assert Path("out.txt").read_bytes() == before
+    assert "Resuming after 1 record" in cli(*words).err  # the same model, in another folder
+
+
+@pytest.mark.parametrize(
+    "words", ["generate a -o", "generate -i in.txt -o", "score a -o", "explain a --html"]
+)
+def test_the_model_is_never_overwritten(cli, tiny_folder, words):
+    folder = shutil.copytree(tiny_folder("llama"), Path("model"))
+    write("in.txt", ["a"])
+    Path("link").symlink_to("model/model.safetensors")
+    for name in "model/config.json", "model/tokenizer.json", "link":
+        before = Path(name).read_bytes()
+        assert "a file of the model" in cli(*words.split(), name, "-m", folder, model=None).refusal
+        assert Path(name).read_bytes() == before
+
+
+def test_several_inputs_are_read_in_turn(cli):
+    both = cli("generate", "-i", write("in.txt", PROMPTS), *SAMPLED).out
+    first, second = write("a.txt", PROMPTS[:2]), write("b.txt", PROMPTS[2:])
+    assert cli("generate", "-i", first, "-i", second, *SAMPLED).out == both
+    assert "is the input" in cli("generate", "-i", first, "-i", second, "-o", second).refusal
 
 
 def test_records_that_have_all_arrived_run_together():
     groups = []
 
     def work(first, records):
-        groups.append([record.text for record in records])
+        groups.append([record.texts[0] for record in records])
         yield from groups[-1]
 
     with Source(write("in.txt", PROMPTS)) as source:

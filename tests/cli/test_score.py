@@ -153,6 +153,31 @@ def test_a_table_keeps_its_columns_with_a_row_for_each_word(cli, tiny_model):
         assert spans_of(row for row in rows if row["id"] == name) == spans(expected.words)
 
 
+def test_each_column_of_a_minimal_pair_gets_its_own_figures(cli, tiny_model):
+    pairs, model = [("the cat is", "cat the is"), ("北京 is", "is 北京 a")], tiny_model("llama")
+    write("in.csv", "good,bad\n" + "".join(f"{good},{bad}\n" for good, bad in pairs))
+    words = "score", "-i", "in.csv", "--column", "good", "--column", "bad"
+    cli(*words, "-o", "out.csv")
+    figures = [[float(r["good_logprob"]), float(r["bad_logprob"])] for r in read_table("out.csv")]
+    assert figures == [[model.score(text).logprob for text in pair] for pair in pairs]
+    rows = cli(*words, "--words", "--json").objects
+    own = [row for row in rows if (row["line"], row["column"]) == (3, "bad")]
+    assert spans_of(own) == spans(model.score(pairs[1][1]).words)
+    worst = [max(model.score(text).perplexity for text in pair) for pair in pairs]
+    kept = cli(*words, "--max-perplexity", min(worst)).lines
+    assert kept == ["good,bad", ",".join(pairs[worst.index(min(worst))])]
+
+
+@pytest.mark.parametrize("way", [[], ["--lines"], ["--words"]])
+def test_several_inputs_are_each_scored(cli, tiny_model, way):
+    texts = {"a.txt": "the cat is", "b.txt": "北京 is the"}
+    inputs = [word for name, text in texts.items() for word in ("-i", write(name, text))]
+    results = cli("score", *inputs, *way, "--json").objects
+    assert [(result["file"], result["logprob"]) for result in results] == [
+        (name, tiny_model("llama").score(text).logprob) for name, text in texts.items()
+    ]
+
+
 def test_the_filter_copies_passing_records(cli, tiny_model):
     texts = ["the cat is", "北京 is the", "is a the", "cat cat cat"]
     perplexities = [score.perplexity for score in tiny_model("llama").score(texts)]

@@ -15,6 +15,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from nextok.errors import NextokError
+from nextok.files.datasets import read_examples
 from nextok.training.data.prepare import prepare
 from nextok.training.data.storing import held_out_records
 
@@ -87,6 +88,9 @@ TEXTS = {
     "one.csv": table([["sentence"], *([line] for line in PROSE.splitlines())]),
     "objects.jsonl": json_lines({"text": line} for line in [*PROSE.splitlines(), None]),
     "unnamed": json_lines({"text": line} for line in PROSE.splitlines()),
+    "bare.csv": table([line] for line in PROSE.splitlines()),
+    "lines.jsonl": json_lines([{"text": PROSE.splitlines()}]),
+    "strings.json": json.dumps(PROSE.splitlines()),
     "strings.jsonl": json_lines([PROSE]),
 }
 
@@ -113,6 +117,9 @@ ONE_FILE = {
     "asking": table([("question", "answer", "Checked?"), *((*pair, "no") for pair in PAIRS)]),
     "titled.csv": table([("My pairs",), (), ("src", "tgt"), *PAIRS, ("", "")]),
     "prompts.jsonl": keyed("prompt", "completion", id=3),
+    "array.json": json.dumps([{"src": a, "tgt": b} for a, b in PAIRS], indent=2),
+    "array": json.dumps([{"src": a, "tgt": b} for a, b in PAIRS]),
+    "nested.jsonl": json_lines({"translation": {"en": a, "zh": b}} for a, b in PAIRS),
     "prompts": keyed("question", "answer"),
 }
 
@@ -128,6 +135,11 @@ def test_pairs_in_one_file(run, write, name, kind):
     [
         ("a.jsonl", keyed("en", "zh", id=1), {"column": "EN", "target_column": "zh"}),
         ("a.jsonl", keyed("en", "zh"), {"column": "en"}),
+        (
+            "a.jsonl",
+            json_lines({"id": 1, "translation": {"zh": b, "en": a}} for a, b in PAIRS),
+            {"column": "translation.en", "target_column": "translation.zh"},
+        ),
         ("a.jsonl", keyed("target", "source"), {"target_column": "source"}),
         ("a.txt", lines(map("\t".join, PAIRS)), {}),
         (
@@ -148,6 +160,40 @@ def test_chosen_columns(run, write, name, content, columns):
 def test_prose_is_no_table_whatever_it_opens_with(run, write, opening):
     text = f"{opening}\n\n{PROSE}"
     assert text_of(run(write("a.txt", text))) == text
+
+
+@pytest.mark.parametrize("by_flags", [False, True])
+@pytest.mark.parametrize(("passage", "target"), [("input", "output"), ("context", "response")])
+@pytest.mark.parametrize("name", ["a.json", "a.csv"])
+def test_alpaca_and_dolly_keep_what_the_instruction_is_about(
+    run, write, name, passage, target, by_flags
+):
+    keys = "instruction", passage, target, "text"
+    rows = [("Translate.", a, b, "whole") for a, b in PAIRS] + [("Greet me.", "", "Hi!", "whole")]
+    objects = [dict(zip(keys, row, strict=True)) for row in rows]
+    path = write(name, json.dumps(objects) if name == "a.json" else table([keys, *rows]))
+    columns = {"column": "instruction", "target_column": target} if by_flags else {}
+    expected = [(f"Translate.\n\n{a}", b) for a, b in PAIRS] + [("Greet me.", "Hi!")]
+    assert sorted(pairs_of(run(path, **columns))) == sorted(expected)
+
+
+@pytest.mark.parametrize("name", ["a.json", "unnamed"])
+def test_sharegpt_gives_the_usual_messages(write, name):
+    turns = [("system", "Be brief."), ("human", "Hi"), ("gpt", "Hello")]
+    record = {"id": "x", "conversations": [{"from": who, "value": text} for who, text in turns]}
+    (example,) = read_examples(write(name, json.dumps([record])), ("text", "pairs", "chat"), None)
+    assert example[:2] == ("chat", [{"role": "system", "content": "Be brief."}, *CHAT])
+
+
+def test_a_stray_return_shifts_no_pair(run, write):
+    source, target = write("a.en", "one\ntw\ro\nthree\n"), write("a.de", "ONE\nTWO\nTH\rREE\n")
+    pairs = pairs_of(run(source, target=[target], kind="encoder-decoder"))
+    assert sorted(pairs) == [("one", "ONE"), ("three", "TH\rREE"), ("tw\ro", "TWO")]
+
+
+def test_empty_rows_of_aligned_tables_shift_no_pair(run, write):
+    source, target = write("a.csv", "text\na\n\nc\nd\n"), write("b.csv", "text\nA\nB\n\nD\n")
+    assert sorted(pairs_of(run(source, target=[target]))) == [("a", "A"), ("d", "D")]
 
 
 def test_only_ascii_white_space_is_blank(run, write):
@@ -203,11 +249,12 @@ def test_standard_input(run, write, monkeypatch):
         ("a.jsonl", json_lines([{"Messages": str(CHAT)}]), {}, "line 1 has .* in a string"),
         ("a.csv", ONE_FILE["named.csv"], {"target_column": "zh"}, "--target-column one of 'Tar"),
         ("a.csv", ONE_FILE["named.csv"], {"kind": "masked"}, "no obvious text column"),
-        ("a.jsonl", keyed("instruction", "output", input=""), {}, "no obvious source and target"),
+        ("a.jsonl", keyed("prompt", "output", question=""), {}, "no obvious source and target"),
+        ("a.csv", table([("Hello", "Hallo"), *PAIRS]), {}, "either its header or a record"),
         ("a.jsonl", '{"prompt": "a"}\n' + keyed("prompt", "completion"), {}, "line 1 has no key"),
         ("a.jsonl", json_lines([CHAT]), {}, "no chat template"),
         ("a.jsonl", json_lines([CHAT]), {"kind": "masked"}, "holds conversations"),
-        ("a.jsonl", json_lines([CHAT, [{"from": "gpt"}]]), {}, 'line 2: .* no "role"'),
+        ("a.jsonl", json_lines([CHAT, [{"by": "gpt"}]]), {}, 'line 2: .* no "role"'),
         ("a.jsonl", json_lines([CHAT, "text"]), {}, "line 2 holds plain text, after conv"),
         ("a.jsonl", json_lines([CHAT[:1]]), {}, "no answer by the assistant"),
     ],

@@ -1,14 +1,18 @@
 """A file's records through a model: in order, in flat memory, and past bad ones if asked."""
 
+from argparse import Namespace
 from collections import deque
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Sequence
 from contextlib import closing
 from typing import Generic, TypeVar
 
-from nextok.cli.messages import counted, reworded
+from nextok import __version__
+from nextok.cli.messages import counted, flag_of, reworded
 from nextok.cli.progress import progress
 from nextok.errors import NextokError, notices
 from nextok.files.records import Record, Source, Text
+from nextok.files.writing import Writer
+from nextok.loading import DEFAULT_MODEL
 
 T = TypeVar("T")
 # Takes the first record's index and the records, and gives one outcome for each.
@@ -16,6 +20,9 @@ Work = Callable[[int, Iterator[Record]], Generator[T | NextokError, None, None]]
 
 # Goes to the model for a record that needs no work. Like any error, it comes back in turn.
 NO_WORK = NextokError()
+
+# The flags that may differ when a run is resumed. Model and input are compared by their contents.
+_FREE_FLAGS = "input", "encoding", "model", "revision", "output", "resume", "on_error", "threads"
 
 
 class Batch(Generic[T]):
@@ -26,8 +33,8 @@ class Batch(Generic[T]):
     def results(self, show_progress: bool) -> Generator[tuple[Record, T | None], None, None]:
         """Each record and its result, which is None if it was skipped or needed no work."""
         waiting: deque[Record] = deque()
-        with progress(self._source.file, "record", show_progress) as advance:
-            for first in self._source:
+        with progress(self._source.total_bytes, "record", show_progress) as advance:
+            for first in self._source.records:
                 with closing(self._work(first.index, self._at_hand(first, waiting))) as outcomes:
                     for outcome in outcomes:
                         record = waiting.popleft()
@@ -49,16 +56,40 @@ class Batch(Generic[T]):
         while record:
             waiting.append(record)
             yield record
-            record = None if self._source.file.may_wait else next(self._source, None)
+            record = None if self._source.may_wait else next(self._source.records, None)
 
     def _fail(self, record: Record, outcome: object) -> None:
         if outcome is NO_WORK and not record.error:
             return
-        message = record.error or f"{self._source.name}, line {record.line}: {reworded(outcome)}"
+        message = record.error or f"{record.place}: {reworded(outcome)}"
         if not self._skips:
             raise NextokError(message)
         self.skipped += 1
         notices.warning("Skipped: %s", message)
+
+
+def open_writer(
+    arguments: Namespace, source: Source, fields: Sequence[str], several_rows: bool = False
+) -> Writer:
+    """The writer for --output, which resumes only a run of this model under these flags."""
+    run: dict[str, object] = {}
+    if arguments.output not in (None, "-"):
+        from nextok.checkpoints.identity import fingerprint
+
+        run["version of nextok"] = __version__
+        run["model"] = fingerprint(arguments.model or DEFAULT_MODEL, arguments.revision)
+        for name, value in vars(arguments).items():
+            if name not in _FREE_FLAGS and value is not None:
+                run[flag_of(name)] = value
+    return Writer(
+        arguments.output,
+        source,
+        fields,
+        as_json=arguments.json,
+        several_rows=several_rows,
+        resume=arguments.resume,
+        run=run,
+    )
 
 
 def prefixed(prefix: str, text: Text) -> Text | NextokError:

@@ -6,13 +6,12 @@ from contextlib import nullcontext
 
 from nextok.cli.decoding_flags import add_decoding_flags, decoding_options
 from nextok.cli.explain_text import describe
-from nextok.cli.flags import add_json_flag, add_model_flags, given_text, load_model
+from nextok.cli.flags import add_json_flag, add_model_flags, check_output, given_text, load_model
 from nextok.cli.messages import remark
 from nextok.cli.parser import Parser, integer, text
 from nextok.errors import NextokError
 from nextok.explain.focus import MOST_CHOSEN
-from nextok.files.layouts import json_text
-from nextok.files.output import Output
+from nextok.files.output import Output, json_text
 
 
 def add_arguments(parser: Parser) -> None:
@@ -33,8 +32,10 @@ def run(arguments: Namespace) -> None:
     options, prompt = decoding_options(arguments), given_text(arguments.prompt)
     if arguments.html == "-" and arguments.json:
         raise NextokError("--html - and --json would share standard output; name a file.")
+    check_output(arguments.html, arguments)
+    inputs = ["-"] if arguments.prompt == "-" else []
     # The file is opened first, so that a bad path costs no wait.
-    with nullcontext() if arguments.html is None else Output(arguments.html) as page:
+    with nullcontext() if arguments.html is None else Output(arguments.html, inputs) as page:
         model = load_model(arguments)
         if arguments.chat and not model.tokenizer.has_chat_template:
             raise NextokError("This model has no chat template; leave out --chat.")

@@ -1,5 +1,6 @@
 """The flags that several commands share."""
 
+import os
 import sys
 from argparse import Namespace
 from typing import TYPE_CHECKING
@@ -7,6 +8,8 @@ from typing import TYPE_CHECKING
 from nextok.checkpoints.ngram_paths import ngram_path
 from nextok.cli.messages import is_terminal
 from nextok.cli.parser import Flags, Parser, integer, text
+from nextok.errors import NextokError
+from nextok.files.output import is_one_of
 from nextok.files.reading import read_text
 from nextok.loading import DEFAULT_MODEL, load
 
@@ -49,16 +52,26 @@ def add_json_flag(parser: Parser) -> None:
     parser.add_argument("--json", action="store_true", help="print a JSON object for each result")
 
 
-def add_file_flags(parser: Parser) -> None:
+def add_file_flags(parser: Parser, *, several_columns: bool = False) -> None:
     group = parser.add_argument_group("files")
     group.add_argument(
-        "-i", "--input", metavar="FILE", help="text, JSON Lines, CSV or TSV; - is standard input"
+        "-i",
+        "--input",
+        action="append",
+        metavar="FILE",
+        help="text, JSON, a table or Parquet; - is standard input (repeatable)",
     )
     group.add_argument(
-        "-o", "--output", metavar="FILE", help=".txt, .jsonl, .csv or .tsv chooses the format"
+        "-o", "--output", metavar="FILE", help=".txt, .jsonl, .csv or .tsv, or those with .gz"
     )
     group.add_argument("--encoding", metavar="NAME", help="of the input (default: detected)")
-    group.add_argument("--column", type=text, metavar="NAME", help="the column or key to read")
+    group.add_argument(
+        "--column",
+        action="append" if several_columns else "store",
+        type=text,
+        metavar="NAME",
+        help="the column or key to read" + " (repeatable)" * several_columns,
+    )
     group.add_argument("--resume", action="store_true", help="continue an unfinished --output")
     group.add_argument(
         "--on-error",
@@ -74,6 +87,17 @@ def load_model(arguments: Namespace, name: str | None = None) -> "Model":
     if name is not None and not ((path := ngram_path(name)) and path.is_file()):
         settings.pop("tokenizer", None)  # among several models, it is meant for the ARPA files
     return load(arguments.model if name is None else name, **settings)
+
+
+def check_output(path: str | None, arguments: Namespace) -> None:
+    """Refuses an output that would overwrite a file of a model in use."""
+    if path is None or path == "-" or not os.path.exists(path):  # noqa: PTH110 (Path's may raise)
+        return
+    from nextok.checkpoints.identity import model_files
+
+    for name in arguments.model if isinstance(arguments.model, list) else [arguments.model]:
+        if is_one_of(path, model_files(name or DEFAULT_MODEL, arguments.revision)):
+            raise NextokError(f"The output ({path}) is a file of the model; choose another name.")
 
 
 def given_text(argument: str, encoding: str | None = None) -> str:

@@ -8,12 +8,13 @@ from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from nextok.cli.answers import Answer, field_names, fields
-from nextok.cli.batches import NO_WORK, Batch, prefixed
+from nextok.cli.batches import NO_WORK, Batch, open_writer, prefixed
 from nextok.cli.decoding_flags import add_decoding_flags, decoding_options
 from nextok.cli.flags import (
     add_file_flags,
     add_json_flag,
     add_model_flags,
+    check_output,
     given_text,
     input_is_piped,
     load_model,
@@ -24,7 +25,7 @@ from nextok.cli.report import Report
 from nextok.decoding.results import Generation
 from nextok.errors import NextokError, notices
 from nextok.files.records import Record, Source
-from nextok.files.writing import Writer, output_format
+from nextok.files.writing import output_format
 
 if TYPE_CHECKING:  # `load` imports the model while the weights are being read
     from nextok.model import Model
@@ -50,13 +51,15 @@ def run(arguments: Namespace) -> None:
     if arguments.input is not None and arguments.prompt is not None:
         raise NextokError("Give a PROMPT or --input, not both; --prefix goes before each prompt.")
     wants_records = arguments.column is not None or arguments.resume or arguments.on_error
+    check_output(arguments.output, arguments)
     if arguments.input is None and not wants_records:
         _one_prompt(arguments, options)
     elif arguments.input is None and (has_prompt or not input_is_piped()):
         raise NextokError("--column, --resume and --on-error are for files; name one with --input.")
     else:
-        path = "-" if arguments.input is None else arguments.input
-        with Source(path, encoding=arguments.encoding, column=arguments.column) as source:
+        paths = arguments.input or ["-"]
+        columns = [] if arguments.column is None else [arguments.column]
+        with Source(*paths, encoding=arguments.encoding, columns=columns) as source:
             _each_record(arguments, options, source)
 
 
@@ -74,7 +77,8 @@ def _one_prompt(arguments: Namespace, options: Mapping[str, Any]) -> None:
         if "\n" in prompt:
             notices.warning("Taking standard input as one prompt; --input - takes one a line.")
     answer = Answer(_load(arguments), arguments.prefix + prompt, options)
-    with Report(arguments.json, arguments.output) as report:
+    inputs = ["-"] if arguments.prompt in (None, "-") else []
+    with Report(arguments.json, arguments.output, inputs) as report:
         answer.show(report)
 
 
@@ -86,23 +90,20 @@ def _each_record(arguments: Namespace, options: Mapping[str, Any], source: Sourc
     def work(
         first: int, records: Iterator[Record]
     ) -> Generator[Generation | NextokError, None, None]:
-        prompts = (
-            prefixed(arguments.prefix, each.text) if each.text else NO_WORK for each in records
-        )
+        texts = (record.texts[0] for record in records)
+        prompts = (prefixed(arguments.prefix, each) if each else NO_WORK for each in texts)
         return model._generate_each(prompts, options, first)
 
     batch: Batch[Generation] = Batch(source, work, arguments.on_error)
     tokens, endings = 0, Counter[str]()
-    with Writer(
-        arguments.output, source, names, as_json=arguments.json, resume=arguments.resume
-    ) as writer:
+    with open_writer(arguments, source, names) as writer:
         if writer.covered:
             remark(f"Resuming after {counted(writer.covered, 'record')}.")
         started = perf_counter()
         with closing(batch.results(show_progress=not writer.is_terminal)) as results:
             for record, generation in results:
                 if generation is None:
-                    writer.write(record, {} if record.error or record.text else {"text": ""})
+                    writer.write(record, {} if record.error or record.texts[0] else {"text": ""})
                     continue
                 writer.write(record, fields(generation, format))
                 tokens += sum(len(each.token_ids) for each in generation.hypotheses)

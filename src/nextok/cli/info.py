@@ -17,7 +17,7 @@ from nextok.decoding.defaults import Defaults, read_rules
 from nextok.decoding.options import Options
 from nextok.engines.calls import instruction_set
 from nextok.errors import NextokError
-from nextok.files.layouts import json_text
+from nextok.files.output import json_text
 from nextok.loading import DEFAULT_MODEL, kind_of, read_ngrams
 from nextok.spec import Recurrent, Spec, Stack, tensor_shapes
 from nextok.text.tokenizers.loading import load_tokenizer
@@ -52,7 +52,7 @@ def run(arguments: Namespace) -> None:
 
 
 def describe(name: str, revision: str | None) -> dict[str, Any]:
-    """What a model's files say of it. A neural model's weights are not read."""
+    """What a model's files say of it."""
     if path := ngram_path(name):
         levels, trained = read_ngrams(path, revision, None)
         return {

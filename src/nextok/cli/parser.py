@@ -3,12 +3,29 @@
 import argparse
 import os
 import re
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from nextok.checks import suggestion
-from nextok.errors import NextokError
+from nextok.errors import NextokError, notices
 
 Flags = argparse._ActionsContainer  # a parser, or one of its groups
+
+
+class _Once(argparse.Action):
+    """A later number or choice overrides an earlier one. Any other second value would be lost."""
+
+    _earlier: Any = None
+
+    def __call__(self, parser: Any, namespace: Any, value: Any, flag: str | None = None) -> None:
+        if self._earlier not in (None, value):
+            if not (self.choices or self.type in (integer, number)):
+                raise NextokError(
+                    f"{parser.prog} takes one {flag}, and got both {self._earlier!r:.60} and "
+                    f"{value!r:.60}; keep one."
+                )
+            notices.warning("%s %s overrides %s.", flag, value, self._earlier)
+        self._earlier = value
+        setattr(namespace, self.dest, value)
 
 
 class Parser(argparse.ArgumentParser):
@@ -20,6 +37,8 @@ class Parser(argparse.ArgumentParser):
         )
         # Before Python 3.14, argparse takes -1e-3 for a flag.
         self._negative_number_matcher = re.compile(r"-\.?\d")
+        for action in None, "store":
+            self.register("action", action, _Once)
 
     def parse(self, words: list[str]) -> argparse.Namespace | None:
         """The arguments, or None if the help was asked for and shown."""

@@ -6,7 +6,6 @@ from contextlib import contextmanager
 from time import monotonic
 
 from nextok.cli.messages import counted, is_terminal
-from nextok.files.reading import TextFile
 
 Advance = Callable[[int, int], None]  # takes the bytes and the items done so far
 
@@ -14,9 +13,9 @@ _SECONDS_BETWEEN_UPDATES = 0.1
 
 
 @contextmanager
-def progress(file: TextFile, noun: str, wanted: bool) -> Iterator[Advance]:
+def progress(total_bytes: int | None, noun: str, wanted: bool) -> Iterator[Advance]:
     """Results that appear on the terminal are their own progress, so then a bar is not `wanted`."""
-    typed = not file.status and file.name == "standard input" and is_terminal(sys.stdin)
+    typed = total_bytes is None and is_terminal(sys.stdin)
     if not wanted or typed or not is_terminal(sys.stderr):
         yield lambda position, count: None
         return
@@ -36,7 +35,7 @@ def progress(file: TextFile, noun: str, wanted: bool) -> Iterator[Advance]:
         refresh_per_second=4,
         speed_estimate_period=300,
     )
-    task = bar.add_task(counted(0, noun), total=file.total_bytes, completed=file.bytes_read)
+    task = bar.add_task(counted(0, noun), total=total_bytes)
     due = 0.0
 
     def advance(position: int, count: int) -> None:

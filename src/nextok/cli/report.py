@@ -3,20 +3,17 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from nextok.files.layouts import json_text, table_row
-from nextok.files.output import Output
-from nextok.files.reading import TextFile
+from nextok.files.output import Output, json_text, table_row
+from nextok.files.reading import BOM
 from nextok.files.writing import output_format
 
 
 class Report(Output):
     """The format is "lines", for a person, unless --json or the file's extension says otherwise."""
 
-    def __init__(
-        self, as_json: bool, path: str | None = None, read_from: TextFile | None = None
-    ) -> None:
+    def __init__(self, as_json: bool, path: str | None = None, inputs: Sequence[str] = ()) -> None:
         self.format = output_format(path, None, as_json)
-        super().__init__(path, read_from)
+        super().__init__(path, inputs)
 
     def rows(self, results: Iterable[Mapping[str, Any]]) -> None:
         """A JSON object for each result, or a row of a table."""
@@ -24,20 +21,20 @@ class Report(Output):
             self.emit("".join(json_text(result) + "\n" for result in results))
             return
         for result in results:
-            if not self._started:
-                self.begin_table(result)
+            self.begin_table(result)
             self._table_row(result.values())
 
     def begin_table(self, names: Iterable[str]) -> None:
-        self.emit("\ufeff")  # for Excel
-        self._table_row(names)
+        if not self.started:
+            self.emit(BOM)  # for Excel
+            self._table_row(names)
 
     def facts(self, facts: Mapping[str, object]) -> None:
         width = max(map(len, facts))
         self.emit("".join(f"{name:{width}}  {value}\n" for name, value in facts.items()))
 
     def _table_row(self, values: Iterable[object]) -> None:
-        self.emit(table_row(values, "\t" if self.format == "tsv" else ",") + "\n")
+        self.emit(table_row(values, "\t" if self.format == "tsv" else ","))
 
 
 class Columns:

@@ -5,14 +5,20 @@ import os
 from argparse import BooleanOptionalAction, Namespace
 
 from nextok.checks import number as number_that
-from nextok.cli.flags import add_file_flags, add_json_flag, add_model_flags, input_is_piped
+from nextok.cli.flags import (
+    add_file_flags,
+    add_json_flag,
+    add_model_flags,
+    check_output,
+    input_is_piped,
+)
 from nextok.cli.parser import Parser, integer, number, text
 from nextok.cli.score_input import ScoreInput
 from nextok.cli.score_models import compare_models
 from nextok.cli.score_records import score_records
 from nextok.cli.score_text import score_text
 from nextok.errors import NextokError, notices
-from nextok.files.records import FORMATS, format_suffix
+from nextok.files.records import named_format
 from nextok.files.writing import output_format
 
 
@@ -51,7 +57,7 @@ def add_arguments(parser: Parser) -> None:
     add("--stride", type=integer, metavar="N", help="tokens between windows (default: half of one)")
     add_json_flag(parser)
     add_model_flags(parser, several=True)
-    add_file_flags(parser)
+    add_file_flags(parser, several_columns=True)
 
 
 def run(arguments: Namespace) -> None:
@@ -60,6 +66,7 @@ def run(arguments: Namespace) -> None:
         check("--max-perplexity", arguments.max_perplexity)
     output_format(arguments.output, None)
     subject = _subject(arguments)
+    check_output(arguments.output, arguments)
     if len(arguments.model or ()) > 1:
         compare_models(subject, arguments)
     else:
@@ -68,23 +75,25 @@ def run(arguments: Namespace) -> None:
 
 
 def _subject(arguments: Namespace) -> ScoreInput:
-    path, typed = arguments.input, arguments.text
-    if path is not None and typed is not None:
+    paths, typed = arguments.input, arguments.text
+    if paths and typed is not None:
         raise NextokError("Give a TEXT or --input, not both; --context goes before each text.")
-    if path is None and typed is None and not input_is_piped():
+    if not paths and typed is None and not input_is_piped():
         raise NextokError("There is nothing to score; give a TEXT, or a file with --input.")
     if typed == "-":
         typed = None
     if typed is not None and os.path.isfile(typed):  # noqa: PTH113 (Path's raises for a long text)
         notices.warning("Scoring the name %r itself; --input scores the file.", typed)
-    if path is None:
-        path = "-" if typed is None else "TEXT"
+    paths = paths or ["-" if typed is None else "TEXT"]
+    for flag, values in ("--input", paths), ("--column", arguments.column or []):
+        if twice := [value for value in values if values.count(value) > 1]:
+            raise NextokError(f"{flag} names {twice[0]!r} twice; name it once.")
     implying = arguments.column, arguments.context_column, arguments.max_perplexity
     by_record = (
         arguments.lines
-        or format_suffix(path) in FORMATS
+        or any(map(named_format, paths))
         or any(value is not None for value in implying)
     )
     if not by_record and (arguments.resume or arguments.on_error == "skip"):
         raise NextokError("--resume and --on-error work record by record; add --lines.")
-    return ScoreInput(arguments, path, typed, by_record)
+    return ScoreInput(arguments, paths, typed, by_record)

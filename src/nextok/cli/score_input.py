@@ -3,7 +3,9 @@
 import io
 from argparse import Namespace
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass
+from contextlib import closing
+from dataclasses import dataclass, field
+from itertools import chain, islice
 from typing import IO
 
 from nextok.cli.batches import NO_WORK, Batch, prefixed
@@ -19,21 +21,26 @@ from nextok.scoring.results import Score
 @dataclass(frozen=True)
 class ScoreInput:
     arguments: Namespace
-    path: str  # or what to call the text
+    paths: list[str]  # or what to call the text
     text: str | None  # from the command line
     by_record: bool
-    copy: IO[bytes] | None = None  # of a pipe, which can be read only once
+    copies: dict[str, IO[bytes]] = field(default_factory=dict)  # of pipes, to read them again
 
-    def open_file(self) -> TextFile:
-        return TextFile(self.path, self._encoding, self._stream())
+    @property
+    def inputs(self) -> list[str]:
+        """The files that an output must spare."""
+        return self.paths if self.text is None else []
+
+    def open_file(self, path: str) -> TextFile:
+        return TextFile(path, self._encoding, self._streams().get(path))
 
     def open_records(self) -> Source:
         return Source(
-            self.path,
+            *self.paths,
             encoding=self._encoding,
-            column=self.arguments.column,
+            columns=self.arguments.column or (),
             context_column=self.arguments.context_column,
-            stream=self._stream(),
+            streams=self._streams(),
         )
 
     def parts(
@@ -47,30 +54,38 @@ class ScoreInput:
             yield from call.parts(iter([self.text]), context)
             return
         tokens = position = 0
-        with progress(file, "token", show_progress) as advance:
-            for part in call.parts(_without_last_line_end(file.checked_blocks()), context):
+        with progress(file.total_bytes, "token", show_progress) as advance:
+            for part in call.parts(_without_last_line_end(file.checked()), context):
                 yield part
                 tokens, position = tokens + part.count, position + part._bytes
                 advance(min(position, file.bytes_read), tokens)
 
-    def batch(self, call: ScoreCall, source: Source) -> Batch[Score]:
+    def batch(self, call: ScoreCall, source: Source) -> Batch[list[Score]]:
+        """Gives each record a score for each of its texts."""
         prefix, shared = self.arguments.prefix, self.arguments.context
-        if source.context_column is not None or prefix:
+        if self.arguments.context_column is not None or prefix:
             shared = shared or ""
         if shared is None:  # a model that needs a source is refused once, not for every record
             for probe in call.each([("", None)]):
                 if isinstance(probe, NextokError):
                     raise probe
 
-        def pair(record: Record) -> tuple[object, object] | NextokError:
-            if record.error:
-                return NO_WORK
+        def pairs(record: Record) -> list[tuple[object, object] | NextokError]:
             context = record.context or shared
             context = prefixed(prefix, context) if prefix else context
-            return context if isinstance(context, NextokError) else (record.text, context)
+            if record.error:
+                return [NO_WORK] * len(record.texts)
+            if isinstance(context, NextokError):
+                return [context] * len(record.texts)
+            return [(text, context) for text in record.texts]
 
-        def work(_: int, records: Iterator[Record]) -> Generator[Score | NextokError, None, None]:
-            return call.each(map(pair, records))
+        def work(
+            _: int, records: Iterator[Record]
+        ) -> Generator[list[Score] | NextokError, None, None]:
+            with closing(call.each(chain.from_iterable(map(pairs, records)))) as outcomes:
+                while own := list(islice(outcomes, len(source.columns))):
+                    scores = [each for each in own if isinstance(each, Score)]
+                    yield next((each for each in own if isinstance(each, NextokError)), scores)
 
         return Batch(source, work, self.arguments.on_error)
 
@@ -78,10 +93,10 @@ class ScoreInput:
     def _encoding(self) -> str | None:
         return self.arguments.encoding if self.text is None else "utf-8"
 
-    def _stream(self) -> IO[bytes] | None:
-        if self.copy:
-            self.copy.seek(0)
-        return self.copy if self.text is None else io.BytesIO(self.text.encode())
+    def _streams(self) -> dict[str, IO[bytes]]:
+        for copy in self.copies.values():
+            copy.seek(0)
+        return self.copies if self.text is None else {self.paths[0]: io.BytesIO(self.text.encode())}
 
 
 def _without_last_line_end(blocks: Iterator[str]) -> Iterator[str]:

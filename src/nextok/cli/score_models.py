@@ -4,8 +4,9 @@ import gc
 import math
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
+from typing import IO
 
 from nextok.checkpoints.ngram_paths import ngram_path
 from nextok.cli.figures import PSEUDO, figures, rounded
@@ -14,7 +15,6 @@ from nextok.cli.messages import remark, reworded
 from nextok.cli.report import Columns, Report
 from nextok.cli.score_input import ScoreInput, score_call
 from nextok.errors import NextokError, notices
-from nextok.files.reading import TextFile
 from nextok.scoring.results import Score, joined
 
 
@@ -24,14 +24,11 @@ def compare_models(subject: ScoreInput, arguments: Namespace) -> None:
             "Several models give one table of totals; use --tokens, --words, --max-perplexity "
             "and --resume with one model at a time."
         )
-    with subject.open_file() as file:
+    with _rereadable(subject) as subject:
         for name in arguments.model:  # a misspelt last name must not waste the other models' work
             if not ngram_path(name):  # describing an ARPA file would read it all
                 describe(name, arguments.revision)
-        with (
-            Report(arguments.json, arguments.output, file) as report,
-            _rereadable(subject, file) as subject,
-        ):
+        with Report(arguments.json, arguments.output, subject.inputs) as report:
             totals = [(name, _total(subject, arguments, name)) for name in arguments.model]
             totals.sort(key=lambda entry: _rank(entry[1]))
             if report.format == "lines":
@@ -59,23 +56,24 @@ def _levelling(arguments: Namespace, totals: list[Score]) -> str:
 
 
 @contextmanager
-def _rereadable(subject: ScoreInput, file: TextFile) -> Iterator[ScoreInput]:
-    if subject.text is not None or (file.status and subject.path != "-"):
-        yield subject
-        return
+def _rereadable(subject: ScoreInput) -> Iterator[ScoreInput]:
     from tempfile import TemporaryFile
 
-    try:
-        with TemporaryFile() as copy:
-            file.copy_to(copy)
-            yield replace(subject, copy=copy)
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        raise NextokError(
-            f"Cannot keep a copy of {file.name} for each model to read ({error.strerror}); "
-            "name a file with --input."
-        ) from None
+    copies: dict[str, IO[bytes]] = {}
+    with ExitStack() as exits:
+        for path in subject.inputs:
+            with subject.open_file(path) as file:
+                try:
+                    if path == "-" or file.total_bytes is None:
+                        copies[path] = exits.enter_context(TemporaryFile())
+                        copies[path].writelines(file.chunks())
+                        copies[path].flush()
+                except OSError as error:
+                    raise NextokError(
+                        f"Cannot keep a copy of {file.name} for each model to read "
+                        f"({error.strerror}); name a file with --input."
+                    ) from None
+        yield replace(subject, copies=copies)
 
 
 def _total(subject: ScoreInput, arguments: Namespace, name: str) -> Score:
@@ -83,13 +81,16 @@ def _total(subject: ScoreInput, arguments: Namespace, name: str) -> Score:
     try:
         call = score_call(arguments, name)
         if not subject.by_record:
-            with subject.open_file() as file:
-                return joined(subject.parts(call, file, show_progress=True), detail=False)
+            totals = []
+            for path in subject.paths:
+                with subject.open_file(path) as file:
+                    totals.append(joined(subject.parts(call, file, True), detail=False))
+            return joined(totals, detail=False)
         with (
             subject.open_records() as source,
             closing(subject.batch(call, source).results(show_progress=True)) as results,
         ):
-            return joined((score for _, score in results if score), detail=False)
+            return joined((each for _, scores in results for each in scores or ()), detail=False)
     except NextokError as error:
         raise NextokError(f"With {name}: {reworded(error)}") from None
 

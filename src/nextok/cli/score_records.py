@@ -1,10 +1,11 @@
 """Scoring each record of a file, or filtering the records by their scores."""
 
 from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import closing
 from time import perf_counter
 
+from nextok.cli.batches import open_writer
 from nextok.cli.figures import (
     FIGURES,
     PSEUDO,
@@ -19,76 +20,91 @@ from nextok.cli.messages import counted, remark, speed
 from nextok.cli.report import Columns
 from nextok.cli.score_input import ScoreInput, score_call
 from nextok.errors import notices
-from nextok.files.layouts import LINE_FIELD
-from nextok.files.records import Record
+from nextok.files.records import Format, Record, Text
 from nextok.files.writing import Writer, output_format
 from nextok.scoring.results import Score, joined
 
-Show = Callable[[Record, Score], None]
+Show = Callable[[Record, list[Score]], None]  # a score for each column
 
 
 def score_records(subject: ScoreInput, arguments: Namespace) -> None:
     unit, limit = arguments.unit, arguments.max_perplexity
     with subject.open_records() as source:
-        batch = subject.batch(score_call(arguments), source)
+        batch, columns = subject.batch(score_call(arguments), source), source.columns
         format = output_format(arguments.output, source, arguments.json)
-        names = SPAN_FIELDS if unit else (*FIGURES, "pseudo") if format == "jsonl" else FIGURES
-        writer = Writer(
-            arguments.output,
-            source,
-            names if limit is None else (),
-            as_json=arguments.json,
-            several_rows=bool(unit),
-            resume=arguments.resume,
-        )
-        if writer.covered:
-            remark(f"Resuming after {counted(writer.covered, 'record')}, which the totals omit.")
-        show = _choose_view(writer, unit) if limit is None else _copying(writer)
-        kept = 0
-
-        def shown(results: Iterator[tuple[Record, Score | None]]) -> Iterator[Score]:
-            nonlocal kept
-            for record, score in results:
-                if score is None:
-                    writer.skip(record)
-                    continue
-                if limit is None or score.perplexity <= limit:
-                    show(record, score)
-                    kept += 1
-                yield score
-
-        started = perf_counter()
-        with writer, closing(batch.results(show_progress=not writer.is_terminal)) as results:
-            total = joined(shown(results), detail=False)
-    notes = [f"{batch.summary()}, {speed(total.count, perf_counter() - started)}"]
-    if total.count:
-        notes.append(
-            f"perplexity {rounded(total.perplexity, 2)}, "
-            f"{rounded(total.bits_per_char, 3)} bits per character"
-        )
-    if total.unknown:
-        notes.append(counted(total.unknown, "unknown token"))
+        names = _field_names(unit, columns, format) if limit is None else []
+        totals, kept = [joined([], detail=False)] * len(columns), 0
+        with open_writer(arguments, source, names, several_rows=bool(unit)) as writer:
+            if writer.covered:
+                done = counted(writer.covered, "record")
+                remark(f"Resuming after {done}, which the totals omit.")
+            show = _choose_view(writer, unit, columns, names) if names else _copying(writer)
+            started = perf_counter()
+            with closing(batch.results(show_progress=not writer.is_terminal)) as results:
+                for record, scores in results:
+                    if scores and (limit is None or all(s.perplexity <= limit for s in scores)):
+                        show(record, scores)
+                        kept += 1
+                    else:
+                        writer.skip(record)
+                    if scores:
+                        totals = [
+                            joined(two, detail=False) for two in zip(totals, scores, strict=True)
+                        ]
+    tokens = sum(total.count for total in totals)
+    notes = [f"{batch.summary()}, {speed(tokens, perf_counter() - started)}"]
+    for column, total in zip(columns, totals, strict=True):
+        label = f"{column}: " if len(columns) > 1 else ""
+        if total.count:
+            notes.append(
+                f"{label}perplexity {rounded(total.perplexity, 2)}, "
+                f"{rounded(total.bits_per_char, 3)} bits per character"
+            )
+        if total.unknown:
+            notes.append(counted(total.unknown, "unknown token"))
     if limit is not None:
         notes.append(f"kept {kept:,}")
     remark("; ".join(notes))
-    if total.pseudo:
+    if any(total.pseudo for total in totals):
         notices.warning("A masked model gives %s.", PSEUDO)
+
+
+def _field_names(unit: Unit | None, columns: list[str], format: Format) -> list[str]:
+    if unit:
+        return ["column", *SPAN_FIELDS] if len(columns) > 1 else [*SPAN_FIELDS]
+    names = (*FIGURES, "pseudo") if format == "jsonl" else FIGURES
+    return [prefix + name for prefix in _prefixes(columns) for name in names]
+
+
+def _prefixes(columns: list[str]) -> list[str]:
+    return [f"{column}_" for column in columns] if len(columns) > 1 else [""]
 
 
 def _copying(writer: Writer) -> Show:
     return lambda record, _: writer.write(record)
 
 
-def _choose_view(writer: Writer, unit: Unit | None) -> Show:
+def _choose_view(writer: Writer, unit: Unit | None, columns: list[str], names: list[str]) -> Show:
     if writer.is_terminal and writer.format == "lines":
         painter = Painter() if unit else None
         if painter is None or painter.has_colour:
             return _TerminalTable(writer, unit, painter).show
     if writer.format == "lines":  # which have no header
-        remark(f"Columns: {', '.join((LINE_FIELD, *SPAN_FIELDS) if unit else FIGURES)}")
-    if unit is None:
-        return lambda record, score: writer.write(record, figures(score))
-    return lambda record, score: writer.write(record, *map(span_fields, getattr(score, unit)))
+        remark(f"Columns: {', '.join([*writer.origin, *names])}")
+
+    def show_figures(record: Record, scores: list[Score]) -> None:
+        prefixed = zip(_prefixes(columns), map(figures, scores), strict=True)
+        writer.write(record, {p + name: own[name] for p, own in prefixed for name in own})
+
+    def show_spans(record: Record, scores: list[Score]) -> None:
+        rows = (
+            {"column": column, **span_fields(span)}
+            for column, score in zip(columns, scores, strict=True)
+            for span in getattr(score, str(unit))
+        )
+        writer.write(record, *rows)
+
+    return show_spans if unit else show_figures
 
 
 class _TerminalTable:
@@ -101,7 +117,11 @@ class _TerminalTable:
             painter.paint_key()
         writer.emit(self._columns.heading)
 
-    def show(self, record: Record, score: Score) -> None:
+    def show(self, record: Record, scores: list[Score]) -> None:
+        for text, score in zip(record.texts, scores, strict=True):
+            self._show_text(text, score)
+
+    def _show_text(self, text: Text, score: Score) -> None:
         cells = (
             rounded(score.logprob, 2),
             score.count,
@@ -114,4 +134,4 @@ class _TerminalTable:
             self._painter.paint_text(score, self._unit)
             self._writer.emit(flag + "\n")
         else:
-            self._writer.emit(self._columns.row((*cells, f"{record.text}{flag}")))
+            self._writer.emit(self._columns.row((*cells, f"{text}{flag}")))

@@ -1,8 +1,8 @@
-"""Scoring one text, of any length, in flat memory."""
+"""Scoring one text, or each file as one, of any length, in flat memory."""
 
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import closing
+from contextlib import ExitStack, closing
 from itertools import chain
 
 from nextok.cli.figures import (
@@ -18,49 +18,60 @@ from nextok.cli.figures import (
 from nextok.cli.report import Report
 from nextok.cli.score_input import ScoreInput, score_call
 from nextok.errors import notices
-from nextok.files.layouts import json_text
+from nextok.files.output import json_text
+from nextok.files.reading import TextFile
+from nextok.scoring.calls import ScoreCall
 from nextok.scoring.results import Score, joined
 
 Parts = Iterator[Score]
+Label = dict[str, str]  # names the file, if there are several
 
 
 def score_text(subject: ScoreInput, arguments: Namespace) -> None:
-    unit = arguments.unit
-    with subject.open_file() as file:
+    with ExitStack() as exits:
+        files = [exits.enter_context(subject.open_file(path)) for path in subject.paths]
         call = score_call(arguments)
-        with Report(arguments.json, arguments.output, file) as report:
-            show_progress = not (unit and report.is_terminal)
-            with closing(subject.parts(call, file, show_progress)) as parts:
-                shown = _showing(parts, unit, report, subject.text is None) if unit else parts
-                total = joined(shown, detail=False)
-            if report.format == "lines":
-                report.emit("\n" if unit else "")
-                report.facts(readable(total))
-            elif not unit:
-                report.rows([figures(total)])
-            elif report.format == "jsonl":
-                report.emit(f"], {json_text(figures(total)).removeprefix('{')}\n")
+        report = exits.enter_context(Report(arguments.json, arguments.output, subject.inputs))
+        for file in files:
+            _score_file(subject, call, file, report)
+
+
+def _score_file(subject: ScoreInput, call: ScoreCall, file: TextFile, report: Report) -> None:
+    unit = subject.arguments.unit
+    label = {"file": file.name} if len(subject.paths) > 1 else {}
+    if label and report.format == "lines":
+        report.emit(("\n" if report.started else "") + f"{file.name}\n")
+    with closing(subject.parts(call, file, not (unit and report.is_terminal))) as parts:
+        shown = _showing(parts, unit, report, subject.text is None, label) if unit else parts
+        total = joined(shown, detail=False)
+    if report.format == "lines":
+        report.emit("\n" if unit else "")
+        report.facts(readable(total))
+    elif not unit:
+        report.rows([label | figures(total)])
+    elif report.format == "jsonl":
+        report.emit(f"], {json_text(figures(total)).removeprefix('{')}\n")
     if total.pseudo:
         notices.warning("A masked model gives %s.", PSEUDO)
     elif not total.count:
         notices.warning("No token was scored; a first token needs --bos or --context before it.")
 
 
-def _showing(parts: Parts, unit: Unit, report: Report, is_file: bool) -> Parts:
+def _showing(parts: Parts, unit: Unit, report: Report, is_file: bool, label: Label) -> Parts:
     """Passes the parts on, showing their tokens or words on the way."""
     parts = chain([next(parts)], parts)  # nothing is written for a text that is refused outright
     if report.format == "jsonl":
-        return _as_json(parts, unit, report)
+        return _as_json(parts, unit, report, label)
     if report.format != "lines":
-        return _as_rows(parts, unit, report)
+        return _as_rows(parts, unit, report, label)
     if report.is_terminal and is_file and (painter := Painter()).has_colour:
         return _as_shaded_text(parts, unit, painter)
     return _as_table(parts, unit, report)
 
 
-def _as_json(parts: Parts, unit: Unit, report: Report) -> Parts:
+def _as_json(parts: Parts, unit: Unit, report: Report, label: Label) -> Parts:
     """The start of an object, which the figures will complete."""
-    report.emit(f'{{"{unit}": [')
+    report.emit(json_text({**label, unit: []}).removesuffix("]}"))
     separator = ""
     for part, offset in _with_offsets(parts):
         if spans := [span_fields(span, offset) for span in getattr(part, unit)]:
@@ -69,10 +80,10 @@ def _as_json(parts: Parts, unit: Unit, report: Report) -> Parts:
         yield part
 
 
-def _as_rows(parts: Parts, unit: Unit, report: Report) -> Parts:
-    report.begin_table(SPAN_FIELDS)
+def _as_rows(parts: Parts, unit: Unit, report: Report, label: Label) -> Parts:
+    report.begin_table([*label, *SPAN_FIELDS])
     for part, offset in _with_offsets(parts):
-        report.rows(span_fields(span, offset) for span in getattr(part, unit))
+        report.rows(label | span_fields(span, offset) for span in getattr(part, unit))
         yield part
 
 

@@ -19,6 +19,8 @@ from nextok.text.tokenizers.trained import TrainedTokenizer
 from nextok.training.ngram.run import held_out_summary, run_training
 from nextok.training.train import gathered, train_neural
 
+_BLEU = "bleu", "chrf", "pairs", "bleu_tokenizer"
+
 Result = tuple[dict[str, Any], str]  # for a program, and for a person
 
 
@@ -55,7 +57,7 @@ def _neural(corpus: list[str], out: str, arch: str | None, given: dict[str, Any]
         "seconds": record.seconds,
         "best_step": record.best_step,
         "valid_loss": record.best_loss,
-        **{name: last[name] for name in ("bleu", "chrf", "pairs") if name in last},
+        **{name: last[name] for name in _BLEU if name in last},
     }
     text = (
         f"Saved {out}: {outcome.arch} with {outcome.parameters:,} parameters, after "
@@ -67,7 +69,9 @@ def _neural(corpus: list[str], out: str, arch: str | None, given: dict[str, Any]
         text += f" at step {record.best_step:,}, which is kept.\n"
     if "bleu" in last:
         pairs = counted(last["pairs"], "held-out pair")
-        text += f"BLEU {last['bleu']} and chrF {last['chrf']} on {pairs}.\n"
+        text += f"BLEU {last['bleu']} and chrF {last['chrf']} on {pairs}"
+        named = last.get("bleu_tokenizer")
+        text += f" (sacreBLEU's tokenizer: {named}).\n" if named else ".\n"
     return facts, text
 
 

@@ -37,9 +37,10 @@ def add_train_flags(parser: Parser) -> None:
     add_json_flag(parser)
 
     add = parser.add_argument_group("data").add_argument
-    add("--target", action="append", metavar="FILE", help="the targets of a CORPUS, line by line")
-    add("--valid", metavar="FILE", help="held-out data (neural default: a part of the corpus)")
-    add("--valid-target", metavar="FILE", help="the targets of --valid")
+    files: dict[str, Any] = {"action": "append", "metavar": "FILE"}
+    add("--target", **files, help="the targets of a CORPUS, line by line")
+    add("--valid", **files, help="held-out data (neural default: a part of the corpus)")
+    add("--valid-target", **files, help="the targets of --valid")
     add("--column", type=text, metavar="NAME", help="of the text or the source, in a table")
     add("--target-column", type=text, metavar="NAME", help="of the target, in a table")
     add("--encoding", metavar="NAME", help="of the files (default: detected)")

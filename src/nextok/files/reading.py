@@ -1,244 +1,225 @@
 """The one reader: a file or standard input, in any usual encoding, as lines of text."""
 
 import codecs
+import gzip
 import io
 import os
-import select
-import stat
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, suppress
 from itertools import chain
 from pathlib import Path
-from typing import IO, Any, Self
+from stat import S_ISREG
+from typing import IO, Any
 
 from nextok.errors import NextokError, notices
-from nextok.files.charsets import guess_encoding, guess_wide_encoding, is_binary
 
 StrPath = str | os.PathLike[str]
 
-# Stands before the escape of each undecodable byte. It is a lone surrogate, which no text holds.
-BAD_BYTE = "\udcff"
+BAD_BYTE = "\udcff"  # a lone surrogate, which stands before the escape of each undecodable byte
+BOM = "\ufeff"  # files joined end to end have one at each joint
+MOST_RECORD_BYTES = 32 << 20
+MOST_LINE_BYTES = 128 << 20  # of running text: the text8 corpus is one line of 100 MB
 
 _CHUNK = 1 << 18
-_BYTE_ORDER_MARKS = {  # longest first: UTF-32's begins with UTF-16's
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF8: "utf-8-sig",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-_MARK_BAD_BYTES = "nextok.mark"
+_ESCAPE = "nextok.escape"  # the handler of decoding errors
+_UNICODE = ["utf_32_le", "utf_32_be", "utf_16_le", "utf_16_be", "utf_8"]  # longest mark first
+# In order of preference. GB2312 is the everyday part of GB18030, whose rest fits almost any bytes.
+_NARROW = ["utf_8", "gb2312", "cp1252", "cp950", "gb18030", "cp932", "cp1251"]
+_NAMES = {"cp950": "Big5", "cp932": "Shift JIS", "cp1251": "Windows-1251", "cp1252": "Windows-1252"}
 
 
 def read_lines(path: StrPath, encoding: str | None = None) -> Iterator[str]:
     """The lines of a file, or of standard input for `-`, without their ends."""
     with TextFile(path, encoding) as file:
-        for block in file.checked_blocks():
-            yield from _split(block)
+        for block in file.checked(file.blocks(MOST_RECORD_BYTES)):
+            yield from block.removesuffix("\n").split("\n")
 
 
 def read_text(path: StrPath, encoding: str | None = None) -> str:
     """A whole file, or standard input for `-`, with every line end as a line feed."""
     with TextFile(path, encoding) as file:
-        return "".join(file.checked_blocks())
+        text = bytearray()
+        for piece in file.checked(file.pieces):
+            text += piece.encode()
+            file.limit(len(text), MOST_RECORD_BYTES, "a text", 1)
+    return text.decode()
 
 
-class TextFile:
-    """An open input, to be read once. Its encoding is settled by the first bytes beyond ASCII.
-
-    Given a `stream`, it reads that, and `path` only names it.
-    """
+class TextFile(AbstractContextManager["TextFile"]):
+    """An open input, to be read once. Given a `stream`, it reads that, and `path` only names it."""
 
     def __init__(
         self, path: StrPath, encoding: str | None = None, stream: IO[bytes] | None = None
     ) -> None:
+        self.path = os.fspath(path)
+        self.name = "standard input" if self.path == "-" else self.path
         self.encoding = None if encoding is None else _known_encoding(encoding)
-        self.bytes_read = 0
-        self.total_bytes: int | None = None
-        self.status: os.stat_result | None = None  # of a regular file only
+        self.has_mark = False
         self.may_wait = False  # every line that a pipe has delivered has been taken
-        self._exits = ExitStack()
-        piped = os.fspath(path) == "-"
-        self.name = "standard input" if piped else os.fspath(path)
-        self._stream = _Counted(stream or (_standard_input() if piped else self._open(Path(path))))
-        try:
-            status = os.fstat(self._stream.raw.fileno())
-        except OSError:  # a stream in memory
-            return
-        if stat.S_ISREG(status.st_mode):
-            self.status, self.total_bytes = status, status.st_size
-
-    def __enter__(self) -> Self:
-        return self
+        self.bytes_read = self._bytes_taken = 0
+        self.total_bytes: int | None = None  # of a regular file only
+        self.pieces = _with_line_feeds(self._decoded())  # of the text, cut anywhere
+        self._is_borrowed = bool(stream) or self.path == "-"
+        self.stream = io.BufferedReader(stream or self._open())  # type: ignore[type-var]
+        with suppress(OSError, AttributeError):  # a stream in memory, or an old Python on Windows
+            status = os.fstat(self.stream.fileno())
+            self.total_bytes = status.st_size if S_ISREG(status.st_mode) else None
+            os.set_blocking(self.stream.fileno(), True)  # or an empty pipe would seem to have ended
 
     def __exit__(self, *exception: object) -> None:
-        self.close()
+        if not self.stream.closed:
+            self.stream.detach() if self._is_borrowed else self.stream.close()
 
-    def close(self) -> None:
-        self._exits.close()
-
-    def checked_blocks(self) -> Iterator[str]:
-        """Runs of whole lines, up to the first line that cannot be decoded, which is an error."""
-        lines_before = 0
-        for block in self._blocks():
-            if (bad := block.find(BAD_BYTE)) >= 0:
-                if good := block[: block.rfind("\n", 0, bad) + 1]:
-                    yield good
-                raise NextokError(self.undecodable(lines_before + good.count("\n") + 1))
-            lines_before += block.count("\n")
-            self.bytes_read = self._stream.count
-            yield block
-
-    def copy_to(self, other: IO[bytes]) -> None:
-        """Pass the bytes on undecoded, for a pipe that must be read several times."""
-        other.writelines(self._chunks())
-
-    def marked_lines(self) -> Iterator[str]:
-        """Every line, with `BAD_BYTE` in the undecodable ones. Keeps `bytes_read` up to date."""
-        for block in self._blocks():
-            lines = _split(block)
-            start, size = self.bytes_read, self._stream.count - self.bytes_read
-            for done, line in enumerate(lines, 1):
-                self.bytes_read = start + size * done // len(lines)
-                self.may_wait = done == len(lines) and not self.status
-                yield line
-        self.bytes_read = self._stream.count
-
-    def undecodable(self, line: int) -> str:
-        encoding = (self.encoding or "utf-8").removesuffix("-sig").upper()
-        return (
-            f"{self.name}, line {line} is not valid {encoding}; "
-            "repair the line, or name the file's encoding with --encoding."
-        )
-
-    def _open(self, path: Path) -> IO[bytes]:
-        if os.path.isdir(path):  # noqa: PTH112 (Path.is_dir raises where this answers no)
-            raise NextokError(f"{self.name} is a folder; name a file in it.")
-        try:
-            return self._exits.enter_context(path.open("rb", buffering=0))
-        except FileNotFoundError:
-            raise NextokError(f"{self.name} does not exist; check the path.") from None
-        except (OSError, ValueError) as error:
-            raise self._unreadable(error) from None
-
-    def _unreadable(self, error: Exception) -> NextokError:
-        cause = getattr(error, "strerror", None) or error
-        return NextokError(f"Cannot read {self.name} ({cause}); check the path and permissions.")
-
-    def _blocks(self) -> Iterator[str]:
-        chunks = self._chunks()
-        head = next(chunks, b"")
-        while any(mark.startswith(head) and mark != head for mark in _BYTE_ORDER_MARKS):
-            if not (more := next(chunks, b"")):
+    def head(self) -> str:
+        """The start of the text, from its first line that is not blank. It stays to be read."""
+        start = ""
+        for piece in self.pieces:
+            if "\n" in (start := start + piece).lstrip() or len(start) >= _CHUNK:
                 break
-            head += more
-        self._examine(head)
-        chunks = chain([head], chunks)
-        return _whole_lines(
-            _decode(chunks, self.encoding) if self.encoding else self._decode_unknown(chunks)
-        )
+        self.pieces = chain([start], self.pieces)
+        return start.replace(BOM, "").lstrip(" \t\n")
 
-    def _chunks(self) -> Iterator[bytes]:
-        """Bytes as soon as they arrive, unpacked if they are gzip."""
-        stream = io.BufferedReader(self._stream)
+    def blocks(self, most: int = MOST_LINE_BYTES) -> Iterator[str]:
+        """Runs of whole lines, with `BAD_BYTE` and `BOM` still in them."""
+        unfinished, line = bytearray(), 1  # as UTF-8, since a string may take four times as much
+        for piece in self.pieces:
+            lines, end, rest = piece.rpartition("\n")
+            if end:
+                yield unfinished.decode(errors="surrogatepass") + lines + end
+                unfinished, line = bytearray(), line + piece.count("\n")
+            unfinished += rest.encode(errors="surrogatepass")
+            self.limit(len(unfinished), most, "a line", line)
+        if unfinished:
+            yield unfinished.decode(errors="surrogatepass")
+
+    def checked(self, pieces: Iterable[str] | None = None, drop: str = BOM) -> Iterator[str]:
+        """The `blocks`, or other pieces, up to an undecodable line, which is an error."""
+        line = 1
+        for piece in pieces or self.blocks():
+            if (bad := piece.find(BAD_BYTE)) >= 0:
+                piece = piece[: piece.rfind("\n", 0, bad) + 1]
+            self.bytes_read, line = self._bytes_taken, line + piece.count("\n")
+            yield from filter(None, [piece.replace(drop, "")])
+            if bad >= 0:
+                raise NextokError(self.undecodable(line))
+
+    def lines(self) -> Iterator[str]:
+        """The lines of `blocks`. Keeps `bytes_read` and `may_wait` up to date."""
+        for block in self.blocks(MOST_RECORD_BYTES):
+            lines = block.removesuffix("\n").split("\n")
+            start, last_filled = self.bytes_read, block.rstrip().count("\n") + 1
+            for done, line in enumerate(lines, 1):
+                self.bytes_read = start + (self._bytes_taken - start) * done // len(lines)
+                self.may_wait = done >= last_filled and self.total_bytes is None
+                yield line
+
+    def look_ahead(self, lines: Iterator[str], suffice: Callable[[list[str]], object]) -> list[str]:
+        """Takes the first lines, but waits for a pipe only until they `suffice`."""
+        top: list[str] = []
+        for line in lines:
+            top.append(line)
+            if len(top) == 200 or sum(map(len, top)) > 1 << 22 or (self.may_wait and suffice(top)):
+                break
+        return top
+
+    def chunks(self) -> Iterator[bytes]:
+        """Bytes as soon as they arrive, unpacked if they are gzip, and in whole lines if short."""
         try:
-            start = stream.peek(2)[:2]
-            if start in (b"\x1f\x8b", b"\x1f"):  # a pipe may deliver one byte alone
-                yield from self._unpack(stream)
-            elif start:
-                if self.status:
-                    yield stream.read(_CHUNK)  # a full sample for guessing the encoding
-                yield from iter(lambda: stream.read1(_CHUNK), b"")
-        except OSError as error:
-            raise self._unreadable(error) from None
-
-    def _unpack(self, stream: io.BufferedIOBase) -> Iterator[bytes]:
-        import gzip
-        import zlib
-
-        try:
-            with gzip.GzipFile(fileobj=stream, mode="rb") as archive:
-                yield from iter(lambda: archive.read1(_CHUNK), b"")
+            start = self.stream.peek(2)[:2]
+            is_gzip = start in (b"\x1f\x8b", b"\x1f")  # a pipe may deliver one byte alone
+            stream = gzip.GzipFile(fileobj=self.stream, mode="rb") if is_gzip else self.stream
+            while start and (data := (stream.read if self.total_bytes else stream.read1)(_CHUNK)):
+                if not data.rstrip(b"\0").endswith((b"\n", b"\r")):
+                    data += stream.readline(_CHUNK)
+                self._bytes_taken = self.stream.tell() if self.total_bytes else 0
+                yield data
         except (EOFError, gzip.BadGzipFile, zlib.error):
             raise NextokError(
                 f"{self.name} is a truncated or damaged gzip file; copy or download it again."
             ) from None
+        except OSError as error:
+            raise self._unreadable(error) from None
 
-    def _examine(self, head: bytes) -> None:
-        for mark, encoding in _BYTE_ORDER_MARKS.items():
-            if head.startswith(mark):
-                self.encoding = encoding
-                return
-        if self.encoding in ("utf-16", "utf-32"):  # Python's decoders insist on a mark
-            big_endian = guess_wide_encoding(head) == f"{self.encoding}-be"
-            self.encoding += "-be" if big_endian else "-le"
-        if self.encoding:
-            return
-        if b"\0" in head and (wide := guess_wide_encoding(head)):
-            self._adopt(wide)
-        elif is_binary(head):
+    def undecodable(self, line: int) -> str:
+        return (
+            f"{self.name}, line {line} is not valid {_shown(self.encoding or 'utf-8')}; "
+            "repair the line, or name the file's encoding with --encoding."
+        )
+
+    def limit(self, size: int, most: int, what: str, line: int) -> None:
+        if size > most:
+            fault = f"{what} that is longer than the limit of {most >> 20} MiB"
+            raise NextokError(f"{self.name}, line {line} starts {fault}; split it.")
+
+    def _open(self) -> Any:
+        if self.path == "-" and sys.stdin is None:
+            raise NextokError("Standard input is closed; name a file instead of -.")
+        if self.path == "-":
+            return getattr(sys.stdin.buffer, "raw", sys.stdin.buffer)
+        try:
+            return Path(self.path).open("rb", buffering=0)
+        except (OSError, ValueError) as error:
+            raise self._unreadable(error) from None
+
+    def _unreadable(self, error: Exception) -> NextokError:
+        if isinstance(error, FileNotFoundError):
+            return NextokError(f"{self.name} does not exist; check the path.")
+        if os.path.isdir(self.path):  # noqa: PTH112 (Path.is_dir raises where this answers no)
+            return NextokError(f"{self.name} is a folder; name a file in it.")
+        cause = getattr(error, "strerror", None) or error
+        return NextokError(f"Cannot read {self.name} ({cause}); check the path and permissions.")
+
+    def _decoded(self) -> Iterator[str]:
+        chunks = self.chunks()
+        data = next(chunks, b"")
+        if marked := [name for name in _UNICODE if data.startswith(BOM.encode(name))]:
+            self.encoding, self.has_mark = marked[0], True
+            data = data.removeprefix(BOM.encode(marked[0]))
+        elif self.encoding in ("utf-16", "utf-32"):  # which leave the byte order open
+            self._detect(data, [name for name in _UNICODE if self.encoding[-2:] in name], False)
+        elif not self.encoding and b"\0" in data[:4096]:
+            self._detect(data, _NARROW + _UNICODE[:4], False)
+        elif not self.encoding:
+            while data and data.isascii():  # which all of these encodings spell alike
+                yield data.decode()
+                data = next(chunks, b"")
+            data += next(chunks, b"") if self.total_bytes else b""
+            sample = b"\n".join([line for line in data.splitlines() if not line.isascii()][:200])
+            # UTF-8 is the default, and a few bad bytes in it are errors, not another encoding.
+            text = sample.decode(errors="ignore")
+            bad = len(sample.decode(errors="replace")) - len(text)
+            if bad and bad > len(text) - len(text.encode("ascii", "ignore")):
+                self._detect(sample, _NARROW, True)
+        yield from codecs.iterdecode(chain([data], chunks), self.encoding or "utf-8", _ESCAPE)
+
+    def _detect(self, data: bytes, encodings: list[str], is_text: bool) -> None:
+        from charset_normalizer import from_bytes
+
+        data = data if is_text else data[: len(data) // 2 * 2]  # a chunk may end in half an LF
+        # The usual threshold rejects a short French text for its accents.
+        found = from_bytes(data, cp_isolation=encodings, threshold=0.5, preemptive_behaviour=False)
+        ranks = [(m.chaos, encodings.index(e)) for m in found for e in m.could_be_from_charset]
+        if not ranks and not is_text:
             raise NextokError(
                 f"{self.name} is a binary file; save it as plain text, CSV or JSON Lines, "
                 "or if it is text, name its encoding with --encoding."
             )
-
-    def _adopt(self, encoding: str) -> None:
-        self.encoding = encoding
-        if encoding != "utf-8":
-            notices.warning(
-                "%s is not UTF-8, and is read as %s; if that is wrong, pass --encoding.",
-                self.name,
-                {"cp950": "Big5", "cp1252": "Windows-1252"}.get(encoding, encoding.upper()),
-            )
-
-    def _decode_unknown(self, chunks: Iterator[bytes]) -> Iterator[str]:
-        """Pass ASCII through, then guess from the lines at hand, never waiting for more."""
-        unfinished: list[bytes] = []
-        for chunk in chunks:
-            end = max(chunk.rfind(b"\n"), chunk.rfind(b"\r")) + 1
-            if not end:
-                unfinished.append(chunk)
-                continue
-            block, unfinished = b"".join([*unfinished, chunk[:end]]), [chunk[end:]]
-            if not block.isascii():
-                break
-            yield block.decode("ascii")
-        else:
-            block, unfinished, chunks = b"".join(unfinished), [], iter(())
-        encoding = guess_encoding(block)
-        self._adopt(encoding)
-        yield from _decode(chain([block], unfinished, chunks), encoding)
+        best = encodings[min(ranks)[1]].replace("gb2312", "gb18030") if ranks else "utf_8"
+        if best != "utf_8" and not self.encoding:
+            notice = "%s is not UTF-8, and is read as %s; if that is wrong, pass --encoding."
+            notices.warning(notice, self.name, _shown(best))
+        self.encoding = codecs.lookup(best).name
 
 
-class _Counted(io.RawIOBase):
-    """Counts the bytes taken from a stream, and leaves closing it to its owner."""
-
-    def __init__(self, raw: IO[bytes]) -> None:
-        self.raw = raw
-        self.count = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def readinto(self, buffer: Any) -> int:
-        while (data := self.raw.read(len(buffer))) is None:  # a non-blocking pipe, empty for now
-            select.select([self.raw], [], [])
-        buffer[: len(data)] = data
-        self.count += len(data)
-        return len(data)
-
-
-def _standard_input() -> IO[bytes]:
-    if sys.stdin is None:
-        raise NextokError("Standard input is closed; name a file instead of -.")
-    # Unbuffered, so that a read returns what has arrived.
-    return getattr(sys.stdin.buffer, "raw", sys.stdin.buffer)
+def _shown(encoding: str) -> str:
+    return _NAMES.get(encoding, codecs.lookup(encoding).name.upper())
 
 
 def _known_encoding(name: str) -> str:
     try:
-        b"\n".decode(name, _MARK_BAD_BYTES)  # also refuses codecs such as base64
+        b"\n".decode(name, _ESCAPE)  # also refuses codecs such as base64
         return codecs.lookup(name).name
     except (LookupError, ValueError):
         raise NextokError(
@@ -247,39 +228,23 @@ def _known_encoding(name: str) -> str:
         ) from None
 
 
-def _decode(chunks: Iterable[bytes], encoding: str) -> Iterator[str]:
-    return codecs.iterdecode(chunks, encoding, _MARK_BAD_BYTES)
-
-
-def _whole_lines(pieces: Iterable[str]) -> Iterator[str]:
-    """Normalise line ends and cut at them. A line that ends in CR does not wait for an LF."""
-    unfinished: list[str] = []
-    after_return = False
+def _with_line_feeds(pieces: Iterable[str]) -> Iterator[str]:
+    """CRLF becomes LF. So does a lone CR, if that is how the first lines end; else it is text."""
+    returns_end_lines, held = None, ""
     for piece in filter(None, pieces):
-        text = piece.removeprefix("\n") if after_return else piece
-        after_return = piece.endswith("\r")
-        if "\r" in text:
-            text = text.replace("\r\n", "\n").replace("\r", "\n")
-        if end := text.rfind("\n") + 1:
-            yield "".join([*unfinished, text[:end]])
-            unfinished.clear()
-        unfinished.append(text[end:])
-    if last := "".join(unfinished):
-        yield last
+        # CR CR LF is CRLF that went through Windows' text mode once more.
+        text = (held + piece).replace("\r\r\n", "\n").replace("\r\n", "\n")
+        if returns_end_lines is None and ("\r" in text or "\n" in text):
+            feeds = text.count("\n")  # which an old Mac's table has inside its cells
+            returns_end_lines = text.count("\r") > (min(feeds, 1) if text[-1] == "\r" else feeds)
+        # A last CR may be half of a CRLF. As a line's end it is passed on at once, for a pipe.
+        passed, held = len(held), "\r" * text.endswith("\r")
+        yield text.replace("\r", "\n")[passed:] if returns_end_lines else text.removesuffix(held)
 
 
-def _split(block: str) -> list[str]:
-    lines = block.split("\n")
-    if not lines[-1]:
-        lines.pop()
-    return lines
-
-
-def _mark_bad_bytes(error: UnicodeError) -> tuple[str, int]:
-    if not isinstance(error, UnicodeDecodeError):
-        raise error
+def _escape(error: Any) -> tuple[str, int]:
     bad = error.object[error.start : error.end]
     return "".join(f"{BAD_BYTE}\\x{byte:02x}" for byte in bad), error.end
 
 
-codecs.register_error(_MARK_BAD_BYTES, _mark_bad_bytes)
+codecs.register_error(_ESCAPE, _escape)

@@ -1,338 +1,278 @@
-"""Records from lines of text, JSON Lines, CSV or TSV."""
+"""Records from lines of text, JSON or tables, and the texts in their columns."""
 
 import json
 import os
 import re
-from collections.abc import Collection, Iterable, Iterator
+import zlib
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, suppress
 from dataclasses import dataclass, field
-from itertools import chain, islice
+from itertools import chain, islice, starmap, tee
 from pathlib import PurePath
-from typing import IO, Any, Literal, Self
+from typing import IO, Any, Literal
 
 from nextok.errors import NextokError, notices
-from nextok.files.reading import BAD_BYTE, StrPath, TextFile
-from nextok.files.tables import Header, Row, fold, read_header, read_rows
+from nextok.files import formats
+from nextok.files.reading import BAD_BYTE, BOM, StrPath, TextFile
+from nextok.files.tables import Row, Table, fold, listing
 
 Format = Literal["lines", "jsonl", "csv", "tsv"]
 Text = str | list[dict[str, Any]] | list[int]
 
-FORMATS: dict[str, Format] = {
-    ".jsonl": "jsonl",
-    ".ndjson": "jsonl",
-    ".json": "jsonl",
-    ".csv": "csv",
-    ".tsv": "tsv",
-    ".tab": "tsv",
-}
-_OBVIOUS_COLUMNS = ("text", "prompt", "messages")
-_LINE_COLUMN = "input"  # what a text without a name is called in the output
-_LOOK_AHEAD = 100  # JSON lines searched for the wanted key
+FORMATS: dict[str, Format] = {".csv": "csv", ".tsv": "tsv", ".tab": "tsv"}
+FORMATS |= dict.fromkeys((".jsonl", ".ndjson", ".json"), "jsonl")
+WORKBOOKS = ".xlsx", ".xlsm", ".xls", ".ods"
+_OBVIOUS = "text", "prompt", "messages", "conversations"
+_UNNAMED = "input"  # what a text without a name is called in the output
+# An array of anything but a chat's messages, or a value that is laid out over several lines.
+_DOCUMENT = re.compile(r'[\[{] *\n|\[\s*\{\s*"(?!(role|content|from|value)")|\{.*,\n\s*"')
 _SURROGATE = re.compile("[\ud800-\udfff]")
+_ROLES = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model"), "assistant")
 
 
 @dataclass(slots=True)
 class Record:
-    index: int  # among the records, from 0
+    file: str
     line: int  # where it starts in the file, from 1
     raw: str  # as the input has it, without the last line end
-    bytes_read: int  # of the file, roughly, up to this record's end
-    fields: dict[str, Any] = field(default_factory=dict)
-    text: Text = ""
+    fields: dict[str, Any]  # none for an empty row, or a blank line of JSON
+    error: str | None  # a whole sentence that names the file and the line
+    texts: list[Text] = field(default_factory=list)  # one for each of `Source.columns`
     context: Text | None = None
-    error: str | None = None  # a whole sentence that names the file and the line
+    group: Any = None
+    index: int = 0  # among the records of all files, from 0
+    bytes_read: int = 0  # of all files, roughly, up to this record's end
+    checksum: int = 0  # of the records up to and including this one
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}, line {self.line}"
 
 
-class _BadRecord(Exception):
-    """What is wrong with a record, and the remedy, worded to follow "line 3"."""
+def format_suffix(name: StrPath) -> str:
+    return PurePath(os.fspath(name).lower().removesuffix(".gz")).suffix
 
 
-class Source:
-    """An iterator over a file's records. Opening it checks the file and the columns."""
+def named_format(name: StrPath) -> Format | None:
+    """The format that an input's extension stands for, if it does."""
+    suffix = format_suffix(name)
+    return "csv" if suffix in WORKBOOKS else FORMATS.get(suffix.replace("parquet", "json"))
+
+
+def format_by_content(file: TextFile) -> Format:
+    return "jsonl" if re.match(r"\{|\[\s*[\[{]|\[\n", file.head()) else "csv"
+
+
+class RecordFile:
+    """One file's `records`, before any column is chosen.
+
+    `wanted` names tell the header; they were `asked` for by flags, or are the obvious ones.
+    `columns` are the keys of the records' fields, and `names` are what can be chosen.
+    """
+
+    def __init__(self, file: TextFile, format: Format, wanted: list[str], asked: bool) -> None:
+        self.file, self.format, self.suffix = file, format, format_suffix(file.name)
+        self.columns = self.names = [_UNNAMED]
+        self.delimiter, self.header = ",", ""
+        self.bare_key = wanted[0] if asked else _UNNAMED  # for a JSON value that is no object
+        self.records: Iterator[Record]
+        head = "" if format == "lines" or self.suffix in (*WORKBOOKS, ".parquet") else file.head()
+        if head.startswith("```"):
+            raise NextokError(f"{file.name} is in a Markdown fence; remove the lines with ```.")
+        if format == "lines":
+            lines = enumerate(file.lines(), 1)
+            first = list(islice(lines, 1))  # so that an unreadable file fails on opening
+            self.records = starmap(self._line_record, chain(first, lines))
+        elif format == "jsonl":
+            self._open_json(head, wanted, asked)
+        else:
+            self._open_table(wanted, asked)
+
+    def find(self, *names: str) -> list[str]:
+        found = (_find(name, self.names) for name in names)
+        return [column for column in found if column is not None]
+
+    def require(self, name: str, flag: str) -> str:
+        if (found := _find(name, self.names + self.columns)) is None and self.names:
+            remedy = f"give {flag} one of {listing(self.names)}"
+            raise NextokError(f"{self.file.name} has no column {name!r}; {remedy}.")
+        return found or name
+
+    def text(self, record: Record, name: str, *, optional: bool = False) -> Text:
+        """A column's text. In an `optional` one, as in any of Parquet, null is the empty text."""
+        value = _value(record, name)
+        kinds = {type(item) for item in value} if isinstance(value, list) else None
+        if value is None and (optional or self.suffix == ".parquet"):
+            return ""
+        if kinds == {str}:
+            value = "\n".join(line.removesuffix("\n") for line in value)
+        elif kinds == {dict}:
+            value = [_from_sharegpt(message) for message in value]
+        elif not isinstance(value, str) and kinds not in ({int}, set()):
+            remedy = "give a string, or a list of lines, of chat messages or of token ids"
+            raise NextokError(f"{record.place} has {json.dumps(value):.40} for {name!r}; {remedy}.")
+        if "\\u" in record.raw and _SURROGATE.search(json.dumps(value, ensure_ascii=False)):
+            raise NextokError(f"{record.place} has half a character (a lone surrogate); remove it.")
+        return value  # type: ignore[no-any-return]
+
+    def all_columns(self) -> list[str]:
+        """`columns`, and the keys that appear only further down a file of JSON."""
+        columns, file = dict.fromkeys(self.columns), self.file
+        if self.format == "jsonl" and file.path != "-" and file.total_bytes:
+            with TextFile(file.path, file.encoding) as again, suppress(NextokError):
+                for record in RecordFile(again, "jsonl", [self.bare_key], asked=True).records:
+                    columns |= record.fields
+        return list(columns)
+
+    def _record(self, line: int, raw: str, fields: dict[str, Any], problem: str | None) -> Record:
+        error = problem and f"{self.file.name}, line {line} {problem}."
+        if BAD_BYTE in raw:
+            error, raw = self.file.undecodable(line), raw.replace(BAD_BYTE, "")
+            fields |= {k: v.replace(BAD_BYTE, "") for k, v in fields.items() if isinstance(v, str)}
+        return Record(self.file.name, line, raw.replace(BOM, ""), fields, error)
+
+    def _line_record(self, line: int, raw: str) -> Record:
+        return self._record(line, raw, {_UNNAMED: raw.replace(BOM, "")}, None)
+
+    def _row_record(self, row: Row) -> Record:
+        fields = dict(zip(self.columns, row.cells, strict=True)) if any(row.cells) else {}
+        return self._record(row.line, row.raw, fields, row.problem)
+
+    def _json_record(self, line: int, raw: str) -> Record:
+        text = raw.replace(BOM, "").replace(BAD_BYTE, "\\")
+        try:
+            value = json.loads(text, strict=False) if text.strip(" \t\r") else {}
+        except (ValueError, RecursionError) as error:
+            return self._record(line, raw, {}, formats.invalid_json(error))
+        fields = value if isinstance(value, dict) else {self.bare_key: value}
+        return self._record(line, raw, fields, None)
+
+    def _open_json(self, head: str, wanted: list[str], asked: bool) -> None:
+        def suffice(top: list[str]) -> bool:
+            objects = [self._json_record(0, line).fields for line in top]
+            leaves = (k for each in objects for k, v in _flattened(each) if not isinstance(v, dict))
+            self.names, self.columns = [*dict.fromkeys(leaves)], [*dict.fromkeys(chain(*objects))]
+            return len(self.find(*wanted)) >= (len(wanted) if asked else 1)
+
+        lines: Iterator[tuple[int, str]] = enumerate(self.file.lines(), 1)
+        if self.suffix == ".parquet":
+            lines = formats.parquet_lines(self.file)
+        elif _DOCUMENT.match(head) or (self.suffix == ".json" and head.startswith("[")):
+            lines = formats.document_lines(self.file)
+        # The first lines may be the bad ones, so they cannot decide alone that a key is missing.
+        lines, ahead = tee(lines)
+        suffice(self.file.look_ahead((text for _, text in ahead), suffice))
+        self.records = starmap(self._json_record, lines)
+
+    def _open_table(self, wanted: list[str], asked: bool) -> None:
+        lines, delimiters = self.file.lines(), "\t,;|" if self.format == "tsv" else ",;\t|"
+        if self.suffix in WORKBOOKS:
+            lines, delimiters = formats.workbook_lines(self.file, wanted), ","
+        table = Table(self.file, lines, delimiters, wanted, asked)
+        self.columns, self.names, self.header = table.columns, table.names, table.header
+        self.delimiter, self.records = table.delimiter, map(self._row_record, table)
+        if self.delimiter == "\t" and self.suffix not in FORMATS:
+            self.format = "tsv"
+
+
+class Source(AbstractContextManager["Source"]):
+    """The `records` of some files in turn, with their texts. Opening checks files and columns.
+
+    A table's empty rows and JSON's blank lines are no records, unless the file is `aligned` with
+    another. `streams` stand in for some of the paths.
+    """
 
     def __init__(
         self,
-        path: StrPath,
-        *,
+        *paths: StrPath,
         encoding: str | None = None,
-        column: str | None = None,
+        columns: Sequence[str] = (),
         context_column: str | None = None,
-        stream: IO[bytes] | None = None,
+        group_column: str | None = None,
+        streams: Mapping[Any, IO[bytes]] = {},
+        aligned: bool = False,
     ) -> None:
-        self.path = path
-        self.file = TextFile(path, encoding, stream)
-        self.name = self.file.name
-        self.column, self.context_column = column, context_column
-        self.columns = [_LINE_COLUMN]
-        self.delimiter = ","
-        self.header = ""  # a table's text above its first record
-        self.format: Format = "lines"
-        self._returned: list[Record] = []
-        try:
-            self._records = self._open()
-        except BaseException:
-            self.close()
-            raise
-
-    def __enter__(self) -> Self:
-        return self
+        if paths.count("-") > 1:
+            raise NextokError("Standard input can be read only once; give - once.")
+        self.files: list[RecordFile] = []
+        others = {"--context-column": context_column, "--group": group_column}
+        asked = [*columns, *filter(None, others.values())]
+        chosen: list[tuple[Any, ...]] = []  # each file, and its own spelling of the columns
+        wanted = asked if columns else [*_OBVIOUS, *asked]
+        with ExitStack() as exits:
+            for path in paths:
+                file = exits.enter_context(TextFile(path, encoding, streams.get(path)))
+                format = named_format(path) or (format_by_content(file) if asked else "lines")
+                part = RecordFile(file, format, wanted, bool(columns))
+                taken = [name and part.require(name, flag) for flag, name in others.items()]
+                texts = [part.require(name, "--column") for name in columns]
+                chosen.append((part, texts or [_obvious_column(part, taken)], *taken))
+                self.files.append(part)
+            self._exits = exits.pop_all()
+        self.name = ", ".join(part.file.name for part in self.files)
+        self.columns: list[str] = chosen[0][1]  # a name for each of a record's texts
+        self.may_wait = False  # for a pipe, before the next record
+        sizes = [part.file.total_bytes for part in self.files]
+        self.total_bytes = None if None in sizes else sum(filter(None, sizes))
+        self.records = self._read(chosen, aligned)
 
     def __exit__(self, *exception: object) -> None:
-        self.close()
+        self._exits.close()
 
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> Record:
-        return self._returned.pop() if self._returned else next(self._records)
-
-    @property
-    def bytes_read(self) -> int:
-        return self.file.bytes_read
-
-    @property
-    def total_bytes(self) -> int | None:
-        """The file's size, or None for a pipe."""
-        return self.file.total_bytes
-
-    def close(self) -> None:
-        self.file.close()
-
-    def put_back(self, record: Record) -> None:
-        self._returned.append(record)
-
-    def string(self, record: Record) -> str:
-        """A record's text, for a reader that takes no lists and passes over no bad record."""
-        if record.error:
-            raise NextokError(record.error)
-        if not isinstance(record.text, str):
-            raise self._not_a_string(record)
-        return record.text
-
-    def all_columns(self) -> list[str]:
-        """`columns`, and the keys that appear only further down a file of JSON Lines."""
-        columns = dict.fromkeys(self.columns)
-        if self.format == "jsonl" and self.file.status and os.fspath(self.path) != "-":
-            with TextFile(self.path, self.file.encoding) as file:
-                for line in file.marked_lines():
-                    columns.update(dict.fromkeys(self._json_fields(line)))
-        return list(columns)
-
-    def _open(self) -> Iterator[Record]:
-        lines = self.file.marked_lines()
-        unnamed = self.column is None and self.context_column is None
-        if unnamed and format_suffix(self.name) not in FORMATS:
-            first = list(islice(lines, 1))
-            return self._line_records(chain(first, lines))
-        return self._open_structured(lines)
-
-    def _open_structured(self, lines: Iterator[str]) -> Iterator[Record]:
-        suffix = format_suffix(self.name)
-        start: list[str] = []
-        for line in lines:
-            start.append(line)
-            if line.strip(" \t"):
-                break
-        opening, lines = "".join(start).strip(" \t"), chain(start, lines)
-        self.format = FORMATS.get(suffix) or ("jsonl" if opening.startswith("{") else "csv")
-        if self.format != "jsonl":
-            if opening.startswith("```"):
-                raise NextokError(
-                    f"{self.name} starts with a Markdown fence; remove the lines with ``` at its "
-                    "start and end."
-                )
-            return self._open_table(lines, by_content=suffix not in FORMATS)
-        if opening in ("[", "{") or (suffix == ".json" and opening.startswith("[")):
-            raise NextokError(
-                f"{self.name} is one JSON document, not JSON Lines; "
-                "put one record on each line, as `jq -c '.[]'` does."
-            )
-        return self._open_json(lines)
-
-    def _wanted(self) -> tuple[str, ...]:
-        return _OBVIOUS_COLUMNS if self.column is None else (self.column,)
-
-    def _choose_columns(self, named: list[str]) -> None:
-        if self.context_column is not None:
-            found = find_column(self.context_column, self.columns)
-            if found is None:
-                raise NextokError(
-                    f"{self.name} has no column {self.context_column!r}; "
-                    f"give --context-column one of {listing(named)}."
-                )
-            self.context_column = found
-        others = [name for name in named if name != self.context_column]
-        pool = others if self.column is None else self.columns
-        matches = [
-            match for name in self._wanted() if (match := find_column(name, pool)) is not None
-        ]
-        if not matches and (self.column is not None or len(others) != 1):
-            lacking = "obvious text column" if self.column is None else f"column {self.column!r}"
-            raise NextokError(
-                f"{self.name} has no {lacking}; give --column one of {listing(named)}."
-            )
-        self.column = (matches or others)[0]
-        if len(matches) > 1:
-            notices.warning(
-                "Reading the column %r of %s; --column chooses another.", self.column, self.name
-            )
-
-    def _not_a_string(self, record: Record) -> NextokError:
-        return NextokError(
-            f"{self.name}, line {record.line} has a list where a string is needed; write the text."
-        )
-
-    def _record(self, index: int, line: int, raw: str) -> Record:
-        error = self.file.undecodable(line) if BAD_BYTE in raw else None
-        return Record(index, line, raw.replace(BAD_BYTE, ""), self.bytes_read, error=error)
-
-    def _fail(self, record: Record, problem: _BadRecord) -> None:
-        record.text, record.context = "", None
-        record.error = record.error or f"{self.name}, line {record.line} {problem}."
-
-    def _line_records(self, lines: Iterable[str]) -> Iterator[Record]:
-        for index, line in enumerate(lines):
-            record = self._record(index, index + 1, line)
-            record.fields[_LINE_COLUMN] = record.raw
-            record.text = "" if record.error else line
-            yield record
-
-    def _open_json(self, lines: Iterator[str]) -> Iterator[Record]:
-        # The first lines may be the bad ones, so they cannot decide alone that a key is missing.
-        start: list[str] = []
-        keys: dict[str, None] = {}
-        for line in islice(lines, _LOOK_AHEAD):
-            start.append(line)
-            keys.update(dict.fromkeys(self._json_fields(line)))
-            if self._suffice(keys):
-                break
-        if keys:
-            self.columns = list(keys)
-            self._choose_columns(self.columns)
-        return self._json_records(chain(start, lines))
-
-    def _suffice(self, keys: Collection[str]) -> bool:
-        has_context = self.context_column is None or find_column(self.context_column, keys)
-        return bool(has_context) and any(find_column(name, keys) for name in self._wanted())
-
-    def _json_fields(self, line: str) -> dict[str, Any]:
-        try:
-            return self._parse_json(line.replace(BAD_BYTE, "\\"))
-        except _BadRecord:
-            return {}
-
-    def _parse_json(self, line: str) -> dict[str, Any]:
-        try:
-            # Files joined end to end leave byte-order marks at the starts of lines.
-            value = json.loads(line.removeprefix("\ufeff"), strict=False)
-        except (ValueError, RecursionError) as error:
-            cause = "too deep or too large"
-            if isinstance(error, json.JSONDecodeError):
-                cause = f"{error.msg.removesuffix(' at')} at character {error.colno}"
-            raise _BadRecord(f"is not valid JSON ({cause}); repair or remove it") from None
-        return value if isinstance(value, dict) else {self.column or _LINE_COLUMN: value}
-
-    def _json_records(self, lines: Iterable[str]) -> Iterator[Record]:
-        for index, line in enumerate(lines):
-            record = self._record(index, index + 1, line)
-            if record.error:
-                record.fields = self._json_fields(line)
-            elif line.strip(" \t"):
+    def _read(self, chosen: list[tuple[Any, ...]], aligned: bool) -> Iterator[Record]:
+        index = checksum = before = 0
+        for part, columns, context, group in chosen:
+            part.bare_key = columns[0]
+            for record in (r for r in part.records if r.fields or r.error or aligned):
+                record.texts = [""] * len(columns)
                 try:
-                    record.fields = self._parse_json(line)
-                    record.text = _json_text(record.fields, self.column or _LINE_COLUMN)
-                    context = self.context_column
-                    if context is not None and record.fields.get(context, "") is not None:
-                        record.context = _json_text(record.fields, context)
-                except _BadRecord as problem:
-                    self._fail(record, problem)
-            yield record
-
-    def _open_table(self, lines: Iterator[str], by_content: bool) -> Iterator[Record]:
-        self.delimiter = "\t" if self.format == "tsv" else ","
-        header, lines = read_header(lines, self._wanted(), self.delimiter)
-        return iter(()) if header is None else self._open_below(header, lines, by_content)
-
-    def _open_below(
-        self, header: Header, lines: Iterator[str], by_content: bool
-    ) -> Iterator[Record]:
-        self.delimiter, self.columns = header.delimiter, header.columns
-        if by_content and self.delimiter == "\t":
-            self.format = "tsv"
-        self.header = "".join(line + "\n" for line in header.above + header.row.lines)
-        line = len(header.above) + 1
-        if (bad := self.header.find(BAD_BYTE)) >= 0:
-            raise NextokError(self.file.undecodable(self.header.count("\n", 0, bad) + 1))
-
-        cells = dict(zip(self.columns, header.row.cells, strict=True))
-        wanted = {fold(name) for name in self._wanted()}
-        self._choose_columns([name for name, cell in cells.items() if cell.strip()])
-        chosen = fold(self.column or "")
-        if header.has_titles or chosen not in wanted:
-            notices.warning("Taking line %d of %s as its header.", line, self.name)
-        if sum(fold(cell) == chosen for cell in cells.values()) > 1:
-            notices.warning(
-                "%s has several columns named %r; --column chooses among %s.",
-                self.name,
-                self.column,
-                ", ".join(repr(name) for name, cell in cells.items() if fold(cell) == chosen),
-            )
-        return self._table_records(lines, header)
-
-    def _table_records(self, lines: Iterator[str], header: Header) -> Iterator[Record]:
-        line, width = self.header.count("\n") + 1, len(self.columns)
-        for index, row in enumerate(read_rows(lines, header)):
-            record = self._record(index, line, "\n".join(row.lines))
-            line += len(row.lines)
-            cells = [cell.replace(BAD_BYTE, "") for cell in row.cells]
-            cells += [""] * (width - len(cells))
-            if problem := _row_problem(row, width):
-                cells[width - 1] = self.delimiter.join(cells[width - 1 :])  # keep the surplus
-                self._fail(record, problem)
-            record.fields = dict(zip(self.columns, cells, strict=False))
-            if not record.error:
-                record.text = record.fields[self.column or ""]
-                record.context = record.fields.get(self.context_column or "")
-            yield record
+                    if record.fields and not record.error:
+                        record.group = group and _value(record, group)
+                        record.context = context and part.text(record, context, optional=True)
+                        record.texts = [part.text(record, column) for column in columns]
+                except NextokError as error:
+                    record.error = str(error)
+                checksum = zlib.crc32(f"{record.raw}\n".encode(errors="surrogatepass"), checksum)
+                record.index, record.checksum, index = index, checksum, index + 1
+                record.bytes_read, self.may_wait = before + part.file.bytes_read, part.file.may_wait
+                yield record
+            before += part.file.bytes_read
 
 
-def format_suffix(name: str) -> str:
-    """The extension that names an input's format."""
-    return PurePath(name.lower().removesuffix(".gz")).suffix
+def _obvious_column(part: RecordFile, taken: Sequence[str | None]) -> str:
+    others = [name for name in part.names if name not in taken]
+    found = [name for name in part.find(*_OBVIOUS) if name in others]
+    if part.names and not found and len(others) != 1:
+        remedy = f"give --column one of {listing(part.names)}"
+        raise NextokError(f"{part.file.name} has no obvious text column; {remedy}.")
+    if found[1:] or (found and any(re.fullmatch(rf"{found[0]}(_\d+)+", name) for name in others)):
+        notice = "Reading the column %r of %s; --column chooses another."
+        notices.warning(notice, found[0], part.file.name)
+    return [*found, *others, _UNNAMED][0]
 
 
-def listing(names: list[str]) -> str:
-    return ", ".join(map(repr, names[:30])) + (", ..." if len(names) > 30 else "")
-
-
-def find_column(name: str, columns: Iterable[str]) -> str | None:
+def _find(name: str, columns: Iterable[str]) -> str | None:
     """The column of this very name, else the first that differs only in case and spacing."""
     matches = [column for column in columns if fold(column) == fold(name)]
     return name if name in matches else next(iter(matches), None)
 
 
-def _row_problem(row: Row, width: int) -> _BadRecord | None:
-    if not row.well_quoted:
-        return _BadRecord("has an unbalanced quote; quote the whole cell and double those inside")
-    if any(cell.strip(" ") for cell in row.cells[width:]):
-        return _BadRecord(
-            f"has {len(row.cells)} cells under a header of {width}; "
-            "quote any cell that holds the delimiter, or name the extra columns"
-        )
-    return None
+def _value(record: Record, name: str) -> Any:
+    fields = record.fields if name in record.fields else dict(_flattened(record.fields))
+    if (key := name if name in fields else _find(name, fields)) is None:
+        raise NextokError(f"{record.place} has no key {name!r}; add it, or choose another column.")
+    return fields[key]
 
 
-def _json_text(fields: dict[str, Any], name: str) -> Text:
-    key = name if name in fields else find_column(name, fields)
-    if key is None:
-        raise _BadRecord(f"has no key {name!r}; add it, or choose another column")
-    value = fields[key]
-    is_list = isinstance(value, list) and {type(item) for item in value} in ({int}, {dict}, set())
-    if not (is_list or isinstance(value, str)):
-        raise _BadRecord(
-            f"has {json.dumps(value)[:40]} for {key!r}; "
-            "give a string, a list of chat messages or a list of token ids"
-        )
-    if _SURROGATE.search(json.dumps(value, ensure_ascii=False) if is_list else value):
-        raise _BadRecord("has half a character (a lone surrogate escape); complete or remove it")
-    text: Text = value
-    return text
+def _flattened(fields: dict[str, Any], path: str = "") -> Iterator[tuple[str, Any]]:
+    """Every value, a nested one under a name such as `translation.en`."""
+    for key, value in fields.items():
+        yield path + key, value
+        if isinstance(value, dict) and path.count(".") < 16:
+            yield from _flattened(value, f"{path}{key}.")
+
+
+def _from_sharegpt(message: dict[str, Any]) -> dict[str, Any]:
+    if "role" in message or not isinstance(role := message.get("from"), str):
+        return message
+    return {"role": _ROLES.get(role.lower(), role.lower()), "content": message.get("value")}

@@ -1,38 +1,44 @@
-"""Write each record's results as they come, to a file or to standard output."""
+"""Write each record's results as they come, in any format, and go on where a run stopped."""
 
-from collections.abc import Sequence
+import os
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import chain, islice
 from pathlib import Path
-from typing import IO
+from typing import Any, NoReturn
 
-from nextok.errors import NextokError
-from nextok.files.layouts import JsonLines, Layout, Lines, Result, Table, Unchanged
-from nextok.files.output import Output, encode
-from nextok.files.reading import StrPath
-from nextok.files.records import FORMATS, Format, Record, Source
-from nextok.files.resuming import Mismatch, skip_filtered, skip_header, skip_results
+from nextok.errors import NextokError, notices
+from nextok.files.output import Output, cell_text, json_text, table_row
+from nextok.files.reading import BOM, StrPath, TextFile
+from nextok.files.records import FORMATS, WORKBOOKS, Format, Record, Source, format_suffix
+from nextok.files.resuming import Journal, Mark
 
-_UNWRITABLE_SUFFIXES = (".gz", ".zip", ".xls", ".xlsx", ".parquet")
+Result = Mapping[str, Any]
+
+_ESCAPES = str.maketrans({"\\": "\\\\", "\n": "\\n", "\r": "\\r"})
+_lines = re.compile(".*\n|.+").findall
+_UNRECORDED = (
+    "it is not this command's finished output, and has no .resume file beside it; if an earlier "
+    "version of nextok began it, finish it with that version; else choose another name"
+)
 
 
 def output_format(path: StrPath | None, source: Source | None, as_json: bool = False) -> Format:
     """The format that the output's extension names, else that of --json, else the input's."""
-    suffix = Path(path or "-").suffix.lower()
-    if suffix in _UNWRITABLE_SUFFIXES:
+    suffix = format_suffix(path or "-")
+    if suffix in (*WORKBOOKS, ".parquet", ".zip", ".bz2", ".xz", ".zst"):
         raise NextokError(f"Cannot write {suffix} files; use .txt, .jsonl, .csv or .tsv.")
-    if suffix in FORMATS:
-        return FORMATS[suffix]
-    if as_json:
-        return "jsonl"
-    return "lines" if suffix == ".txt" or source is None else source.format
+    if suffix in FORMATS or as_json:
+        return FORMATS.get(suffix, "jsonl")
+    return "lines" if suffix == ".txt" or source is None else source.files[0].format
 
 
 class Writer(Output):
     """The output for the records of `source`; None or `-` is standard output.
 
     `fields` names the results. With none, the writer is a filter, and copies the records it is
-    given. `several_rows` allows many results for a record. `resume` advances `source` past the
-    `covered` records that the file already holds. Otherwise a file keeps its old content until
-    the first record is written, or the writer is closed after a run without records.
+    given. `several_rows` allows many results for a record. `run` is what the results depend on,
+    besides the input. `resume` advances `source` past the `covered` records that the file holds.
     """
 
     _when_full = "make room and run again with --resume"
@@ -46,70 +52,149 @@ class Writer(Output):
         as_json: bool = False,
         several_rows: bool = False,
         resume: bool = False,
+        run: Mapping[str, object] | None = None,
     ) -> None:
-        self.format = output_format(path, source, as_json)
-        self.covered = 0
-        self._is_filter, self._several_rows = not fields, several_rows and bool(fields)
-        self._layout = self._choose_layout(source, fields)
-        super().__init__(path, source.file)
-        mark = "\ufeff" if self._needs_byte_order_mark(source) else ""
-        self._header = encode(mark + self._layout.header)
-        try:
+        self.format, self.covered = output_format(path, source, as_json), 0
+        self._fields, self._several_rows = fields, several_rows and bool(fields)
+        self._header = self._lay_out(source)
+        self._start: Mark | None = None  # of a resumed run
+        self._is_frozen = False  # its maker is unknown, so nothing may be added to it
+        super().__init__(path, [part.file.path for part in source.files])
+        file = source.files[0].file
+        is_plain_copy = self._copies and not file.has_mark and file.encoding in (None, "utf-8")
+        if self.path and self._delimiter and not is_plain_copy:
+            self._header = BOM + self._header  # or Excel reads it in the system's code page
+        with self._opening():
+            run = {**(run or {}), "set of columns": [self._header, *fields]}
+            self._journal = Journal(Path(self.name), run) if self.is_file else None
             if resume:
                 self._resume(source)
-        except BaseException:
-            self._release()
-            raise
 
     def write(self, record: Record, *results: Result) -> None:
         """Write and flush a row for each result, or one empty row if there is none."""
-        self.emit("".join(self._layout.row(record, result) for result in results or [{}]))
+        self.write_group([(record, results)])
+
+    def write_group(self, group: Sequence[tuple[Record, Sequence[Result]]]) -> None:
+        """As `write`, for consecutive records among which a run must not be resumed."""
+        rows = (self._row(record, each) for record, results in group for each in results or [{}])
+        self._commit("".join(rows), group[-1][0])
 
     def skip(self, record: Record) -> None:
-        """Stand in for a record that failed. A filter leaves it out."""
-        if not self._is_filter:
-            self.write(record)
+        """Stand in for a record that has no result. A filter leaves it out."""
+        self._commit(self._row(record, {}) if self._fields else "", record)
 
-    def _choose_layout(self, source: Source, fields: Sequence[str]) -> Layout:
-        if self._is_filter and self.format == source.format:
-            return Unchanged(source)
-        if self.format == "lines":
-            return Lines(fields, self._several_rows)
+    def _commit(self, text: str, last: Record | None) -> None:
+        if self._is_frozen:
+            if text:
+                self._refuse(_UNRECORDED)
+            return
+        with self._writing():
+            if not self.started:
+                self.emit("" if self.position.offset else self._header)
+                if self._journal:
+                    start = self._start or Mark(0, 0, self.position)
+                    self._exits.enter_context(self._journal.begin(start))
+            self.emit(text)
+            if self._journal and last:
+                self._journal.add(Mark(last.index + 1, last.checksum, self.position))
+
+    def _finish(self) -> None:
+        self._commit("", None)
+        if not self._is_frozen:
+            super()._finish()
+            if self._journal:
+                self._journal.remove()
+
+    def _lay_out(self, source: Source) -> str:
+        """Settles how rows are spelled, and gives the header."""
+        first, *others = source.files
+        forms = {(part.format, part.header, part.suffix in WORKBOOKS) for part in source.files}
+        self._copies = not self._fields and forms == {(self.format, first.header, False)}
+        # Where a row comes from, if its place in the output does not tell.
+        names_file = others and self._fields and (self._several_rows or self.format != "lines")
+        self.origin = ["file"] * bool(names_file) + ["line"] * self._several_rows
+        comma = first.delimiter if first.format == "csv" and first.delimiter != "\t" else ","
+        self._delimiter = {"csv": comma, "tsv": "\t"}.get(self.format)
+        if self._copies or not self._delimiter:
+            return first.header if self._copies else ""
+        self._columns = dict.fromkeys(name for part in source.files for name in part.all_columns())
+        added = _renamed([*self.origin, *self._fields], self._columns, "output_")
+        return table_row([*self._columns, *added], self._delimiter)
+
+    def _row(self, record: Record, result: Result) -> str:
+        if self._copies:
+            return record.raw + "\n"
+        origin = {name: getattr(record, name) for name in self.origin}
+        results = {name: result.get(name) for name in self._fields}
         if self.format == "jsonl":
-            return JsonLines(fields, self._several_rows)
-        keeps_delimiter = source.format == "csv" and source.delimiter != "\t"
-        delimiter = "\t" if self.format == "tsv" else source.delimiter if keeps_delimiter else ","
-        return Table(fields, self._several_rows, source, delimiter)
-
-    def _needs_byte_order_mark(self, source: Source) -> bool:
-        """Without one, Excel reads a table in the system's own code page."""
-        if self._path is None or self.format not in ("csv", "tsv"):
-            return False
-        return not (isinstance(self._layout, Unchanged) and source.file.encoding in (None, "utf-8"))
+            names = _renamed(record.fields, origin | results, "input_")
+            inputs = dict(zip(names, record.fields.values(), strict=True))
+            return json_text(inputs | origin | results) + "\n"
+        if self._delimiter:
+            if new := [name for name in record.fields if name not in self._columns]:
+                raise NextokError(
+                    f"{record.place} has the key {new[0]!r}, which the output has no column for; "
+                    "write JSON Lines, or read from a file and not a pipe."
+                )
+            inputs = {name: record.fields.get(name) for name in self._columns}
+            return table_row(chain(inputs.values(), (origin | results).values()), self._delimiter)
+        values = [*origin.values(), *(results.values() if results else record.texts)]
+        cells = [cell_text(value).translate(_ESCAPES) for value in values]
+        if len(cells) > 1:
+            cells = [cell.replace("\t", "\\t") for cell in cells]
+        return "\t".join(cells if any(cells[len(origin) :]) else cells[: len(origin) + 1]) + "\n"
 
     def _resume(self, source: Source) -> None:
-        if self._path is None or not self._is_file:
+        if not self._journal:
             raise NextokError(f"--resume cannot read {self.name} back; name a file with --output.")
-        try:
-            with self._path.open("rb") as output:
-                if skip_header(output, self._header):
-                    self.covered, self._kept = self._skip_records(output, source)
-        except OSError as error:
-            self._fail(error)
-        except Mismatch as reason:
-            raise NextokError(
-                f"Cannot resume {self.name}, because {reason}; "
-                "use the first run's input and options, or leave out --resume to start again."
-            ) from None
+        if not Path(self.name).stat().st_size:
+            return
+        if self._journal.exists:
+            if isinstance(start := self._journal.resume(source), str):
+                self._refuse(f"{start}; use the first run's model, options and input")
+            self._start, self.covered, self.position = start, start.records, start.position
+        elif self._holds_results(source):
+            self._is_frozen = True
+            notices.warning("%s has no unfinished run, and is left as it is.", self.name)
+        else:
+            self._refuse(_UNRECORDED)
 
-    def _skip_records(self, output: IO[bytes], source: Source) -> tuple[int, int]:
-        layout = self._layout
-        if self._is_filter:
-            return skip_filtered(output, source, lambda record: encode(layout.row(record, {})))
-        return skip_results(
-            output,
-            source,
-            lambda record: encode(layout.lead(record)),
-            quoted=isinstance(layout, Table),
-            several_rows=self._several_rows,
-        )
+    def _holds_results(self, source: Source) -> bool:
+        """Whether the file has rows for every record or, as a filter's, only rows of records."""
+        with TextFile(self.name, "utf-8") as file:
+            rows: Iterator[str] = chain.from_iterable(map(_lines, file.checked()))
+            if any(next(rows, "") != line for line in _lines(self._header.lstrip(BOM))):
+                return False
+            if not self._fields:  # whether more records pass is known once they are scored
+                copies = (line for each in source.records for line in _lines(self._row(each, {})))
+                return all(row in copies for row in rows)
+            rows = _with_quotes_closed(rows) if self._delimiter else rows
+            for record in source.records:
+                spellings = self._row(record, {}), self._row(record, dict.fromkeys(self._fields, 0))
+                lead = os.path.commonprefix(spellings)  # noqa: RUF071 (these are no paths)
+                own = islice(rows, None if self._several_rows else 1)
+                if not any(row.startswith(lead) and row.endswith("\n") for row in own):
+                    return False
+            return all(self._several_rows and row.endswith("\n") for row in rows)
+
+    def _refuse(self, reason: str) -> NoReturn:
+        remedy = "or leave out --resume to start again"
+        raise NextokError(f"Cannot resume {self.name}, because {reason}, {remedy}.")
+
+
+def _with_quotes_closed(lines: Iterator[str]) -> Iterator[str]:
+    for line in lines:
+        while line.count('"') % 2:
+            line += next(lines, '"')
+        yield line
+
+
+def _renamed(names: Iterable[str], reserved: Iterable[str], prefix: str) -> list[str]:
+    """`names`, with the reserved ones prefixed until they are free."""
+    renamed, reserved = list(names), set(reserved)
+    for position, name in enumerate(renamed):
+        if name in reserved:
+            while name in reserved or name in renamed:
+                name = prefix + name
+            renamed[position] = name
+    return renamed

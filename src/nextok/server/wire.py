@@ -8,8 +8,7 @@ from fastapi.responses import Response, StreamingResponse
 from starlette.types import Receive, Scope, Send
 
 from nextok.errors import NextokError
-from nextok.files.layouts import json_text
-from nextok.files.output import encode
+from nextok.files.output import encode, json_text
 
 SERVER_FAULT = "The server failed to answer this request; its log says why."
 

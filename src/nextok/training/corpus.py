@@ -10,8 +10,9 @@ from typing import Any
 
 from nextok.checks import refuse
 from nextok.errors import NextokError
-from nextok.files.reading import TextFile
+from nextok.files.records import named_format
 from nextok.text.tokenizers.trained import split_lines
+from nextok.training.data.spool import Files, examples, in_batches
 from nextok.training.memory import available_bytes, require_memory
 
 _SAMPLE_PARTS = 64
@@ -47,21 +48,19 @@ def checked_paths(name: str, value: object) -> list[str]:
     return [os.path.expanduser(path) for path in paths]  # noqa: PTH111 (Path's may raise)
 
 
-def read_corpus(paths: list[str], encoding: str | None) -> Corpus:
-    _require_room(sum(map(_file_size, paths)))
+def read_corpus(paths: list[str], encoding: str | None, column: str | None) -> Corpus:
+    _require_room(sum(_file_size(path) for path in paths if not (column or named_format(path))))
     blocks: list[str] = []
     held, room = 0, available_bytes() / _LEAST_GROWTH
-    for path in paths:
-        with TextFile(path, encoding) as file:
-            for block in file.checked_blocks():
-                blocks.append(block if block.endswith("\n") else block + "\n")
-                if (held := held + sys.getsizeof(block)) > room:  # from a pipe or an archive
-                    _require_room(held)
+    files = Files(paths, None, column, None, encoding)
+    for batch in in_batches(examples(files, ("text",))):
+        blocks += filter(None, ["".join(example.value for example in batch)])
+        if (held := held + sum(map(sys.getsizeof, blocks[-1:]))) > room:  # its size was unknown
+            _require_room(held)
     if all(block.isspace() for block in blocks):
         lines = sum(block.count("\n") for block in blocks)
-        names = ", ".join("standard input" if path == "-" else path for path in paths)
         raise NextokError(
-            f"There is no text in {names} (0 words on {lines:,} line{'s' * (lines != 1)}); name a "
+            f"There is no text in {files} (0 words on {lines:,} line{'s' * (lines != 1)}); name a "
             "file that has some."
         )
     return Corpus(blocks, sum(map(len, blocks)))

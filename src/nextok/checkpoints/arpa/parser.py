@@ -33,7 +33,7 @@ def refuse_line(name: str, line: int, fault: str) -> NoReturn:
 
 class Parser:
     def __init__(self, file: TextFile) -> None:
-        self._name, self._blocks = file.name, file.checked_blocks()
+        self._name, self._blocks = file.name, file.checked(drop="")  # a word may hold U+FEFF
         self._block, self._offset = b"", 0  # what is at hand, and how much of it has been read
         self._line = 0  # the number of the last line read
         self.preamble = Preamble()

@@ -13,7 +13,6 @@ from nextok.checkpoints.arpa.preamble import SIGNATURE
 from nextok.checkpoints.files import reading
 from nextok.checkpoints.ngrams import Floats, Ids, Level, Ngrams, starts_of
 from nextok.errors import NextokError, notices
-from nextok.files.charsets import guess_wide_encoding, is_binary
 from nextok.files.reading import TextFile
 from nextok.text.tokenizers.trained import SPECIAL_TOKENS, START
 
@@ -44,7 +43,7 @@ def _text_encoding(path: Path) -> str | None:
         head = file.read(4096)
     with suppress(zlib.error):  # it is not gzip
         head = zlib.decompressobj(16 + zlib.MAX_WBITS).decompress(head, len(head))
-    if head.startswith(SIGNATURE.encode()) and is_binary(head):
+    if head.startswith(SIGNATURE.encode()) and b"\0" in head:
         return "utf-8"  # the words hold control characters
     if head.startswith(b"mmap lm "):
         raise NextokError(f"{path} is in KenLM's binary format; name the ARPA file it came from.")
@@ -53,7 +52,8 @@ def _text_encoding(path: Path) -> str | None:
             f"{path} is in IRSTLM's binary format; name the ARPA file it came from or, unless it "
             "is quantised, make one with `compile-lm --text=yes`."
         )
-    if not head.startswith(b"\x1f\x8b") and is_binary(head) and not guess_wide_encoding(head):
+    text = head.replace(b"\0", b"")  # as UTF-16 spells ASCII
+    if text != head and not re.search(rb"\\data\\|^.{0,2}#|^\x1f\x8b", text):
         raise NextokError(f"{path} is a binary file; name an ARPA file, or a model's folder.")
     return None
 

@@ -1,14 +1,14 @@
 """A user's files, read once and kept on disk for the passes that follow."""
 
 import marshal
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from nextok.errors import NextokError, notices
-from nextok.files.datasets import Dataset, Example, Shape, batches, is_filled
+from nextok.files.datasets import Example, Shape, is_filled, read_examples, string
 from nextok.files.records import Source
 
 _BATCH_CHARACTERS = 1 << 18
@@ -53,13 +53,12 @@ def spool(path: Path, files: Files, shapes: tuple[Shape, ...]) -> Spool:
     characters = skipped = 0
     first_skipped, has_content = "", False
     with path.open("wb") as file:
-        for batch in batches(_examples(files, shapes), lambda e: e.characters, _BATCH_CHARACTERS):
+        for batch in in_batches(examples(files, shapes)):
             shape, kept = shape or batch[0].shape, []
             for example in batch:
-                _check_shape(example, shape, shapes, files.target_flag)
                 if _teaches(example):
                     kept.append(example)
-                    characters += example.characters
+                    characters += _characters(example)
                 else:
                     skipped, first_skipped = skipped + 1, first_skipped or example.place
             stored = _stored(kept, shape)
@@ -79,6 +78,32 @@ def spool(path: Path, files: Files, shapes: tuple[Shape, ...]) -> Spool:
     if skipped:
         notices.warning("Skipped %s with %s, starting at %s.", records, lack, first_skipped)
     return Spool(path, str(files), shape, characters)
+
+
+def examples(files: Files, shapes: tuple[Shape, ...]) -> Iterator[Example]:
+    """What the files hold, which must all be of one of these shapes."""
+    first = None
+    for example in _read(files, shapes):
+        first = first or example.shape
+        _check_shape(example, first, shapes, files.target_flag)
+        yield example
+
+
+def in_batches(examples: Iterable[Example]) -> Iterator[list[Example]]:
+    batch, total = [], 0
+    for example in examples:
+        batch.append(example)
+        if (total := total + _characters(example) + 1) >= _BATCH_CHARACTERS:
+            yield batch
+            batch, total = [], 0
+    if batch:
+        yield batch
+
+
+def _characters(example: Example) -> int:
+    if example.shape == "chat":
+        return len(str(example.value))
+    return len(example.value) if example.shape == "text" else sum(map(len, example.value))
 
 
 def _stored(examples: list[Example], shape: Shape) -> Any:
@@ -102,7 +127,9 @@ def _check_shape(example: Example, first: Shape, allowed: tuple[Shape, ...], fla
             "JSON Lines file with a source and a target",
             "chat": 'conversations are needed; give JSON Lines like {"messages": [...]}',
         }
-        raise NextokError(f"{example.file} holds {_SHAPES[example.shape]}, but {need[allowed[0]]}.")
+        raise NextokError(
+            f"{example.place} holds {_SHAPES[example.shape]}, but {need[allowed[0]]}."
+        )
     if example.shape != first:
         raise NextokError(
             f"{example.place} holds {_SHAPES[example.shape]}, after {_SHAPES[first]}; "
@@ -110,11 +137,12 @@ def _check_shape(example: Example, first: Shape, allowed: tuple[Shape, ...], fla
         )
 
 
-def _examples(files: Files, shapes: tuple[Shape, ...]) -> Iterator[Example]:
+def _read(files: Files, shapes: tuple[Shape, ...]) -> Iterator[Example]:
     if files.targets is None:
         for path in files.paths:
-            with Dataset(path, shapes, files.encoding, files.column, files.target_column) as data:
-                yield from data.examples()
+            yield from read_examples(
+                path, shapes, files.encoding, files.column, files.target_column
+            )
         return
     if len(files.targets) != len(files.paths):
         raise NextokError(
@@ -123,23 +151,27 @@ def _examples(files: Files, shapes: tuple[Shape, ...]) -> Iterator[Example]:
         )
     for path, target in zip(files.paths, files.targets, strict=True):
         with (
-            Source(path, encoding=files.encoding, column=files.column) as sources,
-            Source(target, encoding=files.encoding, column=files.target_column) as targets,
+            _one_side(path, files.encoding, files.column) as sources,
+            _one_side(target, files.encoding, files.target_column) as targets,
         ):
             yield from _aligned(sources, targets)
+
+
+def _one_side(path: str, encoding: str | None, column: str | None) -> Source:
+    return Source(path, encoding=encoding, columns=[column] if column else [], aligned=True)
 
 
 def _aligned(sources: Source, targets: Source) -> Iterator[Example]:
     source_count = target_count = 0
     unmatched = False
-    for source, target in zip_longest(sources, targets):
+    for source, target in zip_longest(sources.records, targets.records):
         source_count += source is not None
         target_count += target is not None
         if source and target:
-            pair = sources.string(source), targets.string(target)
-            yield Example("pairs", pair, sources.name, source.line)
+            pair = string(source, source.texts[0]), string(target, target.texts[0])
+            yield Example("pairs", pair, source.place)
         elif surplus := source or target:  # blank lines at the end of one file shift nothing
-            unmatched |= is_filled(surplus.raw)
+            unmatched |= is_filled(surplus.texts[0]) or bool(surplus.error)
     if unmatched:
         raise NextokError(
             f"{sources.name} has {source_count:,} lines and {targets.name} has {target_count:,}; "
