@@ -18,6 +18,7 @@ from benchmarks import (
     scoring,
     serving,
     serving_checks,
+    surprisal,
     training,
 )
 from benchmarks.gpu import accuracy, card, speed
@@ -42,6 +43,7 @@ GROUPS = {
         beams.translate_one,
         beams.translate_file,
         scoring.score,
+        surprisal.surprisal,
         explain.explain,
     ],
     "resources": [footprint.memory, scoring.score_length, growth.growth],
@@ -57,6 +59,7 @@ GROUPS = {
     ],
     "quality": [
         quality.logprobs,
+        surprisal.surprisal_errors,
         quality.int8_divergence,
         quality.beam_tokens,
         quality.int8_bleu,

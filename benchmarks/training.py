@@ -59,7 +59,7 @@ def shakespeare(run: Run) -> Iterator[Row]:
 def ptb_lstm(run: Run) -> Iterator[Row]:
     """An LSTM's test perplexity on the Penn Treebank."""
     trained = train(run, "ptb-lstm", corpus="ptb/ptb.train.txt.gz", valid="ptb/ptb.valid.txt")
-    score = trained.model.score(_text(run, "ptb/ptb.test.txt"), bos=True)
+    score = trained.model.score(_text(run, "ptb/ptb.test.txt"))
     yield Row(
         "Penn Treebank, LSTM, test perplexity",
         f"{score.perplexity:.2f} over {score.count:,} tokens; {trained}",
@@ -118,7 +118,7 @@ def luxun(run: Run) -> Iterator[Row]:
         ("luxun-classic", "classic GPT", bigram),
     ):
         trained = train(run, recipe, corpus="luxun/train.txt", valid="luxun/valid.txt")
-        bits = trained.model.score(test, bos=True).bits_per_char
+        bits = trained.model.score(test).bits_per_char
         row = Row(f"Lu Xun, {label}", f"{bits:.3f} bits a character; {trained}")
         yield (
             row._replace(target=verdict(f"below the {rival}", bits < rivals[rival]))

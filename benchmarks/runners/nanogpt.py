@@ -189,7 +189,8 @@ class Nextok:
         model, context = nextok.load(self._out), CPU_RECIPE.context
         ids = model.tokenizer.encode(self._held_out)
         windows = [ids[at : at + context + 1] for at in range(0, len(ids) - context, context)]
-        return -float(np.mean([score.logprob / context for score in model.score(windows)]))
+        scores = model.score(windows, bos=False)
+        return -float(np.mean([score.logprob / context for score in scores]))
 
     def loss_by_score(self) -> float:
         score = nextok.load(self._out).score(self._held_out)

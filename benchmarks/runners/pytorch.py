@@ -29,7 +29,8 @@ class Transformers:
         import torch
 
         encodings = sorted(self._tokenizer.encode_batch(texts), key=len)
-        rows = [torch.tensor(encoding.ids) for encoding in encodings]
+        start = self._model.config.bos_token_id
+        rows = [torch.tensor([start, *encoding.ids]) for encoding in encodings]
         logprobs, count = [], 0
         with torch.inference_mode():
             for first in range(0, len(rows), _BATCH):

@@ -41,7 +41,8 @@ def small_parts(monkeypatch):
 
 
 def test_a_text_scores_as_in_transformers(cli, oracle, tiny_model):
-    ids = torch.tensor([tiny_model("gpt2").tokenizer.encode("the cat is")])
+    tokenizer = tiny_model("gpt2").tokenizer
+    ids = torch.tensor([[tokenizer.eos, *tokenizer.encode("the cat is")]])
     perplexity = math.exp(oracle("gpt2")(ids, labels=ids).loss)
     (result,) = cli("score", "the cat is", "--json", model="gpt2").objects
     assert result["perplexity"] == pytest.approx(perplexity, 1e-4)
@@ -55,6 +56,8 @@ def test_a_text_scores_as_in_transformers(cli, oracle, tiny_model):
         ("gpt2", "--bos --eos", {"bos": True, "eos": True}),
         ("gpt2", "--window 8 --stride 3", {"window": 8, "stride": 3}),
         ("gpt2", "--prefix a", {"context": "a"}),
+        ("gpt2", "--context a --separator=", {"context": "a", "separator": ""}),
+        ("bert", "--masking token", {"masking": "token"}),
         ("t5", "--context cat --prefix say: --no-eos", {"context": "say:cat", "eos": False}),
     ],
 )
@@ -67,9 +70,9 @@ def test_settings_reach_the_model(cli, tiny_model, name, words, settings):
 
 
 def test_figures_that_are_not_finite_are_null(cli):
-    run = cli("score", "a", "--json", model="gpt2")
-    assert (run.objects[0]["count"], run.objects[0]["perplexity"]) == (0, None)
-    assert "--bos" in run.err
+    run = cli("score", "a", "--no-bos", "--json", model="gpt2")
+    assert [run.objects[0][name] for name in ("count", "logprob", "perplexity")] == [0, None, None]
+    assert "No token was scored" in run.err
 
 
 def test_a_masked_model_says_what_it_gives(cli):

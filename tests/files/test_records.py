@@ -168,9 +168,9 @@ def test_a_joined_table_with_its_columns_in_another_order_is_not_misread(read):
 def test_nested_keys_and_several_columns(read):
     data = '{"n": {"item": 7}, "translation": {"en": "a", "de": "b"}}\n{"translation": 1}'
     good, bad = read(
-        "a.jsonl", data, columns=["translation.de", "Translation.EN"], group_column="n.item"
+        "a.jsonl", data, columns=["translation.de", "Translation.EN"], group_columns=["n.item"]
     )
-    assert (good.texts, good.group, good.error) == (["b", "a"], 7, None)
+    assert (good.texts, good.group, good.error) == (["b", "a"], ("7",), None)
     assert "line 2 has no key" in bad.error
 
 

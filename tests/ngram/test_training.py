@@ -12,8 +12,8 @@ from ngram.reference import SAM, zipf_lines
 
 import nextok
 from nextok import NextokError
-from nextok.training import corpus as corpus_module
 from nextok.files import saving
+from nextok.training import corpus as corpus_module
 from nextok.training import memory
 from nextok.training.ngram import recipe
 

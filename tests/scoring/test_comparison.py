@@ -28,12 +28,12 @@ def compare(tmp_path, monkeypatch, capsys):
         capsys.readouterr()
         models = [word for name in [*NEURAL, "ngram"] for word in ("-m", name)]
         assert main(["score", *models, "--input", "text.txt", "--json", *flags]) == 0
-        out, err = capsys.readouterr()
+        out = capsys.readouterr().out
         rows = {row["model"]: row for row in map(json.loads, out.splitlines())}
         for row in map(rows.get, NEURAL):
             assert row["perplexity"] == pytest.approx(specs.VOCAB)
             assert row["bits_per_char"] == pytest.approx(math.log2(specs.VOCAB))
-        return rows, err
+        return rows
 
     return run
 
@@ -44,16 +44,13 @@ def characters(row):
 
 @pytest.mark.parametrize("flags", [[], ["--no-bos"], ["--window", "16", "--stride", "4"]], ids=str)
 def test_every_model_pays_for_every_line_feed_of_a_file(flags, compare):
-    rows, notices = compare(*flags)
+    rows = compare(*flags)
     ngram = rows.pop("ngram")
     assert (ngram["count"], characters(ngram)) == (len(TEXT) + 1, len(TEXT))
     assert {row["count"] for row in rows.values()} == {len(TEXT) - ("--no-bos" in flags)}
-    assert "fairly" not in notices
 
 
-def test_a_comparison_of_lines_says_how_to_make_it_fair(compare):
-    assert "add --no-eos to" in compare("--lines")[1]
-    rows, notices = compare("--lines", "--bos", "--no-eos")
+def test_every_model_pays_for_the_same_part_of_a_line(compare):
+    rows = compare("--lines")
     expected = len(TEXT.replace("\n", ""))
     assert {(row["count"], characters(row)) for row in rows.values()} == {(expected, expected)}
-    assert "fairly" not in notices

@@ -11,7 +11,7 @@ from nextok.scoring.results import Score, Surprisal
 Unit = Literal["tokens", "words"]
 
 FIGURES = "logprob", "count", "perplexity", "bits_per_char", "bits_per_byte", "unknown"
-SPAN_FIELDS = "token_id", "text", "start", "end", "logprob", "bits"
+_SPAN_FIELDS = "token_id", "text", "start", "end", "logprob", "bits"
 PSEUDO = "pseudo-log-likelihood, which does not compare with a true log-probability"
 
 # From each number of bits upwards. Backgrounds show a space too, and suit light and dark themes.
@@ -28,8 +28,16 @@ def figures(score: Score) -> dict[str, Any]:
     return {name: getattr(score, name) for name in (*FIGURES, "pseudo")}
 
 
-def span_fields(span: Surprisal, offset: int = 0) -> dict[str, Any]:
-    values = {name: getattr(span, name) for name in SPAN_FIELDS}
+def column_prefixes(columns: list[str]) -> list[str]:
+    return [f"{column}_" for column in columns] if len(columns) > 1 else [""]
+
+
+def span_names(entropy: bool) -> list[str]:
+    return [*_SPAN_FIELDS, *["entropy", "rank"] * entropy]
+
+
+def span_fields(span: Surprisal, entropy: bool, offset: int = 0) -> dict[str, Any]:
+    values = {name: getattr(span, name) for name in span_names(entropy)}
     return values | {"start": span.start + offset, "end": span.end + offset}
 
 
@@ -54,19 +62,16 @@ def readable(score: Score) -> dict[str, str]:
 class SpanTable:
     """A row for each token or word. On a terminal the text is shaded by its surprisal."""
 
-    def __init__(self, output: Output, unit: Unit) -> None:
-        self._output = output
-        self._columns = Columns("start", "end", "bits", unit[:-1])
+    def __init__(self, output: Output, unit: Unit, entropy: bool) -> None:
+        self._output, self._entropy = output, entropy
+        self._columns = Columns("start", "end", "bits", *["entropy", "rank"] * entropy, unit[:-1])
         self._painter = Painter() if output.is_terminal else None
         self._heading = self._columns.heading
 
     def add(self, spans: Sequence[Surprisal], offset: int) -> None:
         self._output.emit(self._heading)
         self._heading = ""
-        rows = [
-            self._columns.row((span.start + offset, span.end + offset, rounded(span.bits, 2), ""))
-            for span in spans
-        ]
+        rows = [self._row(span, offset) for span in spans]
         pieces = [
             piece
             for row, span in zip(rows, spans, strict=True)
@@ -76,6 +81,11 @@ class SpanTable:
             self._painter.paint(pieces)
         else:
             self._output.emit("".join(text for text, _ in pieces))
+
+    def _row(self, span: Surprisal, offset: int) -> str:
+        cells = [span.start + offset, span.end + offset, rounded(span.bits, 2)]
+        cells += [rounded(span.entropy, 2), rounded(span.rank, 0)] * self._entropy
+        return self._columns.row([*cells, ""])
 
 
 class Painter:

@@ -1,4 +1,4 @@
-"""`nextok score`: its flags, and which of its three kinds of run they ask for."""
+"""`nextok score`: its flags, and which kind of run they ask for."""
 
 import math
 import os
@@ -13,6 +13,7 @@ from nextok.cli.flags import (
     input_is_piped,
 )
 from nextok.cli.parser import Parser, integer, number, text
+from nextok.cli.score_groups import score_groups
 from nextok.cli.score_input import ScoreInput
 from nextok.cli.score_models import compare_models
 from nextok.cli.score_records import score_records
@@ -20,6 +21,7 @@ from nextok.cli.score_text import score_text
 from nextok.errors import NextokError, notices
 from nextok.files.records import named_format
 from nextok.files.writing import output_format
+from nextok.scoring.calls import MASKINGS
 
 
 def add_arguments(parser: Parser) -> None:
@@ -36,8 +38,22 @@ def add_arguments(parser: Parser) -> None:
             help=f"show each {unit[:-1]}'s span and surprisal in bits",
         )
     shown.add_argument(
+        "--group",
+        action="append",
+        type=text,
+        metavar="NAME",
+        help="for a table with a word a row: rows alike in this column are one text (repeatable)",
+    )
+    shown.add_argument(
         "--max-perplexity", type=number, metavar="X", help="copy the records that score at most X"
     )
+    add("--entropy", action="store_true", help="show each token's or word's entropy and rank too")
+    add(
+        "--word-correction",
+        action=BooleanOptionalAction,
+        help="give the probability of each whole word (the default), or the sum of its tokens'",
+    )
+    add("--masking", choices=MASKINGS, help="what a masked model hides at once (default: word)")
 
     group = parser.add_argument_group("context")
     add = group.add_mutually_exclusive_group().add_argument
@@ -51,7 +67,13 @@ def add_arguments(parser: Parser) -> None:
         metavar="TEXT",
         help="put this before the context or source, as T5's task needs; not scored",
     )
-    add("--bos", action=BooleanOptionalAction, help="add the start token, to score the first too")
+    add(
+        "--separator",
+        type=text,
+        metavar="TEXT",
+        help="between context and text, or a group's rows (default: a space between words)",
+    )
+    add("--bos", action=BooleanOptionalAction, help="start from the start token (the default)")
     add("--eos", action=BooleanOptionalAction, help="score an end token after the text")
     add("--window", type=integer, metavar="N", help="tokens read at once (default: the context)")
     add("--stride", type=integer, metavar="N", help="tokens between windows (default: half of one)")
@@ -64,6 +86,8 @@ def run(arguments: Namespace) -> None:
     if arguments.max_perplexity is not None:
         check = number_that("a finite number of at least 1", lambda value: 1 <= value < math.inf)
         check("--max-perplexity", arguments.max_perplexity)
+    if arguments.entropy and not (arguments.unit or arguments.group):
+        raise NextokError("--entropy is of tokens or words; add --tokens, --words or --group.")
     output_format(arguments.output, None)
     subject = _subject(arguments)
     check_output(arguments.output, arguments)
@@ -71,7 +95,8 @@ def run(arguments: Namespace) -> None:
         compare_models(subject, arguments)
     else:
         arguments.model = arguments.model[0] if arguments.model else None
-        (score_records if subject.by_record else score_text)(subject, arguments)
+        by_record = score_groups if arguments.group else score_records
+        (by_record if subject.by_record else score_text)(subject, arguments)
 
 
 def _subject(arguments: Namespace) -> ScoreInput:
@@ -88,7 +113,7 @@ def _subject(arguments: Namespace) -> ScoreInput:
     for flag, values in ("--input", paths), ("--column", arguments.column or []):
         if twice := [value for value in values if values.count(value) > 1]:
             raise NextokError(f"{flag} names {twice[0]!r} twice; name it once.")
-    implying = arguments.column, arguments.context_column, arguments.max_perplexity
+    implying = arguments.column, arguments.context_column, arguments.group, arguments.max_perplexity
     by_record = (
         arguments.lines
         or any(map(named_format, paths))

@@ -1,20 +1,21 @@
 """What `score` is to read, and its way through a model."""
 
 import io
+import re
 from argparse import Namespace
 from collections.abc import Generator, Iterator
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from itertools import chain, islice
-from typing import IO
+from typing import IO, Any
 
 from nextok.cli.batches import NO_WORK, Batch, prefixed
 from nextok.cli.flags import load_model
 from nextok.cli.progress import progress
 from nextok.errors import NextokError
 from nextok.files.reading import TextFile
-from nextok.files.records import Record, Source
-from nextok.scoring.calls import ScoreCall
+from nextok.files.records import Record, Source, Text
+from nextok.scoring.calls import ScoreCall, ScoreParams
 from nextok.scoring.results import Score
 
 
@@ -40,6 +41,7 @@ class ScoreInput:
             encoding=self._encoding,
             columns=self.arguments.column or (),
             context_column=self.arguments.context_column,
+            group_columns=self.arguments.group or (),
             streams=self._streams(),
         )
 
@@ -77,7 +79,8 @@ class ScoreInput:
                 return [NO_WORK] * len(record.texts)
             if isinstance(context, NextokError):
                 return [context] * len(record.texts)
-            return [(text, context) for text in record.texts]
+            filters = self.arguments.max_perplexity is not None
+            return [(_squeezed(text) if filters else text, context) for text in record.texts]
 
         def work(
             _: int, records: Iterator[Record]
@@ -105,6 +108,19 @@ def _without_last_line_end(blocks: Iterator[str]) -> Iterator[str]:
         yield ("\n" if index else "") + block.removesuffix("\n")
 
 
+def _squeezed(text: Text) -> Text:
+    """Without blank lines and runs of spaces, which are so easy to predict that they hide junk."""
+    if not isinstance(text, str):
+        return text
+    return re.sub(r"\s+", lambda run: "\n" if "\n" in run[0] else run[0][0], text.strip())
+
+
+def score_settings(arguments: Namespace) -> dict[str, Any]:
+    settings = {each.name: getattr(arguments, each.name) for each in fields(ScoreParams)}
+    if arguments.unit != "words" and not arguments.group:  # nobody would see it
+        settings["word_correction"] = False
+    return settings
+
+
 def score_call(arguments: Namespace, name: str | None = None) -> ScoreCall:
-    settings = {key: getattr(arguments, key) for key in ("bos", "eos", "window", "stride")}
-    return load_model(arguments, name)._score_call(**settings)
+    return load_model(arguments, name)._score_call(**score_settings(arguments))

@@ -19,15 +19,20 @@ from nextok.scoring.results import Score, joined
 
 
 def compare_models(subject: ScoreInput, arguments: Namespace) -> None:
-    if arguments.unit or arguments.max_perplexity is not None or arguments.resume:
+    if arguments.unit or arguments.group or arguments.max_perplexity or arguments.resume:
         raise NextokError(
-            "Several models give one table of totals; use --tokens, --words, --max-perplexity "
-            "and --resume with one model at a time."
+            "Several models give one table of totals; use --tokens, --words, --group, "
+            "--max-perplexity and --resume with one model at a time."
         )
     with _rereadable(subject) as subject:
-        for name in arguments.model:  # a misspelt last name must not waste the other models' work
-            if not ngram_path(name):  # describing an ARPA file would read it all
-                describe(name, arguments.revision)
+        # A misspelt last name must not waste the others' work, nor an ARPA file be read twice.
+        kinds = [
+            "n-gram" if ngram_path(name) else describe(name, arguments.revision)["kind"]
+            for name in arguments.model
+        ]
+        scores_ends = {kind in ("n-gram", "encoder-decoder") for kind in kinds}
+        if subject.by_record and arguments.eos is None and len(scores_ends) > 1:
+            arguments.eos = False  # so that all pay for the same text
         with Report(arguments.json, arguments.output, subject.inputs) as report:
             totals = [(name, _total(subject, arguments, name)) for name in arguments.model]
             totals.sort(key=lambda entry: _rank(entry[1]))
@@ -35,24 +40,8 @@ def compare_models(subject: ScoreInput, arguments: Namespace) -> None:
                 _show(totals, report)
             else:
                 report.rows({"model": name, **figures(total)} for name, total in totals)
-    if subject.by_record and (flags := _levelling(arguments, [total for _, total in totals])):
-        notices.warning(
-            "The models do not score the same parts of each record; add %s to compare them fairly.",
-            flags,
-        )
     if any(total.pseudo for _, total in totals):
         notices.warning("A masked model gives %s.", PSEUDO)
-    if any(total.unknown for _, total in totals):
-        notices.warning("Unknown tokens flatter a model, which is spared spelling them out.")
-
-
-def _levelling(arguments: Namespace, totals: list[Score]) -> str:
-    """Only some models score a first token, and only n-grams the end of a line."""
-    starts_differ = len({total._characters for total in totals if not total.pseudo}) > 1
-    ends_differ = len({bool(ngram_path(name)) for name in arguments.model}) > 1
-    flags = ["--bos"] if starts_differ and arguments.bos is None else []
-    flags += ["--no-eos"] if ends_differ and arguments.eos is None else []
-    return " ".join(flags)
 
 
 @contextmanager

@@ -9,12 +9,13 @@ from nextok.cli.batches import open_writer
 from nextok.cli.figures import (
     FIGURES,
     PSEUDO,
-    SPAN_FIELDS,
     Painter,
     Unit,
+    column_prefixes,
     figures,
     rounded,
     span_fields,
+    span_names,
 )
 from nextok.cli.messages import counted, remark, speed
 from nextok.cli.report import Columns
@@ -32,17 +33,17 @@ def score_records(subject: ScoreInput, arguments: Namespace) -> None:
     with subject.open_records() as source:
         batch, columns = subject.batch(score_call(arguments), source), source.columns
         format = output_format(arguments.output, source, arguments.json)
-        names = _field_names(unit, columns, format) if limit is None else []
+        names = _field_names(arguments, columns, format) if limit is None else []
         totals, kept = [joined([], detail=False)] * len(columns), 0
         with open_writer(arguments, source, names, several_rows=bool(unit)) as writer:
             if writer.covered:
                 done = counted(writer.covered, "record")
                 remark(f"Resuming after {done}, which the totals omit.")
-            show = _choose_view(writer, unit, columns, names) if names else _copying(writer)
+            show = _choose_view(writer, arguments, columns, names) if names else _copying(writer)
             started = perf_counter()
             with closing(batch.results(show_progress=not writer.is_terminal)) as results:
                 for record, scores in results:
-                    if scores and (limit is None or all(s.perplexity <= limit for s in scores)):
+                    if scores and (limit is None or all(_passes(s, limit) for s in scores)):
                         show(record, scores)
                         kept += 1
                     else:
@@ -69,23 +70,28 @@ def score_records(subject: ScoreInput, arguments: Namespace) -> None:
         notices.warning("A masked model gives %s.", PSEUDO)
 
 
-def _field_names(unit: Unit | None, columns: list[str], format: Format) -> list[str]:
-    if unit:
-        return ["column", *SPAN_FIELDS] if len(columns) > 1 else [*SPAN_FIELDS]
+def _passes(score: Score, limit: float) -> bool:
+    """`<unk>` can be a likely word, and so can the end of an empty line."""
+    is_known = 2 * score.unknown < score.count and 2 * score._unknown_bytes < score._bytes
+    return is_known and score.perplexity <= limit
+
+
+def _field_names(arguments: Namespace, columns: list[str], format: Format) -> list[str]:
+    if arguments.unit:
+        return [*["column"] * (len(columns) > 1), *span_names(arguments.entropy)]
     names = (*FIGURES, "pseudo") if format == "jsonl" else FIGURES
-    return [prefix + name for prefix in _prefixes(columns) for name in names]
-
-
-def _prefixes(columns: list[str]) -> list[str]:
-    return [f"{column}_" for column in columns] if len(columns) > 1 else [""]
+    return [prefix + name for prefix in column_prefixes(columns) for name in names]
 
 
 def _copying(writer: Writer) -> Show:
     return lambda record, _: writer.write(record)
 
 
-def _choose_view(writer: Writer, unit: Unit | None, columns: list[str], names: list[str]) -> Show:
-    if writer.is_terminal and writer.format == "lines":
+def _choose_view(
+    writer: Writer, arguments: Namespace, columns: list[str], names: list[str]
+) -> Show:
+    unit, entropy = arguments.unit, arguments.entropy
+    if writer.is_terminal and writer.format == "lines" and not entropy:
         painter = Painter() if unit else None
         if painter is None or painter.has_colour:
             return _TerminalTable(writer, unit, painter).show
@@ -93,12 +99,12 @@ def _choose_view(writer: Writer, unit: Unit | None, columns: list[str], names: l
         remark(f"Columns: {', '.join([*writer.origin, *names])}")
 
     def show_figures(record: Record, scores: list[Score]) -> None:
-        prefixed = zip(_prefixes(columns), map(figures, scores), strict=True)
+        prefixed = zip(column_prefixes(columns), map(figures, scores), strict=True)
         writer.write(record, {p + name: own[name] for p, own in prefixed for name in own})
 
     def show_spans(record: Record, scores: list[Score]) -> None:
         rows = (
-            {"column": column, **span_fields(span)}
+            {"column": column, **span_fields(span, entropy)}
             for column, score in zip(columns, scores, strict=True)
             for span in getattr(score, str(unit))
         )

@@ -7,13 +7,13 @@ from itertools import chain
 
 from nextok.cli.figures import (
     PSEUDO,
-    SPAN_FIELDS,
     Painter,
     SpanTable,
     Unit,
     figures,
     readable,
     span_fields,
+    span_names,
 )
 from nextok.cli.report import Report
 from nextok.cli.score_input import ScoreInput, score_call
@@ -42,7 +42,7 @@ def _score_file(subject: ScoreInput, call: ScoreCall, file: TextFile, report: Re
     if label and report.format == "lines":
         report.emit(("\n" if report.started else "") + f"{file.name}\n")
     with closing(subject.parts(call, file, not (unit and report.is_terminal))) as parts:
-        shown = _showing(parts, unit, report, subject.text is None, label) if unit else parts
+        shown = _showing(parts, subject, report, label) if unit else parts
         total = joined(shown, detail=False)
     if report.format == "lines":
         report.emit("\n" if unit else "")
@@ -54,36 +54,38 @@ def _score_file(subject: ScoreInput, call: ScoreCall, file: TextFile, report: Re
     if total.pseudo:
         notices.warning("A masked model gives %s.", PSEUDO)
     elif not total.count:
-        notices.warning("No token was scored; a first token needs --bos or --context before it.")
+        notices.warning("No token was scored: the text is empty, or one token with nothing before.")
 
 
-def _showing(parts: Parts, unit: Unit, report: Report, is_file: bool, label: Label) -> Parts:
+def _showing(parts: Parts, subject: ScoreInput, report: Report, label: Label) -> Parts:
     """Passes the parts on, showing their tokens or words on the way."""
+    unit, entropy = subject.arguments.unit, subject.arguments.entropy
     parts = chain([next(parts)], parts)  # nothing is written for a text that is refused outright
     if report.format == "jsonl":
-        return _as_json(parts, unit, report, label)
+        return _as_json(parts, unit, entropy, report, label)
     if report.format != "lines":
-        return _as_rows(parts, unit, report, label)
-    if report.is_terminal and is_file and (painter := Painter()).has_colour:
+        return _as_rows(parts, unit, entropy, report, label)
+    shades = report.is_terminal and subject.text is None and not entropy
+    if shades and (painter := Painter()).has_colour:
         return _as_shaded_text(parts, unit, painter)
-    return _as_table(parts, unit, report)
+    return _as_table(parts, unit, entropy, report)
 
 
-def _as_json(parts: Parts, unit: Unit, report: Report, label: Label) -> Parts:
+def _as_json(parts: Parts, unit: Unit, entropy: bool, report: Report, label: Label) -> Parts:
     """The start of an object, which the figures will complete."""
     report.emit(json_text({**label, unit: []}).removesuffix("]}"))
     separator = ""
     for part, offset in _with_offsets(parts):
-        if spans := [span_fields(span, offset) for span in getattr(part, unit)]:
+        if spans := [span_fields(span, entropy, offset) for span in getattr(part, unit)]:
             report.emit(separator + json_text(spans)[1:-1])
             separator = ", "
         yield part
 
 
-def _as_rows(parts: Parts, unit: Unit, report: Report, label: Label) -> Parts:
-    report.begin_table([*label, *SPAN_FIELDS])
+def _as_rows(parts: Parts, unit: Unit, entropy: bool, report: Report, label: Label) -> Parts:
+    report.begin_table([*label, *span_names(entropy)])
     for part, offset in _with_offsets(parts):
-        report.rows(label | span_fields(span, offset) for span in getattr(part, unit))
+        report.rows(label | span_fields(span, entropy, offset) for span in getattr(part, unit))
         yield part
 
 
@@ -95,8 +97,8 @@ def _as_shaded_text(parts: Parts, unit: Unit, painter: Painter) -> Parts:
     painter.paint_key()
 
 
-def _as_table(parts: Parts, unit: Unit, report: Report) -> Parts:
-    table = SpanTable(report, unit)
+def _as_table(parts: Parts, unit: Unit, entropy: bool, report: Report) -> Parts:
+    table = SpanTable(report, unit, entropy)
     for part, offset in _with_offsets(parts):
         table.add(getattr(part, unit), offset)
         yield part

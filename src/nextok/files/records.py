@@ -39,7 +39,7 @@ class Record:
     error: str | None  # a whole sentence that names the file and the line
     texts: list[Text] = field(default_factory=list)  # one for each of `Source.columns`
     context: Text | None = None
-    group: Any = None
+    group: tuple[str, ...] = ()  # its cells in the group columns
     index: int = 0  # among the records of all files, from 0
     bytes_read: int = 0  # of all files, roughly, up to this record's end
     checksum: int = 0  # of the records up to and including this one
@@ -188,15 +188,14 @@ class Source(AbstractContextManager["Source"]):
         encoding: str | None = None,
         columns: Sequence[str] = (),
         context_column: str | None = None,
-        group_column: str | None = None,
+        group_columns: Sequence[str] = (),
         streams: Mapping[Any, IO[bytes]] = {},
         aligned: bool = False,
     ) -> None:
         if paths.count("-") > 1:
             raise NextokError("Standard input can be read only once; give - once.")
         self.files: list[RecordFile] = []
-        others = {"--context-column": context_column, "--group": group_column}
-        asked = [*columns, *filter(None, others.values())]
+        asked = [*columns, *filter(None, [context_column]), *group_columns]
         chosen: list[tuple[Any, ...]] = []  # each file, and its own spelling of the columns
         wanted = asked if columns else [*_OBVIOUS, *asked]
         with ExitStack() as exits:
@@ -204,9 +203,12 @@ class Source(AbstractContextManager["Source"]):
                 file = exits.enter_context(TextFile(path, encoding, streams.get(path)))
                 format = named_format(path) or (format_by_content(file) if asked else "lines")
                 part = RecordFile(file, format, wanted, bool(columns))
-                taken = [name and part.require(name, flag) for flag, name in others.items()]
+                context = context_column and part.require(context_column, "--context-column")
+                keys = [part.require(name, "--group") for name in group_columns]
                 texts = [part.require(name, "--column") for name in columns]
-                chosen.append((part, texts or [_obvious_column(part, taken)], *taken))
+                chosen.append(
+                    (part, texts or [_obvious_column(part, [context, *keys])], context, keys)
+                )
                 self.files.append(part)
             self._exits = exits.pop_all()
         self.name = ", ".join(part.file.name for part in self.files)
@@ -221,17 +223,18 @@ class Source(AbstractContextManager["Source"]):
 
     def _read(self, chosen: list[tuple[Any, ...]], aligned: bool) -> Iterator[Record]:
         index = checksum = before = 0
-        for part, columns, context, group in chosen:
+        for part, columns, context, keys in chosen:
             part.bare_key = columns[0]
             for record in (r for r in part.records if r.fields or r.error or aligned):
                 record.texts = [""] * len(columns)
                 try:
+                    if record.fields:
+                        record.group = tuple(_key(record, key) for key in keys)
                     if record.fields and not record.error:
-                        record.group = group and _value(record, group)
                         record.context = context and part.text(record, context, optional=True)
                         record.texts = [part.text(record, column) for column in columns]
                 except NextokError as error:
-                    record.error = str(error)
+                    record.error = record.error or str(error)
                 checksum = zlib.crc32(f"{record.raw}\n".encode(errors="surrogatepass"), checksum)
                 record.index, record.checksum, index = index, checksum, index + 1
                 record.bytes_read, self.may_wait = before + part.file.bytes_read, part.file.may_wait
@@ -262,6 +265,12 @@ def _value(record: Record, name: str) -> Any:
     if (key := name if name in fields else _find(name, fields)) is None:
         raise NextokError(f"{record.place} has no key {name!r}; add it, or choose another column.")
     return fields[key]
+
+
+def _key(record: Record, name: str) -> str:
+    if (value := _value(record, name)) in (None, ""):  # as under a merged cell
+        raise NextokError(f"{record.place} has no {name!r}, so its group is unknown; fill it in.")
+    return str(value)
 
 
 def _flattened(fields: dict[str, Any], path: str = "") -> Iterator[tuple[str, Any]]:

@@ -1,5 +1,6 @@
 """Where words begin and end in a scored text."""
 
+import re
 import unicodedata
 from weakref import WeakKeyDictionary
 
@@ -8,6 +9,8 @@ import numpy as np
 from nextok.engines.protocol import NO_BOUNDARY, Floats
 from nextok.text.tokenizers.base import Span, Tokenizer
 from nextok.text.words import is_chinese, is_unspaced, is_word_character
+
+_CLOSING = re.compile(r"[.,;:!?…%)\]}”’»]+|['’](s|re|ve|ll|d|m)|n['’]t")
 
 _boundaries: WeakKeyDictionary[Tokenizer, Floats] = WeakKeyDictionary()
 
@@ -22,6 +25,21 @@ def separator(tokenizer: Tokenizer, context: str, text: str) -> str:
     if any(context.endswith(tokenizer.label(token)) for token in tokenizer.special):
         return ""
     return " " if is_word_character(first) and ends_word(last) and not _opens(context) else ""
+
+
+def with_separators(tokenizer: Tokenizer, words: list[str], fixed: str | None) -> list[str]:
+    """The rows of a table, each after the space that running text would have before it."""
+    pieces, before, quotes = [], "", 0
+    for word in words:
+        attached = not tokenizer.whole_words and (
+            (quotes % 2 == 1 if word == '"' else _CLOSING.fullmatch(word))
+            or (quotes % 2 == 1 if before == '"' else before != "'" and _opens(before))
+            or any(map(is_unspaced, before[-1:] + word[:1]))
+        )
+        joint = ("" if attached else " ") if fixed is None else fixed
+        pieces.append(joint + word if word and before else word)
+        before, quotes = word or before, quotes + word.count('"')
+    return pieces
 
 
 def _opens(text: str) -> bool:
