@@ -42,7 +42,7 @@ def small_parts(monkeypatch):
 
 def test_a_text_scores_as_in_transformers(cli, oracle, tiny_model):
     tokenizer = tiny_model("gpt2").tokenizer
-    ids = torch.tensor([[tokenizer.eos, *tokenizer.encode("the cat is")]])
+    ids = torch.tensor([tokenizer.encode("<|endoftext|>the cat is")])
     perplexity = math.exp(oracle("gpt2")(ids, labels=ids).loss)
     (result,) = cli("score", "the cat is", "--json", model="gpt2").objects
     assert result["perplexity"] == pytest.approx(perplexity, 1e-4)
@@ -142,7 +142,8 @@ def test_lines_are_scored_one_by_one(cli, tiny_model):
         r["logprob"] for r in cli("score", "--lines", "--json", stdin=stdin).objects
     ] == expected
     run = cli("score", "--lines", stdin=stdin)
-    assert [float(line.split("\t")[0]) for line in run.lines] == expected
+    cells = [line.split("\t")[0] for line in run.lines]
+    assert [float(cell) if cell else None for cell in cells] == expected
     assert "Columns: logprob, count" in run.err
 
 
