@@ -28,7 +28,8 @@ import sys, nextok
 name, precision, threads, *prompt = sys.argv[1:]
 model = nextok.load(name, precision=precision, threads=int(threads))
 pieces = model.stream(list(map(int, prompt)), min_new_tokens=16, max_new_tokens=16)
-print(model._engine.weight_bytes, max(model._engine.cache_bytes_in_use for _ in pieces))
+engine = model._runtime.engine
+print(engine.weight_bytes, max(engine.cache_bytes_in_use for _ in pieces))
 """
 _ALLOWANCE = 150e6  # bytes
 

@@ -20,6 +20,7 @@ from nextok.cli.chat import Conversation
 from nextok.cli.report import Report
 from nextok.engines.protocol import STEP_TOKENS, UNBOUNDED, Feed, Logits, Tokens
 from nextok.model import Model
+from nextok.runtime import Runtime
 from nextok.text.tokenizers.loading import load_tokenizer
 
 MOST_RATIO = 12
@@ -47,7 +48,7 @@ def growth(run: Run) -> Iterator[Row]:
 
     def row(work: str, unit: str, size: int, job: Callable[[Model, int], None]) -> Row:
         def turn(size: int, _: int) -> Turn:
-            model = Model(SMOLLM2, Model, "decoder", engine, tokenizer, {"eos_token_id": []})
+            model = Model(Runtime(SMOLLM2, "decoder", engine, tokenizer, {"eos_token_id": []}))
             start = time.process_time()
             job(model, size)
             return Turn(size, time.process_time() - start)

@@ -108,8 +108,10 @@ class _Observed:
 
         self._model, self._listener = nextok.load(folder, threads=1), listening.bind(HOST, 0)
         self._url = listening.url(self._listener)
-        cache = 4000 * self._model._engine.cache_bytes_per_token  # often full
-        app = create_app(self._model, Settings("toy", max_requests=PLACES, cache_bytes=cache))
+        cache = 4000 * self._model._runtime.engine.cache_bytes_per_token  # often full
+        app = create_app(
+            self._model._runtime, Settings("toy", max_requests=PLACES, cache_bytes=cache)
+        )
         threading.Thread(target=Server(app).run, args=[[self._listener]], daemon=True).start()
 
     def url(self) -> str:
@@ -120,10 +122,10 @@ class _Observed:
         return psutil.Process().memory_info().rss
 
     def leaked_bytes(self) -> int:
-        scheduler = self._model._decoder.scheduler
+        scheduler = self._model._runtime.scheduler
         with scheduler.lock.turn():
             scheduler._prefixes.trim(0)
-            return self._model._engine.cache_bytes_in_use
+            return self._model._runtime.engine.cache_bytes_in_use
 
 
 class _Load:

@@ -20,7 +20,7 @@ SHORT = {"max_new_tokens": 6}
 
 def test_a_dropped_model_goes_without_the_collector(tiny_folder, request):
     model = nextok.load(tiny_folder("llama"))
-    engine = weakref.ref(model._engine)
+    engine = weakref.ref(model._runtime.engine)
     request.addfinalizer(gc.enable)
     gc.disable()
     model.generate(["a", "b"], num_beams=2, bad_words=["c"], **SHORT)

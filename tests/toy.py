@@ -6,9 +6,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from nextok.decoding.options import checked
+from nextok.decoding.params import checked
 from nextok.engines.protocol import Logits
 from nextok.model import Model
+from nextok.runtime import Runtime
 from nextok.text.tokenizers.base import Tokenizer
 
 END = 0
@@ -74,7 +75,7 @@ def toy(pieces, logits):
 
 def toy_around(tokenizer, logits):
     engine = ToyEngine(tokenizer.size, logits)
-    return Model("toy", None, "decoder", engine, tokenizer, {"eos_token_id": []})
+    return Model(Runtime("toy", "decoder", engine, tokenizer, {"eos_token_id": []}))
 
 
 def scripted(pieces):
@@ -92,8 +93,8 @@ def reciting(tokenizer, ids):
 
 def healed(model, removed, **options):
     """A result after a prompt that the bytes `removed` were taken off."""
-    request = model._decoder.request([END], checked(options))
-    (result,) = model._decoder.generate([replace(request, healed=removed, starts_text=False)])
+    request = model._runtime.request([END], checked(options))
+    (result,) = model._runtime.generate([replace(request, healed=removed, starts_text=False)])
     return result
 
 

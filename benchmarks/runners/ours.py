@@ -13,7 +13,7 @@ class Nextok:
         self._model = nextok.load(name, precision=precision, threads=THREADS)
 
     def weight_bytes(self) -> int:
-        return self._model._engine.weight_bytes
+        return self._model._runtime.engine.weight_bytes
 
     def decode(self, prompt: list[int], count: int, **options: Any) -> Turn:
         pieces = self._model.stream(prompt, **self._exactly(count + 1), **options)

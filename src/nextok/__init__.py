@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 from nextok.errors import NextokError
 
 if TYPE_CHECKING:
-    from nextok.decoding.distribution import distribution
-    from nextok.decoding.results import Candidate, Generation
+    from nextok.decoding.filters import distribution
+    from nextok.decoding.request import Candidate, Generation
     from nextok.explain.explanation import Explanation
     from nextok.loading import load
     from nextok.model import Model
@@ -35,12 +35,12 @@ __all__ = [
 
 # Imported on first use, so that `nextok --help` waits for none of them.
 _MODULES = {
-    "Candidate": "decoding.results",
+    "Candidate": "decoding.request",
     "Explanation": "explain.explanation",
-    "Generation": "decoding.results",
+    "Generation": "decoding.request",
     "Model": "model",
     "Score": "scoring.results",
-    "distribution": "decoding.distribution",
+    "distribution": "decoding.filters",
     "load": "loading",
     "train": "training.train",
 }

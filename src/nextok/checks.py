@@ -6,14 +6,16 @@ from contextlib import suppress
 from numbers import Integral, Real
 from typing import NoReturn, TypeVar
 
-from nextok.errors import NextokError
+from nextok.errors import NextokError, Option
 
 T = TypeVar("T")
 Check = Callable[[str, object], T]  # takes the argument's name, for the message
 
 
 def refuse(name: str, value: object, wanted: str) -> NoReturn:
-    raise NextokError(f"{name} must be {wanted}, not {value!a:.60}.")
+    """`name` is an option's keyword, or else a phrase such as "The prompt"."""
+    subject = Option(name) if name.isidentifier() and name.islower() else name
+    raise NextokError(subject, f" must be {wanted}, not {value!a:.60}.")
 
 
 def suggestion(word: str, known: Iterable[str]) -> str | None:

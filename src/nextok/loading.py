@@ -8,20 +8,19 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from nextok.checkpoints.checkpoint import Checkpoint, open_checkpoint
-from nextok.checkpoints.hub import is_folder, locate
-from nextok.checkpoints.identity import fingerprint, stamps
-from nextok.checkpoints.ngram_paths import ngram_path
+from nextok.checkpoints.hub import fingerprint, is_folder, locate, ngram_path, stamps
 from nextok.checks import integer, optional, refuse
-from nextok.cores import MOST_THREADS, default_threads
-from nextok.engines.cpu.engine import CpuEngine
+from nextok.engines.cpu.transformer import TransformerEngine
 from nextok.engines.protocol import Engine
 from nextok.errors import NextokError, notices
 from nextok.spec import Recurrent, Spec
+from nextok.threads import MOST_THREADS, default_threads
 
 if TYPE_CHECKING:
-    from nextok.checkpoints.ngrams import Ngrams
-    from nextok.engines.cuda.card import Card
-    from nextok.model import Kind, Model
+    from nextok.engines.cuda.device import Device
+    from nextok.model import Model
+    from nextok.ngram.storage import Ngrams
+    from nextok.runtime import Kind, Runtime
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 _PRECISIONS = {"cpu": ("full", "int8"), "cuda": ("bf16", "full")}
@@ -43,6 +42,20 @@ def load(
     default, or `"full"`. `threads` defaults to the cores that this process may use. `tokenizer` is
     for an ARPA file from another tool: `"word"`, the default, or `"char"`.
     """
+    runtime = load_runtime(name, precision, threads, device, revision, tokenizer)
+    from nextok.model import Model
+
+    return Model(runtime)
+
+
+def load_runtime(
+    name: str | os.PathLike[str] | None = None,
+    precision: str | None = None,
+    threads: int | None = None,
+    device: str = "cpu",
+    revision: str | None = None,
+    tokenizer: str | None = None,
+) -> "Runtime":
     if not isinstance(name, str | os.PathLike | None):
         refuse("The model", name, "a name on the Hub, or the path of a folder or an ARPA file")
     if not isinstance(revision, str | None):
@@ -65,7 +78,7 @@ def load(
         elif precision == "int8":
             notices.warning("%s is an n-gram model, which has only full precision.", name)
         reference = _Reference(str(path.resolve()), tokenizer=tokenizer)
-        return ngram_model(path, read_ngrams(path, revision, tokenizer), reference)
+        return ngram_runtime(path, read_ngrams(path, revision, tokenizer), reference)
     if tokenizer is not None:
         raise NextokError(f"Only an ARPA file takes a tokenizer, and {name} is none; leave it out.")
     return _load_checkpoint(name, device, precision, threads, revision)
@@ -120,8 +133,8 @@ def _changed(name: str) -> NextokError:
 def read_ngrams(path: Path, revision: str | None, tokenizer: str | None) -> "Ngrams":
     if revision is not None:
         raise NextokError(f"{path} is on disk, and has no revisions; leave revision out.")
-    from nextok.checkpoints.arpa.reader import read_arpa
-    from nextok.checkpoints.ngrams import read_folder
+    from nextok.ngram.arpa_reader import read_arpa
+    from nextok.ngram.storage import read_folder
 
     try:
         ngrams = read_folder(path) if path.is_dir() else read_arpa(path, tokenizer)
@@ -132,29 +145,29 @@ def read_ngrams(path: Path, revision: str | None, tokenizer: str | None) -> "Ngr
     return ngrams
 
 
-def ngram_model(path: Path, ngrams: "Ngrams", reference: "_Reference | None" = None) -> "Model":
-    from nextok.engines.ngram.engine import NgramEngine
-    from nextok.model import Model
+def ngram_runtime(path: Path, ngrams: "Ngrams", reference: "_Reference | None" = None) -> "Runtime":
+    from nextok.ngram.engine import NgramEngine
+    from nextok.runtime import Runtime
 
     name = str(path.resolve())
     reload = reference or _Reference(name)
     engine = NgramEngine(name, ngrams.levels)
-    return Model(name, reload, "n-gram", engine, ngrams.tokenizer, {"eos_token_id": []})
+    return Runtime(name, "n-gram", engine, ngrams.tokenizer, {"eos_token_id": []}, reload=reload)
 
 
 def _load_checkpoint(
     name: str, device: str, precision: str | None, threads: int | None, revision: str | None
-) -> "Model":
-    card = _find_card(precision) if device == "cuda" else None  # before any download
+) -> "Runtime":
+    gpu = _find_gpu(precision) if device == "cuda" else None  # before any download
     folder = locate(name, revision)
     # A snapshot in the Hub's cache is named after its commit, which pins a pickled model.
     name, revision = (str(folder.resolve()), None) if is_folder(name) else (name, folder.name)
     reload = _Reference(name, revision, precision=precision, threads=threads, device=device)
     checkpoint = open_checkpoint(folder)
     try:
-        engine, loading = _engine(checkpoint, card, precision == "int8", threads)
+        engine, loading = _engine(checkpoint, gpu, precision == "int8", threads)
         with loading:  # these imports too take time that the weights can use
-            from nextok.model import Model
+            from nextok.runtime import Runtime
             from nextok.text.tokenizers.loading import load_tokenizer
 
             tokenizer = load_tokenizer(folder)
@@ -166,37 +179,35 @@ def _load_checkpoint(
         raise NextokError(f"The files of {name} changed while they were read; load it again.")
     kind = kind_of(checkpoint.spec)
     translates = checkpoint.family == "marian"
-    return Model(
-        name, reload, kind, engine, tokenizer, checkpoint.generation, translates=translates
-    )
+    return Runtime(name, kind, engine, tokenizer, checkpoint.generation, translates, reload)
 
 
-def _find_card(precision: str | None) -> "Card":
+def _find_gpu(precision: str | None) -> "Device":
     if not find_spec("torch"):
         raise NextokError(
             "The device cuda needs PyTorch and Triton; install nextok's cuda extra, with "
             "`pip install '.[cuda]'` in its folder, or use the device cpu."
         )
-    from nextok.engines.cuda.card import Card
+    from nextok.engines.cuda.device import Device
 
-    return Card(precision)
+    return Device(precision)
 
 
 def _engine(
-    checkpoint: Checkpoint, card: "Card | None", int8: bool, threads: int | None
+    checkpoint: Checkpoint, gpu: "Device | None", int8: bool, threads: int | None
 ) -> tuple[Engine, AbstractContextManager[None]]:
     """The engine, which has its weights once the block has ended."""
-    if card:
+    if gpu:
         from nextok.engines.cuda.engine import CudaEngine
 
-        return CudaEngine(checkpoint.spec, checkpoint.tensors, card), nullcontext()
+        return CudaEngine(checkpoint.spec, checkpoint.tensors, gpu), nullcontext()
     threads = threads or default_threads()
     if isinstance(checkpoint.spec, Recurrent):
-        from nextok.engines.recurrent.engine import RecurrentEngine
+        from nextok.engines.cpu.recurrent import RecurrentEngine
 
         recurrent = RecurrentEngine(checkpoint.spec, checkpoint.tensors, int8, threads)
         return recurrent, recurrent.loading()
-    transformer = CpuEngine(checkpoint, int8, threads)
+    transformer = TransformerEngine(checkpoint, int8, threads)
     return transformer, transformer.loading()
 
 

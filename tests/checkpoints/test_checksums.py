@@ -22,7 +22,7 @@ import nextok
 from nextok import NextokError, loading
 from nextok.checkpoints import checksums
 from nextok.checkpoints.checkpoint import open_checkpoint
-from nextok.checkpoints.identity import model_files
+from nextok.checkpoints.hub import model_files
 from nextok.checkpoints.writer import write_like
 from nextok.training.neural.folder import restore
 from nextok.training.neural.record import Record
@@ -129,7 +129,7 @@ def test_users_may_edit_and_replace_a_models_files(saved, tmp_path):
     (folder / "config.json").write_text(config.replace('embeddings": 8', 'embeddings": 6'))
     tiny.edit_json(folder / "generation_config.json", max_new_tokens=2)
     model = nextok.load(folder)
-    assert (model._engine.context_length, len(model.generate([3]).token_ids)) == (6, 2)
+    assert (model._runtime.engine.context_length, len(model.generate([3]).token_ids)) == (6, 2)
 
     theirs = transformers.AutoModelForCausalLM.from_pretrained(folder)
     theirs.lm_head.weight.data *= 2

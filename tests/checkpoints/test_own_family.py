@@ -27,7 +27,7 @@ IDS = np.random.default_rng(0).integers(2, specs.VOCAB, specs.CONTEXT).tolist()
 
 
 def logits(model, ids, source=()):
-    engine = model._engine
+    engine = model._runtime.engine
     return [row.values for row in engine.step([Feed(engine.open(source), ids, range(len(ids)))])]
 
 

@@ -44,7 +44,7 @@ def open_in_transformers(folder, spec):
 
 
 def assert_same_output(folder, model):
-    engine, ids = nextok.load(folder)._engine, torch.tensor([IDS])
+    engine, ids = nextok.load(folder)._runtime.engine, torch.tensor([IDS])
     if not engine.spec.head:
         assert_allclose(engine.embed(IDS), model(ids).last_hidden_state[0], atol=1e-4)
         return

@@ -6,7 +6,7 @@ import nextok
 from nextok.cli.decoding_flags import add_decoding_flags, decoding_options
 from nextok.cli.main import COMMANDS
 from nextok.cli.parser import Parser
-from nextok.decoding.options import DECLARATIONS
+from nextok.decoding.params import DECLARATIONS
 
 
 def options(*words):

@@ -1,7 +1,7 @@
-"""Compiles the decoding step of real models for a card, which need not be there.
+"""Compiles the decoding step of real models for a device, which need not be there.
 
 Triton does all that it would but load and launch the kernels. For each, this prints a line of JSON
-with what it needs of the card. Usage: compile_kernels.py CAPABILITY PRECISION SHAPE...
+with what it needs of the device. Usage: compile_kernels.py CAPABILITY PRECISION SHAPE...
 """
 
 import json
@@ -23,9 +23,9 @@ import specs
 from simulated_gpu import simulated
 
 from nextok import spec
-from nextok.engines.choosing import Edit, Filters, Rule
-from nextok.engines.cuda.card import Card
+from nextok.engines.cuda.device import Device
 from nextok.engines.cuda.engine import CudaEngine
+from nextok.engines.sampler import Edit, Filters, SamplingParams
 
 SHARED_BYTES = {
     75: 64 << 10,
@@ -100,10 +100,14 @@ def load_binary(name, binary, shared_bytes, device):
 
 def compile_steps(model, precision):
     weights = {name: Zeros(shape) for name, shape in spec.tensor_shapes(model)}
-    engine = CudaEngine(model, weights, Card(precision))
+    engine = CudaEngine(model, weights, Device(precision))
     network, source = engine._network, [1] * (len(getattr(model, "stacks", ())) == 2)
-    sampling = Rule([Edit(np.array([1]))], best=0, filters=Filters(top_k=5, top_p=0.9))
-    for rows, length, rule in (1, 1, Rule(())), (1, 600, sampling), (32, 1, Rule((), best=8)):
+    sampling = SamplingParams([Edit(np.array([1]))], best=0, filters=Filters(top_k=5, top_p=0.9))
+    for rows, length, rule in (
+        (1, 1, SamplingParams(())),
+        (1, 600, sampling),
+        (32, 1, SamplingParams((), best=8)),
+    ):
         histories = network.extend([network.start(source)] * rows, [length] * rows)
         engine._stepper.launch(histories, [1] * rows, [rule] * rows)
 

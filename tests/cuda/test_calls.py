@@ -112,7 +112,7 @@ def test_the_next_step_is_queued_before_a_token_is_read(on_gpu, monkeypatch):
 def test_newcomers_are_read_together(on_gpu, on_cpu, monkeypatch):
     monkeypatch.setattr("nextok.decoding.scheduler.MOST_ROWS", 4)
     monkeypatch.setattr("nextok.decoding.scheduler.STEPS_BETWEEN_PROMPTS", 3)
-    network, passes = on_gpu("rnn")._engine._network, []
+    network, passes = on_gpu("rnn")._runtime.engine._network, []
     read = network.read
     monkeypatch.setattr(
         network, "read", lambda *given: passes.append(len(given[0])) or read(*given)
@@ -120,8 +120,8 @@ def test_newcomers_are_read_together(on_gpu, on_cpu, monkeypatch):
 
     def run(model):
         limits = 2, 3, 4, 9, 2, 2, 2
-        requests = (model._decoder.request(PROMPT, {"max_new_tokens": each}) for each in limits)
-        return [each.token_ids for each in model._decoder.generate(requests)]
+        requests = (model._runtime.request(PROMPT, {"max_new_tokens": each}) for each in limits)
+        return [each.token_ids for each in model._runtime.generate(requests)]
 
     assert run(on_gpu("rnn")) == run(on_cpu("rnn"))
     assert passes == [4, 3]
@@ -134,9 +134,9 @@ def test_other_calls_may_come_between_a_streams_steps(on_gpu, on_cpu):
         model.logits(ids[:1], bos=False)
 
     def recover_from_a_shortage(ids):
-        model._engine._stepper.release()
+        model._runtime.engine._stepper.release()
         one_token(ids)
-        model._engine._stepper._chosen.zero_()  # whatever the new memory holds
+        model._runtime.engine._stepper._chosen.zero_()  # whatever the new memory holds
 
     others = iter(
         [model.logits, one_token, recover_from_a_shortage, model.score, model.predict, len]
@@ -163,14 +163,14 @@ def test_an_abandoned_stream_frees_its_pages(device, folder_of):
     stream = model.stream(PROMPT, min_new_tokens=9)
     for _ in range(3):
         next(stream)
-    assert model._engine.cache_bytes_in_use > 0
+    assert model._runtime.engine.cache_bytes_in_use > 0
     stream.close()
-    assert model._engine.cache_bytes_in_use == 0
+    assert model._runtime.engine.cache_bytes_in_use == 0
 
 
 @pytest.mark.parametrize("name", ["gpt2", "t5", "bert", "lstm"])
 def test_score_and_embed(name, on_gpu, on_cpu, monkeypatch):
-    monkeypatch.setattr(on_gpu(name)._engine, "step_tokens", 20)
+    monkeypatch.setattr(on_gpu(name)._runtime.engine, "step_tokens", 20)
     monkeypatch.setattr("nextok.engines.cuda.engine._LOGITS_AT_ONCE", 2000)
     texts = ["the quick fox, the lazy dog, the quick fox", "the", "the quick", "北京"]
     ours, theirs = (load(name).score(texts, context="a dog") for load in (on_gpu, on_cpu))

@@ -15,7 +15,7 @@ import triton
 import nextok
 from nextok import NextokError
 from nextok.checkpoints.writer import write_checkpoint
-from nextok.engines.cuda import cache, card, layers, reading, stepper
+from nextok.engines.cuda import cache, layers, reading, stepper
 from nextok.engines.pytorch.gpu import find_gpu
 
 PROMPT = [7, 9, 11]
@@ -83,7 +83,7 @@ def test_an_older_card_computes_in_float32(device, folder_of, on_cpu, monkeypatc
 
 def test_a_forked_process_is_told_to_spawn(on_gpu, monkeypatch):
     model = on_gpu("rnn")
-    monkeypatch.setattr(card, "os", SimpleNamespace(getpid=lambda: -1))
+    monkeypatch.setattr("nextok.engines.cuda.device.os", SimpleNamespace(getpid=lambda: -1))
     with pytest.raises(NextokError, match="spawn"):
         model.generate(PROMPT)
 
@@ -152,7 +152,7 @@ def test_a_kept_error_holds_no_memory(device, folder_of, monkeypatch):
             model.logits(PROMPT * 100)
     model.logits(PROMPT)
     assert kept.value and [each() for each in held] == [None, None]
-    assert model._engine._network.cache.values.shape[1] <= 2 * cache.PAGE_SLOTS
+    assert model._runtime.engine._network.cache.values.shape[1] <= 2 * cache.PAGE_SLOTS
 
 
 def test_kept_prefixes_give_way_when_memory_runs_out(device, folder_of, monkeypatch):
@@ -171,12 +171,12 @@ def test_kept_prefixes_give_way_when_memory_runs_out(device, folder_of, monkeypa
 
 
 def test_requests_wait_for_room_on_a_small_card(device, folder_of, on_gpu, monkeypatch):
-    free = 1000 * on_gpu("llama")._engine.cache_bytes_per_token
+    free = 1000 * on_gpu("llama")._runtime.engine.cache_bytes_per_token
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free, free))
     monkeypatch.setattr(cache, "FIRST_BYTES", 1)
     model = nextok.load(folder_of("llama"), device="cuda", precision="full")
     assert len(model.generate([[token] * 60 for token in range(10, 40)], max_new_tokens=1)) == 30
-    assert model._engine._network.cache.values.nbytes * 3 / 2 < free
+    assert model._runtime.engine._network.cache.values.nbytes * 3 / 2 < free
 
 
 def test_a_card_that_pytorch_cannot_use(monkeypatch):

@@ -1,4 +1,4 @@
-"""Products and attention, with the tiles of a real card, against PyTorch in float64."""
+"""Products and attention, with the tiles of a real device, against PyTorch in float64."""
 
 import json
 import os
@@ -110,7 +110,7 @@ def test_attention_over_scattered_pages(device, width, splits):
     [(90, "bf16", ["smollm2"]), (86, "bf16", ["gpt2"]), (75, "full", ["awkward"])],
 )
 def test_the_kernels_compile_for_real_cards(capability, precision, shapes, tmp_path):
-    """Triton itself refuses a kernel that wants more shared memory than the card has."""
+    """Triton itself refuses a kernel that wants more shared memory than the device has."""
     environment = os.environ | {"TRITON_INTERPRET": "0", "TRITON_CACHE_DIR": str(tmp_path)}
     script = Path(__file__).with_name("compile_kernels.py")
     command = [sys.executable, script, str(capability), precision, *shapes]

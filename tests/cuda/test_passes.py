@@ -62,7 +62,7 @@ def read(engine, state, ids):
 
 @pytest.mark.parametrize("name", [name for name in LAYOUTS if name != "bert-bare"])
 def test_reading_every_layout(name, on_gpu, folder_of):
-    reference, engine = Reference(folder_of(name)), on_gpu(name)._engine
+    reference, engine = Reference(folder_of(name)), on_gpu(name)._runtime.engine
     source, ids = reference.source(37), reference.ids(150)
     assert_near(read(engine, engine.open(source), ids), reference.logits(source, ids))
 
@@ -70,7 +70,7 @@ def test_reading_every_layout(name, on_gpu, folder_of):
 @pytest.mark.parametrize("precision", ["full", "bf16"])
 @pytest.mark.parametrize("name", DECODING)
 def test_steps_and_readings_continue_each_other_across_pages(name, precision, on_gpu, folder_of):
-    reference, engine = Reference(folder_of(name)), on_gpu(name, precision)._engine
+    reference, engine = Reference(folder_of(name)), on_gpu(name, precision)._runtime.engine
     source, ids = reference.source(19), reference.ids(36)
     state, rows = engine.open(source), []
     for count in 1, 14, 1, 1, 15, 1, 3:
@@ -81,7 +81,7 @@ def test_steps_and_readings_continue_each_other_across_pages(name, precision, on
 @pytest.mark.parametrize("precision", ["full", "bf16"])
 @pytest.mark.parametrize("name", ["gpt2", "qwen3", "t5", "bart-uneven", "lstm"])
 def test_a_batch_of_unlike_sequences(name, precision, on_gpu, folder_of):
-    reference, engine = Reference(folder_of(name)), on_gpu(name, precision)._engine
+    reference, engine = Reference(folder_of(name)), on_gpu(name, precision)._runtime.engine
     longest = min(engine.context_length - 1, 140)
     texts = [(reference.source(1 + n % 41), reference.ids(n + 1)) for n in (16, 1, longest, 33, 5)]
     states = [engine.open(source) for source, _ in texts]
@@ -96,7 +96,7 @@ def test_a_batch_of_unlike_sequences(name, precision, on_gpu, folder_of):
 
 @pytest.mark.parametrize("name", ["bert", "bert-untied"])
 def test_an_encoder_sees_no_padding(name, on_gpu, folder_of):
-    reference, engine = Reference(folder_of(name)), on_gpu(name, "bf16")._engine
+    reference, engine = Reference(folder_of(name)), on_gpu(name, "bf16")._runtime.engine
     texts = [reference.ids(count) for count in (1, 7, 31, 70)]
     rows = engine.step([Feed(engine.open(), ids, range(len(ids))) for ids in texts])
     assert_near(rows, np.concatenate([reference.logits([], ids) for ids in texts]), "bf16")
@@ -107,7 +107,7 @@ def test_heads_with_a_layer_norm(device, tmp_path):
     stack = replace(spec.decoder, attention=replace(spec.decoder.attention, qk_norm=True))
     specs.save(tmp_path, replace(spec, encoder=stack, decoder=stack))
     reference = Reference(tmp_path)
-    engine = nextok.load(tmp_path, device="cuda", precision="full")._engine
+    engine = nextok.load(tmp_path, device="cuda", precision="full")._runtime.engine
     source, ids = reference.source(5), reference.ids(4)
     state = engine.open(source)
     rows = read(engine, state, ids[:3]) + read(engine, state, ids[3:])
@@ -117,7 +117,7 @@ def test_heads_with_a_layer_norm(device, tmp_path):
 def test_forks_survive_a_growing_cache_and_free_their_pages(device, folder_of, monkeypatch):
     monkeypatch.setattr(cache, "FIRST_BYTES", 1)
     reference = Reference(folder_of("llama"))
-    engine = nextok.load(folder_of("llama"), device="cuda", precision="full")._engine
+    engine = nextok.load(folder_of("llama"), device="cuda", precision="full")._runtime.engine
     random, live = np.random.default_rng(0), [(engine.open(), [])]
     for _ in range(25):
         state, ids = live[random.integers(len(live))]
@@ -135,7 +135,7 @@ def test_forks_survive_a_growing_cache_and_free_their_pages(device, folder_of, m
 
 
 def test_no_kernel_gets_a_bad_token_or_position(on_gpu):
-    engine = on_gpu("gpt2")._engine
+    engine = on_gpu("gpt2")._runtime.engine
     for ids in [-1], [engine.vocab_size], [0] * (engine.context_length + 1):
         with pytest.raises(ValueError, match=r"vocabulary|context"):
             read(engine, engine.open(), ids)

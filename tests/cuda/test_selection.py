@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from toy import healed
 
-from nextok.engines.choosing import Edit, Filters, Rule
 from nextok.engines.cuda.cache import History
 from nextok.engines.cuda.kernels.selection import Stages, read_choice, select
 from nextok.engines.cuda.table import pack
+from nextok.engines.sampler import Edit, Filters, SamplingParams
 
 
 def choose(device, logits, rules):
@@ -67,7 +67,9 @@ FILTERS = st.builds(
 )
 def test_a_draw_lands_where_its_number_says(device, size, rows, seed):
     logits = [random_logits(size, seed + row, ties) for row, (*_, ties) in enumerate(rows)]
-    rules = [Rule((), 0, filters=filters, uniform=uniform) for filters, uniform, _ in rows]
+    rules = [
+        SamplingParams((), 0, filters=filters, uniform=uniform) for filters, uniform, _ in rows
+    ]
     for choice, scores, rule in zip(choose(device, logits, rules), logits, rules, strict=True):
         (token,), expected = choice.tokens, probabilities(scores, rule.filters)
         assert expected[token] > 0
@@ -80,14 +82,16 @@ def test_a_draw_lands_where_its_number_says(device, size, rows, seed):
 def test_the_last_survivor_of_a_large_vocabulary_is_kept_and_the_next_is_not(device):
     logits = np.sort(random_logits(16_500, 0))[::-1].copy()  # 33 blocks of two chunks
     filters = Filters(top_p=0.9, last_coldness=1e-30)
-    (choice,) = choose(device, [logits], [Rule((), 0, filters=filters, uniform=1)])
+    (choice,) = choose(device, [logits], [SamplingParams((), 0, filters=filters, uniform=1)])
     assert choice.tokens == [np.flatnonzero(probabilities(logits, filters))[-1]]
 
 
 @pytest.mark.parametrize("size", [1, 5, 700])
 def test_the_best_come_in_order_with_lower_ids_first(device, size):
     logits = [random_logits(size, 0, ties=True), random_logits(size, 1), random_logits(size, 2)]
-    *bests, drawn = choose(device, logits, [Rule((), 12), Rule((), 1), Rule((), 0)])
+    *bests, drawn = choose(
+        device, logits, [SamplingParams((), 12), SamplingParams((), 1), SamplingParams((), 0)]
+    )
     for choice, scores, count in zip(bests, logits, (12, 1), strict=False):
         assert choice.tokens == np.argsort(-scores, kind="stable")[:count].tolist()
         assert choice.scores == choice.logits == scores[choice.tokens].tolist()
@@ -101,7 +105,7 @@ def test_edits_act_in_turn(device, on_logprobs):
     added = random.normal(0, 5, len(few))
     banned = logits.argsort()[-3:]
     edits = [Edit(few, added), Edit(banned), Edit(many, 0.0, 1.5), Edit(few[:0]), Edit(few, 2.0)]
-    (choice,) = choose(device, [logits], [Rule(edits, 20, on_logprobs)])
+    (choice,) = choose(device, [logits], [SamplingParams(edits, 20, on_logprobs)])
 
     zero = np.logaddexp.reduce(logits, dtype=float) * on_logprobs
     scores = logits.astype(float) - zero
@@ -117,7 +121,7 @@ def test_edits_act_in_turn(device, on_logprobs):
 
 def test_an_enormous_penalty_leaves_scores_finite(device):
     edits = [Edit(np.arange(3), 0.0, 1e-38), Edit(np.arange(3), np.array([1e38, 0, -1e38]))]
-    (choice,) = choose(device, [[5, 4, -2, 1]], [Rule(edits, 4)])
+    (choice,) = choose(device, [[5, 4, -2, 1]], [SamplingParams(edits, 4)])
     assert choice.tokens == [0, 1, 3, 2]
     assert np.isfinite(choice.scores).all()
 
@@ -127,7 +131,7 @@ def test_a_failed_or_blocked_row_disturbs_no_other(device, best):
     logits = np.stack([random_logits(300, 0)] * 4)
     logits[0, 290], logits[1, 3] = np.nan, np.inf
     edits = [(), (), [Edit(np.arange(300))], ()]
-    rules = [Rule(each, best, filters=Filters(top_k=1)) for each in edits]
+    rules = [SamplingParams(each, best, filters=Filters(top_k=1)) for each in edits]
     nan, infinite, blocked, sound = choose(device, logits, rules)
     assert math.isnan(nan.normaliser) and math.isnan(infinite.normaliser)
     assert blocked.tokens == [] and math.isfinite(blocked.normaliser)

@@ -8,7 +8,7 @@ from toy import END, ordinary_ids, scripted, toy
 
 import nextok
 from nextok import NextokError
-from nextok.decoding.options import DECLARATIONS
+from nextok.decoding.params import DECLARATIONS
 
 NEVER_NEGATIVE = ["temperature", "top_p", "min_p", "top_k", "repetition_penalty", "max_new_tokens"]
 SEARCHES = {
@@ -26,14 +26,14 @@ def model(request, tiny_model):
 
 @pytest.fixture(params=SEARCHES.values(), ids=SEARCHES)
 def run(request, model):
-    (end,) = model._rules.end
+    (end,) = model._runtime.rules.end
     common = request.param | {"seed": 3, "max_new_tokens": 12, "logit_bias": {end: -math.inf}}
     return lambda prompt="the quick fox", **options: model.generate(prompt, **common | options)
 
 
 class TestEveryOptionWithEverySearch:
     def test_length(self, run, model):
-        (end,) = model._rules.end
+        (end,) = model._runtime.rules.end
         result = run(max_new_tokens=5)
         assert (len(result.token_ids), result.finish_reason) == (5, "length")
         result = run(min_new_tokens=4, logit_bias={end: 1000})
@@ -51,7 +51,7 @@ class TestEveryOptionWithEverySearch:
         ids = ordinary_ids(CONTEXT + 50)
         with pytest.raises(NextokError, match=f"{CONTEXT + 50}.*{CONTEXT}.*truncate"):
             run(ids, bos=False)
-        kept = ids[:CONTEXT] if model._kind == "encoder-decoder" else ids[-(CONTEXT - 12) :]
+        kept = ids[:CONTEXT] if model._runtime.kind == "encoder-decoder" else ids[-(CONTEXT - 12) :]
         assert run(ids, truncate=True, bos=False) == run(kept, bos=False)
 
     @pytest.mark.parametrize(
@@ -94,7 +94,7 @@ class TestEveryOptionWithEverySearch:
         word = model.tokenizer.label(token).strip()
         assert run(logit_bias={token: 1000}).token_ids == [token] * 12
         assert run(logit_bias={token: 1000}, bad_words=[word]).token_ids[0] != token
-        only = np.where(np.arange(model._engine.vocab_size) == 9, 0, -np.inf)
+        only = np.where(np.arange(model._runtime.engine.vocab_size) == 9, 0, -np.inf)
         assert run(logits_processor=lambda _, logits: logits + only).token_ids == [9] * 12
 
     def test_nothing_left_is_blocked(self, run):
@@ -151,8 +151,8 @@ def test_a_bad_option_is_refused_by_name(options, tiny_model):
     ],
 )
 def test_the_caller_outranks_the_checkpoint(checkpoint, given, expected, altered):
-    defaults = nextok.load(altered("gpt2", **checkpoint))._decoder.defaults
-    options = defaults.resolve(nextok.decoding.options.checked(given), prompt_length=3)
+    defaults = nextok.load(altered("gpt2", **checkpoint))._runtime.defaults
+    options = defaults.resolve(nextok.decoding.params.checked(given), prompt_length=3)
     assert {name: getattr(options, name) for name in expected} == expected
 
 
@@ -234,7 +234,7 @@ def test_seeds(tiny_model):
 
 def test_ids_that_the_tokenizer_lacks_are_never_chosen(tiny_model):
     model = tiny_model("qwen2")
-    spare = model._engine.vocab_size - 1
+    spare = model._runtime.engine.vocab_size - 1
     for search in SEARCHES.values():
         result = model.generate("a", logit_bias={spare: 1e3}, max_new_tokens=5, **search)
         assert max(result.token_ids) < model.tokenizer.size

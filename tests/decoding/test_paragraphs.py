@@ -143,7 +143,7 @@ def test_a_stop_string_ends_the_whole_text_wherever_it_lies(t5):
         assert t5.generate(PARAGRAPH, stop=stop, **options).text == text[: text.index(stop)]
         pieces = t5.stream(PARAGRAPH, stop=stop, **options)
         assert "".join(piece.text for piece in pieces) == text[: text.index(stop)]
-    assert not t5._decoder.scheduler.running
+    assert not t5._runtime.scheduler.running
 
 
 def test_a_paragraph_may_exceed_the_context_and_the_batch(t5, caplog):

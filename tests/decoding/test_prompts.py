@@ -24,7 +24,7 @@ def begun(content):
 
 
 def read(model, prompt, **options):
-    return model._decoder.request(prompt, options).prompt
+    return model._runtime.request(prompt, options).prompt
 
 
 def test_a_mostly_unknown_text_is_refused_by_every_call_that_answers_it(tiny_model, caplog):
@@ -179,7 +179,7 @@ def test_what_is_no_list_of_texts_is_refused(texts, complaint, tiny_model):
 
 def test_logits_beyond_the_limit_are_refused_before_any_work():
     model = toy("a", None)
-    model._engine.vocab_size = 2_000_000
+    model._runtime.engine.vocab_size = 2_000_000
     with pytest.raises(NextokError, match=r"1,000 positions.*7\.5 GiB, and the limit is 4 GiB"):
         model.logits([1] * 1000)
 

@@ -22,13 +22,13 @@ LONG = {"max_new_tokens": 20, "min_new_tokens": 20}
 
 
 def cached_tokens(model):
-    return model._engine.cache_bytes_in_use // model._engine.cache_bytes_per_token
+    return model._runtime.engine.cache_bytes_in_use // model._runtime.engine.cache_bytes_per_token
 
 
 def count_tokens_read(model, monkeypatch):
-    counts, step = [], model._engine.step
+    counts, step = [], model._runtime.engine.step
     monkeypatch.setattr(
-        model._engine,
+        model._runtime.engine,
         "step",
         lambda feeds: counts.append(sum(len(f.tokens) for f in feeds)) or step(feeds),
     )
@@ -68,7 +68,9 @@ def test_prompts_of_a_batch_share_a_long_beginning(tiny_folder, monkeypatch):
 
 def with_cache_for(tokens, folder):
     model = nextok.load(folder, threads=1)
-    model._decoder.scheduler.share_cache(tokens * model._engine.cache_bytes_per_token, prefixes=16)
+    model._runtime.scheduler.share_cache(
+        tokens * model._runtime.engine.cache_bytes_per_token, prefixes=16
+    )
     return model
 
 

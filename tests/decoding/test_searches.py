@@ -18,12 +18,12 @@ NEW = {"max_new_tokens": 14}
 
 def compare(model, oracle, options, ending=0.0):
     """`ending` is added to the end token's score, so that hypotheses end at different lengths."""
-    (end,) = model._rules.end
+    (end,) = model._runtime.rules.end
     ours_only = {"bos": False, "logit_bias": {end: ending}}
     theirs_only = {"sequence_bias": {(end,): ending}}
     if missing := [
-        *model._rules.missing,
-        *model._rules.suppressed,
+        *model._runtime.rules.missing,
+        *model._runtime.rules.suppressed,
     ]:  # transformers would choose them
         theirs_only["suppress_tokens"] = missing
     prompts = [ordinary_ids(length, seed=length) for length in (3, 18)]
@@ -145,7 +145,9 @@ def test_forking_beams_copies_no_history(tiny_folder):
     model, peaks = nextok.load(tiny_folder("gpt2")), []
 
     def watch(_, logits):
-        peaks.append(model._engine.cache_bytes_in_use / model._engine.cache_bytes_per_token)
+        peaks.append(
+            model._runtime.engine.cache_bytes_in_use / model._runtime.engine.cache_bytes_per_token
+        )
         return logits
 
     model.generate(ordinary_ids(250), num_beams=8, max_new_tokens=5, logits_processor=watch)

@@ -24,7 +24,7 @@ def assert_close(actual, expected, tolerance=1e-4):
 
 
 def decoder_logits(model, source, target):
-    engine = model._engine
+    engine = model._runtime.engine
     rows = engine.step([Feed(engine.open(source), target, range(len(target)))])
     return np.stack([row.values for row in rows])
 
@@ -61,7 +61,7 @@ def test_int8_stays_near(name, tiny_model):
 
 @pytest.mark.parametrize("name", ["gpt2", "llama", "bert"])
 def test_an_observer_sees_each_layer(name, tiny_model, oracle):
-    engine, ids = tiny_model(name)._engine, IDS[:40]
+    engine, ids = tiny_model(name)._runtime.engine, IDS[:40]
     seen = engine.observe(engine.open(), ids)
     expected = oracle(name)(torch.tensor([ids]), output_attentions=True, output_hidden_states=True)
     assert seen[0].name.endswith(".embedding")
@@ -72,7 +72,7 @@ def test_an_observer_sees_each_layer(name, tiny_model, oracle):
 
 
 def test_an_observer_sees_the_encoder_and_cross_attention(tiny_model, oracle):
-    engine, source, target = tiny_model("t5")._engine, SOURCE[:30], IDS[:20]
+    engine, source, target = tiny_model("t5")._runtime.engine, SOURCE[:30], IDS[:20]
     state = engine.open(source)
     first = {each.name: each for each in engine.observe(state, target[:15], [], range(30))}
     later = {each.name: each for each in engine.observe(state, target[15:])}
@@ -95,7 +95,7 @@ def test_interleaved_sinusoids_follow_the_textbook():
 
 def test_the_portable_kernels_agree(tiny_folder, oracle, tmp_path):
     program = (
-        "import sys, numpy, nextok; from nextok.engines.calls import instruction_set;"
+        "import sys, numpy, nextok; from nextok.engines.cpu.common import instruction_set;"
         "assert instruction_set() == 'portable';"
         f"numpy.save(sys.argv[2], nextok.load(sys.argv[1]).logits({IDS}, bos=False))"
     )

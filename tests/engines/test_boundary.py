@@ -7,17 +7,17 @@ from tiny import CONTEXT
 
 import nextok
 from nextok.checkpoints.checkpoint import open_checkpoint
-from nextok.cores import default_threads
 from nextok.engines import _native as native
-from nextok.engines.cpu.engine import CpuEngine
+from nextok.engines.cpu.transformer import TransformerEngine
 from nextok.engines.protocol import Feed
+from nextok.threads import default_threads
 
 NONE = np.empty(0, np.float32)
 
 
 @pytest.fixture
 def engine(tiny_model):
-    return tiny_model("gpt2")._engine
+    return tiny_model("gpt2")._runtime.engine
 
 
 @pytest.mark.parametrize(
@@ -36,7 +36,12 @@ def test_a_bad_feed_is_refused_and_changes_nothing(engine, tokens, wanted):
 def test_bad_states_are_refused(engine, tiny_model):
     closed, twice = engine.open(), engine.open()
     closed.close()
-    for states in [closed], [closed.fork()], [twice, twice], [tiny_model("llama")._engine.open()]:
+    for states in (
+        [closed],
+        [closed.fork()],
+        [twice, twice],
+        [tiny_model("llama")._runtime.engine.open()],
+    ):
         with pytest.raises(ValueError, match="sequence"):
             engine.step([Feed(state, [1], [0]) for state in states])
     with pytest.raises((TypeError, ValueError)):
@@ -46,7 +51,7 @@ def test_bad_states_are_refused(engine, tiny_model):
     with pytest.raises(ValueError, match="source"):
         engine.open([1])
     with pytest.raises(ValueError, match="source"):
-        tiny_model("t5")._engine.open()
+        tiny_model("t5")._runtime.engine.open()
     with pytest.raises(ValueError, match="vocabulary"):
         engine.score([Feed(engine.open(), [1], [0])], [10**6])
 
@@ -82,7 +87,7 @@ def test_misshapen_weights_are_refused(tmp_path):
 @pytest.mark.parametrize("threads", [1, 3])
 def test_a_file_cut_short_while_loading_is_an_error(altered, threads):
     folder = altered("llama")
-    engine = CpuEngine(open_checkpoint(folder), False, threads)
+    engine = TransformerEngine(open_checkpoint(folder), False, threads)
     (folder / "model.safetensors").write_bytes(b"")
     with pytest.raises(nextok.NextokError, match="changed"), engine.loading():
         pass

@@ -20,7 +20,7 @@ def explain(capsys, models, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
 
     def run(*words, model="llama", status=0):
-        name = models(model)._name
+        name = models(model)._runtime.name
         capsys.readouterr()
         assert main(["explain", "-m", name, "--threads", "1", *words]) == status
         return capsys.readouterr()
@@ -36,7 +36,7 @@ def test_json_and_the_page_are_the_librarys(explain, models, tmp_path):
     assert (tmp_path / "page.html").read_bytes().decode() == expected.to_html()
     assert "page.html" in err
     assert explain("a fox", *SAMPLING, *focus, "--html", "-").out == expected.to_html()
-    assert models("llama")._name not in expected.to_html()
+    assert models("llama")._runtime.name not in expected.to_html()
 
 
 def test_chat_uses_the_template(explain, models):

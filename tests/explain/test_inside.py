@@ -125,7 +125,7 @@ def test_real_models(name, kind, prompt, options):
     stacks, out = check_against(oracle.requires_grad_(False), explanation)
     # An explanation samples each vector, so the whole of them is checked where it is observed.
     *source, read = (ids_of(stack["rows"]) for stack in stacks)
-    seen = model._engine.observe(model._engine.open(*source), read)
+    seen = model._runtime.engine.observe(model._runtime.engine.open(*source), read)
     states = [each.output for each in seen if each.name.endswith(("embedding", "feed_forward"))]
     expected = out.decoder_hidden_states if source else out.hidden_states
     for ours, theirs in zip([*states[:-1], seen[-1].output], expected, strict=True):
@@ -241,7 +241,7 @@ def test_a_recurrent_state(name, vectors, models):
 def test_back_offs_are_kenlms(ngram):
     import kenlm
 
-    peer, lengths = kenlm.Model(ngram._name), set()
+    peer, lengths = kenlm.Model(ngram._runtime.name), set()
     for seed in range(6):
         explanation = ngram.explain("w0 w1", temperature=0.4 + seed / 5, seed=seed, **exactly(15))
         scores = list(peer.full_scores("w0 w1" + explanation.generation.text, eos=False))[2:]
@@ -262,7 +262,7 @@ def test_an_ngram_looks_no_further_back_than_its_line(ngram):
 
 @pytest.mark.parametrize("rows", [[-1], [3], [1, 0], [0, 0]])
 def test_the_engine_refuses_rows_that_are_not_there(rows, tiny_model):
-    engine = tiny_model("t5")._engine
+    engine = tiny_model("t5")._runtime.engine
     for ours, of_source in (rows, []), ([], rows):
         with pytest.raises(ValueError, match="rows"):
             engine.observe(engine.open([7, 8, 9]), [7, 8, 9], ours, of_source)

@@ -17,6 +17,7 @@ from toy import END, arbitrary_logits, ordinary_ids, scripted, toy
 
 import nextok
 from nextok import NextokError
+from nextok.decoding.task import Task
 
 SEARCHES = {
     "greedy": {},
@@ -188,7 +189,7 @@ def test_a_stop_string_after_a_line_break_is_named(stop):
 
 def test_no_filter_is_blamed_for_ids_that_the_tokenizer_lacks(tiny_model):
     model = tiny_model("qwen2")
-    assert model.tokenizer.size < model._engine.vocab_size
+    assert model.tokenizer.size < model._runtime.engine.vocab_size
     steps = model.explain("a fox", top=1, temperature=2, seed=0, max_new_tokens=4).steps
     plain = [step.stages for step in steps if len(step.stages) == 2]
     assert {stage.remaining for stages in plain for stage in stages} == {model.tokenizer.size}
@@ -263,11 +264,12 @@ def test_a_search_that_starts_over_is_explained_once(beams):
     options = {"min_new_tokens": 8, "max_new_tokens": 8, "num_beams": beams}
     model = toy("abcde", logits)
     inquiry = model._inquiry([END], options)
-    ours = model._decoder.stream(inquiry.request)
-    next(ours)
+    ours, scheduler = Task(inquiry.request, inquiry.recorder), model._runtime.scheduler
+    ours.advance(scheduler)
     with pytest.raises(KeyboardInterrupt):  # in another caller's turn
         model.generate([1], **options)
-    list(ours)
+    while not ours.done:
+        ours.advance(scheduler)
     expected = model.explain([END], **options)
     assert inquiry.explanation(expected.generation).to_dict() == expected.to_dict()
 
@@ -280,7 +282,7 @@ def test_threads_explain_at_once_and_leave_no_cache(tiny_model):
 
     with ThreadPoolExecutor(3) as pool:
         assert list(pool.map(explain, range(6))) == list(map(explain, range(6)))
-    assert model._engine.cache_bytes_in_use == 0
+    assert model._runtime.engine.cache_bytes_in_use == 0
 
 
 def test_an_explanation_pickles(tiny_model):

@@ -186,19 +186,19 @@ def test_another_tools_character_model(loaded, caplog):
 def test_tokenization_survives(kind, out, trained):
     lines = [MIXED, "a\tb\v\f\0 <space> <U+0009> \u3000\u2028 # \\end\\", *zipf_lines(200)]
     folder, written = (trained(lines, name, tokenizer=kind) for name in ("model", out))
-    again = nextok.load(written._name)
+    again = nextok.load(written._runtime.name)
     for text in *lines[:4], "unseen 龘":
         assert again.tokenizer.encode(text) == folder.tokenizer.encode(text)
         assert again.score(text) == written.score(text) == folder.score(text)
     with pytest.raises(NextokError, match=f"its own tokenizer, {kind}"):
-        nextok.load(written._name, tokenizer="word" if kind == "char" else "char")
+        nextok.load(written._runtime.name, tokenizer="word" if kind == "char" else "char")
 
 
 @pytest.mark.parametrize("out", ["model.arpa", "model.arpa.gz"])
 def test_words_with_control_characters_load_back(out, trained):
     lines = [f"\x01\x02{number}" for number in range(300)]
     written = trained(lines, out, encoding="utf-8")
-    assert nextok.load(written._name).score(lines) == written.score(lines)
+    assert nextok.load(written._runtime.name).score(lines) == written.score(lines)
 
 
 @pytest.mark.parametrize("order", [1, 2, 5])
@@ -217,7 +217,7 @@ def test_words_with_control_characters_load_back(out, trained):
 def test_kenlm_reads_our_files(order, settings, trained):
     kenlm = pytest.importorskip("kenlm")
     model = trained(zipf_lines(300), "model.arpa", order=order, **settings)
-    theirs = kenlm.Model(model._name)
+    theirs = kenlm.Model(model._runtime.name)
     for line in zipf_lines(20) + zipf_lines(20, words=80, seed=1):
         tokens = [model.tokenizer.tokens[token] for token in model.tokenizer.encode(line)[1:]]
         expected = theirs.score(" ".join("<space>" if each == " " else each for each in tokens))

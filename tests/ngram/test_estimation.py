@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from ngram.reference import SAM, entries_of, estimate, zipf_lines
 
 import nextok
-from nextok.training.ngram import counting
+from nextok.ngram import counting
 
 sentences = st.lists(st.sampled_from(["a", "b", "c", "d", "<unk>"]), max_size=7)
 corpora = st.lists(sentences, min_size=1, max_size=25).filter(any)
@@ -72,7 +72,7 @@ def test_probabilities_sum_to_one_and_survive_arpa(
 ):
     settings = {"order": order, "smoothing": method, "prune": prune}
     model = trained(map(" ".join, corpus), **settings)
-    again = nextok.load(trained(map(" ".join, corpus), "model.arpa", **settings)._name)
+    again = nextok.load(trained(map(" ".join, corpus), "model.arpa", **settings)._runtime.name)
     for words in [*text, "a"], [*corpus[0], "</s>"]:
         logits = model.logits(" ".join(words), bos=bos)
         np.testing.assert_allclose(np.exp(logits.astype(float)).sum(axis=1), 1, atol=1e-5)
@@ -86,7 +86,7 @@ def test_undefined_discounts_fall_back_by_order(trained, caplog):
 
 def test_pruning_keeps_the_ngrams_above_each_count(trained):
     model = trained(["a b c"] * 3 + ["a b d"] * 2 + ["e"], "model.arpa", order=4, prune=[0, 1, 2])
-    kept = {" ".join(ngram) for ngram in entries_of(Path(model._name).read_text())}
+    kept = {" ".join(ngram) for ngram in entries_of(Path(model._runtime.name).read_text())}
     assert {"e", "b d", "a b c", "<s> a b c"} <= kept
     assert not {"<s> e", "a b d", "<s> a b d"} & kept
 

@@ -107,7 +107,7 @@ def test_no_content_crashes(tmp_path_factory, changes):
 
 
 def test_the_native_boundary_checks_its_arguments(model):
-    trie, ids, floats = model._engine._trie, np.zeros(3, np.uint32), np.zeros(3, np.float32)
+    trie, ids, floats = model._runtime.engine._trie, np.zeros(3, np.uint32), np.zeros(3, np.float32)
     vocabulary = _ngram.Vocabulary(["a"])
     for call in [
         lambda: _ngram.Trie([]),

@@ -10,7 +10,7 @@ import pytest
 from ngram.reference import MIXED, SAM
 
 from nextok import NextokError
-from nextok.decoding.options import Options
+from nextok.decoding.params import DecodingParams
 from nextok.engines.protocol import Feed
 
 UNKNOWN, START, END, W0, W1 = range(5)
@@ -70,7 +70,7 @@ TABLE = {
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-@pytest.mark.parametrize("option", [field.name for field in fields(Options)])
+@pytest.mark.parametrize("option", [field.name for field in fields(DecodingParams)])
 def test_every_option_with_every_search(option, strategy, model):
     value, holds = TABLE[option]
     options = {"min_new_tokens": 5, "max_new_tokens": 10, "seed": 1, **STRATEGIES[strategy]}
@@ -168,7 +168,7 @@ def test_a_prompt_longer_than_a_step(model):
 
 
 def test_the_engine_scores_as_it_predicts(model):
-    engine, tokens = model._engine, [START, W0, W1, W0]
+    engine, tokens = model._runtime.engine, [START, W0, W1, W0]
     scores = engine.score([Feed(engine.open(), tokens, [1, 2, 3])], [W1, END, START])
     rows = model.logits(tokens)
     assert scores.tolist() == [rows[1, W1], rows[2, END], -math.inf]

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 from ngram.reference import MIXED, SAM, zipf_lines
 
 from nextok import NextokError
-from nextok.scoring import sentences
+from nextok.ngram import scoring
 from nextok.scoring.results import joined
 
 pieces = ["w0", "w1", "w2", "?", "远", "😀", " ", " ", "\t", "\n", "\r\n", "\r", " <s> ", " </s> "]
@@ -47,8 +47,8 @@ def test_totals_are_the_sums_of_the_tokens_alone_or_in_a_batch(models, kind, bat
 @given(kinds, st.lists(texts, max_size=4), st.none() | texts)
 def test_a_text_in_parts_scores_as_it_does_whole(models, kind, parts, context):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(sentences, "GROUP_CHARACTERS", 3)
-        pieced = joined(models[kind]._score_call().parts(iter(parts), context))
+        patch.setattr(scoring, "GROUP_CHARACTERS", 3)
+        pieced = joined(models[kind]._runtime.score_call().parts(iter(parts), context))
     whole = models[kind].score("".join(parts), context)
     assert figures(pieced) == pytest.approx(figures(whole))
     assert pieced.tokens == whole.tokens
@@ -108,7 +108,7 @@ def test_an_iterator_is_read_lazily_and_results_precede_its_failure(model):
 
 def test_a_bad_text_spoils_no_other(model):
     pairs = [("w0", None), ("\ud800", None), NextokError("bad"), ([9999], None), ("w1", None)]
-    results = list(model._score_call().each(pairs))
+    results = list(model._runtime.score_call().each(pairs))
     assert [isinstance(result, NextokError) for result in results] == [0, 1, 1, 1, 0]
     with pytest.raises(NextokError, match=r"Text 1: .* lone surrogate"):
         model.score(["w0", "\ud800"])
@@ -128,7 +128,9 @@ def test_memory_follows_neither_the_vocabulary_nor_the_length(trained):
     model = trained([" ".join(map(str, range(size)))], order=2)
     tracemalloc.start()
     assert len(model.score(" 5 6", context="4").tokens) == 3
-    total = joined(model._score_call().parts(itertools.repeat("1 2 3\n" * 500, 500)), detail=False)
+    total = joined(
+        model._runtime.score_call().parts(itertools.repeat("1 2 3\n" * 500, 500)), detail=False
+    )
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert total.count == 1_000_000 and peak < 4 * size

@@ -15,7 +15,7 @@ from nextok import NextokError
 from nextok.files import saving
 from nextok.training import corpus as corpus_module
 from nextok.training import memory
-from nextok.training.ngram import recipe
+from nextok.training import ngram as recipe
 
 
 @pytest.fixture
@@ -106,7 +106,7 @@ def test_a_model_is_replaced_only_when_asked(out, platform, train, tmp_path, mon
     first = train(out=out, order=1)
     with pytest.raises(NextokError, match="exists already"):
         train(out=out, order=2)
-    assert nextok.load(out)._engine.order == 1
+    assert nextok.load(out)._runtime.engine.order == 1
     monkeypatch.setattr(saving, "sys", type("System", (), {"platform": platform}))
     second = train(out=out, order=2, overwrite=True)
     assert nextok.load(out).score("I am") == second.score("I am") != first.score("I am")

@@ -87,7 +87,7 @@ def test_logits_and_vectors_equal_torch(name, load):
 
 @pytest.mark.parametrize("name", ["lstm", "rnn"])
 def test_an_observer_sees_every_layer(name, load):
-    engine = load(name)._engine
+    engine = load(name)._runtime.engine
     state = engine.open()
     engine.observe(state, IDS[:4])
     embedding, *layers = engine.observe(state, IDS[4:9])
@@ -124,9 +124,9 @@ def test_the_portable_kernels_agree(folders, tmp_path):
     st.sampled_from(["full", "int8"]),
 )
 def test_neither_batch_nor_threads_change_a_bit(load, sequences, name, precision):
-    engine = load(name, precision=precision, threads=2)._engine
+    engine = load(name, precision=precision, threads=2)._runtime.engine
     together = engine.step([Feed(engine.open(), ids, range(len(ids))) for ids in sequences])
-    engine, alone = load(name, precision=precision, threads=1)._engine, []
+    engine, alone = load(name, precision=precision, threads=1)._runtime.engine, []
     for ids in sequences:
         state = engine.open()
         alone += [engine.step([Feed(state, [token], [0])])[0] for token in ids]
@@ -174,7 +174,7 @@ def test_the_state_is_carried_through_a_long_text(name, context, load, monkeypat
     ids = model.tokenizer.encode((context or "") + text)
     assert logprobs(whole) == pytest.approx([None, *chain(name, ids)][-len(text) :], abs=1e-4)
 
-    read, score = [], model._engine.score
+    read, score = [], model._runtime.engine.score
 
     def counting(batch, *asked):
         read.extend(token for feed in batch for token in feed.tokens)
@@ -182,7 +182,7 @@ def test_the_state_is_carried_through_a_long_text(name, context, load, monkeypat
 
     monkeypatch.setattr(passages, "PART_CHARACTERS", 70)
     monkeypatch.setattr(passages, "MARGIN", 20)
-    monkeypatch.setattr(model._engine, "score", counting)
+    monkeypatch.setattr(model._runtime.engine, "score", counting)
     assert model.score(text, context, **settings).tokens == whole.tokens
     assert read == ids[:-1]
     first, _, second = model.score([text, "fox", text], context, **settings)
@@ -194,7 +194,7 @@ def test_memory_does_not_grow_with_the_text(load, monkeypatch):
 
     def peak(copies):
         tracemalloc.start()
-        parts = load("rnn-narrow")._score_call().parts(iter([TEXT * 10] * copies))
+        parts = load("rnn-narrow")._runtime.score_call().parts(iter([TEXT * 10] * copies))
         assert joined(parts, detail=False).count == len(TEXT) * 10 * copies
         _, most = tracemalloc.get_traced_memory()
         tracemalloc.stop()
@@ -239,7 +239,7 @@ def test_weights_that_are_not_finite_are_an_error(tensor, precision, tmp_path):
 
 
 def test_the_native_boundary_refuses_what_does_not_fit(load):
-    engine = load("lstm")._engine
+    engine = load("lstm")._runtime.engine
     state = engine.open()
     for tokens, wanted, targets in [
         ([specs.VOCAB], [], []),
@@ -254,7 +254,7 @@ def test_the_native_boundary_refuses_what_does_not_fit(load):
             engine.score([Feed(state, tokens, wanted)], targets)
     assert not state.vectors.any()
     with pytest.raises(ValueError, match="needs a state"):
-        engine.step([Feed(load("rnn")._engine.open(), [1], [0])])
+        engine.step([Feed(load("rnn")._runtime.engine.open(), [1], [0])])
     assert engine.step([]) == []
 
     def matrix(*shape):

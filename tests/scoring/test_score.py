@@ -134,7 +134,10 @@ def test_a_long_text_scores_the_same_in_parts(name, text, tiny_model, monkeypatc
     assert (parts.tokens, parts.words) == (whole.tokens, whole.words)
     assert parts.bits_per_byte == pytest.approx(whole.bits_per_byte)
     pieces = iter([text[start : start + 77] for start in range(0, len(text), 77)])
-    assert joined(model._score_call(**settings).parts(pieces, "the fox "), detail=False) == parts
+    assert (
+        joined(model._runtime.score_call(**settings).parts(pieces, "the fox "), detail=False)
+        == parts
+    )
 
 
 @pytest.mark.process
@@ -143,7 +146,7 @@ def test_a_longer_file_takes_no_more_memory(tiny_model, monkeypatch):
 
     def peak(lines):
         tracemalloc.start()
-        parts = tiny_model("gpt2")._score_call().parts(TEXT for _ in range(lines))
+        parts = tiny_model("gpt2")._runtime.score_call().parts(TEXT for _ in range(lines))
         assert joined(parts, detail=False).count > lines
         most = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
@@ -195,13 +198,13 @@ def test_many_texts_score_as_each_does_alone(name, tiny_model):
 
 
 def count_tokens_read(model, monkeypatch):
-    counts, score = [], model._engine.score
+    counts, score = [], model._runtime.engine.score
 
     def counting(feeds, *asked):
         counts.extend(len(feed.tokens) for feed in feeds)
         return score(feeds, *asked)
 
-    monkeypatch.setattr(model._engine, "score", counting)
+    monkeypatch.setattr(model._runtime.engine, "score", counting)
     return counts
 
 
@@ -231,7 +234,7 @@ def test_texts_that_begin_alike_score_as_each_does_alone(endings, name, window, 
     model, texts = tiny_model(name), [[9] * 8 * (len(each) % 2) + [7, *each] for each in endings]
     settings = {"context": [10, 11] if name == "t5" else None, "window": window, "entropy": True}
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(model._engine, "step_tokens", 16)
+        patch.setattr(model._runtime.engine, "step_tokens", 16)
         together = model.score(texts, **settings)
     for text, score in zip(texts, together, strict=True):
         alone = model.score(text, **settings)

@@ -35,11 +35,11 @@ def raw_request(path, **fields):
 
 class Served:
     def __init__(self, model, **settings):
-        self.model, self.scheduler = model, model._decoder.scheduler
+        self.model, self.scheduler = model, model._runtime.scheduler
         listener = listening.bind("127.0.0.1", 0)
         self.url, self.address = listening.url(listener), listener.getsockname()
         self.http = httpx2.Client(base_url=self.url, timeout=60, trust_env=False, verify=False)
-        self._server = Server(create_app(model, Settings(NAME, **settings)))
+        self._server = Server(create_app(model._runtime, Settings(NAME, **settings)))
         self._thread = threading.Thread(target=self._server.run, args=[[listener]], daemon=True)
         self._thread.start()
 

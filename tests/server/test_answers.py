@@ -11,6 +11,7 @@ from server.harness import HELLO, NAME
 from toy import END, ordinary_ids, scripted, toy
 
 import nextok
+from nextok.runtime import Runtime
 
 KINDS = ["gpt2", "llama", "t5", "ngram", "lstm"]
 SEARCHES = [
@@ -35,7 +36,7 @@ def test_a_completion_is_the_librarys(name, search, served, library):
     (choice,) = answer.choices
     assert (choice.text, choice.finish_reason) == (expected.text, expected.finish_reason)
     assert choice.logprobs.token_logprobs == expected.logprobs
-    assert answer.usage.prompt_tokens == len(library(name)._prompts.encode("the fox"))
+    assert answer.usage.prompt_tokens == len(library(name)._runtime.prompts.encode("the fox"))
     assert answer.usage.completion_tokens == len(expected.token_ids)
     assert answer.usage.total_tokens == answer.usage.prompt_tokens + len(expected.token_ids)
     assert answer.model == NAME
@@ -73,8 +74,11 @@ def test_the_defaults_are_openais(serve, altered, library):
     options = {"temperature": 1, "repetition_penalty": 1.5, "seed": choice.seed}
     assert choice.text == library("gpt2").generate("a", max_new_tokens=16, **options).text
     assert len({server.complete("a").choices[0].text for _ in range(5)}) > 1
-    endless = {str(token): -100 for token in server.model._rules.end}
-    assert server.chat(logit_bias=endless).usage.total_tokens == server.model._engine.context_length
+    endless = {str(token): -100 for token in server.model._runtime.rules.end}
+    assert (
+        server.chat(logit_bias=endless).usage.total_tokens
+        == server.model._runtime.engine.context_length
+    )
 
 
 def test_the_default_temperature_leaves_a_checkpoints_beam_search_alone(serve, altered, library):
@@ -114,7 +118,7 @@ def test_every_option_is_a_field(served, library):
         "logit_bias": {"9": 4},
         "stop": ["zzz"],
     }
-    assert {*options, "logits_processor"} == set(nextok.decoding.options.DECLARATIONS)
+    assert {*options, "logits_processor"} == set(nextok.decoding.params.DECLARATIONS)
     expected = library("llama").generate(ordinary_ids(400), **options).hypotheses
     choices = served("llama").complete(ordinary_ids(400), options).choices
     assert [choice.text for choice in choices] == [each.text for each in expected]
@@ -201,7 +205,7 @@ def test_echo_of_a_truncated_prompt_leaves_out_the_added_start_token(served, lib
     prompt, model = ordinary_ids(400), library("gpt2")
     fields = {"echo": True, "logprobs": 0, "max_tokens": 0, "truncate": True, "bos": True}
     (choice,) = served("gpt2").choices(prompt=prompt, **fields)
-    kept = prompt[1 - model._engine.context_length :]
+    kept = prompt[1 - model._runtime.engine.context_length :]
     assert choice["logprobs"]["tokens"] == [model.tokenizer.label(token) for token in kept]
     assert None not in choice["logprobs"]["token_logprobs"]
 
@@ -252,10 +256,9 @@ def test_what_json_and_openai_have_no_word_for(serve):
 
 def test_alternatives_leave_out_ids_that_the_tokenizer_lacks(serve):
     model = toy(["a", "b"], lambda tokens: [0, 1, 2, 9])
-    model._engine.vocab_size += 1
-    model = nextok.Model(
-        "toy", None, "decoder", model._engine, model.tokenizer, {"eos_token_id": []}
-    )
+    engine = model._runtime.engine
+    engine.vocab_size += 1
+    model = nextok.Model(Runtime("toy", "decoder", engine, model.tokenizer, {"eos_token_id": []}))
     (choice,) = serve(model).choices(prompt=[1], logprobs=2, max_tokens=1, temperature=0)
     assert list(choice["logprobs"]["top_logprobs"][0]) == ["b", "a"]
 

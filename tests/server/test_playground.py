@@ -131,7 +131,7 @@ def test_a_fault_of_the_model_is_not_the_clients(spec, serve, tmp_path, caplog):
 
 def test_a_stream_flows_while_a_text_is_scored(serve):
     server = serve()
-    engine, score, turns = server.model._engine, server.model._engine.score, []
+    engine, score, turns = server.model._runtime.engine, server.model._runtime.engine.score, []
     engine.score = lambda *batch: (score(*batch), turns.append(len(steps.calls)))[0]
     steps, scores = Turnstile(engine), Turnstile(engine, "score")
     stream = {"prompt": "a", "max_tokens": 300, "min_new_tokens": 300, "stream": True}
@@ -155,10 +155,10 @@ def test_a_stream_flows_while_a_text_is_scored(serve):
 )
 def test_work_stops_when_its_client_leaves(path, fields, method, serve):
     server = serve()
-    turnstile = Turnstile(server.model._engine, method)
+    turnstile = Turnstile(server.model._runtime.engine, method)
     with server.connect(raw_request(path, **fields)):
         turnstile.reach(3)
     server.wait_for_requests(0)
     turnstile.open()
     server.close()  # which waits for the workers
-    assert len(turnstile.calls) == 3 and server.model._engine.cache_bytes_in_use == 0
+    assert len(turnstile.calls) == 3 and server.model._runtime.engine.cache_bytes_in_use == 0

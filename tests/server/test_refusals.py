@@ -12,7 +12,7 @@ from openai.types.chat import completion_create_params as chat_create_params
 from server.harness import HELLO, NAME
 from toy import scripted
 
-from nextok.decoding.options import DECLARATIONS
+from nextok.decoding.params import DECLARATIONS
 from nextok.server import guard
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"

@@ -28,7 +28,7 @@ def varied(index):
 
 
 def all_at_once(server, requests):
-    turnstile = Turnstile(server.model._engine)
+    turnstile = Turnstile(server.model._runtime.engine)
     with ThreadPoolExecutor(len(requests)) as clients:
         answers = clients.map(lambda fields: server.choices(**fields), requests)
         server.wait_for_requests(len(requests))
@@ -44,9 +44,9 @@ def test_a_seeded_request_is_the_same_among_15_others_as_alone(serve, served):
 
 
 def test_when_the_cache_is_full_requests_wait(serve, served, library):
-    budget = 700 * library("gpt2")._engine.cache_bytes_per_token
+    budget = 700 * library("gpt2")._runtime.engine.cache_bytes_per_token
     server, requests = serve(cache_bytes=budget), list(map(varied, range(16)))
-    engine, step, peaks = server.model._engine, server.model._engine.step, []
+    engine, step, peaks = server.model._runtime.engine, server.model._runtime.engine.step, []
     engine.step = lambda feeds: (step(feeds), peaks.append(engine.cache_bytes_in_use))[0]
     answers, steps = all_at_once(server, requests)
     assert answers == [served("gpt2").choices(**fields) for fields in requests]
@@ -57,7 +57,7 @@ def test_when_the_cache_is_full_requests_wait(serve, served, library):
 
 
 def test_a_stream_that_gives_up_its_cache_goes_on_unchanged(serve, served, library):
-    server = serve(cache_bytes=680 * library("gpt2")._engine.cache_bytes_per_token)
+    server = serve(cache_bytes=680 * library("gpt2")._runtime.engine.cache_bytes_per_token)
     fields = {"max_tokens": 300, "seed": 1, "logprobs": 1, "extra": {"min_new_tokens": 300}}
     chunks = [each.choices[0] for each in server.complete(["a", "b"], stream=True, **fields)]
     for whole in served("gpt2").complete(["a", "b"], **fields).choices:
@@ -71,7 +71,7 @@ def test_a_stream_that_gives_up_its_cache_goes_on_unchanged(serve, served, libra
 @pytest.mark.parametrize("fields", [{}, {"echo": True, "logprobs": 1, "max_tokens": 0}], ids=str)
 def test_a_stream_flows_while_a_long_prompt_is_read(fields, serve):
     server = serve("ngram")
-    turnstile = Turnstile(server.model._engine)
+    turnstile = Turnstile(server.model._runtime.engine)
     with ask(server, prompt="the", max_tokens=9000, min_new_tokens=9000, stream=True):
         turnstile.reach(2)
         with ask(server, prompt="fox " * 999, **fields):
@@ -85,7 +85,7 @@ def test_a_stream_flows_while_a_long_prompt_is_read(fields, serve):
 
 def test_a_list_of_prompts_leaves_room_for_others(serve):
     server = serve()
-    turnstile = Turnstile(server.model._engine)
+    turnstile = Turnstile(server.model._runtime.engine)
     with ask(server, prompt=[[7]] * 2000, max_tokens=2, min_new_tokens=2):
         turnstile.reach(2)
         with ask(server, prompt=ordinary_ids(9)):
@@ -98,7 +98,7 @@ def test_a_list_of_prompts_leaves_room_for_others(serve):
 
 def test_two_lists_of_prompts_share_the_room(serve):
     server = serve(toy(["a", "b"], lambda tokens: [0, -1, -1] if len(tokens) > 16 else [-1, 0, -1]))
-    engine, step, shares = server.model._engine, server.model._engine.step, []
+    engine, step, shares = server.model._runtime.engine, server.model._runtime.engine.step, []
 
     def counted(feeds):
         shares.append(Counter((feed.state.tokens or feed.tokens)[0] for feed in feeds))
@@ -115,14 +115,14 @@ def test_two_lists_of_prompts_share_the_room(serve):
 
 def test_a_client_that_leaves_has_no_more_prompts_tokenised(serve):
     server, prompts, has_left = serve(), [], threading.Event()
-    request = server.model._decoder.request
+    request = server.model._runtime.request
 
     def held(prompt, *others, **named):
         prompts.append(prompt)
         assert has_left.wait(60)
         return request(prompt, *others, **named)
 
-    server.model._decoder.request = held
+    server.model._runtime.request = held
     with ask(server, prompt=["first", "second"]):
         eventually(lambda: prompts)
     server.wait_for_requests(0)
@@ -135,7 +135,7 @@ def test_a_client_that_leaves_has_no_more_prompts_tokenised(serve):
 @pytest.mark.parametrize("step", [1, 4], ids=["in its prompt", "generating"])
 def test_a_client_that_leaves_costs_no_further_step(stream, step, serve):
     server = serve()
-    turnstile = Turnstile(server.model._engine)
+    turnstile = Turnstile(server.model._runtime.engine)
     with ask(server, prompt=ordinary_ids(280), n=2, stream=stream, **LONG):
         turnstile.reach(step)
     server.wait_for_requests(0)
@@ -147,7 +147,7 @@ def test_a_client_that_leaves_costs_no_further_step(stream, step, serve):
 
 def test_a_client_that_leaves_the_queue_never_runs(serve):
     server = serve()
-    turnstile = Turnstile(server.model._engine)
+    turnstile = Turnstile(server.model._runtime.engine)
     with ask(server, prompt=[7], n=64, max_tokens=300, min_new_tokens=300):
         with ask(server, prompt=ordinary_ids(9)):
             while not server.metric("prompts_waiting"):
@@ -162,7 +162,7 @@ def test_a_client_that_leaves_the_queue_never_runs(serve):
 
 def test_a_full_queue_says_when_to_try_again(serve):
     server = serve(max_requests=2)
-    turnstile = Turnstile(server.model._engine)
+    turnstile = Turnstile(server.model._runtime.engine)
     with ask(server, prompt="a"), ask(server, prompt="b"):
         server.wait_for_requests(2)
         with pytest.raises(openai.RateLimitError) as refusal:

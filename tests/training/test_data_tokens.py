@@ -239,7 +239,9 @@ def test_a_conversation_matches_transformers_and_generate(run, tiny_folder, tiny
     assert theirs.decode(tokens[trained]) == f"{SENTENCES[4]}<|im_end|>{SENTENCES[6]}<|im_end|>"
     starts = np.flatnonzero(np.diff(trained.astype(int)) > 0) + 1
     for turn, start in zip((2, 4), starts, strict=True):
-        assert tiny_model("llama")._prompts.encode(messages[:turn]) == tokens[:start].tolist()
+        assert (
+            tiny_model("llama")._runtime.prompts.encode(messages[:turn]) == tokens[:start].tolist()
+        )
 
 
 def test_special_token_text_in_a_message_stays_text(run, family):

@@ -228,9 +228,12 @@ def test_minutes_are_kept_to_and_a_short_run_saves_once(train, card, monkeypatch
 def test_the_model_is_returned_on_the_gpu_if_triton_is_there(train, card, monkeypatch, caplog):
     pytest.importorskip("triton", reason="Triton is made for Linux")
     on_gpu = train(device="cuda")
-    monkeypatch.setattr("nextok.engines.cuda.card.find_spec", lambda name: None)
+    monkeypatch.setattr("nextok.engines.cuda.device.find_spec", lambda name: None)
     on_cpu = train(device="cuda", resume=True)
-    assert [type(each._engine).__name__ for each in (on_gpu, on_cpu)] == ["CudaEngine", "CpuEngine"]
+    assert [type(each._runtime.engine).__name__ for each in (on_gpu, on_cpu)] == [
+        "CudaEngine",
+        "TransformerEngine",
+    ]
     assert "is loaded on the CPU. The device cuda needs Triton" in caplog.text
     assert on_gpu.score("猫吃鱼").logprob == pytest.approx(on_cpu.score("猫吃鱼").logprob, rel=0.02)
 

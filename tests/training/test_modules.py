@@ -36,7 +36,7 @@ def network_of(folder):
 
 @torch.no_grad()
 def assert_equals_the_engine(folder, length):
-    (spec, network), engine = network_of(folder), nextok.load(folder, threads=1)._engine
+    (spec, network), engine = network_of(folder), nextok.load(folder, threads=1)._runtime.engine
     ids, source = torch.randint(spec.vocab_size, (2, 1, length), generator=torch.manual_seed(0))
     read = []
     if isinstance(spec, Recurrent):  # in two parts, to carry the state

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from nextok.checkpoints.files import damaged, reading, truncated
 from nextok.errors import NextokError
-from nextok.parallel import parallel_map
+from nextok.threads import parallel_map
 
 _BLOCK_BYTES = 4 << 20
 _PIECE_BYTES = 256 << 10  # stays in the cache between being read and being summed

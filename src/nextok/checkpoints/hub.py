@@ -1,14 +1,12 @@
-"""Finds a model's folder: on disk, in the Hugging Face cache, or by downloading it.
+"""Finds a model's files, on disk or on the Hugging Face Hub, and tells whether they changed."""
 
-Importing huggingface_hub's client takes longer than loading a small model, so a cached model is
-found by reading the cache's layout directly.
-"""
-
+import hashlib
 import os
 import re
 from contextlib import suppress
 from pathlib import Path
 
+from nextok.checkpoints.checksums import file_checksum
 from nextok.checkpoints.files import near_paths, read_json
 from nextok.checkpoints.weights import file_names, find_entry, weight_files
 from nextok.errors import NextokError, notices
@@ -139,3 +137,53 @@ def _unknown_settings(snapshot: Path) -> list[str]:
 def _absences(snapshot: Path) -> Path:
     """Where the cache keeps an empty file for each name that a commit is known to lack."""
     return snapshot.parents[1] / ".no_exist" / snapshot.name
+
+
+DESCRIPTION, ARRAYS = "ngram.json", "ngram.bin"
+ARPA_ENDINGS = (".arpa", ".arpa.gz")
+
+
+def ngram_path(name: str) -> Path | None:
+    """The ARPA file or the folder of an n-gram model that a name stands for, if it does."""
+    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises for an unknown user)
+    named_so = name.lower().endswith((*ARPA_ENDINGS, ".lm", ".lm.gz"))
+    if os.path.isdir(path):  # noqa: PTH112 (Path's raises for a name that is too long)
+        return path if _holds(path, DESCRIPTION) or _holds(path, ARRAYS) else None
+    if os.path.isfile(path):  # noqa: PTH113
+        if path.name in (DESCRIPTION, ARRAYS):
+            return path.parent
+        return path if named_so or not _holds(path.parent, "config.json") else None
+    if named_so:
+        raise NextokError(f"There is no file {name!r}; {near_paths(path) or 'check the path.'}")
+    return None
+
+
+def _holds(folder: Path, name: str) -> bool:
+    return os.path.lexists(folder / name)
+
+
+def model_files(name: str, revision: str | None = None) -> list[Path]:
+    """The files that `load` reads, given the same arguments."""
+    path = ngram_path(name) or locate(name, revision)
+    if not path.is_dir():
+        return [path]
+    files = {*text_files(path), path / DESCRIPTION, path / ARRAYS}
+    with suppress(NextokError):  # an n-gram model, or a fault that loading explains
+        entry = find_entry(path)
+        files |= {entry, *weight_files(entry)}
+    return sorted(filter(Path.is_file, files))
+
+
+def fingerprint(name: str, revision: str | None = None) -> str:
+    """Equal for a model and its copies. It reads the files, unless a Hub commit names them."""
+    if not ngram_path(name) and not is_folder(name):
+        return locate(name, revision).name
+    sums = " ".join(map(file_checksum, model_files(name)))
+    return hashlib.sha256(sums.encode()).hexdigest()[:32]
+
+
+def stamps(name: str) -> list[tuple[int, int]]:
+    """What changes when a model on this disk is written to, at no cost in reading."""
+    with suppress(OSError, NextokError):
+        return [(each.st_size, each.st_mtime_ns) for each in map(os.stat, model_files(name))]
+    return []

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Any
 
 from nextok.cli.messages import remark, speed
 from nextok.cli.report import Report
-from nextok.decoding.results import FinishReason, Generation
+from nextok.decoding.request import FinishReason, Generation
 from nextok.errors import NextokError
 from nextok.files.records import Format
 
 if TYPE_CHECKING:  # `load` imports the model while the weights are being read
     from nextok.decoding.request import Request
-    from nextok.model import Model
+    from nextok.runtime import Runtime
 
 _JSON_FIELDS = "text", "token_ids", "logprobs", "finish_reason", "score", "seed", "hypotheses"
 
@@ -37,14 +37,14 @@ class Answer:
 
     def __init__(
         self,
-        model: "Model",
+        model: "Runtime",
         prompt: object,
         options: Mapping[str, Any],
         body: list[int] | None = None,
     ) -> None:
         """`body` has the prompt's tokens, if they are known."""
-        self._decoder = model._decoder
-        self._request = model._decoder.request(prompt, options, body=body)
+        self._runtime = model
+        self._request = model.request(prompt, options, body=body)
         self._chose_seed = "seed" not in options
         self.text = ""
 
@@ -60,7 +60,7 @@ class Answer:
     def _stream(self, report: Report) -> tuple[int, list[FinishReason | None]]:
         tokens = 0
         try:
-            with closing(self._decoder.stream(self._request)) as pieces:
+            with closing(self._runtime.stream(self._request)) as pieces:
                 for piece in pieces:
                     tokens += len(piece.token_ids)
                     self.text += piece.text
@@ -73,7 +73,7 @@ class Answer:
         return tokens, [piece.finish_reason]
 
     def _complete(self, report: Report) -> tuple[int, list[FinishReason | None]]:
-        (generation,) = self._decoder.generate([self._request])
+        (generation,) = self._runtime.generate([self._request])
         if isinstance(generation, NextokError):
             raise generation
         self.text, hypotheses = generation.text, generation.hypotheses

@@ -74,7 +74,7 @@ def open_writer(
     """The writer for --output, which resumes only a run of this model under these flags."""
     run: dict[str, object] = {}
     if arguments.output not in (None, "-"):
-        from nextok.checkpoints.identity import fingerprint
+        from nextok.checkpoints.hub import fingerprint
 
         run["version of nextok"] = __version__
         run["model"] = fingerprint(arguments.model or DEFAULT_MODEL, arguments.revision)

@@ -5,7 +5,7 @@ from argparse import Namespace
 from nextok.checks import integer as integer_from
 from nextok.cli.parser import Parser, integer
 from nextok.cli.report import Columns, quoted
-from nextok.decoding.results import Candidate
+from nextok.decoding.request import Candidate
 
 
 def add_top_flag(parser: Parser) -> None:

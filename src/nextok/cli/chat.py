@@ -18,7 +18,7 @@ from nextok.files.reading import read_lines
 from nextok.text.history import History, Message
 
 if TYPE_CHECKING:  # `load` imports the model while the weights are being read
-    from nextok.model import Model
+    from nextok.runtime import Runtime
 
 _PROMPT = "> "
 
@@ -56,11 +56,11 @@ def run(arguments: Namespace) -> None:
 
 class Conversation:
     def __init__(
-        self, model: "Model", options: Mapping[str, Any], system: str | None, report: Report
+        self, model: "Runtime", options: Mapping[str, Any], system: str | None, report: Report
     ) -> None:
-        model._require("generate")
+        model.require("generate")
         self._model, self._options, self._report = model, options, report
-        prompts, settled = model._prompts, model._decoder.options(options)
+        prompts, settled = model.prompts, model.options(options)
         room = min(settled.max_new_tokens, prompts.context_length // 2)
         chat = settled.continue_final_message, settled.chat_template_kwargs
         first = [] if system is None else [{"role": "system", "content": system}]

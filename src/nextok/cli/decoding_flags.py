@@ -8,7 +8,7 @@ from typing import Any, Literal
 
 from nextok.cli.messages import flag_of
 from nextok.cli.parser import Flags, Parser, integer, number, text
-from nextok.decoding.options import DECLARATIONS, LogitsProcessor
+from nextok.decoding.params import DECLARATIONS, LogitsProcessor
 from nextok.errors import notices
 
 

@@ -12,6 +12,7 @@ from nextok.cli.parser import Parser, integer, text
 from nextok.errors import NextokError
 from nextok.explain.focus import MOST_CHOSEN
 from nextok.files.output import Output, json_text
+from nextok.model import Model
 
 
 def add_arguments(parser: Parser) -> None:
@@ -36,7 +37,7 @@ def run(arguments: Namespace) -> None:
     inputs = ["-"] if arguments.prompt == "-" else []
     # The file is opened first, so that a bad path costs no wait.
     with nullcontext() if arguments.html is None else Output(arguments.html, inputs) as page:
-        model = load_model(arguments)
+        model = Model(load_model(arguments))
         if arguments.chat and not model.tokenizer.has_chat_template:
             raise NextokError("This model has no chat template; leave out --chat.")
         explanation = model.explain(

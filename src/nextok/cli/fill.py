@@ -7,6 +7,7 @@ from nextok.cli.flags import add_json_flag, add_model_flags, given_text, load_mo
 from nextok.cli.parser import Parser, text
 from nextok.cli.report import Report
 from nextok.errors import NextokError
+from nextok.model import Model
 
 
 def add_arguments(parser: Parser) -> None:
@@ -25,7 +26,7 @@ def run(arguments: Namespace) -> None:
             "fill needs a masked model; name one, as in -m google-bert/bert-base-uncased."
         )
     masked = given_text(arguments.text)
-    masks = load_model(arguments).fill(masked, top)
+    masks = Model(load_model(arguments)).fill(masked, top)
     with Report(arguments.json) as report:
         for index, candidates in enumerate(masks):
             if arguments.json:

@@ -5,16 +5,16 @@ import sys
 from argparse import Namespace
 from typing import TYPE_CHECKING
 
-from nextok.checkpoints.ngram_paths import ngram_path
+from nextok.checkpoints.hub import ngram_path
 from nextok.cli.messages import is_terminal
 from nextok.cli.parser import Flags, Parser, integer, text
 from nextok.errors import NextokError
 from nextok.files.output import is_one_of
 from nextok.files.reading import read_text
-from nextok.loading import DEFAULT_MODEL, load
+from nextok.loading import DEFAULT_MODEL, load_runtime
 
 if TYPE_CHECKING:  # `load` imports the model while the weights are being read
-    from nextok.model import Model
+    from nextok.runtime import Runtime
 
 
 def add_model_flags(
@@ -80,20 +80,20 @@ def add_file_flags(parser: Parser, *, several_columns: bool = False) -> None:
     )
 
 
-def load_model(arguments: Namespace, name: str | None = None) -> "Model":
+def load_model(arguments: Namespace, name: str | None = None) -> "Runtime":
     """The model that `add_model_flags` describes, or another with the same settings."""
     names = "precision", "threads", "device", "revision", "tokenizer"
     settings = {key: value for key in names if (value := getattr(arguments, key)) is not None}
     if name is not None and not ((path := ngram_path(name)) and path.is_file()):
         settings.pop("tokenizer", None)  # among several models, it is meant for the ARPA files
-    return load(arguments.model if name is None else name, **settings)
+    return load_runtime(arguments.model if name is None else name, **settings)
 
 
 def check_output(path: str | None, arguments: Namespace) -> None:
     """Refuses an output that would overwrite a file of a model in use."""
     if path is None or path == "-" or not os.path.exists(path):  # noqa: PTH110 (Path's may raise)
         return
-    from nextok.checkpoints.identity import model_files
+    from nextok.checkpoints.hub import model_files
 
     for name in arguments.model if isinstance(arguments.model, list) else [arguments.model]:
         if is_one_of(path, model_files(name or DEFAULT_MODEL, arguments.revision)):

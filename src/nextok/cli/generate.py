@@ -22,13 +22,13 @@ from nextok.cli.flags import (
 from nextok.cli.messages import counted, remark, speed
 from nextok.cli.parser import Parser, text
 from nextok.cli.report import Report
-from nextok.decoding.results import Generation
+from nextok.decoding.request import Generation
 from nextok.errors import NextokError, notices
 from nextok.files.records import Record, Source
 from nextok.files.writing import output_format
 
 if TYPE_CHECKING:  # `load` imports the model while the weights are being read
-    from nextok.model import Model
+    from nextok.runtime import Runtime
 
 
 def add_arguments(parser: Parser) -> None:
@@ -63,9 +63,9 @@ def run(arguments: Namespace) -> None:
             _each_record(arguments, options, source)
 
 
-def _load(arguments: Namespace) -> "Model":
+def _load(arguments: Namespace) -> "Runtime":
     model = load_model(arguments)
-    model._require("generate")
+    model.require("generate")
     return model
 
 
@@ -85,14 +85,14 @@ def _one_prompt(arguments: Namespace, options: Mapping[str, Any]) -> None:
 def _each_record(arguments: Namespace, options: Mapping[str, Any], source: Source) -> None:
     model = _load(arguments)
     format = output_format(arguments.output, source, arguments.json)
-    names = field_names(format, model._decoder.options(options).num_return_sequences)
+    names = field_names(format, model.options(options).num_return_sequences)
 
     def work(
         first: int, records: Iterator[Record]
     ) -> Generator[Generation | NextokError, None, None]:
         texts = (record.texts[0] for record in records)
         prompts = (prefixed(arguments.prefix, each) if each else NO_WORK for each in texts)
-        return model._generate_each(prompts, options, first)
+        return model.generate_each(prompts, options, first)
 
     batch: Batch[Generation] = Batch(source, work, arguments.on_error)
     tokens, endings = 0, Counter[str]()

@@ -6,21 +6,20 @@ from typing import Any
 
 from nextok import __version__
 from nextok.checkpoints.checkpoint import open_checkpoint
-from nextok.checkpoints.hub import locate
-from nextok.checkpoints.ngram_paths import ngram_path
+from nextok.checkpoints.hub import locate, ngram_path
 from nextok.cli.flags import add_json_flag, add_revision_flag
 from nextok.cli.messages import flag_of
 from nextok.cli.parser import Parser
 from nextok.cli.report import Report, quoted
-from nextok.cores import default_threads
 from nextok.decoding.defaults import Defaults, read_rules
-from nextok.decoding.options import Options
-from nextok.engines.calls import instruction_set
+from nextok.decoding.params import DecodingParams
+from nextok.engines.cpu.common import instruction_set
 from nextok.errors import NextokError
 from nextok.files.output import json_text
 from nextok.loading import DEFAULT_MODEL, kind_of, read_ngrams
 from nextok.spec import Recurrent, Spec, Stack, tensor_shapes
 from nextok.text.tokenizers.loading import load_tokenizer
+from nextok.threads import default_threads
 
 
 def add_arguments(parser: Parser) -> None:
@@ -83,7 +82,7 @@ def describe(name: str, revision: str | None) -> dict[str, Any]:
             {"token_id": token, "text": tokenizer.label(token)} for token in sorted(rules.end)
         ]
         facts["defaults"] = {
-            "max_new_tokens": Options.max_new_tokens,
+            "max_new_tokens": DecodingParams.max_new_tokens,
             **defaults._lengths(prompt_length=1),
             **defaults.options(),
         }

@@ -7,6 +7,7 @@ from nextok.cli.decoding_flags import add_decoding_flag, decoding_options
 from nextok.cli.flags import add_json_flag, add_model_flags, given_text, load_model
 from nextok.cli.parser import Parser, text
 from nextok.cli.report import Report
+from nextok.model import Model
 
 
 def add_arguments(parser: Parser) -> None:
@@ -20,7 +21,7 @@ def add_arguments(parser: Parser) -> None:
 
 def run(arguments: Namespace) -> None:
     top, prompt = checked_top(arguments), given_text(arguments.prompt)
-    candidates = load_model(arguments).predict(prompt, top, **decoding_options(arguments))
+    candidates = Model(load_model(arguments)).predict(prompt, top, **decoding_options(arguments))
     with Report(arguments.json) as report:
         if arguments.json:
             report.rows(map(vars, candidates))

@@ -26,7 +26,7 @@ def score_groups(subject: ScoreInput, arguments: Namespace) -> None:
     fields = ["logprob", "bits", *["entropy", "rank"] * arguments.entropy]
     with subject.open_records() as source:
         model = load_model(arguments)
-        call = model._score_call(**score_settings(arguments))
+        call = model.score_call(**score_settings(arguments))
         prefixes = column_prefixes(source.columns)
         names = [prefix + name for prefix in prefixes for name in fields]
 

@@ -123,4 +123,4 @@ def score_settings(arguments: Namespace) -> dict[str, Any]:
 
 
 def score_call(arguments: Namespace, name: str | None = None) -> ScoreCall:
-    return load_model(arguments, name)._score_call(**score_settings(arguments))
+    return load_model(arguments, name).score_call(**score_settings(arguments))

@@ -8,7 +8,7 @@ from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from typing import IO
 
-from nextok.checkpoints.ngram_paths import ngram_path
+from nextok.checkpoints.hub import ngram_path
 from nextok.cli.figures import PSEUDO, figures, rounded
 from nextok.cli.info import describe
 from nextok.cli.messages import remark, reworded

@@ -14,9 +14,9 @@ from nextok.cli.messages import counted, is_terminal
 from nextok.cli.parser import Parser
 from nextok.cli.report import Report
 from nextok.cli.train_flags import add_train_flags
-from nextok.engines.ngram.engine import NgramEngine
+from nextok.ngram.engine import NgramEngine
 from nextok.text.tokenizers.trained import TrainedTokenizer
-from nextok.training.ngram.run import held_out_summary, run_training
+from nextok.training.ngram import held_out_summary, run_training
 from nextok.training.train import gathered, train_neural
 
 _BLEU = "bleu", "chrf", "pairs", "bleu_tokenizer"
@@ -79,7 +79,7 @@ def _ngram(corpus: list[str], out: str, given: dict[str, Any]) -> Result:
     started = perf_counter()
     with _stages() as announce:
         outcome = run_training(corpus, out, given, announce)
-    engine, tokenizer = outcome.model._engine, outcome.model.tokenizer
+    engine, tokenizer = outcome.runtime.engine, outcome.runtime.tokenizer
     assert isinstance(engine, NgramEngine) and isinstance(tokenizer, TrainedTokenizer)
     facts = {
         "model": out,

@@ -7,7 +7,7 @@ from nextok.cli.flags import add_json_flag
 from nextok.cli.messages import flag_of
 from nextok.cli.parser import Parser, integer, number, text
 from nextok.training.neural.settings import DECLARATIONS
-from nextok.training.ngram.recipe import DEFAULT_ORDER, MOST_ORDER
+from nextok.training.ngram import DEFAULT_ORDER, MOST_ORDER
 
 _BY_TYPE: dict[object, dict[str, Any]] = {
     int | None: {"type": integer, "metavar": "N"},

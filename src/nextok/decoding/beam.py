@@ -1,7 +1,7 @@
 """Beam search, plain or sampled, step for step as transformers does it."""
 
 import heapq
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import islice, zip_longest
 from typing import NamedTuple
 
@@ -9,14 +9,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nextok.decoding.constraints import Constraints
-from nextok.decoding.draft import Draft
 from nextok.decoding.filters import Ids, coldness, survivors, weigh
-from nextok.decoding.observer import Offer
 from nextok.decoding.request import Request
 from nextok.decoding.sampling import random_stream
-from nextok.decoding.search import Search
-from nextok.engines.choosing import MOST_BEST, Choice, Prediction, Rule
+from nextok.decoding.search import Observer, Offer, Search
+from nextok.decoding.sequence import Sequence
 from nextok.engines.protocol import Floats, Logits, State, top
+from nextok.engines.sampler import MOST_BEST, Prediction, SamplerOutput, SamplingParams
 
 
 class _Candidate(NamedTuple):
@@ -27,26 +26,26 @@ class _Candidate(NamedTuple):
 
 
 class BeamSearch(Search):
-    def __init__(self, request: Request, state: State) -> None:
-        super().__init__(request, state)
+    def __init__(self, request: Request, state: State, observer: Observer | None) -> None:
+        super().__init__(request, state, observer)
         self._options = request.options
-        self._constraints = Constraints(request)
+        self._constraints = Constraints(request, observer)
         self._random = random_stream(request.seed, 0) if self._options.do_sample else None
         # With this many candidates a beam, enough go on even if each beam offers every end token.
         self._each = max(2, 1 + len(request.rules.end))
         self._breadth = self._each * self._options.num_beams
 
-    def rules(self) -> list[Rule | None]:
+    def rules(self) -> list[SamplingParams | None]:
         if self._random or self._breadth > MOST_BEST:
             return super().rules()
         return [
-            None if edits is None else Rule(edits, self._breadth, edits_logprobs=True)
+            None if edits is None else SamplingParams(edits, self._breadth, edits_logprobs=True)
             for edits in map(self._constraints.edits, self.live)
         ]
 
-    def advance(self, rows: Sequence[Prediction]) -> None:
+    def advance(self, rows: list[Prediction]) -> None:
         width, parents = self._options.num_beams, self.live
-        live: list[Draft] = []
+        live: list[Sequence] = []
         children = []
         candidates = self._candidates(rows)
         if self._observer:  # it also sees those that the search has no need to reach
@@ -54,19 +53,19 @@ class BeamSearch(Search):
         for rank, (_, beam, token, total) in enumerate(candidates):
             if rank >= width and (len(live) == width or self._at_limit(parents[0])):
                 break
-            draft = parents[beam].fork()
-            draft.append(token, rows[beam].logprob(token), total)
-            children.append(draft)
-            if not draft.finish_reason:
-                live.append(draft)
+            sequence = parents[beam].fork()
+            sequence.append(token, rows[beam].logprob(token), total)
+            children.append(sequence)
+            if not sequence.finish_reason:
+                live.append(sequence)
                 continue
-            draft.state.close()
+            sequence.state.close()
             if rank < width:
-                self.finished.append(draft)
-        self.finished = sorted(self.finished, key=lambda draft: -draft.score)[:width]
+                self.finished.append(sequence)
+        self.finished = sorted(self.finished, key=lambda sequence: -sequence.score)[:width]
         if not live and not self.finished:
-            for draft in parents:
-                draft.finish("blocked")
+            for sequence in parents:
+                sequence.finish("blocked")
             self.finished = parents
         if self._observer:
             offers = [
@@ -75,13 +74,13 @@ class BeamSearch(Search):
             ]
             self._observer.ranked(offers, live, self.finished)
         self.live = live if live and self._may_improve(live[0]) else []
-        for draft in parents if self.live else parents + live:
-            draft.state.close()
+        for sequence in parents if self.live else parents + live:
+            sequence.state.close()
 
-    def _at_limit(self, parent: Draft) -> bool:
+    def _at_limit(self, parent: Sequence) -> bool:
         return len(parent.token_ids) + 1 == self.request.limit
 
-    def _may_improve(self, best: Draft) -> bool:
+    def _may_improve(self, best: Sequence) -> bool:
         options = self._options
         if len(self.finished) < options.num_beams:
             return True
@@ -91,49 +90,49 @@ class BeamSearch(Search):
         length = self.request.limit if gains_by_length else len(best.token_ids)
         return best.score_at(length) > self.finished[-1].score
 
-    def _candidates(self, rows: Sequence[Prediction]) -> Iterable[_Candidate]:
+    def _candidates(self, rows: list[Prediction]) -> Iterable[_Candidate]:
         """The continuations to consider, best first."""
         offer = self._draws if self._random else self._best
         offers = [
-            self._chosen(beam, row) if isinstance(row, Choice) else offer(beam, row)
+            self._chosen(beam, row) if isinstance(row, SamplerOutput) else offer(beam, row)
             for beam, row in enumerate(rows)
         ]
         chosen = islice(heapq.merge(*offers), self._breadth)
         return sorted(chosen, key=lambda each: -each.total) if self._random else chosen
 
-    def _chosen(self, beam: int, choice: Choice) -> Iterator[_Candidate]:
+    def _chosen(self, beam: int, choice: SamplerOutput) -> Iterator[_Candidate]:
         shift = choice.edited_normaliser if self.request.rules.renormalise else choice.normaliser
         for token, score in zip(choice.tokens, choice.scores, strict=True):
             total = self.live[beam].total + (score - shift)
             yield _Candidate(-total, beam, token, total)
 
     def _best(self, beam: int, logits: Logits) -> Iterator[_Candidate]:
-        draft = self.live[beam]
+        sequence = self.live[beam]
         if self._observer:
-            self._observer.predicted(draft, logits)
-        if not self._constraints.only_bans(draft):  # the others act on log-probabilities
+            self._observer.predicted(sequence, logits)
+        if not self._constraints.only_bans(sequence):  # the others act on log-probabilities
             logits = Logits(self._logprobs(logits), 0)
-        self._constraints.apply(logits.values, draft)
+        self._constraints.apply(logits.values, sequence)
         tokens, scores, shift = logits.best(self._breadth), logits.values, logits.normaliser
         if self.request.rules.renormalise and tokens:
             shift = _log_sum_exp(scores)
         for token in tokens:
-            total = draft.total + (float(scores[token]) - shift)
+            total = sequence.total + (float(scores[token]) - shift)
             yield _Candidate(-total, beam, token, total)
 
     def _draws(self, beam: int, logits: Logits) -> Iterator[_Candidate]:
         assert self._random
-        draft = self.live[beam]
+        sequence = self.live[beam]
         if self._observer:
-            self._observer.predicted(draft, logits)
+            self._observer.predicted(sequence, logits)
         scores = self._logprobs(logits)
-        self._constraints.apply(scores, draft)
+        self._constraints.apply(scores, sequence)
         tokens = self._filtered(scores)
         gains = scores[tokens].astype(np.float64) * coldness(self._options.temperature)
         if self.request.rules.renormalise and tokens.size:
             gains -= _log_sum_exp(gains)
         # The highest after adding Gumbel noise are a sample without replacement.
-        totals = draft.total + gains
+        totals = sequence.total + gains
         places = -totals - self._random.gumbel(size=len(tokens))
         first = np.argpartition(places, min(self._breadth, len(tokens) - 1))[: self._breadth]
         for index in first[np.argsort(places[first])]:

@@ -5,19 +5,21 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import ArrayLike
 
-from nextok.decoding.draft import Draft
 from nextok.decoding.filters import Ids
-from nextok.decoding.options import LogitsProcessor
+from nextok.decoding.params import LogitsProcessor
 from nextok.decoding.request import Request
-from nextok.engines.choosing import LARGEST, Edit
+from nextok.decoding.search import Observer
+from nextok.decoding.sequence import Sequence
 from nextok.engines.protocol import Floats
+from nextok.engines.sampler import LARGEST, Edit
 from nextok.errors import NextokError
 
 
 class Constraints:
     """Applied in the order that transformers applies them."""
 
-    def __init__(self, request: Request) -> None:
+    def __init__(self, request: Request, observer: Observer | None) -> None:
+        self._observer = observer
         self._request, self._options, self._rules = request, request.options, request.rules
         biases = self._options.logit_bias or {}
         finite = {token: bias for token, bias in biases.items() if bias > -np.inf}
@@ -38,49 +40,48 @@ class Constraints:
             options.no_repeat_ngram_size or self._rules.suppressed_runs or request.bans
         )
 
-    def only_bans(self, draft: Draft) -> bool:
+    def only_bans(self, sequence: Sequence) -> bool:
         """Whether `apply` will leave the score of every token that it allows as it is."""
-        return not (self._penalises or self._bias or self._replaces_scores(len(draft.token_ids)))
+        return not (self._penalises or self._bias or self._replaces_scores(len(sequence.token_ids)))
 
-    def apply(self, scores: Floats, draft: Draft) -> None:
+    def apply(self, scores: Floats, sequence: Sequence) -> None:
         """Change logits, or a beam's log-probabilities, in place."""
-        observer = self._request.observer
-        for stage in self._stages(scores, draft):
-            if observer:
-                observer.rescored(stage, scores)
+        for stage in self._stages(scores, sequence):
+            if self._observer:
+                self._observer.rescored(stage, scores)
 
-    def edits(self, draft: Draft, ahead: int = 0) -> list[Edit] | None:
+    def edits(self, sequence: Sequence, ahead: int = 0) -> list[Edit] | None:
         """What `apply` will do, now or so many tokens later, if that can be said without scores."""
-        new = len(draft.token_ids) + ahead
-        if self._request.observer or self._replaces_scores(new) or (ahead and self._reads_tokens):
+        new = len(sequence.token_ids) + ahead
+        if self._observer or self._replaces_scores(new) or (ahead and self._reads_tokens):
             return None
-        if draft.detokenizer.healed:  # for a step or two, and most of the vocabulary is banned
+        if sequence.detokenizer.healed:  # for a step or two, and most of the vocabulary is banned
             return None
-        return [edit for _, edit in self._edits(draft, new)]
+        return [edit for _, edit in self._edits(sequence, new)]
 
     def _replaces_scores(self, new: int) -> bool:
         return bool(self._options.logits_processor or self._forced(new))
 
-    def _stages(self, scores: Floats, draft: Draft) -> Iterator[str]:
+    def _stages(self, scores: Floats, sequence: Sequence) -> Iterator[str]:
         """Make each change, and then name it."""
-        new = len(draft.token_ids)
-        for stage, edit in self._edits(draft, new):
+        new = len(sequence.token_ids)
+        for stage, edit in self._edits(sequence, new):
             edit.apply(scores)
             yield stage
-        if draft.detokenizer.healed and self._heal(scores, draft):
+        if sequence.detokenizer.healed and self._heal(scores, sequence):
             yield "token_healing"
         if forced := self._forced(new):
             scores[:] = -np.inf
             scores[list(forced)] = 0
             yield "forced_token"
         if processor := self._options.logits_processor:
-            scores[:] = _process(processor, self._request.prompt + draft.token_ids[:], scores)
+            scores[:] = _process(processor, self._request.prompt + sequence.token_ids[:], scores)
             scores[self._missing] = -np.inf
             yield "logits_processor"
 
-    def _heal(self, scores: Floats, draft: Draft) -> bool:
+    def _heal(self, scores: Floats, sequence: Sequence) -> bool:
         """Allow only the tokens that write again what was taken off the prompt, if any can."""
-        allowed = self._request.tokenizer.index.healing(draft.detokenizer)
+        allowed = self._request.tokenizer.index.healing(sequence.detokenizer)
         allowed = allowed[: allowed.searchsorted(len(scores))]
         if allowed.size:
             self._ending.apply(scores)
@@ -89,30 +90,32 @@ class Constraints:
             scores[allowed] = kept
         return bool(allowed.size)
 
-    def _edits(self, draft: Draft, new: int) -> Iterator[tuple[str, Edit]]:
+    def _edits(self, sequence: Sequence, new: int) -> Iterator[tuple[str, Edit]]:
         request, options, rules = self._request, self._options, self._rules
         if self._bias:
             yield "logit_bias", self._bias
         if self._penalises:
-            yield from self._penalties(draft)
+            yield from self._penalties(sequence)
         yield from self._never
         if new < options.min_new_tokens:
             yield "min_new_tokens", self._ending
         if rules.suppressed_first and new == bool(rules.forced_first and len(request.prompt) == 1):
             yield "suppress_tokens", Edit(_ids(rules.suppressed_first))
-        if ngrams := draft.repetitions.ngrams:
+        if ngrams := sequence.repetitions.ngrams:
             yield "no_repeat_ngram_size", Edit(ngrams.repeats())
         if runs := rules.suppressed_runs:
             longest = max(map(len, runs))
-            tokens = (*request.prompt[-longest:], *draft.token_ids[-longest:])
+            tokens = (*request.prompt[-longest:], *sequence.token_ids[-longest:])
             endings = [run[-1] for run in runs if tokens[1 - len(run) :] == run[:-1]]
             yield "suppress_tokens", Edit(_ids(endings))
         if bans := request.bans:
-            for banned in bans.forbidden(draft.ban_state, draft.detokenizer, draft.stops_begun):
+            for banned in bans.forbidden(
+                sequence.ban_state, sequence.detokenizer, sequence.stops_begun
+            ):
                 yield "bad_words", Edit(banned)
 
-    def _penalties(self, draft: Draft) -> Iterator[tuple[str, Edit]]:
-        options, (seen, generated, _) = self._options, draft.repetitions
+    def _penalties(self, sequence: Sequence) -> Iterator[tuple[str, Edit]]:
+        options, (seen, generated, _) = self._options, sequence.repetitions
         if seen:
             penalty = min(max(options.repetition_penalty, 1 / LARGEST), LARGEST)
             yield "repetition_penalty", Edit(seen.ids, 0.0, penalty)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nextok.checks import flag, integer, refuse
-from nextok.decoding.options import UNSUPPORTED, Options, checked
+from nextok.decoding.params import UNSUPPORTED, DecodingParams, checked
 from nextok.errors import NextokError
 
 # Settings that mean the same in generation_config.json.
@@ -87,7 +87,7 @@ def read_rules(
 
 
 class Defaults:
-    """A value comes from the caller, else from the checkpoint, else from `Options`."""
+    """A value comes from the caller, else from the checkpoint, else from `DecodingParams`."""
 
     def __init__(self, generation: Mapping[str, Any]) -> None:
         self._generation = generation
@@ -104,7 +104,7 @@ class Defaults:
         except NextokError as error:
             raise NextokError(f"In the checkpoint's generation settings, {error}") from None
 
-    def resolve(self, given: Mapping[str, Any], prompt_length: int | None = None) -> Options:
+    def resolve(self, given: Mapping[str, Any], prompt_length: int | None = None) -> DecodingParams:
         """The options in force. `given` is checked; `prompt_length` counts the decoder's tokens."""
         values: dict[str, Any] = self._lengths(prompt_length or 1) | self.options(given)
         values |= given
@@ -120,21 +120,21 @@ class Defaults:
         if "min_new_tokens" in given:
             least, most = (
                 given["min_new_tokens"],
-                values.get("max_new_tokens", Options.max_new_tokens),
+                values.get("max_new_tokens", DecodingParams.max_new_tokens),
             )
             if least > most and "max_new_tokens" in given:
                 raise NextokError(
                     f"min_new_tokens ({least}) exceeds max_new_tokens ({most}); change one of them."
                 )
             values["max_new_tokens"] = max(least, most)
-        options = Options(**values)
+        options = DecodingParams(**values)
         self._refuse_unsupported(options, given, prompt_length)
         return options
 
     def origins(self, given: Mapping[str, Any], prompt_length: int) -> dict[str, str]:
         """Where each option's value comes from. It is "implied" if another option decided it."""
         checkpoint = {**self._lengths(prompt_length), **self.options(given)}
-        stated = vars(Options(**checkpoint | dict(given)))
+        stated = vars(DecodingParams(**checkpoint | dict(given)))
         origins = {
             **dict.fromkeys(stated, "default"),
             **dict.fromkeys(checkpoint, "checkpoint"),
@@ -153,7 +153,7 @@ class Defaults:
         return lengths
 
     def _refuse_unsupported(
-        self, options: Options, given: Mapping[str, Any], prompt_length: int | None
+        self, options: DecodingParams, given: Mapping[str, Any], prompt_length: int | None
     ) -> None:
         for name, neutral in UNSUPPORTED.items():
             is_set = self._generation.get(name, neutral) != neutral
@@ -171,7 +171,11 @@ class Defaults:
             )
 
     def _would_act(
-        self, name: str, options: Options, given: Mapping[str, Any], prompt_length: int | None
+        self,
+        name: str,
+        options: DecodingParams,
+        given: Mapping[str, Any],
+        prompt_length: int | None,
     ) -> bool:
         """Whether a setting that nextok lacks bears on this call, as transformers defines it."""
         match name, self._generation[name]:

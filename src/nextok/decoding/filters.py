@@ -1,15 +1,16 @@
 """From scores to the probabilities that a token is drawn with."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
-from nextok.decoding.options import Options
+from nextok.checks import refuse
+from nextok.decoding.params import DecodingParams, checked
 from nextok.engines._native import nucleus
-from nextok.engines.choosing import Filters
 from nextok.engines.protocol import Floats, top
+from nextok.engines.sampler import Filters
 
 Ids = NDArray[np.intp]
 
@@ -34,7 +35,7 @@ def coldness(temperature: float) -> float:
     return 1 / min(max(temperature, 1e-30), 1e30)
 
 
-def filters_of(options: Options) -> Filters:
+def filters_of(options: DecodingParams) -> Filters:
     """What `survivors` does, for an engine that draws by itself."""
     last = coldness(options.temperature)
     first = 1 if options.temperature_last else last
@@ -54,7 +55,7 @@ def weigh(
 
 
 def survivors(
-    scores: Floats, options: Options, watch: Callable[[str, Survivors], None] | None = None
+    scores: Floats, options: DecodingParams, watch: Callable[[str, Survivors], None] | None = None
 ) -> Survivors | None:
     """Temperature, top-k, top-p and min-p. None if every token is forbidden.
 
@@ -83,3 +84,29 @@ def survivors(
     if first != options.temperature:
         kept = after("temperature", weigh(scores, kept.ids, options.temperature))
     return kept
+
+
+_FILTERS = ("temperature", "top_k", "top_p", "min_p", "temperature_last")
+
+
+def distribution(logits: ArrayLike, **options: Any) -> NDArray[np.float64]:
+    """The probability that sampling gives each token, 0 for those that a filter removes.
+
+    The options are `temperature`, `top_k`, `top_p`, `min_p` and `temperature_last`.
+    """
+    given = checked(options, _FILTERS)
+    if given.get("temperature") == 0:
+        given["top_k"] = 1
+    try:
+        values = np.asarray(logits, np.float64)
+    except (TypeError, ValueError, OverflowError):
+        values = np.empty(0)
+    if values.ndim != 1 or not np.isfinite(values.max(initial=-np.inf)):
+        refuse("logits", logits, "a flat list of finite numbers, of which some may be -inf")
+    with np.errstate(over="ignore"):
+        kept = survivors((values - values.max()).astype(np.float32), DecodingParams(**given))
+    assert kept
+    probabilities = np.zeros(len(values))
+    probabilities[slice(None) if kept.ids is None else kept.ids] = kept.weights
+    probabilities /= probabilities.sum()
+    return probabilities

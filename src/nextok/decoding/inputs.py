@@ -4,7 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 from nextok.decoding.defaults import TokenRules
-from nextok.decoding.options import Options
+from nextok.decoding.params import DecodingParams
 from nextok.decoding.request import Paragraph, Request
 from nextok.engines.locks import stop_if_abandoned
 from nextok.errors import NextokError
@@ -19,7 +19,7 @@ def read(
     prompts: PromptEncoder,
     rules: TokenRules,
     prompt: object,
-    options: Options,
+    options: DecodingParams,
     room: int,
     body: list[int] | None = None,
     scored: bool = False,
@@ -62,7 +62,7 @@ def _continuing(
 
 
 def _paragraph(
-    prompts: PromptEncoder, source: object, options: Options, note: Note
+    prompts: PromptEncoder, source: object, options: DecodingParams, note: Note
 ) -> Paragraph | None:
     if not isinstance(source, str):
         if options.split_sentences:
@@ -93,7 +93,7 @@ def _paragraph(
     return Paragraph(sources, split.gaps)
 
 
-def _begun(prompt: Any, options: Options) -> str | None:
+def _begun(prompt: Any, options: DecodingParams) -> str | None:
     """The text that the output goes on from: empty for a new turn, and None for token ids."""
     if not is_messages(prompt):
         return prompt if isinstance(prompt, str) else None

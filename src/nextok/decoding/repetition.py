@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nextok.decoding.filters import Ids
-from nextok.decoding.options import Options
+from nextok.decoding.params import DecodingParams
 from nextok.decoding.persistent import SharedMap
 
 # A run of tokens is known by its rolling hash, so neither time nor memory grows with its length.
@@ -89,7 +89,7 @@ class Repetitions(NamedTuple):
     ngrams: Ngrams | None
 
     @classmethod
-    def of(cls, prompt: list[int], options: Options) -> "Repetitions":
+    def of(cls, prompt: list[int], options: DecodingParams) -> "Repetitions":
         window, size = options.repetition_window, options.no_repeat_ngram_size
         return cls(
             Counts.of(prompt[-window:]) if options.repetition_penalty != 1 else None,
@@ -97,7 +97,9 @@ class Repetitions(NamedTuple):
             Ngrams.of(prompt, size) if size else None,
         )
 
-    def after(self, prompt: list[int], output: Sequence[int], options: Options) -> "Repetitions":
+    def after(
+        self, prompt: list[int], output: Sequence[int], options: DecodingParams
+    ) -> "Repetitions":
         """With the last token of `output` too."""
         seen, generated, ngrams = self
         token, length, window = output[-1], len(output), options.repetition_window

@@ -1,13 +1,12 @@
-"""One prompt and everything that governs its continuation."""
+"""One prompt with everything that governs its continuation, and what comes back."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass, field, replace
+from typing import Literal, NamedTuple
 
 from nextok.decoding.bans import WordBans
 from nextok.decoding.defaults import TokenRules
-from nextok.decoding.observer import Observer
-from nextok.decoding.options import Options
+from nextok.decoding.params import DecodingParams
 from nextok.text.tokenizers.base import Tokenizer
 
 
@@ -22,7 +21,7 @@ class Paragraph(NamedTuple):
 class Request:
     source: list[int]  # what the encoder reads; empty without one; a paragraph's longest sentence
     prompt: list[int]  # what the decoder reads
-    options: Options
+    options: DecodingParams
     limit: int  # on new tokens: the option's, or what the context has left
     seed: int | None
     rules: TokenRules
@@ -30,7 +29,6 @@ class Request:
     tokenizer: Tokenizer
     starts_text: bool  # the output begins a text, rather than continuing the prompt's
     healed: bytes = b""  # taken off the prompt's end: the output writes it again, unseen
-    observer: Observer | None = None
     paragraph: Paragraph | None = None
     notices: tuple[str, ...] = ()  # for whoever made the request
 
@@ -44,3 +42,43 @@ class Request:
         if not self.paragraph:
             return iter([self])
         return (replace(self, source=source, paragraph=None) for source in self.paragraph.sources)
+
+
+FinishReason = Literal["stop", "length", "blocked"]
+
+
+@dataclass(frozen=True)
+class Hypothesis:
+    text: str  # the new text, without special tokens
+    token_ids: list[int] = field(repr=False)  # the new tokens, with the end token if there was one
+    logprobs: list[float] = field(repr=False)  # the model's own, before any option; natural log
+    finish_reason: FinishReason
+    score: float  # what hypotheses are ranked by
+
+    def __str__(self) -> str:
+        return self.text
+
+
+@dataclass(frozen=True)
+class Generation(Hypothesis):
+    """The best hypothesis, and all of them."""
+
+    seed: int | None  # replays this result alone; None if nothing was random
+    hypotheses: list[Hypothesis] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Piece:
+    """A step of a stream. Its text may be empty, or lag its tokens, while that is uncertain."""
+
+    text: str
+    token_ids: list[int]
+    logprobs: list[float]
+    finish_reason: FinishReason | None = None  # set on the last piece
+
+
+@dataclass(frozen=True)
+class Candidate:
+    token_id: int
+    text: str
+    probability: float

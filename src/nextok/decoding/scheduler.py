@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import cast
 
-from nextok.decoding.prefixes import PAGE_TOKENS, PrefixCache
+from nextok.decoding.prefix_cache import PAGE_TOKENS, PrefixCache
 from nextok.decoding.request import Request
-from nextok.decoding.search import Search
-from nextok.engines.choosing import Chooser, Prediction, Rule
+from nextok.decoding.search import Observer, Search
 from nextok.engines.locks import Lock
 from nextok.engines.protocol import NOT_FINITE, STEP_TOKENS, Engine, Feed, Logits, State
+from nextok.engines.sampler import Prediction, Sampler, SamplingParams
 from nextok.errors import ModelFault, NextokError
 
 # Beyond either limit requests wait, though one alone always runs. More rows would be no faster.
@@ -36,7 +36,8 @@ def cache_tokens(request: Request, new_tokens: int) -> int:
 @dataclass(eq=False)
 class Job:
     request: Request
-    strategy: Callable[[Request, State], Search]
+    strategy: Callable[[Request, State, Observer | None], Search]
+    observer: Observer | None = None
     # Given a position and the predictions of the prompt's own tokens from there on.
     reader: Callable[[int, list[Logits]], None] | None = None
     search: Search | None = None  # None until it is admitted
@@ -71,7 +72,7 @@ class Totals:
 class Scheduler:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._chooser = engine if isinstance(engine, Chooser) else None
+        self._sampler = engine if isinstance(engine, Sampler) else None
         self._prefixes = PrefixCache(engine)
         self.cache_capacity = self._tokens_in(MOST_CACHE_BYTES)
         self.totals = Totals()
@@ -154,7 +155,7 @@ class Scheduler:
         self._steps_to_wait -= 1
         admits = self._steps_to_wait < 0 or not plans or budget < self._engine.step_tokens
         while admits and budget > 0 and (admitted := self._admit()):
-            self._steps_to_wait = STEPS_BETWEEN_PROMPTS if self._chooser else 0
+            self._steps_to_wait = STEPS_BETWEEN_PROMPTS if self._sampler else 0
             feeds = self._feeds(admitted, budget)
             budget -= len(admitted.request.source) + sum(len(feed.tokens) for feed in feeds)
             plans.append((admitted, feeds))
@@ -170,13 +171,13 @@ class Scheduler:
 
     def _predict(self, plans: list[tuple[Job, list[Feed]]]) -> Sequence[Prediction]:
         batch = [feed for _, feeds in plans for feed in feeds]
-        if not self._chooser:
+        if not self._sampler:
             return self._engine.step(batch)
-        rules: list[Rule | None] = []
+        rules: list[SamplingParams | None] = []
         for job, feeds in plans:
             assert job.search
             rules += job.search.rules() if job.search.live[0].token_ids else [None] * len(feeds)
-        return self._chooser.choose(batch, rules)
+        return self._sampler.choose(batch, rules)
 
     def _grow_reserves(self) -> None:
         """If the cache then overflows, the youngest jobs go back to wait, and will start over."""
@@ -194,7 +195,7 @@ class Scheduler:
 
     def _tokens_in(self, size: int) -> float:
         per_token = self._engine.cache_bytes_per_token
-        size = min(size, self._chooser.most_cache_bytes) if self._chooser else size
+        size = min(size, self._sampler.most_cache_bytes) if self._sampler else size
         return size // per_token if per_token else math.inf
 
     def _admit(self) -> Job | None:
@@ -213,7 +214,7 @@ class Scheduler:
         job.reused = job.read
         self.totals.reused += job.reused
         self.totals.read += len(request.source)
-        job.search = job.strategy(request, state)
+        job.search = job.strategy(request, state, job.observer)
         self._running.append(job)
         self._waiting.popleft()
         return job
@@ -222,7 +223,7 @@ class Scheduler:
         assert job.search
         prompt, live = job.request.prompt, job.search.live
         if job.read == len(prompt):
-            return [Feed(draft.state, draft.token_ids[-1:], (0,)) for draft in live]
+            return [Feed(sequence.state, sequence.token_ids[-1:], (0,)) for sequence in live]
         if job.reader:  # it takes a vocabulary of logits for each token
             budget = min(budget, STEP_TOKENS)
         tokens = prompt[job.read : job.read + max(budget, 0)]
@@ -274,7 +275,7 @@ class Scheduler:
         self._waiting = deque(job for job in self._waiting if not job.done)
 
     def _release(self, job: Job) -> None:
-        for draft in (*job.search.live, *job.search.finished) if job.search else ():
-            draft.state.close()
+        for sequence in (*job.search.live, *job.search.finished) if job.search else ():
+            sequence.state.close()
         if job.error or not job.done:
             self._prefixes.forget(job.request.prompt)

@@ -4,14 +4,16 @@ Every client of the loop goes through a `Task`, and need not know which of the t
 """
 
 from collections import deque
-from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from nextok.decoding.beam import BeamSearch
-from nextok.decoding.request import Request
-from nextok.decoding.results import FinishReason, Generation, Hypothesis, Piece
+from nextok.decoding.persistent import SharedList
+from nextok.decoding.request import FinishReason, Generation, Hypothesis, Piece, Request
 from nextok.decoding.sampling import Sampling
 from nextok.decoding.scheduler import Job, Scheduler
+from nextok.decoding.search import Observer
+from nextok.decoding.sequence import Sequence
 from nextok.text.sentences import joint
 
 
@@ -76,12 +78,16 @@ class Joined:
 
 
 class Task:
-    def __init__(self, request: Request, job: Job | None = None) -> None:
+    def __init__(
+        self, request: Request, observer: Observer | None = None, job: Job | None = None
+    ) -> None:
         """`job` replaces the usual one, for a request that is no paragraph."""
         self.request = request
         self.jobs: deque[Job] = deque()  # submitted, in order
         self.finished: list[Job] = []  # those that the result is made of
-        self._unsubmitted = deque([job] if job else map(job_for, request.sentences()))
+        self._unsubmitted = deque(
+            [job] if job else (job_for(each, observer) for each in request.sentences())
+        )
         ranks = range(request.options.num_return_sequences if request.paragraph else 0)
         self.joined = [Joined(request, rank) for rank in ranks]
 
@@ -140,13 +146,13 @@ class Task:
         return generation(self.request, [each.hypothesis() for each in self.joined])
 
 
-def generation(request: Request, hypotheses: Sequence[Hypothesis]) -> Generation:
+def generation(request: Request, hypotheses: list[Hypothesis]) -> Generation:
     return Generation(**vars(hypotheses[0]), seed=request.seed, hypotheses=list(hypotheses))
 
 
-def job_for(request: Request) -> Job:
+def job_for(request: Request, observer: Observer | None) -> Job:
     strategy = BeamSearch if request.options.num_beams > 1 else Sampling
-    return Job(request, strategy, done=request.limit == 0)
+    return Job(request, strategy, observer, done=request.limit == 0)
 
 
 def _result(job: Job) -> Generation:
@@ -154,3 +160,35 @@ def _result(job: Job) -> Generation:
         return job.search.result()
     count = job.request.options.num_return_sequences  # with no room for a token, nothing ran
     return generation(job.request, [Hypothesis("", [], [], "length", 0.0) for _ in range(count)])
+
+
+@dataclass
+class Cursor:
+    """How much of a result has been streamed. Every later contender begins with that much."""
+
+    tokens: int = 0
+    characters: int = 0
+
+    def agreed(self, sequences: list[Sequence]) -> Piece | None:
+        """Whatever else every sequence agrees on."""
+        ids = [sequence.token_ids for sequence in sequences]
+        tokens = _agreed(ids, self.tokens, min(map(len, ids), default=0))
+        if tokens.stop <= tokens.start:
+            return None
+        certain = min(sequence.certain_length for sequence in sequences)
+        text = _agreed([sequence.characters for sequence in sequences], self.characters, certain)
+        self.tokens, self.characters = tokens.stop, text.stop
+        first = sequences[0]
+        return Piece("".join(first.characters[text]), ids[0][tokens], first.logprobs[tokens])
+
+    def rest(self, result: Hypothesis) -> Piece:
+        tokens = result.token_ids[self.tokens :], result.logprobs[self.tokens :]
+        return Piece(result.text[self.characters :], *tokens, result.finish_reason)
+
+
+def _agreed(lists: list[SharedList[Any]], start: int, limit: int) -> slice:
+    """How far, from `start` and within `limit`, the lists are alike."""
+    end = max(start, limit) if len(lists) == 1 else start
+    while end < limit and len({each[end] for each in lists}) == 1:
+        end += 1
+    return slice(start, end)

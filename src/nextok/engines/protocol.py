@@ -1,4 +1,4 @@
-"""What decoding and scoring ask of a model of any kind."""
+"""What decoding, scoring and `explain` ask of a model of any kind."""
 
 import math
 from collections.abc import Sequence
@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nextok.engines._native import highest_indices
+from nextok.spec import Recurrent, Transformer
 
 Tokens = Sequence[int]
 Floats = NDArray[np.float32]
@@ -99,3 +100,39 @@ class Engine(Protocol):
 
     def embed(self, tokens: Tokens) -> Floats:
         """The final hidden vector of each token: the encoder's, where there is one."""
+
+
+class Observation(NamedTuple):
+    name: str  # "decoder.embedding", a sublayer's, or "decoder.final_norm"
+    parts: dict[str, Floats]  # rows x width each, in the order computed
+    weights: Floats | None = None  # heads x rows x keys, for attention
+
+    @property
+    def output(self) -> Floats:
+        return next(reversed(self.parts.values()))
+
+
+class ObservedTransformer(Engine, Protocol):
+    spec: Transformer
+
+    def observe(
+        self,
+        state: State,
+        tokens: Tokens,
+        rows: Sequence[int] | None = None,
+        source_rows: Sequence[int] = (),
+    ) -> list[Observation]:
+        """Read tokens as `step` would, and hand out what was computed for some rows, or for all.
+
+        The encoder's observations of `source_rows` come first, if this call makes it run.
+        """
+
+    def read_out(self, vectors: Floats) -> list[Logits]:
+        """What the model would predict if these were the outputs of its last sublayer."""
+
+
+class ObservedRecurrent(Engine, Protocol):
+    spec: Recurrent
+
+    def observe(self, state: State, tokens: Tokens) -> list[Observation]:
+        """Read tokens as `step` would, and hand out each layer's vectors after each of them."""

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from nextok.engines.observing import Observation
-from nextok.engines.protocol import Floats
+from nextok.engines.protocol import Floats, Observation
 from nextok.explain.focus import spread
 from nextok.explain.replay import Replay, labelled, rounded
 

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, field, is_dataclass
 from typing import Any
 
-from nextok.decoding.results import Generation
+from nextok.decoding.request import Generation
 from nextok.explain.page import document
 from nextok.explain.steps import Step
 

@@ -2,13 +2,11 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from nextok.decoding.request import Request
-from nextok.decoding.results import Generation
+from nextok.decoding.request import Generation, Request
 from nextok.engines.protocol import NOT_FINITE, Feed, top
 from nextok.errors import ModelFault, NextokError, notices
 from nextok.explain.explanation import Explanation
@@ -24,7 +22,7 @@ MOST_INPUT = 1024  # tokens shown of a prompt's end, or a source's start
 
 
 class Inquiry:
-    """Run `request` as any other, and give its result to `explanation`."""
+    """Run `request` with `recorder` as its observer, and give its result to `explanation`."""
 
     def __init__(
         self, subject: Subject, focus: Focus, request: Request, origins: Mapping[str, str]
@@ -35,12 +33,12 @@ class Inquiry:
                 "use fewer beams or samples."
             )
         self._subject, self._focus, self._origins = subject, focus, origins
-        self._recorder = Recorder(focus)
-        self.request = replace(request, observer=self._recorder)
+        self.recorder = Recorder(focus)
+        self.request = request
 
     def explanation(self, generation: Generation) -> Explanation:
         request, tokenizer, omissions = self.request, self._subject.tokenizer, Omissions()
-        winner, count = self._recorder.winner(generation), len(generation.token_ids)
+        winner, count = self.recorder.winner(generation), len(generation.token_ids)
         steps: list[Step] = winner.notes[:] if winner else []
         source, prompt = request.source, request.prompt
         read = prompt + generation.token_ids[: len(steps) - 1]
@@ -56,7 +54,7 @@ class Inquiry:
             "source": labelled(tokenizer, source, range(len(source))[:MOST_INPUT]),
             "prompt": labelled(tokenizer, prompt, range(len(prompt))[-MOST_INPUT:]),
             "ending": describe_ending(request, winner) | {"step": blocked},
-            "beams": self._recorder.tree.describe(tokenizer, omissions),
+            "beams": self.recorder.tree.describe(tokenizer, omissions),
         }
         return Explanation(generation, steps[:count], facts)
 

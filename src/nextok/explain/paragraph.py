@@ -1,10 +1,10 @@
 """The explanation of a source that is answered sentence by sentence."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import replace
 
-from nextok.decoding.request import Request
-from nextok.decoding.results import Generation
+from nextok.decoding.request import Generation, Request
+from nextok.decoding.search import Observer
 from nextok.decoding.task import Joined, generation
 from nextok.errors import notices
 from nextok.explain.explanation import Explanation
@@ -15,7 +15,7 @@ from nextok.explain.steps import Step
 
 
 def explain_paragraph(
-    whole: Inquiry, generate: Callable[[list[Request]], Iterator[Generation]]
+    whole: Inquiry, run: Callable[[Request, Observer], Generation]
 ) -> Explanation:
     """Every sentence's steps, as one sequence. Attention and beams are the first sentence's."""
     request, subject, focus = whole.request, whole._subject, whole._focus
@@ -27,7 +27,7 @@ def explain_paragraph(
     steps: list[Step] = []
     for sentence in request.sentences():
         inquiry = Inquiry(subject, focus, replace(sentence, notices=()), whole._origins)
-        (result,) = generate([inquiry.request])
+        result = run(inquiry.request, inquiry.recorder)
         if not joined[0].finish_reason:
             explained[1:] = [own := inquiry.explanation(result)]
             steps += _following(steps, own.steps)

@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from nextok.engines.observing import ObservedRecurrent
-from nextok.engines.protocol import Feed, Floats
+from nextok.engines.protocol import Feed, Floats, ObservedRecurrent
 from nextok.explain.replay import Replay, labelled, station
 
 SAMPLES = 32  # values of each vector

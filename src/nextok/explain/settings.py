@@ -5,9 +5,9 @@ from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-from nextok.decoding.draft import Draft
-from nextok.decoding.options import DECLARATIONS, Options
+from nextok.decoding.params import DECLARATIONS, DecodingParams
 from nextok.decoding.request import Request
+from nextok.decoding.sequence import Sequence
 from nextok.explain.focus import Omissions
 
 MOST_VALUES = 50  # of an option that is a list
@@ -15,7 +15,7 @@ MOST_VALUES = 50  # of an option that is a list
 _FOR_SAMPLING = "temperature", "top_k", "top_p", "min_p", "temperature_last", "seed"
 
 
-def search_name(options: Options) -> str:
+def search_name(options: DecodingParams) -> str:
     if options.num_beams > 1:
         return "sampled_beam" if options.do_sample else "beam"
     return "sampling" if options.do_sample else "greedy"
@@ -55,7 +55,7 @@ def _unused(request: Request) -> set[str]:
     return unused
 
 
-def describe_ending(request: Request, winner: Draft | None) -> dict[str, Any]:
+def describe_ending(request: Request, winner: Sequence | None) -> dict[str, Any]:
     """The reason, and the token, string or number that goes with it."""
     if winner is None or winner.finish_reason == "length":
         if request.limit < request.options.max_new_tokens:

@@ -4,13 +4,12 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, cast
 
-from nextok.engines.ngram.engine import NgramEngine
-from nextok.engines.observing import ObservedRecurrent, ObservedTransformer
-from nextok.engines.protocol import Engine
+from nextok.engines.protocol import Engine, ObservedRecurrent, ObservedTransformer
 from nextok.explain.recurrent import look_into_recurrent
 from nextok.explain.replay import Replay
 from nextok.explain.steps import Lookup, Step
 from nextok.explain.transformer import look_into_transformer
+from nextok.ngram.engine import NgramEngine
 from nextok.spec import Recurrent, Spec, Transformer
 from nextok.text.tokenizers.base import Tokenizer
 

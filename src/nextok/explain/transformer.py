@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from nextok import spec
-from nextok.engines.observing import Observation, ObservedTransformer
-from nextok.engines.protocol import Feed, Floats, Logits
+from nextok.engines.protocol import Feed, Floats, Logits, Observation, ObservedTransformer
 from nextok.explain.attention import describe_attention
 from nextok.explain.replay import ROWS, Replay, labelled, station
 from nextok.explain.steps import Guess, Step

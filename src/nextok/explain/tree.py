@@ -1,11 +1,10 @@
 """A beam search as a tree: at each step, what was offered and what became of it."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from nextok.decoding.draft import Draft
-from nextok.decoding.observer import Offer
+from nextok.decoding.search import Offer
+from nextok.decoding.sequence import Sequence
 from nextok.explain.focus import Omissions
 from nextok.text.tokenizers.base import Tokenizer
 
@@ -28,12 +27,10 @@ class Tree:
     def __init__(self) -> None:
         self._levels: list[list[_Node]] = []
         self._depth = 0
-        self._live: dict[Draft, _Node] = {}
-        self._finished: dict[Draft, _Node] = {}  # best first
+        self._live: dict[Sequence, _Node] = {}
+        self._finished: dict[Sequence, _Node] = {}  # best first
 
-    def grow(
-        self, offers: Sequence[Offer], live: Sequence[Draft], finished: Sequence[Draft]
-    ) -> None:
+    def grow(self, offers: list[Offer], live: list[Sequence], finished: list[Sequence]) -> None:
         nodes, level = self._live | self._finished, []
         for parent, token, total, child in offers:
             score = child.score if child and child.finish_reason else None
@@ -41,8 +38,8 @@ class Tree:
             level.append(_Node(nodes.get(parent), token, total, score, fate))
             if child:
                 nodes[child] = level[-1]
-        self._live = {draft: nodes[draft] for draft in live}
-        self._finished = {draft: nodes[draft] for draft in finished if draft in nodes}
+        self._live = {sequence: nodes[sequence] for sequence in live}
+        self._finished = {sequence: nodes[sequence] for sequence in finished if sequence in nodes}
         self._depth += bool(level)
         if level and len(self._levels) < MOST_LEVELS:
             self._levels.append(level)
@@ -51,8 +48,8 @@ class Tree:
         """A list of nodes for each step, best first. `parent` indexes the list before."""
         for node in self._live.values():
             node.fate = "abandoned"
-        for draft, node in self._finished.items():
-            node.fate, node.score = "finished", draft.score
+        for sequence, node in self._finished.items():
+            node.fate, node.score = "finished", sequence.score
         best, ancestor = set(), next(iter(self._finished.values()), None)
         while ancestor:
             best.add(ancestor)

@@ -8,7 +8,7 @@ from itertools import groupby
 from operator import attrgetter
 from typing import Any
 
-from nextok.decoding.draft import detokenizer_for
+from nextok.decoding.sequence import detokenizer_for
 from nextok.server.logprobs import Entry
 from nextok.server.orders import Order, Update
 from nextok.server.wire import event

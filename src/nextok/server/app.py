@@ -10,7 +10,7 @@ from prometheus_client.exposition import choose_encoder
 from starlette.exceptions import HTTPException
 from starlette.types import ASGIApp
 
-from nextok.model import Model
+from nextok.runtime import Runtime
 from nextok.server.answers import Answer, ChatAnswer, CompletionAnswer
 from nextok.server.driver import Driver
 from nextok.server.guard import Guard
@@ -26,14 +26,14 @@ _PREFIXES = 64
 _WORKERS = 4  # that check and tokenise requests, and write large answers
 
 
-def create_app(model: Model, settings: Settings) -> ASGIApp:
-    model._decoder.scheduler.share_cache(settings.cache_bytes, _PREFIXES)
+def create_app(model: Runtime, settings: Settings) -> ASGIApp:
+    model.scheduler.share_cache(settings.cache_bytes, _PREFIXES)
     metrics = Metrics(model)
     api, playground = _Api(model, settings.name, metrics), Playground(model, settings.name)
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        api.driver = Driver(model._decoder.scheduler)
+        api.driver = Driver(model.scheduler)
         with api.workers, playground.workers:
             yield
         api.driver.close()
@@ -55,7 +55,7 @@ def create_app(model: Model, settings: Settings) -> ASGIApp:
 class _Api:
     driver: Driver  # while the server runs
 
-    def __init__(self, model: Model, name: str, metrics: Metrics) -> None:
+    def __init__(self, model: Runtime, name: str, metrics: Metrics) -> None:
         self._model, self._name, self._metrics = model, name, metrics
         self._names = name, PurePath(name).name
         created = int(time.time())

@@ -7,7 +7,7 @@ from difflib import get_close_matches
 from typing import Any, TypeVar
 
 from nextok.checks import Check, integer, refuse
-from nextok.decoding.options import DECLARATIONS, UNSUPPORTED, check_neutral
+from nextok.decoding.params import DECLARATIONS, UNSUPPORTED, check_neutral
 from nextok.errors import ModelFault, NextokError
 from nextok.server.wire import ApiError, failure
 

@@ -3,9 +3,9 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from nextok.decoding.draft import Draft
-from nextok.decoding.observer import Observer
 from nextok.decoding.request import Request
+from nextok.decoding.search import Observer
+from nextok.decoding.sequence import Sequence
 from nextok.engines.protocol import Logits
 from nextok.text.detokenizer import detokenize
 from nextok.text.prompts import LINE_END, PromptEncoder, SentenceEncoder
@@ -20,13 +20,13 @@ class Entry(NamedTuple):
 
 
 class Recorder(Observer):
-    """Leaves each step's alternatives in the draft's notes, so that they follow a beam."""
+    """Leaves each step's alternatives in the sequence's notes, so that they follow a beam."""
 
     def __init__(self, count: int, missing: Collection[int]) -> None:
         self._count, self._missing = count, missing
 
-    def predicted(self, draft: Draft, logits: Logits) -> None:
-        draft.notes.append(self.alternatives(logits))
+    def predicted(self, sequence: Sequence, logits: Logits) -> None:
+        sequence.notes.append(self.alternatives(logits))
 
     def alternatives(self, logits: Logits) -> Alternatives:
         best = logits.best(self._count)

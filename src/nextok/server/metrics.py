@@ -6,14 +6,14 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from nextok.model import Model
+from nextok.runtime import Runtime
 
 _SECONDS = 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600
 
 
 class Metrics(Collector):
-    def __init__(self, model: Model) -> None:
-        self._engine, self._scheduler = model._engine, model._decoder.scheduler
+    def __init__(self, model: Runtime) -> None:
+        self._engine, self._scheduler = model.engine, model.scheduler
         self.registry = registry = CollectorRegistry()
         self.responses = Counter(
             "nextok_requests",

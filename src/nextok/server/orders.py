@@ -7,17 +7,15 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from nextok.decoding.draft import Draft
-from nextok.decoding.request import Request
-from nextok.decoding.results import FinishReason, Hypothesis, Piece
+from nextok.decoding.request import FinishReason, Hypothesis, Piece, Request
 from nextok.decoding.sampling import Sampling
 from nextok.decoding.scheduler import Job, Scheduler, cache_tokens
 from nextok.decoding.search import Peek
-from nextok.decoding.streaming import Cursor
-from nextok.decoding.task import Task, job_for
+from nextok.decoding.sequence import Sequence
+from nextok.decoding.task import Cursor, Task, job_for
 from nextok.engines.locks import stop_if_abandoned
 from nextok.errors import NextokError
-from nextok.model import Model
+from nextok.runtime import Runtime
 from nextok.server.fields import SEEDS, about
 from nextok.server.logprobs import Echo, Entry, Recorder
 from nextok.server.questions import Question
@@ -75,14 +73,16 @@ class Choices:
         updates = []
         choices = self._contenders()
         for index, cursor in list(self._open.items()):
-            drafts, sent = choices[index], cursor.tokens
-            if self.job.done or (self._is_sampling and drafts and drafts[0].finish_reason):
+            sequences, sent = choices[index], cursor.tokens
+            if self.job.done or (self._is_sampling and sequences and sequences[0].finish_reason):
                 del self._open[index]
-                piece: Piece | None = cursor.rest(drafts[0].hypothesis() if drafts else self._empty)
+                piece: Piece | None = cursor.rest(
+                    sequences[0].hypothesis() if sequences else self._empty
+                )
             else:
-                piece = cursor.agreed(drafts)
+                piece = cursor.agreed(sequences)
             if piece:
-                entries = self._entries(piece, drafts, sent)
+                entries = self._entries(piece, sequences, sent)
                 choice = self._first_choice + index
                 updates.append(
                     Update(choice, self._origin, piece.text, entries, piece.finish_reason)
@@ -95,11 +95,11 @@ class Choices:
             usage.prompt += len(job.request.source or job.request.prompt)
             usage.cached += job.reused
             if isinstance(job.search, Sampling) and job.request.rows > 1:
-                drafts = job.search.sequences
+                sequences = job.search.sequences
             else:
                 copies = self._question.choices if job.request.rows == 1 else 1
-                drafts = _ranked(job)[: self._question.choices] * copies
-            usage.completion += sum(len(draft.token_ids) for draft in drafts)
+                sequences = _ranked(job)[: self._question.choices] * copies
+            usage.completion += sum(len(sequence.token_ids) for sequence in sequences)
 
     def _sentence_updates(self) -> list[Update]:
         updates = []
@@ -123,37 +123,37 @@ class Choices:
         """For a choice with no room for a token, or with no beam left to fill it."""
         return Hypothesis("", [], [], "blocked" if self.job.request.limit else "length", 0.0)
 
-    def _contenders(self) -> list[list[Draft]]:
-        """For each choice, the drafts that may yet become it."""
+    def _contenders(self) -> list[list[Sequence]]:
+        """For each choice, the sequences that may yet become it."""
         search, count = self.job.search, self._question.choices
         if search is None:
             return [[]] * count
         if isinstance(search, Sampling) and self._question.best_of == count:
-            drafts = search.sequences
+            sequences = search.sequences
         elif self.job.done:
-            drafts = _ranked(self.job)
+            sequences = _ranked(self.job)
         else:
             return [search.contenders() if count == 1 else [*search.live, *search.finished]] * count
         if self.job.request.rows == 1:  # greedy search has one answer, however many are asked for
-            return [drafts] * count
-        return [drafts[index : index + 1] for index in range(count)]
+            return [sequences] * count
+        return [sequences[index : index + 1] for index in range(count)]
 
-    def _entries(self, piece: Piece, drafts: list[Draft], first: int) -> list[Entry]:
+    def _entries(self, piece: Piece, sequences: list[Sequence], first: int) -> list[Entry]:
         if self._question.alternatives is None:
             return []
-        notes = drafts[0].notes if drafts else []
+        notes = sequences[0].notes if sequences else []
         pairs = enumerate(zip(piece.token_ids, piece.logprobs, strict=True), first)
         return [Entry(*pair, notes[index] if notes else []) for index, pair in pairs]
 
 
-def _ranked(job: Job) -> list[Draft]:
-    return sorted(job.search.finished, key=lambda draft: -draft.score) if job.search else []
+def _ranked(job: Job) -> list[Sequence]:
+    return sorted(job.search.finished, key=lambda sequence: -sequence.score) if job.search else []
 
 
 class Order:
     """All the work of one question. Once it is submitted, only the driver's thread touches it."""
 
-    def __init__(self, model: Model, question: Question) -> None:
+    def __init__(self, model: Runtime, question: Question) -> None:
         self.question, self.usage = question, Usage()
         self._active: list[Choices] = []
         self._unsubmitted = deque(_choices(model, question))
@@ -202,9 +202,11 @@ class Order:
         self._unsubmitted.clear()
 
 
-def fitted(model: Model, request: Request, most: float = math.inf, shrink: bool = False) -> Request:
+def fitted(
+    model: Runtime, request: Request, most: float = math.inf, shrink: bool = False
+) -> Request:
     """A request that cannot outgrow the cache even alone, or write `most` tokens a sequence."""
-    capacity = model._decoder.scheduler.cache_capacity
+    capacity = model.scheduler.cache_capacity
     room = min((capacity - cache_tokens(request, 0)) / request.rows, most)
     if request.limit <= room:
         return request
@@ -221,7 +223,7 @@ def fitted(model: Model, request: Request, most: float = math.inf, shrink: bool 
     )
 
 
-def _choices(model: Model, question: Question) -> list[Choices]:
+def _choices(model: Runtime, question: Question) -> list[Choices]:
     given = _options(model, question)
     requests = [_request(model, question, place, given) for place in range(len(question.prompts))]
     sequences = max(question.choices, requests[0].rows)
@@ -238,26 +240,26 @@ def _choices(model: Model, question: Question) -> list[Choices]:
     return [_choices_of(model, question, place, request) for place, request in enumerate(requests)]
 
 
-def _options(model: Model, question: Question) -> dict[str, Any]:
+def _options(model: Runtime, question: Question) -> dict[str, Any]:
     """OpenAI's fields have OpenAI's defaults, and the others the checkpoint's."""
     with about("model"):
-        model._require("generate")
-    if question.echo and question.alternatives is not None and model._kind == "encoder-decoder":
+        model.require("generate")
+    if question.echo and question.alternatives is not None and model.kind == "encoder-decoder":
         message = "echo has no logprobs for a source; leave out one of the two."
         raise ApiError(400, message, "echo")
     most = max(_COMPLETION_TOKENS, question.options.get("min_new_tokens", 0))
-    most = model._engine.context_length if question.chat else most
+    most = model.engine.context_length if question.chat else most
     given = {"max_new_tokens": most, "top_p": 1.0, **question.options}
     try:
-        beams = given.get("num_beams") or model._decoder.defaults.options(given).get("num_beams", 1)
+        beams = given.get("num_beams") or model.defaults.options(given).get("num_beams", 1)
         if beams == 1:
             given.setdefault("temperature", 1.0)
         elif question.best_of > question.choices:
             message = "best_of does not go with a beam search; raise num_beams instead."
             raise ApiError(400, message, "best_of")
-        options = model._decoder.options(given | {"num_return_sequences": 1})
+        options = model.options(given | {"num_return_sequences": 1})
         given["num_return_sequences"] = question.best_of if options.do_sample or beams > 1 else 1
-        model._decoder.options(given)
+        model.options(given)
     except NextokError as error:
         raise _in_openais_terms(error, question) from None
     return given
@@ -271,34 +273,34 @@ def _in_openais_terms(error: NextokError, question: Question) -> ApiError:
     return ApiError(400, message, next(named, None))
 
 
-def _request(model: Model, question: Question, place: int, given: dict[str, Any]) -> Request:
+def _request(model: Runtime, question: Question, place: int, given: dict[str, Any]) -> Request:
     stop_if_abandoned()  # a long list of prompts takes seconds to tokenise
     preface = f"Prompt {place}: " if len(question.prompts) > 1 else ""
     with about("messages" if question.chat else "prompt", preface):
         # Evaluation harnesses score a text by echoing it, and some ask for one token more.
         scored = question.echo and question.alternatives is not None and given["max_new_tokens"] < 2
-        request = model._decoder.request(question.prompts[place], given, place, scored=scored)
+        request = model.request(question.prompts[place], given, place, scored=scored)
         if request.paragraph and "max_new_tokens" not in question.options:
             # OpenAI's 16 tokens would leave a hole at the end of most sentences.
-            options = model._decoder.options({k: given[k] for k in given if k != "max_new_tokens"})
-            limit = min(options.max_new_tokens, model._engine.context_length - 1)
+            options = model.options({k: given[k] for k in given if k != "max_new_tokens"})
+            limit = min(options.max_new_tokens, model.engine.context_length - 1)
             request = replace(request, options=options, limit=limit)
     return replace(request, seed=request.seed % SEEDS) if request.seed else request
 
 
-def _choices_of(model: Model, question: Question, place: int, request: Request) -> Choices:
+def _choices_of(model: Runtime, question: Question, place: int, request: Request) -> Choices:
     prompt, text, echo = question.prompts[place], "", None
-    recorder = Recorder(question.alternatives or 0, model._rules.missing)
-    request = replace(request, observer=recorder) if question.alternatives else request
+    recorder = Recorder(question.alternatives or 0, model.rules.missing)
+    observer = recorder if question.alternatives else None
     job = None
     if question.echo and question.alternatives is not None:
         stop_if_abandoned()
         # Even if nothing is generated, the prompt must be read.
-        job = job_for(request) if request.limit else Job(replace(request, observer=None), Peek)
-        echo = Echo(model._prompts, prompt, request)
+        job = job_for(request, observer) if request.limit else Job(request, Peek)
+        echo = Echo(model.prompts, prompt, request)
         text, job.reader = echo.text, partial(echo.score, recorder)
     elif isinstance(prompt, str):
         text = prompt
     elif question.echo or (question.alternatives is not None and not question.chat):
         text, _ = detokenize(model.tokenizer, prompt)
-    return Choices(question, place, Task(request, job), Origin(request, text, echo))
+    return Choices(question, place, Task(request, observer, job), Origin(request, text, echo))

@@ -11,6 +11,7 @@ from nextok.checks import flag, integer
 from nextok.errors import NextokError
 from nextok.explain import page
 from nextok.model import Model
+from nextok.runtime import Runtime
 from nextok.server.fields import Fields, about, string, within
 from nextok.server.orders import fitted
 from nextok.server.wire import Json
@@ -31,13 +32,13 @@ _FIGURES = "logprob", "count", "perplexity", "bits_per_char", "unknown", "pseudo
 
 
 class Playground:
-    def __init__(self, model: Model, name: str) -> None:
+    def __init__(self, model: Runtime, name: str) -> None:
         self._model, self._name = model, name
-        self._generates = model._kind not in ("masked", "encoder")
+        self._generates = model.kind not in ("masked", "encoder")
         mask = model.tokenizer.mask
         self._description = {
             "name": name,
-            "kind": model._kind,
+            "kind": model.kind,
             "generates": self._generates,
             "chats": _chats(model),
             "mask": None if mask is None else model.tokenizer.label(mask),
@@ -88,8 +89,8 @@ class Playground:
         if self._generates:
             length = options.setdefault("max_new_tokens", _NEW_TOKENS)
             integer(1, MOST_NEW_TOKENS)("max_new_tokens", length)
-            fitted(self._model, self._model._decoder.request(prompt, options))
-        explanation = self._model.explain(prompt, **options).to_dict()
+            fitted(self._model, self._model.request(prompt, options))
+        explanation = Model(self._model).explain(prompt, **options).to_dict()
         explanation["model"]["name"] = self._name
         return explanation
 
@@ -97,13 +98,13 @@ class Playground:
         fields = Fields(body)
         text, context = fields.require("text", _text), fields.take("context", _text)
         fields.finish()
-        score = self._model.score(text, context or None)
+        score = Model(self._model).score(text, context or None)
         return {name: getattr(score, name) for name in _FIGURES} | {
             "tokens": list(map(asdict, score.tokens))
         }
 
 
-def _chats(model: Model) -> bool:
+def _chats(model: Runtime) -> bool:
     """Finding out also compiles the template, which the first chat would otherwise wait for."""
     try:
         return bool(model.tokenizer.encode_chat([{"role": "user", "content": "Hello"}]))

@@ -9,9 +9,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from nextok.checkpoints import ngrams
 from nextok.errors import NextokError
 from nextok.files import saving
+from nextok.ngram import storage
 
 RUN_RECORD = "training/run.json"  # in a neural model's folder
 RUN_STATE = "training/state.safetensors"
@@ -139,8 +139,8 @@ class Destination:
 
 def _own_files(folder: Path) -> set[Path]:
     """What training put in a folder."""
-    if (folder / ngrams.FILES[0]).exists():
-        return {folder / name for name in ngrams.FILES}
+    if (folder / storage.FILES[0]).exists():
+        return {folder / name for name in storage.FILES}
     with suppress(OSError, ValueError, KeyError, TypeError):
         listed = json.loads((folder / RUN_RECORD).read_bytes())["files"]
         own = {folder / name for name in (*listed, RUN_RECORD, RUN_STATE)}

@@ -11,9 +11,9 @@ from nextok.errors import NextokError, notices
 from nextok.files.reading import StrPath, read_text
 from nextok.loading import load
 from nextok.model import Model
+from nextok.training import ngram
 from nextok.training.neural import job
 from nextok.training.neural.settings import one_of
-from nextok.training.ngram import run as ngram
 
 if TYPE_CHECKING:
     from nextok.training.neural.session import Outcome
@@ -40,7 +40,7 @@ def train(
         estimated = ngram.run_training(corpus, path, settings)
         if estimated.valid:
             notices.warning("%s", ngram.held_out_summary(estimated.valid))
-        return estimated.model
+        return Model(estimated.runtime)
     outcome = train_neural(corpus, path, arch, settings)
     folder = os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111
     if settings.get("device") == "cuda" and outcome.leads:  # the others would crowd its GPU

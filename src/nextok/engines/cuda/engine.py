@@ -13,17 +13,15 @@ from torch import Tensor
 
 from nextok import spec
 from nextok.checkpoints import tensors
-from nextok.engines.calls import wanted_rows
-from nextok.engines.choosing import Prediction, Rule
+from nextok.engines.cpu.common import wanted_rows
 from nextok.engines.cuda.cache import History
-from nextok.engines.cuda.card import Card
+from nextok.engines.cuda.device import Device
 from nextok.engines.cuda.layers import Loader
 from nextok.engines.cuda.lookahead import CudaState, advance, decode
 from nextok.engines.cuda.network import Network
 from nextok.engines.cuda.recurrent import Recurrent
 from nextok.engines.cuda.stepper import Stepper, fetch, normalisers
 from nextok.engines.cuda.transformer import Transformer
-from nextok.engines.observing import Observation
 from nextok.engines.protocol import (
     BOUNDARY,
     ENTROPY,
@@ -33,11 +31,13 @@ from nextok.engines.protocol import (
     Feed,
     Floats,
     Logits,
+    Observation,
     State,
     Statistics,
     Tokens,
 )
 from nextok.engines.pytorch import gpu
+from nextok.engines.sampler import Prediction, SamplingParams
 from nextok.errors import ModelFault
 
 P = ParamSpec("P")
@@ -68,11 +68,13 @@ def _on_card(
 class CudaEngine:
     step_tokens = 2048  # with fewer, a small model's pass takes as long as its launches do
 
-    def __init__(self, model: spec.Spec, weights: Mapping[str, tensors.Tensor], card: Card) -> None:
-        self.spec, self.vocab_size, self._card = model, model.vocab_size, card
+    def __init__(
+        self, model: spec.Spec, weights: Mapping[str, tensors.Tensor], device: Device
+    ) -> None:
+        self.spec, self.vocab_size, self._card = model, model.vocab_size, device
         self._short_of_memory = False
         self._shortage = "The model does not fit in the GPU's free memory; use the device cpu."
-        self._load(Loader(weights, card.device, card.dtype))
+        self._load(Loader(weights, device.device, device.dtype))
         self._shortage = (
             "The GPU has too little free memory for this request; use fewer beams or tokens."
         )
@@ -103,7 +105,9 @@ class CudaEngine:
         return cast(list[Logits], self.choose(batch, [None] * len(batch)))
 
     @_on_card
-    def choose(self, batch: Sequence[Feed], rules: Sequence[Rule | None]) -> list[Prediction]:
+    def choose(
+        self, batch: Sequence[Feed], rules: Sequence[SamplingParams | None]
+    ) -> list[Prediction]:
         self._check_feeds(batch)
         causal = self._network.causal
         single = [causal and len(feed.tokens) == len(feed.wanted) == 1 for feed in batch]

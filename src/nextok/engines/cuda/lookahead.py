@@ -10,16 +10,16 @@ from typing import NamedTuple, cast
 
 import torch
 
-from nextok.engines.choosing import Choice, Prediction, Rule
 from nextok.engines.cuda.cache import History
 from nextok.engines.cuda.network import Network
 from nextok.engines.cuda.stepper import Launch, Stepper, fetch
 from nextok.engines.protocol import Feed
+from nextok.engines.sampler import Prediction, SamplerOutput, SamplingParams
 
 
 class _Guess(NamedTuple):
     token: int
-    rule: Rule | None
+    rule: SamplingParams | None
     history: History
     launch: Launch
     row: int
@@ -46,7 +46,7 @@ def decode(
     network: Network,
     stepper: Stepper,
     batch: Sequence[Feed],
-    rules: Sequence[Rule | None],
+    rules: Sequence[SamplingParams | None],
     alone: bool,
 ) -> list[Prediction]:
     """Each feed has one token. Only a batch that runs `alone` is likely to be the next one too."""
@@ -72,12 +72,14 @@ def decode(
     predictions = _predictions(launch, rows, rules)
     advance(batch, histories)
     for row, choice in enumerate(predictions):
-        if ahead and isinstance(choice, Choice) and choice.tokens:
+        if ahead and isinstance(choice, SamplerOutput) and choice.tokens:
             states[row].guess = _Guess(choice.tokens[0], following[row], extended[row], ahead, row)
     return predictions
 
 
-def _predictions(launch: Launch, rows: list[int], rules: Sequence[Rule | None]) -> list[Prediction]:
+def _predictions(
+    launch: Launch, rows: list[int], rules: Sequence[SamplingParams | None]
+) -> list[Prediction]:
     pairs = list(zip(rows, rules, strict=True))
     unruled = [launch.logits[row] for row, rule in pairs if not rule]
     logits = iter(fetch(torch.stack(unruled)) if unruled else ())

@@ -8,8 +8,7 @@ from torch import Tensor
 from nextok.engines.cuda.cache import Cache, History
 from nextok.engines.cuda.layers import Linear
 from nextok.engines.cuda.step import Step
-from nextok.engines.observing import Observation
-from nextok.engines.protocol import Tokens
+from nextok.engines.protocol import Observation, Tokens
 
 
 class Network(Protocol):

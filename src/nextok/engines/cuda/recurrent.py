@@ -19,8 +19,7 @@ from nextok.engines.cuda.layers import Linear, Loader
 from nextok.engines.cuda.stack import Embedding
 from nextok.engines.cuda.step import Step
 from nextok.engines.cuda.table import FIELDS, PAGES
-from nextok.engines.observing import Observation
-from nextok.engines.protocol import UNBOUNDED, Tokens, chunks
+from nextok.engines.protocol import UNBOUNDED, Observation, Tokens, chunks
 
 
 class Recurrent:

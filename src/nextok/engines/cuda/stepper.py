@@ -7,9 +7,8 @@ import torch
 import triton
 from torch import Tensor
 
-from nextok.engines.choosing import MOST_BEST, Choice, Rule
 from nextok.engines.cuda.cache import History
-from nextok.engines.cuda.card import Card
+from nextok.engines.cuda.device import Device
 from nextok.engines.cuda.kernels.attention import choose_splits
 from nextok.engines.cuda.kernels.products import MOST_ROWS
 from nextok.engines.cuda.kernels.selection import Stages, read_choice, select
@@ -18,6 +17,7 @@ from nextok.engines.cuda.step import Step
 from nextok.engines.cuda.table import pack
 from nextok.engines.protocol import Logits
 from nextok.engines.pytorch import gpu
+from nextok.engines.sampler import MOST_BEST, SamplerOutput, SamplingParams
 
 _LEAST_TABLE_WORDS = 1 << 16
 
@@ -29,7 +29,7 @@ class Launch:
         self.logits = logits  # the next step overwrites them
         self._download = None if results is None else gpu.Download(results)
 
-    def choice(self, row: int, rule: Rule) -> Choice:
+    def choice(self, row: int, rule: SamplingParams) -> SamplerOutput:
         """This waits for the step, but not for any that was queued after it."""
         return read_choice(self._results[row], rule)
 
@@ -40,8 +40,8 @@ class Launch:
 
 
 class Stepper:
-    def __init__(self, network: Network, card: Card, vocab_size: int) -> None:
-        self._network, self._card, self._vocab_size = network, card, vocab_size
+    def __init__(self, network: Network, device: Device, vocab_size: int) -> None:
+        self._network, self._card, self._vocab_size = network, device, vocab_size
         self._graphs, self._cache_moves = gpu.Graphs(), network.cache.moves
         self.release()
 
@@ -54,7 +54,10 @@ class Stepper:
         self._logits = self._results = self._table.new_empty(0, dtype=torch.float32)
 
     def launch(
-        self, histories: Sequence[History], tokens: Sequence[int], rules: Sequence[Rule | None]
+        self,
+        histories: Sequence[History],
+        tokens: Sequence[int],
+        rules: Sequence[SamplingParams | None],
     ) -> Launch:
         """Each history has room for its token, which may be -1 - row of the last launch."""
         network, multiprocessors = self._network, self._card.multiprocessors

@@ -12,8 +12,8 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from nextok.engines.choosing import Edit, Rule
 from nextok.engines.cuda.cache import History
+from nextok.engines.sampler import Edit, SamplingParams
 
 _HEADER = struct.Struct("<10i5f")
 (
@@ -38,14 +38,14 @@ _HEADER = struct.Struct("<10i5f")
 # An edit is its count of ids, its penalty, and whether each id has its own amount to add or all
 # share one. Then come the ids, and the amounts.
 _EDIT = struct.Struct("<ifi")
-_NO_RULE = Rule(())
+_NO_RULE = SamplingParams(())
 _NO_SOURCE = History()
 
 
 def pack(
     histories: Sequence[History],
     tokens: Sequence[int],
-    rules: Sequence[Rule | None],
+    rules: Sequence[SamplingParams | None],
     rows: int,
     vocab_size: int,
 ) -> Tensor:

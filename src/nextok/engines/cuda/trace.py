@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from nextok.engines.observing import Observation
-from nextok.engines.protocol import Floats
+from nextok.engines.protocol import Floats, Observation
 
 
 class Trace:

@@ -13,8 +13,7 @@ from nextok.engines.cuda.reading import Reading
 from nextok.engines.cuda.stack import Stack
 from nextok.engines.cuda.step import Step
 from nextok.engines.cuda.trace import UNOBSERVED, Trace
-from nextok.engines.observing import Observation
-from nextok.engines.protocol import LONGEST_CONTEXT, Tokens, chunks
+from nextok.engines.protocol import LONGEST_CONTEXT, Observation, Tokens, chunks
 
 
 class Transformer:

@@ -8,14 +8,13 @@ from pathlib import Path
 from typing import Any
 
 from nextok.checkpoints.checkpoint import Checkpoint, open_checkpoint
-from nextok.checkpoints.hub import locate
-from nextok.checkpoints.ngram_paths import ARPA_ENDINGS, ngram_path
+from nextok.checkpoints.hub import ARPA_ENDINGS, locate, ngram_path
 from nextok.checks import flag, integer, optional, refuse
-from nextok.cores import MOST_THREADS
 from nextok.errors import NextokError, notices
 from nextok.spec import Recurrent
 from nextok.text.tokenizers.learning import checked_choices
 from nextok.text.tokenizers.trained import TokenizerKind
+from nextok.threads import MOST_THREADS
 from nextok.training.corpus import checked_paths
 from nextok.training.data.prepare import Kind
 from nextok.training.neural.settings import DECLARATIONS, Settings, checked_settings, one_of

@@ -10,8 +10,8 @@ import torch
 
 from nextok.engines.protocol import Floats
 from nextok.errors import NextokError
-from nextok.loading import load
-from nextok.model import Model
+from nextok.loading import load_runtime
+from nextok.runtime import Runtime
 from nextok.training.neural import trials
 from nextok.training.neural.batches import Batches
 from nextok.training.neural.clock import Clock
@@ -90,5 +90,5 @@ class Keeper:
             f"with a lower --learning-rate than {self.record.plan.learning_rate:g}."
         )
 
-    def _saved_model(self) -> Model:
-        return load(self.destination.path, threads=torch.get_num_threads())
+    def _saved_model(self) -> Runtime:
+        return load_runtime(self.destination.path, threads=torch.get_num_threads())

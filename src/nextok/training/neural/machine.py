@@ -9,10 +9,10 @@ from traceback import clear_frames
 import torch
 from torch.nn.attention import sdpa_kernel
 
-from nextok.cores import default_threads
 from nextok.engines.pytorch import gpu
 from nextok.errors import NextokError
 from nextok.spec import Spec
+from nextok.threads import default_threads
 from nextok.training.memory import require_memory
 from nextok.training.neural.costs import Means, activation_bytes, count_parameters
 from nextok.training.neural.plan import Plan

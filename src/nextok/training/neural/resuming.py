@@ -3,8 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from nextok.checkpoints.hub import is_folder, locate
-from nextok.checkpoints.identity import fingerprint
+from nextok.checkpoints.hub import fingerprint, is_folder, locate
 from nextok.errors import NextokError
 from nextok.training.neural.job import Job
 from nextok.training.neural.record import Record

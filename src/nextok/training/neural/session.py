@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from datetime import datetime
 
 from nextok.checkpoints.checkpoint import Checkpoint, open_checkpoint
-from nextok.checkpoints.identity import fingerprint
+from nextok.checkpoints.hub import fingerprint
 from nextok.errors import NextokError
 from nextok.spec import Spec
 from nextok.text.chat import frozen_time

@@ -9,6 +9,7 @@ import numpy as np
 
 from nextok.errors import NextokError
 from nextok.model import Model
+from nextok.runtime import Runtime
 from nextok.text.words import is_chinese, is_word_character
 from nextok.training.data.examples import Prepared, Records, Text
 
@@ -17,8 +18,9 @@ _MOST_PAIRS = 1000
 _STRAY_SHARE = 0.1  # of the letters: names and quotations in another script
 
 
-def sample(model: Model, data: Prepared) -> str | None:
+def sample(runtime: Runtime, data: Prepared) -> str | None:
     """Always from the same held-out input and seed, so that samples show the progress."""
+    model = Model(runtime)
     decode = model.tokenizer.decode
     with suppress(NextokError):  # the context may be too short for it
         if isinstance(data.valid, Records):
@@ -28,7 +30,7 @@ def sample(model: Model, data: Prepared) -> str | None:
             )
             asked = decode(prompt)
             return f"{'...' * (len(asked) > 80)}{asked[-80:]} -> {answer}"
-        if model._kind == "masked":
+        if runtime.kind == "masked":
             return _filled(model, data.valid)
         prompt = data.valid.tokens[:4].tolist()
         rest = model.generate(prompt, max_new_tokens=_SAMPLE_TOKENS, temperature=0.8, seed=0)
@@ -44,7 +46,9 @@ def _filled(model: Model, text: Text) -> str:
     return f"{shown} -> {' / '.join(guess.text for guess in guesses)}"
 
 
-def translation_scores(model: Model, data: Prepared, hurry: Callable[[], bool]) -> dict[str, Any]:
+def translation_scores(
+    runtime: Runtime, data: Prepared, hurry: Callable[[], bool]
+) -> dict[str, Any]:
     """Of greedy answers to the held-out pairs, or to as many as are done when it must `hurry`."""
     pairs = data.valid
     assert isinstance(pairs, Records)
@@ -56,7 +60,7 @@ def translation_scores(model: Model, data: Prepared, hurry: Callable[[], bool]) 
         "truncate": True,
     }
     answers, references = [], []
-    with closing(model._generate_each((_prompt(pairs, i) for i in order), options)) as results:
+    with closing(runtime.generate_each((_prompt(pairs, i) for i in order), options)) as results:
         for index, result in zip(order, results, strict=True):
             answers.append("" if isinstance(result, NextokError) else result.text)
             references.append(data.references[index])

@@ -8,8 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nextok.engines import choosing
-from nextok.engines.choosing import Choice, Rule
+from nextok.engines import sampler
 from nextok.engines.cuda.kernels.ranking import (
     Blocks,
     find_floors,
@@ -29,8 +28,9 @@ from nextok.engines.cuda.table import (
     MIN_P,
     UNIFORM,
 )
+from nextok.engines.sampler import SamplerOutput, SamplingParams
 
-_LARGEST = tl.constexpr(choosing.LARGEST)
+_LARGEST = tl.constexpr(sampler.LARGEST)
 _EDITED_AT_ONCE = tl.constexpr(256)
 
 
@@ -44,7 +44,7 @@ class Stages(NamedTuple):
     top_p: bool = False
 
     @classmethod
-    def of(cls, rules: Iterable[Rule]) -> "Stages":
+    def of(cls, rules: Iterable[SamplingParams]) -> "Stages":
         edits, best, draws, top_k, top_p = cls()
         for rule in rules:
             edits, best = edits or bool(rule.edits), max(best, rule.best)
@@ -85,13 +85,13 @@ def select(logits: Tensor, table: Tensor, stages: Stages, results: Tensor, chose
     )  # fmt: skip
 
 
-def read_choice(result: list[float], rule: Rule) -> Choice:
+def read_choice(result: list[float], rule: SamplingParams) -> SamplerOutput:
     end = 2 + 3 * (rule.best or 1)
     while end > 2 and not result[end - 2] > -math.inf:
         end -= 3
     normaliser = result[0] if math.isfinite(result[0]) else math.nan
     tokens = [*map(int, result[2:end:3])]
-    return Choice(tokens, result[3:end:3], result[4:end:3], normaliser, result[1])
+    return SamplerOutput(tokens, result[3:end:3], result[4:end:3], normaliser, result[1])
 
 
 @triton.jit

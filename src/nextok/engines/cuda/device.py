@@ -12,7 +12,7 @@ from nextok.engines.pytorch import gpu
 from nextok.errors import NextokError, notices
 
 
-class Card:
+class Device:
     def __init__(self, precision: str | None) -> None:
         self.device = gpu.find_gpu()
         _check_triton()

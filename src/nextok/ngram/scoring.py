@@ -15,9 +15,9 @@ from typing import Any
 import numpy as np
 
 from nextok.checks import integer, optional, refuse
-from nextok.engines.ngram.engine import NgramEngine
 from nextok.engines.protocol import LOGPROB, NO_BOUNDARY, Engine, Feed
 from nextok.errors import NextokError
+from nextok.ngram.engine import NgramEngine
 from nextok.scoring.calls import Pair, ScoreParams
 from nextok.scoring.passages import Passage, ending, lead_for
 from nextok.scoring.results import Detail, Score, joined

@@ -108,7 +108,7 @@ def _option(group: str, default: object, check: Check[object], summary: str) -> 
 
 
 @dataclass(frozen=True)
-class Options:
+class DecodingParams:
     max_new_tokens: int = _option("Length", 256, integer(0), "the most tokens to generate")
     min_new_tokens: int = _option("Length", 0, integer(0), "forbid end tokens until this many")
     stop: tuple[str, ...] = _option("Length", (), _strings, "end before this string")
@@ -206,7 +206,7 @@ class Options:
     )
 
 
-DECLARATIONS = {option.name: option for option in fields(Options)}
+DECLARATIONS = {option.name: option for option in fields(DecodingParams)}
 PROMPT_OPTIONS = [name for name in DECLARATIONS if DECLARATIONS[name].metadata["group"] == "Prompt"]
 
 

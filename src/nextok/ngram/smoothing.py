@@ -15,10 +15,10 @@ from typing import Literal, get_args
 import numpy as np
 from numpy.typing import NDArray
 
-from nextok.checkpoints.ngrams import Floats, Ids, Level, starts_of
 from nextok.errors import notices
+from nextok.ngram.counting import Counts
+from nextok.ngram.storage import Floats, Ids, Level, starts_of
 from nextok.text.tokenizers.trained import START
-from nextok.training.ngram.counting import Counts
 
 Method = Literal["kneser-ney", "mle", "add-k"]
 METHODS: tuple[Method, ...] = get_args(Method)

@@ -7,9 +7,9 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import NDArray
 
-from nextok.checkpoints.ngrams import Ids
-from nextok.parallel import parallel_map
+from nextok.ngram.storage import Ids
 from nextok.text.tokenizers.trained import END, START
+from nextok.threads import parallel_map
 
 # Occurrences are sorted about this many at a time, which keeps the work in the processor's cache.
 _AT_ONCE = 1 << 15

@@ -1,20 +1,28 @@
-"""From a corpus to an n-gram model."""
+"""Trains an n-gram model, from the options and files to the saved model."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
 
-from nextok.checkpoints.ngrams import MOST_NGRAMS, Ids, Ngrams
-from nextok.checks import integer, number, refuse
+from nextok.checkpoints.hub import ARPA_ENDINGS
+from nextok.checks import flag, integer, number, optional, refuse
 from nextok.errors import NextokError, notices
+from nextok.loading import ngram_runtime
+from nextok.ngram.arpa_writer import write_arpa
+from nextok.ngram.counting import count_ngrams
+from nextok.ngram.smoothing import METHODS, Smoothing, estimate
+from nextok.ngram.storage import MOST_NGRAMS, Ids, Ngrams, write_folder
+from nextok.runtime import Runtime
+from nextok.scoring.results import Score, joined
 from nextok.text.tokenizers.learning import checked_choices, choose_kind, learn_tokenizer
 from nextok.text.tokenizers.trained import END, START, TokenizerKind, TrainedTokenizer
-from nextok.training.corpus import Corpus
+from nextok.threads import MOST_THREADS, at_most
+from nextok.training.corpus import Corpus, checked_paths, read_corpus
 from nextok.training.memory import available_bytes, require_memory
-from nextok.training.ngram.counting import count_ngrams
-from nextok.training.ngram.smoothing import METHODS, Smoothing, estimate
+from nextok.training.saving import Destination
 
 DEFAULT_ORDER, MOST_ORDER = 3, 10
 
@@ -151,3 +159,58 @@ def _sentences(corpus: Corpus, tokenizer: TrainedTokenizer) -> tuple[Ids, int]:
         framed = np.insert(ids, ends.repeat(2), np.tile([END, START], len(ends)))
         parts.append(np.roll(framed, 1))  # the last START opens the first line
     return np.concatenate(parts), strays
+
+
+_RECIPE = "order", "tokenizer", "vocab_size", "smoothing", "add_k", "prune"
+OPTIONS = (*_RECIPE, "valid", "encoding", "column", "threads", "overwrite")
+
+
+@dataclass(frozen=True)
+class Outcome:
+    runtime: Runtime
+    tokens: int  # of the corpus, with each sentence's end
+    valid: Score | None
+
+
+def run_training(
+    corpus: object,
+    out: str,
+    given: Mapping[str, object],
+    announce: Callable[[str], None] = lambda stage: None,
+) -> Outcome:
+    """An `out` that ends in .arpa or .arpa.gz is an ARPA file, and any other a folder."""
+    recipe = checked_recipe(**{name: given.get(name) for name in _RECIPE})
+    paths, valid = checked_paths("The corpus", corpus), given.get("valid")
+    encoding, column = given.get("encoding"), given.get("column")
+    if not isinstance(encoding, str | None):
+        refuse("encoding", encoding, "a name such as utf-8 or gb18030")
+    if not isinstance(column, str | None):
+        refuse("column", column, "the name of a column or key")
+    threads = optional(integer(1, MOST_THREADS), "threads", given.get("threads"))
+    is_arpa = out.lower().endswith(ARPA_ENDINGS)
+    destination = Destination(out, not is_arpa, flag("overwrite", given.get("overwrite", False)))
+    valid_paths = [] if valid is None else checked_paths("valid", valid)
+    if [*paths, *valid_paths].count("-") > 1:
+        raise NextokError("Standard input can be read only once; put the held-out text in a file.")
+    destination.spare(paths + valid_paths)
+    try:
+        announce("Reading")
+        held_out = read_corpus(valid_paths, encoding, column) if valid_paths else None
+        with at_most(threads):
+            estimated, tokens = recipe.follow(read_corpus(paths, encoding, column), announce)
+            announce("Saving")
+            destination.save(partial(write_arpa if is_arpa else write_folder, estimated))
+    except MemoryError:
+        raise NextokError("Training ran out of memory; use less text or a lower order.") from None
+    runtime = ngram_runtime(destination.path, estimated)  # loading would give these arrays again
+    if held_out is None:
+        return Outcome(runtime, tokens, None)
+    parts = runtime.score_call().parts(iter(held_out.blocks))
+    return Outcome(runtime, tokens, joined(parts, detail=False))
+
+
+def held_out_summary(score: Score) -> str:
+    return (
+        f"Held-out perplexity {score.perplexity:,.2f} over {score.count:,} tokens "
+        f"({score.unknown:,} unknown), {score.bits_per_char:.3f} bits a character."
+    )

@@ -9,7 +9,7 @@ import numpy as np
 
 from nextok.checkpoints.tensors import Tensor
 from nextok.engines import _native as native
-from nextok.engines.calls import (
+from nextok.engines.cpu.common import (
     instruction_set,
     loading,
     logits_room,
@@ -19,7 +19,6 @@ from nextok.engines.calls import (
     within_memory,
 )
 from nextok.engines.locks import Lock
-from nextok.engines.observing import Observation
 from nextok.engines.protocol import (
     NO_BOUNDARY,
     STEP_TOKENS,
@@ -27,6 +26,7 @@ from nextok.engines.protocol import (
     Feed,
     Floats,
     Logits,
+    Observation,
     State,
     Statistics,
     Tokens,

@@ -1,49 +1,87 @@
-"""The scheduler's clients: one result, many in order, a stream, or a look at the next token."""
+"""A loaded model as the rest of nextok uses it: its engine, tokenizer and decoding loop.
+
+`Model`, the command line, the server and training all go through this one interface, so an option
+cannot work in one of them and be missing from another.
+"""
 
 import random
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal, TypeVar
 
 from nextok.decoding.bans import WordBans
-from nextok.decoding.defaults import Defaults, TokenRules
+from nextok.decoding.defaults import Defaults, read_rules
 from nextok.decoding.inputs import read
-from nextok.decoding.options import Options
-from nextok.decoding.request import Request
-from nextok.decoding.results import Generation, Piece
+from nextok.decoding.params import DecodingParams, checked
+from nextok.decoding.request import Generation, Piece, Request
 from nextok.decoding.scheduler import Job, Scheduler
-from nextok.decoding.search import Peek
-from nextok.decoding.streaming import Cursor
-from nextok.decoding.task import Task
+from nextok.decoding.search import Observer, Peek
+from nextok.decoding.task import Cursor, Task
 from nextok.engines.protocol import Engine, Logits
 from nextok.errors import NextokError, notices
-from nextok.text.prompts import PromptEncoder
+from nextok.scoring.calls import ScoreCall, WindowedCall
+from nextok.text.prompts import PromptEncoder, SentenceEncoder
+from nextok.text.tokenizers.base import Tokenizer
 
 # Results wait for earlier ones so as to come in order. This bounds how many, and so the memory.
 MOST_AHEAD = 1024
 MOST_NOTICES = 100  # in one call; any more are only counted
 
+T = TypeVar("T")
+Kind = Literal["decoder", "encoder-decoder", "masked", "encoder", "n-gram"]
+_CALLS: dict[Kind, tuple[str, ...]] = {
+    "decoder": ("generate", "stream", "predict", "score", "logits", "embed"),
+    "encoder-decoder": ("generate", "stream", "predict", "score", "logits", "embed"),
+    "masked": ("fill", "score", "logits", "embed"),
+    "encoder": ("embed",),
+    "n-gram": ("generate", "stream", "predict", "score", "logits"),
+}
 
-class Decoder:
+
+class Runtime:
     def __init__(
-        self, engine: Engine, prompts: PromptEncoder, defaults: Defaults, rules: TokenRules
+        self,
+        name: str,
+        kind: Kind,
+        engine: Engine,
+        tokenizer: Tokenizer,
+        generation: Mapping[str, Any],
+        translates: bool = False,
+        reload: Callable[[], object] | None = None,
     ) -> None:
-        self._engine, self._prompts, self._rules = engine, prompts, rules
-        self.defaults = defaults
+        self.tokenizer = tokenizer
+        self.name, self.kind, self.engine = name, kind, engine
+        self.reload = reload  # gives the `Model` again, in any process
+        size = engine.vocab_size
+        has_source = kind == "encoder-decoder"
+        self.rules = read_rules(
+            generation, size, tokenizer.missing(size), tokenizer.eos, has_source, tokenizer.unknown
+        )
+        named = tokenizer.bos, generation.get("bos_token_id")
+        bos = next((token for token in named if token in range(size)), None)
+        self.prompts = (SentenceEncoder if kind == "n-gram" else PromptEncoder)(
+            tokenizer,
+            size,
+            engine.context_length,
+            bos,
+            kind not in ("decoder", "n-gram"),
+            translates,
+        )
+        self.defaults = Defaults(generation)
         self.scheduler = Scheduler(engine)
         self._last_bans: tuple[object, WordBans] | None = None
 
-    def options(self, given: Mapping[str, Any]) -> Options:
+    def options(self, given: Mapping[str, Any]) -> DecodingParams:
         """The options in force, or the error that any prompt would get with them."""
         options = self.defaults.resolve(given)
-        self._prompts.leading(options.bos)
+        self.prompts.leading(options.bos)
         self._refuse_misplaced(given)
-        if (token := max(options.logit_bias or [0])) >= self._engine.vocab_size:
+        if (token := max(options.logit_bias or [0])) >= self.engine.vocab_size:
             raise NextokError(
                 f"logit_bias names token {token}, but the model's ids end at "
-                f"{self._engine.vocab_size - 1}; remove it."
+                f"{self.engine.vocab_size - 1}; remove it."
             )
         return options
 
@@ -63,7 +101,7 @@ class Decoder:
         """
         options = self.options(given)
         request = read(
-            self._prompts, self._rules, prompt, options, options.max_new_tokens, body, scored
+            self.prompts, self.rules, prompt, options, options.max_new_tokens, body, scored
         )
         options = self.defaults.resolve(given, len(request.prompt))
         seed = None if options.seed is None else options.seed + index
@@ -72,7 +110,7 @@ class Decoder:
         return replace(
             request,
             options=options,
-            limit=min(options.max_new_tokens, self._engine.context_length - len(request.prompt)),
+            limit=min(options.max_new_tokens, self.engine.context_length - len(request.prompt)),
             seed=seed,
             bans=self._bans(options) if options.bad_words else None,
         )
@@ -118,6 +156,45 @@ class Decoder:
                 if isinstance(entry, Task):
                     entry.cancel(scheduler)
 
+    def generate_each(
+        self,
+        prompts: Iterable[object],
+        options: Mapping[str, object],
+        first_index: int = 0,
+        check_first: bool = False,
+        name: Callable[[int], str] | None = lambda index: f"Record {index + 1}",
+    ) -> Generator[Generation | NextokError, None, None]:
+        """A result or an error for each prompt. Bad options are raised at once.
+
+        `first_index` is the first prompt's place in its file, and so decides the seeds. Given
+        such a place, `name` says which prompt a notice is about.
+        """
+        self.require("generate")
+        given = checked(options)
+        self.options(given)
+
+        def requests() -> Iterator[Request | NextokError]:
+            for index, prompt in enumerate(prompts, first_index):
+                try:
+                    yield (
+                        prompt
+                        if isinstance(prompt, NextokError)
+                        else self.request(prompt, given, index)
+                    )
+                except NextokError as error:
+                    yield error
+
+        return self.generate(
+            list(raising(requests(), "Prompt")) if check_first else requests(),
+            (lambda index: name(first_index + index)) if name else None,
+        )
+
+    def run(self, request: Request, observer: Observer | None = None) -> Generation:
+        with self._running(Task(request, observer)) as task:
+            while not task.done:
+                task.advance(self.scheduler)
+        return task.result()
+
     def stream(self, request: Request) -> Generator[Piece, None, None]:
         """Whatever every contender agrees on, as soon as they do; a paragraph by sentences."""
         cursor, sent = Cursor(), 0
@@ -144,9 +221,9 @@ class Decoder:
         No decoding setting has a say in them. Of a paragraph, the first sentence does.
         """
         self._refuse_misplaced(given)
-        request = read(self._prompts, self._rules, prompt, Options(**given), room=0)
+        request = read(self.prompts, self.rules, prompt, DecodingParams(**given), room=0)
         job = Job(next(request.sentences()), Peek)
-        with self._running(Task(job.request, job)) as task:
+        with self._running(Task(job.request, job=job)) as task:
             while not task.done:
                 task.advance(self.scheduler)
         if job.error:
@@ -154,8 +231,39 @@ class Decoder:
         assert isinstance(job.search, Peek)
         return job.search.logits, request.healed
 
+    def score_call(self, **settings: object) -> ScoreCall:
+        self.require("score")
+        if self.kind == "n-gram":
+            from nextok.ngram.scoring import SentenceCall
+
+            return SentenceCall(self.engine, self.prompts, settings)
+        mask = self.mask() if self.kind == "masked" else None
+        end = (
+            self.tokenizer.eos
+            if self.tokenizer.eos in self.rules.end
+            else min(self.rules.end, default=None)
+        )
+        return WindowedCall(
+            self.engine, self.prompts, self.rules.decoder_start, end, mask is not None, settings
+        )
+
+    def can(self, call: str) -> bool:
+        return call in _CALLS[self.kind]
+
+    def require(self, call: str) -> None:
+        if not self.can(call):
+            raise NextokError(
+                f"{self.name} is {'an' if self.kind[0] in 'en' else 'a'} {self.kind} model, "
+                f"which cannot {call}; use {_CALLS[self.kind][0]}."
+            )
+
+    def mask(self) -> int:
+        if self.tokenizer.mask is None or self.tokenizer.mask >= self.engine.vocab_size:
+            raise NextokError("The model's tokenizer has no mask token; only embed can be used.")
+        return self.tokenizer.mask
+
     def _refuse_misplaced(self, given: Mapping[str, Any]) -> None:
-        has_source = self._rules.decoder_start is not None
+        has_source = self.rules.decoder_start is not None
         if given.get("split_sentences") and not has_source:
             raise NextokError("split_sentences is for encoder-decoder models; leave it out.")
         if given.get("token_healing") and has_source:
@@ -170,10 +278,10 @@ class Decoder:
         finally:
             task.cancel(self.scheduler)
 
-    def _bans(self, options: Options) -> WordBans:
+    def _bans(self, options: DecodingParams) -> WordBans:
         known, strings = self._last_bans, (options.bad_words, options.stop)
         if known is None or known[0] != strings:
-            bans = WordBans(*strings, self._prompts.tokenizer, self._engine.vocab_size)
+            bans = WordBans(*strings, self.prompts.tokenizer, self.engine.vocab_size)
             self._last_bans = known = strings, bans
         return known[1]
 
@@ -195,3 +303,15 @@ def _outcome(task: Task | NextokError) -> Generation | NextokError:
     if isinstance(task, NextokError):
         return task
     return task.error if isinstance(task.error, NextokError) else task.result()
+
+
+def raising(results: Iterator[T | NextokError], item: str | None = None) -> Iterator[T]:
+    """The results, until one is an error. With `item`, the error says which."""
+    try:
+        for index, result in enumerate(results):
+            if isinstance(result, NextokError):
+                raise result.prefixed(f"{item} {index}: ") if item else result
+            yield result
+    finally:
+        if isinstance(results, Generator):
+            results.close()  # a traceback would keep the rest of the work alive

@@ -9,7 +9,6 @@ from typing import NamedTuple
 import numpy as np
 
 from nextok._ngram import NONE, DamagedError, Trie
-from nextok.checkpoints.ngrams import Level
 from nextok.engines.protocol import (
     BOUNDARY,
     ENTROPY,
@@ -25,6 +24,7 @@ from nextok.engines.protocol import (
     Tokens,
 )
 from nextok.errors import NextokError
+from nextok.ngram.storage import Level
 from nextok.text.tokenizers.trained import START, Lines
 
 

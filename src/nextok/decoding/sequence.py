@@ -5,12 +5,10 @@ Neither appending to one nor forking it takes longer as it grows.
 
 from typing import Any
 
-from nextok.decoding.bans import BanState
-from nextok.decoding.matching import Begun, Match, Matcher
+from nextok.decoding.bans import BanState, Begun, Match, Matcher
 from nextok.decoding.persistent import SharedList
 from nextok.decoding.repetition import Repetitions
-from nextok.decoding.request import Request
-from nextok.decoding.results import FinishReason, Hypothesis
+from nextok.decoding.request import FinishReason, Hypothesis, Request
 from nextok.engines.protocol import State
 from nextok.text.detokenizer import Detokenizer
 
@@ -22,7 +20,7 @@ def detokenizer_for(request: Request) -> Detokenizer:
     return Detokenizer.continuing(request.tokenizer, request.prompt)._replace(healed=request.healed)
 
 
-class Draft:
+class Sequence:
     def __init__(self, request: Request, state: State) -> None:
         self.request, self.state = request, state
         self.token_ids: SharedList[int] = SharedList()
@@ -39,7 +37,7 @@ class Draft:
         self.stop: Match | None = None  # that ended it
         self._stops = Matcher(request.options.stop) if request.options.stop else None
 
-    def fork(self) -> "Draft":
+    def fork(self) -> "Sequence":
         twin = object.__new__(type(self))
         vars(twin).update(vars(self))
         twin.state = self.state.fork()

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from nextok.checkpoints.checksums import checksum, file_checksum, text_checksum, verify, verify_text
 from nextok.checkpoints.files import damaged, read_json, reading, truncated
-from nextok.checkpoints.ngram_paths import ARRAYS, DESCRIPTION
+from nextok.checkpoints.hub import ARRAYS, DESCRIPTION
 from nextok.errors import NextokError
 from nextok.text.tokenizers import trained
 from nextok.text.tokenizers.trained import TrainedTokenizer

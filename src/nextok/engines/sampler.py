@@ -58,7 +58,7 @@ class Filters(NamedTuple):
 
 
 @dataclass(eq=False, slots=True)
-class Rule:
+class SamplingParams:
     """Make the edits, and then take the best few tokens, or draw one."""
 
     edits: Sequence[Edit]
@@ -68,10 +68,10 @@ class Rule:
     uniform: float = 0  # the draw's place in the survivors' mass, taken in the order of their ids
     # The rule of the next step, if it does not depend on this one's token. The engine may then
     # begin that step at once.
-    following: "Rule | None" = None
+    following: "SamplingParams | None" = None
 
 
-class Choice(NamedTuple):
+class SamplerOutput(NamedTuple):
     tokens: list[int]  # best first; none if every token is forbidden
     scores: list[float]  # their logits after the edits
     logits: list[float]
@@ -82,12 +82,14 @@ class Choice(NamedTuple):
         return self.logits[self.tokens.index(token)] - self.normaliser
 
 
-Prediction = Logits | Choice
+Prediction = Logits | SamplerOutput
 
 
 @runtime_checkable
-class Chooser(Protocol):
+class Sampler(Protocol):
     most_cache_bytes: int  # that its device has room for
 
-    def choose(self, batch: Sequence[Feed], rules: Sequence[Rule | None]) -> list[Prediction]:
+    def choose(
+        self, batch: Sequence[Feed], rules: Sequence[SamplingParams | None]
+    ) -> list[Prediction]:
         """`step`, with a choice in place of logits for each feed of one token that has a rule."""

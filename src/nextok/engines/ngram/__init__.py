@@ -1,1 +1,0 @@
-"""Back-off n-gram models."""

@@ -1,1 +1,0 @@
-"""RNNs and LSTMs on the CPU, through the native module."""

@@ -1,0 +1,1 @@
+"""N-gram models: estimating, storing and running them."""

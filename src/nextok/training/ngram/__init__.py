@@ -1,1 +1,0 @@
-"""Estimating n-gram models."""
