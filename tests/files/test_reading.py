@@ -111,6 +111,8 @@ def test_a_long_chinese_file(save, encoding):
     ("data", "lines"),
     [
         (b"one\ntw\ro\nthree\n", ["one", "tw\ro", "three"]),
+        (b"one\nt\rw\ro\r!\n", ["one", "t\rw\ro\r!"]),
+        (b"one\ntw\ro\nthree\r", ["one", "tw\ro", "three"]),
         (b"o\rne\r\ntwo\r\n", ["o\rne", "two"]),
         (b"one\r\r\ntwo\r\r\n", ["one", "two"]),
         (b"one\r\ntwo\nthree\r", ["one", "two", "three"]),
@@ -121,6 +123,14 @@ def test_a_long_chinese_file(save, encoding):
 )
 def test_stray_returns_and_joined_files(save, data, lines):
     assert list(read_lines(save(data))) == lines
+
+
+@pytest.mark.parametrize("ending", ["\r\n", "\r\r\n"])
+def test_a_stray_return_is_text_wherever_a_chunk_ends(save, monkeypatch, ending):
+    path = save(ending.join(["o\rne", "two", "three", "four"]).encode())
+    for size in range(12, 25):
+        monkeypatch.setattr("nextok.files.reading._CHUNK", size)
+        assert list(read_lines(path)) == ["o\rne", "two", "three", "four"]
 
 
 @given(

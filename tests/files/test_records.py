@@ -4,12 +4,15 @@ import io
 import json
 import os
 import sys
+import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import openpyxl
+import pyarrow
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pyarrow import parquet
 
 from nextok.errors import NextokError
 from nextok.files.records import Source
@@ -67,6 +70,13 @@ def read(tmp_path):
         ("a.csv", "Report\n\ntext\nA cat.\n", ["A cat."]),
         ("a.csv", "Report,\n,\nsentence,\nA cat.,\n", ["A cat."]),
         ("a.csv", "A cat.,\nA dog.,\n", ["A cat.", "A dog."]),
+        ("a.csv", "we read the text\nit is long\n", ["we read the text", "it is long"]),
+        # An apostrophe that marks a cell as text, and those that are text.
+        (
+            "a.csv",
+            "text\n'=1+1\n'- I don't\n'--' it is\n'Tis\n",
+            ["=1+1", "- I don't", "'--' it is", "'Tis"],
+        ),
         # Quotes at the start and the end of different rows.
         ("a.tsv", 'text\tid\n"Go\t1\nnow."\t2\n', ['"Go', 'now."']),
         ("a.tsv", 'id\ttext\n1\t"Go, go\n2\tand\n3\tnow."\n', ['"Go, go', "and", 'now."']),
@@ -81,6 +91,8 @@ def read(tmp_path):
         # JSON documents.
         ("a.json", '["a", "b"]', ["a", "b"]),
         ("a.json", "[]", []),
+        ("a.json", "[1, 2]\n[3]\n", [[1, 2], [3]]),
+        ("a.json", '[{"role": "User "}]\n' * 2, [[{"role": "user"}]] * 2),
         ("a.json", '[\n {"text": "a"},\n {"text": ["b\\n", "c"]}\n]\n', ["a", "b\nc"]),
         ("a.jsonl", '[{"text": "a"}, {"text": "b"}]', ["a", "b"]),
         ("a.jsonl", '{\n "text": "a"\n}\n{\n "text": "b"\n}\n', ["a", "b"]),
@@ -172,6 +184,35 @@ def test_nested_keys_and_several_columns(read):
     )
     assert (good.texts, good.group, good.error) == (["b", "a"], ("7",), None)
     assert "line 2 has no key" in bad.error
+
+
+def test_a_group_key_may_be_typed_in_full_width(read):
+    records = read("a.csv", "item,text\n1,a\n\uff11,b\n2,c\n", group_columns=["item"])
+    assert [record.group for record in records] == [("1",), ("1",), ("2",)]
+
+
+def test_parquet_gives_nested_null_and_binary_texts(tmp_path):
+    rows = [{"pair": {"en": "a"}, "raw": "é".encode()}, {"pair": {"en": None}, "raw": b"b"}]
+    parquet.write_table(pyarrow.Table.from_pylist(rows), tmp_path / "a.parquet")
+    with Source(tmp_path / "a.parquet", columns=["pair.en", "raw"]) as source:
+        assert [record.texts for record in source.records] == [["a", "é"], ["", "b"]]
+
+
+@pytest.mark.parametrize(
+    ("name", "start"),
+    [("a.txt", ""), ("a.csv", 'id,text\n1,"'), ("a.jsonl", '{"text": "'), ("a.json", '["')],
+)
+def test_an_endless_line_is_refused_at_the_limit(read, monkeypatch, name, start):
+    for module in "reading", "formats":
+        monkeypatch.setattr(f"nextok.files.{module}.MOST_RECORD_BYTES", 1 << 20)
+    data = gzip.compress(f"{start}😀".encode()) + gzip.compress(b"a" * (1 << 20)) * 1000
+    tracemalloc.start()
+    try:
+        with pytest.raises(NextokError, match="longer than the limit of 1 MiB"):
+            read(name + ".gz", data)
+        assert tracemalloc.get_traced_memory()[1] < 20 << 20
+    finally:
+        tracemalloc.stop()
 
 
 def test_an_array_is_read_wherever_its_chunks_end(read, monkeypatch):

@@ -156,6 +156,9 @@ def test_text_stays_text_in_a_spreadsheet_and_figures_stay_figures(save, tmp_pat
     assert header == ["text", "'=key", "a", "b"]
     cells = ["'" + text for text in formulas] + harmless
     assert rows == [[cell, "-2", cell, "-0.5"] for cell in cells]
+    with Source(output, columns=["a"]) as source:
+        texts = [record.texts[0].strip() for record in source.records]
+    assert texts == [text.strip() for text in formulas + harmless]
 
 
 def test_semicolons_come_with_decimal_commas(save, tmp_path):

@@ -1,7 +1,9 @@
 """Files to train on: whether they hold text, pairs or conversations, and in which columns."""
 
+import csv
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from string import whitespace
 from typing import Any, Literal, NamedTuple
 
@@ -51,11 +53,17 @@ def read_examples(
             return
         data = RecordFile(file, format, asked or list(_KNOWN), bool(asked))
         sources, data.bare_key = _choose_columns(data, shapes, column, target_column)
+        if sources and (unused := data.find("system", "history")):
+            notice = "Pairs leave out %s of %s; to train on that too, give conversations."
+            notices.warning(notice, listing(unused), file.name)
         for record in data.records:
             if record.error:
                 raise NextokError(record.error)
             if any(map(is_filled, record.fields.values())):
-                yield Example(*_example(data, record, sources, data.bare_key), record.place)
+                shape, value = _example(data, record, sources, data.bare_key)
+                if sources and "text" in shapes and _alone_after_space(data, record, value[1]):
+                    value = value[0], " " + value[1]
+                yield Example(shape, value, record.place)
 
 
 def is_filled(value: object) -> bool:
@@ -109,7 +117,8 @@ def _choose_columns(
         pair = f"{sources[0]!r} of {file} as the source and {targets[0]!r} as the target"
         notices.warning("Reading %s; --column and --target-column choose others.", pair)
     if not source or fold(source[0]) == "instruction":
-        sources += [name for name in data.find(*_PASSAGES) if name not in sources + targets]
+        passages = (next(iter(data.find(name)), name) for name in _PASSAGES)  # which may come late
+        sources += [name for name in passages if name not in sources + targets]
     return sources, targets[0]
 
 
@@ -121,13 +130,27 @@ def _example(data: RecordFile, record: Record, sources: list[str], name: str) ->
         return "pairs", ("\n\n".join(filter(is_filled, parts)), string(record, text))
     if isinstance(text, list):
         try:
-            return "chat", checked_messages(text)
+            messages, system = checked_messages(text), record.fields.get("system")
+            if is_filled(system) and messages[0]["role"] != "system":  # as ShareGPT may have it
+                messages = checked_messages([{"role": "system", "content": system}, *messages])
+            return "chat", messages
         except NextokError as error:
             raise NextokError(f"{record.place}: {error}") from None
     if fold(name) in _CHATS and re.match(r"""\s*\[\s*\{\s*["']""", text):
         remedy = 'give JSON Lines like {"messages": [...]}'
         raise NextokError(f"{record.place} has its messages in a string; {remedy}.")
     return "text", text and text.removesuffix("\n") + "\n"
+
+
+def _alone_after_space(data: RecordFile, record: Record, target: str) -> bool:
+    """Whether a space before a table's target is the row's only padding. It then parts the target
+    from the source, which a decoder without a chat template joins directly."""
+    if data.format == "jsonl" or f"{data.delimiter} " in data.header:
+        return False
+    with suppress(csv.Error):
+        cells = next(csv.reader([record.raw], delimiter=data.delimiter))
+        return [cell for cell in cells if cell != cell.strip(" ")] == [" " + target]
+    return False
 
 
 def string(record: Record, text: Text) -> str:

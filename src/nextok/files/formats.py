@@ -15,7 +15,9 @@ _VALUE_START = re.compile(r"[^\s,]|\Z")
 
 def document_lines(file: TextFile) -> Iterator[tuple[int, str]]:
     """The items of an array, or values laid out over several lines, and where each starts."""
-    pieces, decode = file.checked(file.pieces), json.JSONDecoder(strict=False).raw_decode
+    # A character for each byte, since one emoji would make a string take four times as much.
+    pieces = (piece.encode().decode("latin-1") for piece in file.checked(file.pieces))
+    decode = json.JSONDecoder(strict=False).raw_decode
     text, end, line, in_array, ended = "", 0, 1, False, False
     while True:
         start = next(_VALUE_START.finditer(text, end)).start()
@@ -24,7 +26,8 @@ def document_lines(file: TextFile) -> Iterator[tuple[int, str]]:
             in_array, end = not in_array, start + 1
             continue
         try:
-            value, end = decode(text, start)
+            end = decode(text, start)[1]
+            value = decode(text[start:end].encode("latin-1").decode())[0]
             yield line, json.dumps(value, ensure_ascii=False)
             line += text.count("\n", start, end)
         except (ValueError, RecursionError) as error:
@@ -55,7 +58,12 @@ def parquet_lines(file: TextFile) -> Iterator[tuple[int, str]]:
         rows = (row for batch in table.iter_batches(256) for row in batch.to_pylist())
         for number, row in enumerate(rows, 1):
             file.bytes_read = (file.total_bytes or 0) * number // table.metadata.num_rows
-            yield number, json.dumps(row, ensure_ascii=False, default=str)
+            yield number, json.dumps(row, ensure_ascii=False, default=_spelled)
+
+
+def _spelled(value: object) -> str:
+    """Some writers of Parquet store text as plain bytes."""
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
 
 
 def workbook_lines(file: TextFile, wanted: list[str]) -> Iterator[str]:

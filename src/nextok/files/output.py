@@ -18,7 +18,7 @@ from nextok.files.reading import StrPath
 
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 # What a spreadsheet would compute. A signed number and a lone sign are harmless.
-_FORMULA = re.compile(r"\s*+(?![+-](\d++[.,]?\d*+|[.,]\d++)([eE][+-]?\d+)?\Z)[=+@-].", re.DOTALL)
+FORMULA = re.compile(r"\s*+(?![+-](\d++[.,]?\d*+|[.,]\d++)([eE][+-]?\d+)?\Z)[=+@-].", re.DOTALL)
 _GZIP_HEADER = b"\x1f\x8b\x08\0\0\0\0\0\0\xff"
 
 
@@ -55,7 +55,7 @@ def table_row(values: Iterable[Any], delimiter: str) -> str:
     for value in values:
         cell = cell_text(value)
         if isinstance(value, str):
-            cell = "'" + cell if _FORMULA.match(cell) else cell
+            cell = "'" + cell if FORMULA.match(cell) else cell
         elif delimiter == ";" and not isinstance(value, list | dict):
             cell = cell.replace(".", ",")  # semicolons come from a locale with decimal commas
         # Before Python 3.13, csv.writer leaves a CR unquoted when rows end in LF.
@@ -148,7 +148,8 @@ class Output:
             self.is_file, real = True, self.path.resolve()
             real.parent.stat()  # the lock would create a missing folder
             lock = real.with_name(f".{real.name}.lock")
-            self._exits.enter_context(FileLock(lock).acquire(blocking=False))
+            with suppress(NotImplementedError):  # some cluster file systems have no locks
+                self._exits.enter_context(FileLock(lock).acquire(blocking=False))
             if os.name == "posix":  # on Windows, releasing it removes it
                 self._exits.callback(lock.unlink, missing_ok=True)
         return self._exits.enter_context(self.path.open("ab"))

@@ -130,8 +130,11 @@ class TextFile(AbstractContextManager["TextFile"]):
             start = self.stream.peek(2)[:2]
             is_gzip = start in (b"\x1f\x8b", b"\x1f")  # a pipe may deliver one byte alone
             stream = gzip.GzipFile(fileobj=self.stream, mode="rb") if is_gzip else self.stream
+            ends = (
+                b"\n" if self.total_bytes else (b"\n", b"\r")
+            )  # a pipe may send no LF to wait for
             while start and (data := (stream.read if self.total_bytes else stream.read1)(_CHUNK)):
-                if not data.rstrip(b"\0").endswith((b"\n", b"\r")):
+                if not data.rstrip(b"\0").endswith(ends):
                     data += stream.readline(_CHUNK)
                 self._bytes_taken = self.stream.tell() if self.total_bytes else 0
                 yield data
@@ -235,8 +238,12 @@ def _with_line_feeds(pieces: Iterable[str]) -> Iterator[str]:
         # CR CR LF is CRLF that went through Windows' text mode once more.
         text = (held + piece).replace("\r\r\n", "\n").replace("\r\n", "\n")
         if returns_end_lines is None and ("\r" in text or "\n" in text):
-            feeds = text.count("\n")  # which an old Mac's table has inside its cells
-            returns_end_lines = text.count("\r") > (min(feeds, 1) if text[-1] == "\r" else feeds)
+            returns, feeds = text.count("\r"), text.count("\n")
+            if "\r" not in text.partition("\n")[0]:
+                feeds *= 10  # the first line ends in LF, which a few stray CRs do not outweigh
+            elif text[-1] == "\r":
+                feeds = min(feeds, 1)  # an old Mac's table has LFs inside its cells
+            returns_end_lines = returns > feeds
         # A last CR may be half of a CRLF. As a line's end it is passed on at once, for a pipe.
         passed, held = len(held), "\r" * text.endswith("\r")
         yield text.replace("\r", "\n")[passed:] if returns_end_lines else text.removesuffix(held)

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+import unicodedata
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, suppress
@@ -26,8 +27,10 @@ _OBVIOUS = "text", "prompt", "messages", "conversations"
 _UNNAMED = "input"  # what a text without a name is called in the output
 # An array of anything but a chat's messages, or a value that is laid out over several lines.
 _DOCUMENT = re.compile(r'[\[{] *\n|\[\s*\{\s*"(?!(role|content|from|value)")|\{.*,\n\s*"')
+_TEXT_LIST = re.compile(r'\[\s*(\d|\{\s*"role")')  # token ids, or a chat's messages
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_ROLES = {"human": "user"} | dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model"), "assistant")
+_ROLES = {"human": "user"} | {role: role for role in ("system", "user", "assistant", "tool")}
+_ROLES |= dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model"), "assistant")
 
 
 @dataclass(slots=True)
@@ -107,7 +110,7 @@ class RecordFile:
         if kinds == {str}:
             value = "\n".join(line.removesuffix("\n") for line in value)
         elif kinds == {dict}:
-            value = [_from_sharegpt(message) for message in value]
+            value = [_usual_message(message) for message in value]
         elif not isinstance(value, str) and kinds not in ({int}, set()):
             remedy = "give a string, or a list of lines, of chat messages or of token ids"
             raise NextokError(f"{record.place} has {json.dumps(value):.40} for {name!r}; {remedy}.")
@@ -157,7 +160,9 @@ class RecordFile:
         lines: Iterator[tuple[int, str]] = enumerate(self.file.lines(), 1)
         if self.suffix == ".parquet":
             lines = formats.parquet_lines(self.file)
-        elif _DOCUMENT.match(head) or (self.suffix == ".json" and head.startswith("[")):
+        elif _DOCUMENT.match(head) or (
+            self.suffix == ".json" and head.startswith("[") and not _TEXT_LIST.match(head)
+        ):
             lines = formats.document_lines(self.file)
         # The first lines may be the bad ones, so they cannot decide alone that a key is missing.
         lines, ahead = tee(lines)
@@ -270,7 +275,7 @@ def _value(record: Record, name: str) -> Any:
 def _key(record: Record, name: str) -> str:
     if (value := _value(record, name)) in (None, ""):  # as under a merged cell
         raise NextokError(f"{record.place} has no {name!r}, so its group is unknown; fill it in.")
-    return str(value)
+    return unicodedata.normalize("NFKC", str(value))  # a Chinese keyboard types 1 as U+FF11
 
 
 def _flattened(fields: dict[str, Any], path: str = "") -> Iterator[tuple[str, Any]]:
@@ -281,7 +286,9 @@ def _flattened(fields: dict[str, Any], path: str = "") -> Iterator[tuple[str, An
             yield from _flattened(value, f"{path}{key}.")
 
 
-def _from_sharegpt(message: dict[str, Any]) -> dict[str, Any]:
-    if "role" in message or not isinstance(role := message.get("from"), str):
-        return message
-    return {"role": _ROLES.get(role.lower(), role.lower()), "content": message.get("value")}
+def _usual_message(message: dict[str, Any]) -> dict[str, Any]:
+    """With the keys and roles that chat templates know, where ShareGPT has others."""
+    if "role" not in message and "from" in message:
+        message = {"role": message["from"], "content": message.get("value")}
+    role = _ROLES.get(fold(str(message.get("role"))))
+    return message | {"role": role} if role else message

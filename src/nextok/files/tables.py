@@ -9,17 +9,20 @@ from itertools import chain, islice
 from typing import NamedTuple
 
 from nextok.errors import NextokError, notices
+from nextok.files.output import FORMULA
 from nextok.files.reading import BAD_BYTE, BOM, MOST_RECORD_BYTES, TextFile
 
 _NAME = re.compile(r"[^\W\d][\w ().-]{0,31}(?<!\.)")
 _WORD = re.compile(r"[A-Za-z][A-Za-z0-9_.-]*|\w{1,4}")  # not a sentence, in any script
 _USUAL_NAME = re.compile(
-    r"(.+ )?(text|id)|sentence|word|line|review|comment|tweet|title|headline|body|content|message"
+    r"(\w+ )?(text|id)|sentence|word|line|review|comment|tweet|title|headline|body|content|message"
     r"|prompt|input|output|question|query|answer|source|target|label|item|name|stimulus|utterance"
     r"|phrase|caption|summary|description|document|english|chinese|german|french|spanish|japanese"
     r"|文本|句子|内容|评论|问题|标题|中文|英文"
 )
 _STATED = re.compile(r'^"?sep=([^"\r])"?[,;\t]*$', re.IGNORECASE)  # Excel's first line
+# The apostrophe that keeps a spreadsheet from computing a text, as opposed to one that quotes.
+_TEXT_MARK = re.compile(rf"\A'(?!.*'(?!\w))(?={FORMULA.pattern})", re.DOTALL)
 _RETURN = "\udc0d"  # stands for a stray CR, at which the csv module would end the row
 _UNBALANCED = "has an unbalanced quote; quote the whole cell and double those inside"
 _AMBIGUOUS = (
@@ -114,6 +117,8 @@ class Table:
                 cells[width - 1 :] = [self.delimiter.join(cells[width - 1 :])]
             elif width > 1 and self._header and sorted(cells) == sorted(self._header):
                 problem = "repeats the header in another order; give each table as a file"
+            if "'" in raw:
+                cells = [_TEXT_MARK.sub("", cell) for cell in cells]
             yield Row(line, raw, (cells + [""] * width)[:width], problem)
 
 
