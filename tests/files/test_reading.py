@@ -55,7 +55,6 @@ def test_unicode_forms_agree(save, encoding, ending, pack):
     [
         ("你好", "gbk"),
         ("这很难。\n多少钱？", "gbk"),
-        ("谢谢你。", "gbk"),
         ("Line 1, with 北京 in it.", "gbk"),
         ("謝謝你的幫忙！我們明天見。", "gbk"),
         ("他说这个字是𠮷，不是别的字。", "gb18030"),
@@ -165,6 +164,7 @@ def test_a_pipe_gets_each_line_at_once(monkeypatch):
         ("café\nok\n".encode() + b"na\xefve\n", None, ["café", "ok"]),
         ("a\nb\n你好世界".encode()[:-1], None, ["a", "b"]),
         (b"a\nb\n\x81 \x8d\x98\x98\xff\n", None, ["a", "b"]),
+        ("a\nb\n谢谢你。".encode("gbk"), None, ["a", "b"]),  # by chance, mostly valid UTF-8
         (b"a\nb\ncaf\xe9\n", "utf-8", ["a", "b"]),
         ("a\nb\nc".encode("utf-16")[:-1], None, ["a", "b"]),
     ],

@@ -193,7 +193,8 @@ class TextFile(AbstractContextManager["TextFile"]):
             # UTF-8 is the default, and a few bad bytes in it are errors, not another encoding.
             text = sample.decode(errors="ignore")
             bad = len(sample.decode(errors="replace")) - len(text)
-            if bad and bad > len(text) - len(text.encode("ascii", "ignore")):
+            good = len(text) - len(text.encode("ascii", "ignore"))
+            if bad > good or bad == good > 2:
                 self._detect(sample, _NARROW, True)
         yield from codecs.iterdecode(chain([data], chunks), self.encoding or "utf-8", _ESCAPE)
 
@@ -201,9 +202,11 @@ class TextFile(AbstractContextManager["TextFile"]):
         from charset_normalizer import from_bytes
 
         data = data if is_text else data[: len(data) // 2 * 2]  # a chunk may end in half an LF
-        # The usual threshold rejects a short French text for its accents.
-        found = from_bytes(data, cp_isolation=encodings, threshold=0.5, preemptive_behaviour=False)
-        ranks = [(m.chaos, encodings.index(e)) for m in found for e in m.could_be_from_charset]
+        # The usual threshold rejects a short French text for its accents, and any text for one odd
+        # passage. Among readings that are about as clean, the order of preference decides.
+        found = from_bytes(data, cp_isolation=encodings, threshold=9, preemptive_behaviour=False)
+        names = ((m.chaos, name) for m in found for name in m.could_be_from_charset)
+        ranks = [(chaos // 0.05, encodings.index(name)) for chaos, name in names if chaos < 0.5]
         if not ranks and not is_text:
             raise NextokError(
                 f"{self.name} is a binary file; save it as plain text, CSV or JSON Lines, "
