@@ -32,7 +32,7 @@ def test_a_language_model_learns_its_text(arch, given, train):
     assert model.generate("狗啃骨头，", max_new_tokens=6).text == "狗啃骨头。\n"
     # Only one choice in five a line is left to chance, and a line has 10.2 characters.
     assert runs.record()["best_loss"] < 2 * math.log(5) / 10.2
-    assert model.generate("没见过", max_new_tokens=3).finish_reason == "length"
+    assert model.generate("猫吃虾", max_new_tokens=3).finish_reason == "length"
 
 
 @pytest.mark.parametrize("preset", ["modern", "classic"])
@@ -101,11 +101,14 @@ def test_transformers_gives_the_same_ids_and_logits(arch, opener, tied, train):
 
 @pytest.mark.parametrize("arch", ["gpt", "lstm"])
 def test_the_held_out_loss_is_what_scoring_gives(arch, train, tmp_path):
-    text = "鸟会飞，猫吃鱼。\n马跑得快"
-    (tmp_path / "valid.txt").write_text(text + "\n", encoding="utf-8")
+    """Nothing is put before held-out text, so its first token is only read. Here that is a line
+    feed, the token from which `score` starts."""
+    text = "鸟会飞，猫吃鱼。\n马跑得快\n"
+    (tmp_path / "valid.txt").write_text("\n" + text, encoding="utf-8")
     model = train(arch, steps=20, valid="valid.txt", dropout=0.3, label_smoothing=0.2, shortlist=3)
-    score = model.score(text + "\n")
-    assert runs.record()["best_loss"] == pytest.approx(-score.logprob / score.count, rel=1e-4)
+    for score in model.score(text), model.score("\n" + text, bos=False):
+        assert runs.metrics()[-1]["valid_tokens"] == score.count == len(text)
+        assert runs.record()["best_loss"] == pytest.approx(-score.logprob / score.count, rel=1e-4)
 
 
 def test_moved_models_run_without_torch(train, tmp_path):
@@ -118,8 +121,9 @@ sys.modules["torch"] = sys.modules["safetensors"] = None
 import nextok
 for arch in "gpt", "rnn", "lstm", "seq2seq", "bert":
     model = nextok.load(arch, threads=1)
-    assert model.fill("[MASK]") if arch == "bert" else model.generate("1", max_new_tokens=2)
-    assert model.score("12", context="1").logprob < 0
+    text = "12" if arch == "seq2seq" else "猫吃"
+    assert model.fill("[MASK]") if arch == "bert" else model.generate(text, max_new_tokens=2)
+    assert model.score(text, context=text).logprob < 0
 nextok.train("gpt/config.json", out="other")
 """
     result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
@@ -142,7 +146,7 @@ def test_the_best_checkpoint_is_kept_not_the_last(train, tmp_path):
     (tmp_path / "valid.txt").write_text("鱼吃猫。头骨啃狗，飞会鸟\n", encoding="utf-8")
     model = train(steps=60, valid="valid.txt")
     losses = [line["valid_loss"] for line in runs.metrics() if "valid_loss" in line]
-    score = model.score("鱼吃猫。头骨啃狗，飞会鸟\n")
+    score = model.score("鱼吃猫。头骨啃狗，飞会鸟\n", bos=False)
     assert -score.logprob / score.count == pytest.approx(min(losses), abs=1e-3)
     assert min(losses) < losses[-1] - 0.5
 
