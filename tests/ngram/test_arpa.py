@@ -100,7 +100,8 @@ def test_any_file_gives_what_the_format_defines(loaded, file, sentence):
             assert rows[length, token] == pytest.approx(expected, abs=1e-4)
         ids = model.tokenizer.encode(" ".join(words))[1:]
         total = sum(rows[index, token] for index, token in enumerate(ids))
-        assert log10(model, " ".join(words), eos=False) == pytest.approx(total, abs=1e-4)
+        logprob = model.score(" ".join(words), eos=False).logprob
+        assert logprob == (pytest.approx(total * LN10, abs=2e-4) if words else None)
 
 
 @given(st.integers(0, len(SMALL) - 2))

@@ -11,7 +11,7 @@ from ngram.reference import MIXED, SAM
 
 from nextok import NextokError
 from nextok.decoding.params import DecodingParams
-from nextok.engines.protocol import Feed
+from nextok.engines.protocol import LOGPROB, Feed
 
 UNKNOWN, START, END, W0, W1 = range(5)
 STRATEGIES = {
@@ -171,7 +171,7 @@ def test_the_engine_scores_as_it_predicts(model):
     engine, tokens = model._runtime.engine, [START, W0, W1, W0]
     scores = engine.score([Feed(engine.open(), tokens, [1, 2, 3])], [W1, END, START])
     rows = model.logits(tokens)
-    assert scores.tolist() == [rows[1, W1], rows[2, END], -math.inf]
+    assert scores[:, LOGPROB].tolist() == [rows[1, W1], rows[2, END], -math.inf]
 
 
 def test_calls_that_it_cannot_serve(model):
