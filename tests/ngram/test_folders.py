@@ -5,13 +5,10 @@ import math
 import shutil
 import subprocess
 import sys
-from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from ngram.reference import SAM, estimate
 
 import nextok
@@ -91,19 +88,30 @@ def test_missing_files_are_named(folder):
         aside.rename(path)
 
 
-@given(st.dictionaries(st.integers(0, 10**6), st.integers(0, 30) | st.integers(0, 2**32 - 1)))
-def test_no_content_crashes(tmp_path_factory, changes):
-    folder = shutil.copytree(FIXTURES / "ngram-v1-word", tmp_path_factory.mktemp("m") / "model")
-    values = np.fromfile(folder / "ngram.bin", "<u4")
-    for index, value in changes.items():
-        values[index % len(values)] = value
-    values.tofile(folder / "ngram.bin")
-    model = nextok.load(folder)
-    for line in SAM:
-        with suppress(NextokError):
-            assert not math.isnan(model.score(line).logprob)
-        with suppress(NextokError):
-            assert not np.isnan(model.logits(line)).any()
+def test_any_content_gives_a_result_or_is_called_damaged(folder):
+    """This folder has no checksums. Each word of its arrays is overwritten in turn."""
+    intact, random = np.fromfile(folder / "ngram.bin", "<u4"), np.random.default_rng(0)
+
+    def outcome(values):
+        values.tofile(folder / "ngram.bin")
+        model = nextok.load(folder)
+        try:
+            scores = [model.score(line).logprob for line in SAM]
+            figures = np.concatenate([scores, *(model.logits(line).ravel() for line in SAM)])
+        except NextokError as error:
+            assert "damaged" in str(error)
+            return None
+        assert not np.isnan(figures).any()
+        return figures.tolist()
+
+    expected, outcomes = outcome(intact), []
+    for index in range(len(intact)):
+        values = intact.copy()
+        values[index] = random.integers(31 if index % 2 else 2**32)  # a likely index, or any bits
+        outcomes.append(outcome(values))
+    refused, unchanged = outcomes.count(None), outcomes.count(expected)
+    assert expected is not None and 0 < refused < len(intact) / 2
+    assert refused + unchanged < len(intact)
 
 
 def test_the_native_boundary_checks_its_arguments(model):

@@ -181,10 +181,13 @@ def test_logprobs_are_those_of_transformers(search, served, oracle, library):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama", "ngram", "lstm"])
-def test_echo_scores_a_prompt(name, served, library):
+@pytest.mark.parametrize("bos", [None, True])
+def test_echo_scores_a_prompt(name, bos, served, library):
     text = "the fox sleeps " * 30 + "ok" if name in ("ngram", "lstm") else "他说 龘𠮷😀 ok"
-    answer = served(name).post(prompt=text, echo=True, logprobs=0, max_tokens=0).json()
-    (choice,), tokens = answer["choices"], library(name).score(text, eos=False).tokens
+    answer = served(name).post(prompt=text, echo=True, logprobs=0, max_tokens=0, bos=bos).json()
+    # Unlike `score`, echo adds a start token only if the tokenizer does, as lm-eval expects.
+    score = library(name).score(text, eos=False, bos=bos or name in ("llama", "ngram"))
+    (choice,), tokens = answer["choices"], score.tokens
     assert (choice["text"], choice["finish_reason"]) == (text, "length")
     assert choice["logprobs"]["text_offset"] == [token.start for token in tokens]
     expected = [token.logprob for token in tokens]

@@ -10,7 +10,7 @@ from nextok.checkpoints.writer import write_checkpoint
 
 EXPLAIN, SCORE = "/playground/explain", "/playground/score"
 SHOWN = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "max_new_tokens": 24, "seed": 1}
-LONG_TEXT = "the fox " * 2000
+LONG_TEXT = " ".join(map(str, range(1000)))  # windows that were alike would be scored only once
 
 
 @pytest.fixture
@@ -123,7 +123,8 @@ def test_a_fault_of_the_model_is_not_the_clients(spec, serve, tmp_path, caplog):
     tensors["tokens"][:] = np.nan
     write_checkpoint(tmp_path, spec, tensors, {})
     server = serve(nextok.load(tmp_path, threads=1))
-    assert server.post(EXPLAIN, prompt="a [MASK]").status_code == 500
+    prompt = "a [MASK]" if server.model._runtime.kind == "masked" else "a fox"
+    assert server.post(EXPLAIN, prompt=prompt).status_code == 500
     assert server.post(SCORE, text="a fox").status_code == 500
     assert caplog.text.count("not finite") == 2
     assert server.post(EXPLAIN, prompt="a" * 100).status_code == 400
@@ -131,18 +132,21 @@ def test_a_fault_of_the_model_is_not_the_clients(spec, serve, tmp_path, caplog):
 
 def test_a_stream_flows_while_a_text_is_scored(serve):
     server = serve()
-    engine, score, turns = server.model._runtime.engine, server.model._runtime.engine.score, []
-    engine.score = lambda *batch: (score(*batch), turns.append(len(steps.calls)))[0]
+    engine = server.model._runtime.engine
     steps, scores = Turnstile(engine), Turnstile(engine, "score")
-    stream = {"prompt": "a", "max_tokens": 300, "min_new_tokens": 300, "stream": True}
-    with server.connect(raw_request("/v1/completions", **stream)):
-        steps.reach(1)
-        with server.connect(raw_request(SCORE, text=LONG_TEXT)) as scoring:
-            scores.reach(1)
-            steps.open()
-            scores.open()
-            assert scoring.recv(12) == b"HTTP/1.1 200"
-    assert len(set(turns)) > 3
+    stream = {"prompt": "a", "max_tokens": 20, "min_new_tokens": 20, "stream": True}
+    with (
+        server.connect(raw_request("/v1/completions", **stream)) as streaming,
+        server.connect(raw_request(SCORE, text=LONG_TEXT)) as scoring,
+    ):
+        for turn in range(1, 5):  # each goes on while the other is held
+            steps.reach(turn)
+            scores.reach(turn)
+        steps.open()
+        assert b"data: [DONE]\n" in streaming.makefile("rb")
+        scores.open()
+        assert scoring.recv(12) == b"HTTP/1.1 200"
+    assert max(map(sum, scores.calls)) < 2 * engine.step_tokens  # the most that a step waits for
 
 
 @pytest.mark.parametrize(
