@@ -26,9 +26,9 @@ endif()
 
 find_package(Threads REQUIRED)
 add_library(engine STATIC
-  native/cache.cpp native/dispatch.cpp native/loader.cpp native/matrix.cpp native/memory.cpp
-  native/pass.cpp native/products.cpp native/readout.cpp native/recurrent.cpp native/selection.cpp
-  native/thread_pool.cpp native/transformer.cpp)
+  native/dispatch.cpp native/forward.cpp native/kv_cache.cpp native/loader.cpp native/matrix.cpp native/memory.cpp
+  native/readout.cpp native/recurrent.cpp native/selection.cpp
+  native/thread_pool.cpp native/transformer.cpp native/workspace.cpp)
 target_link_libraries(engine PUBLIC Threads::Threads)
 
 # The one set of kernels is compiled once for each instruction set, and chosen at run time.

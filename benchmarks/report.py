@@ -11,7 +11,7 @@ import psutil
 
 import nextok
 from benchmarks.pairing import THREADS, BenchmarkError, Turn
-from nextok.engines.cpu.common import instruction_set
+from nextok.engines.cpu.weights import instruction_set
 
 HEADER = "| Work | nextok | Against | Ratio (range) | Target |\n| --- | --- | --- | --- | --- |"
 _PEERS = (

@@ -25,6 +25,7 @@ namespace {
 template <class T, size_t Dimensions>
 using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
 using Floats = Array<const float, 1>;
+using Bytes = Array<const uint8_t, 1>;
 using Tokens = std::vector<std::vector<int>>;
 using Ints = std::vector<int>;
 using Unlocked = nb::call_guard<nb::gil_scoped_release>;
@@ -55,6 +56,12 @@ nb::object to_numpy(const std::vector<float>& values) {
   return nb::ndarray<nb::numpy, const float, nb::ndim<1>>(values.data(), {values.size()}).cast();
 }
 
+decltype(Stored::source) source_of(std::variant<Bytes, std::filesystem::path> source) {
+  if (auto* path = std::get_if<std::filesystem::path>(&source)) return *path;
+  auto array = std::make_shared<Bytes>(std::get<Bytes>(source));  // which keeps its memory alive
+  return Buffer{{array, reinterpret_cast<const std::byte*>(array->data())}, array->size()};
+}
+
 void bind_layers(nb::module_& m) {
   nb::enum_<Format>(m, "Format")
       .value("float32", Format::float32)
@@ -69,16 +76,23 @@ void bind_layers(nb::module_& m) {
       .value("gelu_tanh", Activation::gelu_tanh)
       .value("silu", Activation::silu);
   nb::class_<Matrix>(m, "Matrix").def_prop_ro("bytes", &Matrix::bytes);
+  using Source = std::variant<Bytes, std::filesystem::path>;
   using Pair = std::pair<int64_t, int64_t>;
   nb::class_<Stored>(m, "Stored")
-      .def("__init__", [](Stored* self, std::filesystem::path path, int64_t offset, Format format,
+      .def("__init__", [](Stored* self, Source source, int64_t offset, Format format,
                           std::pair<int, int> shape, Pair strides, Floats bias) {
-        new (self) Stored{std::move(path), offset,        format,         shape.first,
-                          shape.second,    strides.first, strides.second, copy(bias)};
+        new (self) Stored{source_of(std::move(source)),
+                          offset,
+                          format,
+                          shape.first,
+                          shape.second,
+                          strides.first,
+                          strides.second,
+                          copy(bias)};
       });
   nb::class_<Loader>(m, "Loader")
       .def(nb::init<>())
-      .def("add", &Loader::add)
+      .def("add", &Loader::add, "parts"_a, "gated"_a, "quantised"_a.none(), "balance"_a)
       .def("work", &Loader::work, Unlocked())
       .def("cancel", &Loader::cancel);
   nb::class_<Norm>(m, "Norm").def("__init__",
@@ -134,9 +148,9 @@ void bind_transformer(nb::module_& m) {
   using Sequences = std::vector<Sequence*>;
   nb::class_<Transformer>(m, "Transformer")
       .def(nb::init<Matrix, std::optional<Stack>, std::optional<Stack>, std::optional<Head>, int,
-                    bool, int>(),
+                    Format, int>(),
            "tokens"_a, "encoder"_a.none(), "decoder"_a.none(), "head"_a.none(), "context_length"_a,
-           "half_cache"_a, "threads"_a)
+           "kv_format"_a, "threads"_a)
       .def("open", &Transformer::open)
       .def(
           "embed",

@@ -42,7 +42,7 @@ struct StoredRow {
 };
 
 // y = activation(x * weights + bias), stored in whole vectors: rows of y are padded to a panel.
-struct Product {
+struct Matmul {
   Panels weights;
   const float* bias;  // may be null
   Activation activation;
@@ -59,7 +59,7 @@ struct Product {
   size_t nonzero_stride = 0;
 };
 
-// One task's share of a product: a run of rows, and panels that lie `step` apart.
+// One task's share of a matmul: a run of rows, and panels that lie `step` apart.
 struct Part {
   int first_row, rows;
   int first_panel, panels, step;
@@ -94,7 +94,7 @@ struct Kernels {
   void (*unpack)(const Panels&, int output, float* row);
   // Rounds to int16, fills the last block with zeros, and returns the scale.
   float (*quantise)(const float* x, int count, int16_t* rounded);
-  void (*multiply)(const Product&, const Part&);
+  void (*matmul)(const Matmul&, const Part&);
 
   // A layer norm if there is a bias, else an RMS norm.
   void (*normalise)(const float* x, float* y, int count, const float* weight, const float* bias,
@@ -102,7 +102,7 @@ struct Kernels {
 
   void (*rotate)(float* x, int pairs, const float* cosines, const float* sines);
   void (*prefetch)(const HeadCache&, int page);
-  void (*remember)(const HeadCache&, int position, const float* key, const float* value);
+  void (*store_kv)(const HeadCache&, int position, const float* key, const float* value);
   // `scratch` holds kMostTileRows rows of as many whole pages as any query sees.
   void (*attend)(const HeadCache&, const Query*, int count, float scale, float* scratch);
 

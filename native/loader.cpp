@@ -32,17 +32,24 @@ Origin origin(const std::vector<Stored>& parts, bool gated, int output) {
 
 const std::byte* read(const Stored& part, int64_t first, int64_t last, Scratch<std::byte>& buffer) {
   int64_t size = element_bytes(part.format), bytes = (last + 1 - first) * size;
+  int64_t start = part.offset + first * size;
+  if (const auto* memory = std::get_if<Buffer>(&part.source)) {
+    require(static_cast<size_t>(start + bytes) <= memory->size, "a matrix overruns its buffer");
+    return memory->data.get() + start;
+  }
   std::byte* data = buffer.rows(1, bytes).data;
-  std::ifstream file(part.path, std::ios::binary);
-  file.seekg(part.offset + first * size).read(reinterpret_cast<char*>(data), bytes);
+  std::ifstream file(std::get<std::filesystem::path>(part.source), std::ios::binary);
+  file.seekg(start).read(reinterpret_cast<char*>(data), bytes);
   if (!file) throw std::runtime_error("a weight file cannot be read to its end");
   return data;
 }
 
 }  // namespace
 
-Matrix Loader::add(std::vector<Stored> parts, bool gated, bool int8, std::vector<float> balance) {
+Matrix Loader::add(std::vector<Stored> parts, bool gated, std::optional<Format> quantised,
+                   std::vector<float> balance) {
   require(!parts.empty() && parts.size() <= kMostParts && next_ == 0, "parts cannot be added");
+  require(!quantised || quantised == Format::int8, "that format is not a quantised one");
   const Stored& first = parts[0];
   int outputs = 0, inputs = first.inputs;
   Format format = first.format;
@@ -50,6 +57,7 @@ Matrix Loader::add(std::vector<Stored> parts, bool gated, bool int8, std::vector
     auto within = [](int64_t value, int bits) { return value >= 0 && value < int64_t{1} << bits; };
     require(part.format != Format::int8 && part.inputs == inputs && part.outputs > 0 &&
                 within(part.outputs, 24) && within(part.offset, 60) &&
+                (part.source.index() == 0 || part.offset % element_bytes(part.format) == 0) &&
                 within(part.output_stride, 32) && within(part.input_stride, 32) &&
                 std::ssize(part.bias) == (first.bias.empty() ? 0 : part.outputs) &&
                 (!gated || (parts.size() == 2 && part.outputs == first.outputs)),
@@ -62,7 +70,7 @@ Matrix Loader::add(std::vector<Stored> parts, bool gated, bool int8, std::vector
     auto [part, row] = origin(parts, gated, output);
     if (part >= 0) bias[output] = parts[part].bias[row];
   }
-  Matrix matrix(arena_, outputs, inputs, int8 ? Format::int8 : format, std::move(bias),
+  Matrix matrix(arena_, outputs, inputs, quantised.value_or(format), std::move(bias),
                 std::move(balance));
 
   // A job reads one stretch of each file: whole rows, or whole columns if it is stored so.

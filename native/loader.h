@@ -1,18 +1,25 @@
-// Reads weights from checkpoint files into packed matrices. It is native so that it runs while
+// Reads weights into packed matrices. It is native so that it runs while
 // Python, holding the GIL, is busy with imports and the tokenizer.
 #pragma once
 
 #include <atomic>
 #include <filesystem>
+#include <optional>
+#include <variant>
 #include <vector>
 
 #include "matrix.h"
 
 namespace nextok {
 
-// A matrix in a file. Strides are in elements.
+struct Buffer {
+  std::shared_ptr<const std::byte> data;
+  size_t size;
+};
+
+// A matrix in a file, or in memory. Strides are in elements.
 struct Stored {
-  std::filesystem::path path;
+  std::variant<std::filesystem::path, Buffer> source;
   int64_t offset;
   Format format;
   int outputs, inputs;
@@ -23,8 +30,10 @@ struct Stored {
 class Loader {
  public:
   // One matrix for several that read the same input: end to end, or for a gate and its values, in
-  // turns of 8. It is empty until the work is done. Call this only before any work begins.
-  Matrix add(std::vector<Stored> parts, bool gated, bool int8, std::vector<float> balance);
+  // turns of 8. It keeps their format unless it is `quantised`, and is empty until the work is
+  // done. Call this only before any work begins.
+  Matrix add(std::vector<Stored> parts, bool gated, std::optional<Format> quantised,
+             std::vector<float> balance);
 
   // Does up to `most` jobs of about a millisecond, on any number of threads at once, and reports
   // whether any are left to start. Throws if a file cannot be read.

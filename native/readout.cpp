@@ -54,10 +54,10 @@ void Readout::project(Workspace& space, Rows<float> vectors, int count, Rows<flo
   }
   if (head_.transform) {
     Rows<float> transformed = transformed_.rows(count, width);
-    space.multiply(*head_.transform, nullptr, vectors, count, transformed, {head_.activation});
+    space.matmul(*head_.transform, nullptr, vectors, count, transformed, {head_.activation});
     vectors = transformed;
   }
-  space.multiply(head_.output, head_.norm ? &*head_.norm : nullptr, vectors, count, logits);
+  space.matmul(head_.output, head_.norm ? &*head_.norm : nullptr, vectors, count, logits);
 }
 
 std::vector<Summary> Readout::predict(Workspace& space, Rows<float> vectors, int count,

@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "pass.h"
+#include "workspace.h"
 
 namespace nextok {
 

@@ -47,18 +47,18 @@ Recurrent::Recurrent(Matrix tokens, std::vector<Cell> cells, Matrix head, bool l
   }
 }
 
-// Replaces each row of x with the cell's output. Only the state's product has to wait for its step.
+// Replaces each row of x with the cell's output. Only the state's matmul has to wait for its step.
 void Recurrent::advance(const Cell& cell, const Schedule& schedule, Rows<float> states,
                         Rows<float> x) {
   const auto& [order, starts, ids, rows] = schedule;
   Rows<float> sums = sums_.rows(rows.size(), cell.input.outputs());
-  workspace_.multiply(cell.input, nullptr, x, starts.back(), sums);
+  workspace_.matmul(cell.input, nullptr, x, starts.back(), sums);
   Rows<float> previous = previous_.rows(order.size(), width());
   for (size_t i = 0; i < order.size(); i++) std::copy_n(states[order[i]], width(), previous[i]);
   for (size_t time = 0; time + 1 < starts.size(); time++) {
     int first = starts[time], count = starts[time + 1] - first;
-    workspace_.multiply(cell.state, nullptr, previous, count, {sums[first], sums.stride},
-                        {.accumulate = true});
+    workspace_.matmul(cell.state, nullptr, previous, count, {sums[first], sums.stride},
+                      {.accumulate = true});
     for (int i = 0; i < count; i++) {
       float* state = states[order[i]];
       kernels().recur(sums[first + i], width(), state, lstm_ ? state + width() : nullptr);

@@ -24,7 +24,8 @@ size_t count_attention(const Stack& stack, bool cross) {
 }  // namespace
 
 Transformer::Transformer(Matrix tokens, std::optional<Stack> encoder, std::optional<Stack> decoder,
-                         std::optional<Head> head, int context_length, bool half_cache, int threads)
+                         std::optional<Head> head, int context_length, Format kv_format,
+                         int threads)
     : tokens_(std::move(tokens)),
       encoder_(std::move(encoder)),
       decoder_(std::move(decoder)),
@@ -32,8 +33,10 @@ Transformer::Transformer(Matrix tokens, std::optional<Stack> encoder, std::optio
       workspace_(threads) {
   require(encoder_ || decoder_, "a model needs an encoder or a decoder");
   require(context_length > 0 && context_length <= 1 << 26, "the context length is out of range");
+  require(kv_format == Format::float32 || kv_format == Format::float16, "no such KV cache");
   auto pages = [&](const Stack& stack, size_t layers) {
-    return std::make_shared<PagePool>(layers * stack.heads.keys, stack.heads.width, half_cache);
+    return std::make_shared<PagePool>(layers * stack.heads.keys, stack.heads.width,
+                                      kv_format == Format::float16);
   };
   if (encoder_) {
     check(*encoder_, false);
@@ -120,12 +123,12 @@ void Transformer::encode(std::span<Source* const> sources, Trace* trace) {
   if (trace) check_rows(trace->rows, static_cast<int64_t>(rows));
   std::vector<int> all(rows);
   std::iota(all.begin(), all.end(), 0);
-  Rows<float> encoded = workspace_.run(*encoder_, tokens_, false, segments, all, trace);
+  Rows<float> encoded = forward_.run(*encoder_, tokens_, false, segments, all, trace);
   for (size_t i = 0; i < sources.size(); i++) {
     segments[i].history = &sources[i]->keys;
     sources[i]->keys.reserve(static_cast<int>(sources[i]->tokens.size()));
   }
-  workspace_.remember_sources(*decoder_, encoded, segments);
+  forward_.store_source_kv(*decoder_, encoded, segments);
   for (Source* source : sources) source->keys.length = static_cast<int>(source->tokens.size());
 }
 
@@ -141,8 +144,8 @@ Rows<float> Transformer::run(const Batch& batch, Trace* trace, Trace* source_tra
     }
   }
   if (!fresh.empty()) encode(fresh, source_trace);
-  return workspace_.run(decoder_ ? *decoder_ : *encoder_, tokens_, decoder_.has_value(), segments,
-                        batch.wanted, trace);
+  return forward_.run(decoder_ ? *decoder_ : *encoder_, tokens_, decoder_.has_value(), segments,
+                      batch.wanted, trace);
 }
 
 void Transformer::embed(const Batch& batch, Rows<float> vectors) {

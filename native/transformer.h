@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "forward.h"
 #include "readout.h"
 
 namespace nextok {
@@ -20,7 +21,7 @@ struct Batch {
 class Transformer {
  public:
   Transformer(Matrix tokens, std::optional<Stack> encoder, std::optional<Stack> decoder,
-              std::optional<Head> head, int context_length, bool half_cache, int threads);
+              std::optional<Head> head, int context_length, Format kv_format, int threads);
 
   // `source` is empty unless the model has both stacks.
   Sequence open(std::vector<int> source) const;
@@ -56,6 +57,7 @@ class Transformer {
   // An encoder's pages hold one layer at a time.
   std::shared_ptr<PagePool> encoder_pages_, source_pages_, history_pages_;
   Workspace workspace_;
+  Forward forward_{workspace_};
   Scratch<float> given_;
 };
 

@@ -1,4 +1,4 @@
-// Attention over a paged cache. Scores and the mixing of values both use the tile of a product.
+// Attention over a paged cache. Scores and the mixing of values both use the tile of a job.
 #pragma once
 
 #include "kernels/tile.h"
@@ -40,7 +40,7 @@ NEXTOK_INLINE void store_in_range(Half* p, Floats x) {
 }
 
 template <class Stored>
-void remember_in(Pages<Stored> pages, int position, const float* key, const float* value) {
+void store_kv_in(Pages<Stored> pages, int position, const float* key, const float* value) {
   int page = position / kPanel, slot = position % kPanel, width = pages.cache.width;
   Stored* keys = pages.keys(page) + slot;
   for (int i = 0; i < width; i += kLanes) {
@@ -56,9 +56,9 @@ void remember_in(Pages<Stored> pages, int position, const float* key, const floa
   }
 }
 
-inline void remember(const HeadCache& cache, int position, const float* key, const float* value) {
-  if (cache.half) return remember_in(Pages<Half>{cache}, position, key, value);
-  remember_in(Pages<float>{cache}, position, key, value);
+inline void store_kv(const HeadCache& cache, int position, const float* key, const float* value) {
+  if (cache.half) return store_kv_in(Pages<Half>{cache}, position, key, value);
+  store_kv_in(Pages<float>{cache}, position, key, value);
 }
 
 // Turns a row of scores into e^(score - highest), zero for hidden keys, and returns their sum.

@@ -2,7 +2,7 @@
 // whose copies the linker would share between instruction sets.
 #include "kernels/attention.h"
 #include "kernels/cell.h"
-#include "kernels/linear.h"
+#include "kernels/matmul.h"
 #include "kernels/norm.h"
 #include "kernels/packing.h"
 #include "kernels/selection.h"
@@ -17,11 +17,11 @@ extern const Kernels table = {
     .pack = pack,
     .unpack = unpack,
     .quantise = quantise,
-    .multiply = multiply,
+    .matmul = matmul,
     .normalise = normalise,
     .rotate = rotate,
     .prefetch = prefetch,
-    .remember = remember,
+    .store_kv = store_kv,
     .attend = attend,
     .recur = recur,
     .log_sum_exp = log_sum_exp,

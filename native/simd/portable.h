@@ -7,7 +7,7 @@
 
 namespace nextok::portable {
 
-// Rows in a tile of a product.
+// Rows in a tile of a job.
 constexpr int kFloatRows = 2;
 constexpr int kIntegerRows = 2;
 

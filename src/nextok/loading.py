@@ -5,12 +5,13 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property, partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 from nextok.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from nextok.checkpoints.hub import fingerprint, is_folder, locate, ngram_path, stamps
 from nextok.checks import integer, optional, refuse
 from nextok.engines.cpu.transformer import TransformerEngine
+from nextok.engines.cpu.weights import Precision, Weights
 from nextok.engines.protocol import Engine
 from nextok.errors import NextokError, notices
 from nextok.spec import Recurrent, Spec
@@ -165,7 +166,7 @@ def _load_checkpoint(
     reload = _Reference(name, revision, precision=precision, threads=threads, device=device)
     checkpoint = open_checkpoint(folder)
     try:
-        engine, loading = _engine(checkpoint, gpu, precision == "int8", threads)
+        engine, loading = _engine(checkpoint, gpu, precision, threads)
         with loading:  # these imports too take time that the weights can use
             from nextok.runtime import Runtime
             from nextok.text.tokenizers.loading import load_tokenizer
@@ -194,21 +195,21 @@ def _find_gpu(precision: str | None) -> "Device":
 
 
 def _engine(
-    checkpoint: Checkpoint, gpu: "Device | None", int8: bool, threads: int | None
+    checkpoint: Checkpoint, gpu: "Device | None", precision: str | None, threads: int | None
 ) -> tuple[Engine, AbstractContextManager[None]]:
     """The engine, which has its weights once the block has ended."""
     if gpu:
         from nextok.engines.cuda.engine import CudaEngine
 
         return CudaEngine(checkpoint.spec, checkpoint.tensors, gpu), nullcontext()
-    threads = threads or default_threads()
+    weights = Weights(
+        checkpoint.tensors, cast(Precision, precision or "full"), threads or default_threads()
+    )
     if isinstance(checkpoint.spec, Recurrent):
         from nextok.engines.cpu.recurrent import RecurrentEngine
 
-        recurrent = RecurrentEngine(checkpoint.spec, checkpoint.tensors, int8, threads)
-        return recurrent, recurrent.loading()
-    transformer = TransformerEngine(checkpoint, int8, threads)
-    return transformer, transformer.loading()
+        return RecurrentEngine(checkpoint.spec, weights), weights.loading()
+    return TransformerEngine(checkpoint.spec, weights), weights.loading()
 
 
 def kind_of(spec: Spec) -> "Kind":

@@ -106,14 +106,14 @@ def test_equality_looks_at_every_block_and_across_types(path):
     assert not stored["a"].equals(stored["changed"])
 
 
-def test_reading_blocks_takes_the_memory_of_one(path):
+def test_reading_blocks_takes_the_memory_of_two(path):
     safetensors.torch.save_file({"matrix": torch.ones(8000, 1000)}, path)
     tracemalloc.start()
     total = sum(int(block.sum()) for block in read_safetensors(path)["matrix"].blocks())
     _, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
     assert total == 8_000_000
-    assert peak < 1.5 * BLOCK_BYTES
+    assert peak < 2.5 * BLOCK_BYTES
 
 
 def test_threads_read_one_file_at_once(path):

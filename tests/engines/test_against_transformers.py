@@ -95,7 +95,7 @@ def test_interleaved_sinusoids_follow_the_textbook():
 
 def test_the_portable_kernels_agree(tiny_folder, oracle, tmp_path):
     program = (
-        "import sys, numpy, nextok; from nextok.engines.cpu.common import instruction_set;"
+        "import sys, numpy, nextok; from nextok.engines.cpu.weights import instruction_set;"
         "assert instruction_set() == 'portable';"
         f"numpy.save(sys.argv[2], nextok.load(sys.argv[1]).logits({IDS}, bos=False))"
     )

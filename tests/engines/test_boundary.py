@@ -7,8 +7,10 @@ from tiny import CONTEXT
 
 import nextok
 from nextok.checkpoints.checkpoint import open_checkpoint
+from nextok.checkpoints.tensors import Tensor
 from nextok.engines import _native as native
 from nextok.engines.cpu.transformer import TransformerEngine
+from nextok.engines.cpu.weights import Weights
 from nextok.engines.protocol import Feed
 from nextok.threads import default_threads
 
@@ -60,6 +62,27 @@ def stored(path, shape, strides=(4, 1), offset=0, bias=NONE):
     return native.Stored(path, offset, native.Format.float32, shape, strides, bias)
 
 
+@pytest.mark.parametrize("precision", ["full", "int8"])
+def test_weights_in_memory_serve_as_those_in_a_file(precision, tiny_folder, tiny_model):
+    checkpoint = open_checkpoint(tiny_folder("gpt2"))
+    weights = Weights(
+        {k: Tensor.of(v.values()) for k, v in checkpoint.tensors.items()}, precision, 1
+    )
+    engine = TransformerEngine(checkpoint.spec, weights)
+    with weights.loading():
+        pass
+    (row,) = engine.step([Feed(engine.open(), [7, 8, 9], [2])])
+    expected = tiny_model("gpt2", precision=precision).logits([7, 8, 9])[-1]
+    assert row.values.tolist() == expected.tolist()
+
+
+def test_a_matrix_cannot_overrun_its_memory():
+    loader = native.Loader()
+    loader.add([stored(np.zeros(47, np.uint8), (3, 4))], False, None, [])
+    with pytest.raises(ValueError, match="overruns"):
+        loader.work(1)
+
+
 def test_misshapen_weights_are_refused(tmp_path):
     loader, path = native.Loader(), tmp_path / "weights"
     for parts in (
@@ -72,24 +95,32 @@ def test_misshapen_weights_are_refused(tmp_path):
         [stored(path, (3, 4)), stored(path, (3, 5))],
     ):
         with pytest.raises(ValueError, match=r"parts|size"):
-            loader.add(parts, False, False, [])
+            loader.add(parts, False, None, [])
     with pytest.raises(ValueError, match="balance"):
-        loader.add([stored(path, (3, 4))], False, True, [1.0])
-    matrix = loader.add([stored(path, (3, 4))], False, False, [])
+        loader.add([stored(path, (3, 4))], False, native.Format.int8, [1.0])
+    matrix = loader.add([stored(path, (3, 4))], False, None, [])
     narrow = native.Norm(np.ones(3, np.float32), NONE, 1e-5)
     positions, heads = native.Positions(NONE, NONE, NONE), native.Heads(1, 1, 4, 1.0)
     with pytest.raises(ValueError, match="do not fit"):
         native.Transformer(
-            matrix, None, native.Stack(1.0, positions, narrow, heads, [], None), None, 8, False, 1
+            matrix,
+            None,
+            native.Stack(1.0, positions, narrow, heads, [], None),
+            None,
+            8,
+            native.Format.float32,
+            1,
         )
 
 
 @pytest.mark.parametrize("threads", [1, 3])
 def test_a_file_cut_short_while_loading_is_an_error(altered, threads):
     folder = altered("llama")
-    engine = TransformerEngine(open_checkpoint(folder), False, threads)
+    checkpoint = open_checkpoint(folder)
+    weights = Weights(checkpoint.tensors, "full", threads)
+    TransformerEngine(checkpoint.spec, weights)
     (folder / "model.safetensors").write_bytes(b"")
-    with pytest.raises(nextok.NextokError, match="changed"), engine.loading():
+    with pytest.raises(nextok.NextokError, match="changed"), weights.loading():
         pass
 
 

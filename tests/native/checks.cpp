@@ -9,9 +9,9 @@
 #include <random>
 #include <vector>
 
-#include "cache.h"
 #include "common.h"
 #include "dispatch.h"
+#include "kv_cache.h"
 #include "matrix.h"
 #include "selection.h"
 #include "thread_pool.h"
@@ -69,8 +69,7 @@ double activated(Activation activation, double x) {
   }
 }
 
-void check_product(const Kernels& k, Format format, int rows, int outputs, int inputs,
-                   int variant) {
+void check_matmul(const Kernels& k, Format format, int rows, int outputs, int inputs, int variant) {
   Arena arena;
   std::vector<float> weights = normal(outputs * inputs, 1 / std::sqrt(inputs)), row(inputs);
   std::vector<float> bias = normal(outputs), x = normal(rows * inputs, 2);
@@ -105,23 +104,23 @@ void check_product(const Kernels& k, Format format, int rows, int outputs, int i
     scales[r] = k.quantise(&x[r * inputs], inputs, &rounded[r * padded]);
   bool gated = outputs % kPanel == 0, accumulate = !gated && variant % 2;
   auto activation = static_cast<Activation>(variant % 6);
-  Product product{matrix.panels(),
-                  matrix.bias(),
-                  activation,
-                  gated,
-                  accumulate,
-                  int8 ? static_cast<void*>(rounded.data()) : x.data(),
-                  int8 ? padded : inputs,
-                  int8 ? scales.data() : nullptr,
-                  y.data(),
-                  stride};
-  k.multiply(product, {0, rows, 0, matrix.panel_count(), 1});
-  product.y = alone.data();
+  Matmul job{matrix.panels(),
+             matrix.bias(),
+             activation,
+             gated,
+             accumulate,
+             int8 ? static_cast<void*>(rounded.data()) : x.data(),
+             int8 ? padded : inputs,
+             int8 ? scales.data() : nullptr,
+             y.data(),
+             stride};
+  k.matmul(job, {0, rows, 0, matrix.panel_count(), 1});
+  job.y = alone.data();
   for (int r = 0; r < rows; r++) {
     for (int first : {0, 1})
-      k.multiply(product, {r, 1, first, (matrix.panel_count() + 1 - first) / 2, 2});
+      k.matmul(job, {r, 1, first, (matrix.panel_count() + 1 - first) / 2, 2});
   }
-  expect(y == alone, k.name, "a row's product does not depend on its neighbours");
+  expect(y == alone, k.name, "a row's matmul does not depend on its neighbours");
   if (int8) {
     std::vector<int32_t> listed(rows * padded, INT32_MAX);
     for (int r = 0; r < rows; r++) {
@@ -131,8 +130,8 @@ void check_product(const Kernels& k, Format format, int rows, int outputs, int i
       }
     }
     alone = before;
-    product.y = alone.data(), product.nonzero = listed.data(), product.nonzero_stride = padded;
-    k.multiply(product, {0, rows, 0, matrix.panel_count(), 1});
+    job.y = alone.data(), job.nonzero = listed.data(), job.nonzero_stride = padded;
+    k.matmul(job, {0, rows, 0, matrix.panel_count(), 1});
     expect(y == alone, k.name, "skipping zeros changes nothing");
   }
 
@@ -150,7 +149,7 @@ void check_product(const Kernels& k, Format format, int rows, int outputs, int i
       right &= near(y[r * stride + o], expected, int8 ? 5e-3 : 5e-5);
     }
   }
-  expect(right, k.name, "products");
+  expect(right, k.name, "matmuls");
 }
 
 void check_attention(const Kernels& k, int width, int length, int count, bool half) {
@@ -163,7 +162,7 @@ void check_attention(const Kernels& k, int width, int length, int count, bool ha
   }
   HeadCache cache{pages.data(), history.pool->head_bytes, width, half};
   std::vector<float> keys = normal(length * width), values = normal(length * width);
-  for (int p = 0; p < length; p++) k.remember(cache, p, &keys[p * width], &values[p * width]);
+  for (int p = 0; p < length; p++) k.store_kv(cache, p, &keys[p * width], &values[p * width]);
 
   constexpr int kReach = 5;
   std::vector<float> vectors = normal(count * width), bias = normal(2 * kReach + 1);
@@ -305,7 +304,7 @@ int main() {
       for (int rows : {1, 2, 3, 4, 5, 6, 13}) {
         for (int outputs : {1, 21, 32, 107}) {
           for (int inputs : {1, 7, 64, 203, 1100}) {
-            check_product(*k, format, rows, outputs, inputs, variant++);
+            check_matmul(*k, format, rows, outputs, inputs, variant++);
           }
         }
       }

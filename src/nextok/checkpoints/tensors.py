@@ -1,9 +1,8 @@
-"""A tensor that stays in its file until it is read, a block at a time."""
+"""A tensor that stays in its file until it is read, a block at a time, or one in memory."""
 
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from io import BufferedReader
 from pathlib import Path
 from typing import Literal, Self
 
@@ -27,32 +26,52 @@ class Unsupported:
     dtype: str
 
 
+@dataclass(frozen=True, eq=False)
+class Memory:
+    """Stands in for a file, for weights that were computed."""
+
+    data: NDArray[np.uint8]
+
+
 @dataclass(frozen=True)
 class Tensor:
     """Each read opens the file anew, so threads and forked processes may share a tensor."""
 
-    path: Path
+    source: Path | Memory
     offset: int  # in bytes
     dtype: DType
     shape: Shape
     strides: Shape  # in elements
 
+    @classmethod
+    def of(cls, values: NDArray[np.float32]) -> Self:
+        values = np.ascontiguousarray(values, np.float32)
+        strides = tuple(math.prod(values.shape[axis + 1 :]) for axis in range(values.ndim))
+        return cls(Memory(values.reshape(-1).view(np.uint8)), 0, "float32", values.shape, strides)
+
     def values(self) -> NDArray[np.float32]:
-        with reading(self.path) as file:
-            stored = self._read(file, self._buffer())
-        return np.ascontiguousarray(self._widen(stored))
+        return np.ascontiguousarray(_widen(self.stored(), self.dtype))
+
+    def stored(self) -> Block:
+        block = np.empty(self.span, np.float32 if self.dtype == "float32" else np.uint16)
+        if isinstance(self.source, Memory):
+            block.view(np.uint8)[:] = self.source.data[self.offset : self.offset + block.nbytes]
+        else:
+            with reading(self.source) as file:
+                file.seek(self.offset)
+                if file.readinto(block.data) < block.nbytes:
+                    raise truncated(self.source)
+        strides = [step * block.itemsize for step in self.strides]
+        return np.ndarray(self.shape, block.dtype, block, strides=strides)
 
     def blocks(self) -> Iterator[Block]:
-        """A matrix's rows as stored, in consecutive blocks. Each is valid until the next."""
+        """A matrix's rows as stored, in consecutive blocks."""
         rows = max(1, BLOCK_BYTES // 4 // math.prod(self.shape[1:]))
         starts = range(0, self.shape[0], rows)
-        with reading(self.path) as file:
-            if self.strides[0] == max(self.strides):
-                buffer = self.rows(0, rows)._buffer()
-                yield from (self.rows(start, rows)._read(file, buffer) for start in starts)
-            else:  # stored by columns, so that every block draws on the whole matrix
-                whole = self._read(file, self._buffer())
-                yield from (whole[start : start + rows] for start in starts)
+        if self.strides[0] == max(self.strides):
+            return (self.rows(start, rows).stored() for start in starts)
+        whole = self.stored()  # by columns, so that every block draws on the whole matrix
+        return (whole[start : start + rows] for start in starts)
 
     def equals(self, other: "Tensor") -> bool:
         """Whether the values are the same. Reads no further than the first block that differs."""
@@ -61,7 +80,7 @@ class Tensor:
         return all(
             np.array_equal(ours, theirs)
             if self.dtype == other.dtype
-            else np.array_equal(self._widen(ours), other._widen(theirs))
+            else np.array_equal(_widen(ours, self.dtype), _widen(theirs, other.dtype))
             for ours, theirs in zip(self.blocks(), other.blocks(), strict=True)
         )
 
@@ -86,25 +105,15 @@ class Tensor:
             return 0
         return 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
 
-    def _buffer(self) -> Block:
-        return np.empty(self.span, np.float32 if self.dtype == "float32" else np.uint16)
 
-    def _read(self, file: BufferedReader, buffer: Block) -> Block:
-        target = buffer[: self.span]
-        file.seek(self.offset)
-        if file.readinto(target.data) < target.nbytes:
-            raise truncated(self.path)
-        strides = [step * buffer.itemsize for step in self.strides]
-        return np.ndarray(self.shape, buffer.dtype, target, strides=strides)
-
-    def _widen(self, block: Block) -> NDArray[np.float32]:
-        if self.dtype == "float16":
-            return block.view(np.float16).astype(np.float32)
-        if self.dtype == "bfloat16":  # the upper half of a float32
-            bits = block.astype(np.uint32)
-            bits <<= 16
-            return bits.view(np.float32)
-        return block.view(np.float32)
+def _widen(block: Block, dtype: DType) -> NDArray[np.float32]:
+    if dtype == "float16":
+        return block.view(np.float16).astype(np.float32)
+    if dtype == "bfloat16":  # the upper half of a float32
+        bits = block.astype(np.uint32)
+        bits <<= 16
+        return bits.view(np.float32)
+    return block.view(np.float32)
 
 
 StoredTensors = dict[str, Tensor | Unsupported]

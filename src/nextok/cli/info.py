@@ -13,7 +13,7 @@ from nextok.cli.parser import Parser
 from nextok.cli.report import Report, quoted
 from nextok.decoding.defaults import Defaults, read_rules
 from nextok.decoding.params import DecodingParams
-from nextok.engines.cpu.common import instruction_set
+from nextok.engines.cpu.weights import instruction_set
 from nextok.errors import NextokError
 from nextok.files.output import json_text
 from nextok.loading import DEFAULT_MODEL, kind_of, read_ngrams

@@ -34,7 +34,7 @@ class Matrix:
 class Stored:
     def __init__(
         self,
-        path: Path,
+        source: Path | NDArray[np.uint8],
         offset: int,
         format: Format,
         shape: tuple[int, ...],
@@ -45,7 +45,7 @@ class Stored:
 
 class Loader:
     def add(
-        self, parts: Items[Stored], gated: bool, int8: bool, balance: Items[float], /
+        self, parts: Items[Stored], gated: bool, quantised: Format | None, balance: Items[float]
     ) -> Matrix: ...
     def work(self, most: int, /) -> bool: ...
     def cancel(self) -> None: ...
@@ -119,7 +119,7 @@ class Transformer:
         decoder: Stack | None,
         head: Head | None,
         context_length: int,
-        half_cache: bool,
+        kv_format: Format,
         threads: int,
     ) -> None: ...
     def open(self, source: Items[int], /) -> Sequence: ...

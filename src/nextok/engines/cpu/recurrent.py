@@ -1,23 +1,20 @@
 """The engine protocol, over the native RNN or LSTM. A state is a few vectors a layer."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import cast
 
 import numpy as np
 
-from nextok.checkpoints.tensors import Tensor
 from nextok.engines import _native as native
 from nextok.engines.cpu.common import (
-    instruction_set,
-    loading,
     logits_room,
     predictions,
-    stored,
     wanted_rows,
     within_memory,
 )
+from nextok.engines.cpu.weights import Weights
 from nextok.engines.locks import Lock
 from nextok.engines.protocol import (
     NO_BOUNDARY,
@@ -49,41 +46,24 @@ class Memory:
 
 
 class RecurrentEngine:
-    """It has no weights until `loading` has ended."""
-
     context_length = UNBOUNDED
     cache_bytes_per_token = cache_bytes_in_use = 0
     step_tokens = STEP_TOKENS
 
-    def __init__(
-        self, spec: Recurrent, tensors: Mapping[str, Tensor], int8: bool, threads: int
-    ) -> None:
-        instruction_set()  # a bad choice is an error here, not in the middle of a step
-        self._loader, self._threads, self.weight_bytes = native.Loader(), threads, 0
-
-        def matrix(weight: str, bias: str | None = None, int8: bool = int8) -> native.Matrix:
-            added = self._loader.add([stored(tensors, weight, bias)], False, int8, [])
-            self.weight_bytes += added.bytes
-            return added
-
-        head = matrix("tokens" if spec.tied else "head.weight", "head.bias")
-        tokens = head if spec.tied else matrix("tokens", int8=False)
+    def __init__(self, spec: Recurrent, weights: Weights) -> None:
+        head = weights.head("tokens" if spec.tied else "head.weight", None)
+        tokens = head if spec.tied else weights.embedding("tokens", exact=True)
         cells = [
-            native.Cell(
-                matrix(f"cells.{layer}.input.weight", f"cells.{layer}.input.bias"),
-                matrix(f"cells.{layer}.state.weight"),
-            )
+            native.Cell(*(weights.linear(f"cells.{layer}.{part}") for part in ("input", "state")))
             for layer in range(spec.layers)
         ]
         lstm = spec.cell == "lstm"
-        self._model = native.Recurrent(tokens, cells, head, lstm, threads)
+        self._model = native.Recurrent(tokens, cells, head, lstm, weights.threads)
         self._table = native.Recurrent(tokens, [], head, lstm, 1)  # its output is the embedding
         self._blank = np.zeros((spec.layers, 2 if lstm else 1, spec.width), np.float32)
         self._lock = Lock()
         self.spec, self.vocab_size = spec, spec.vocab_size
-
-    def loading(self) -> AbstractContextManager[None]:
-        return loading(self._loader, self._threads)
+        self.weight_bytes = weights.bytes
 
     def open(self, source: Tokens = ()) -> Memory:
         return Memory(self._blank)

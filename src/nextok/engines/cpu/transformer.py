@@ -1,23 +1,18 @@
 """A Transformer's spec and tensors as native layers, and the engine protocol over them."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from nextok import spec
-from nextok.checkpoints.checkpoint import Checkpoint
-from nextok.checkpoints.tensors import Tensor
 from nextok.engines import _native as native
 from nextok.engines.cpu.common import (
-    instruction_set,
-    loading,
     logits_room,
     predictions,
-    stored,
     wanted_rows,
     within_memory,
 )
+from nextok.engines.cpu.weights import Weights
 from nextok.engines.locks import Lock
 from nextok.engines.positions import position_tables
 from nextok.engines.protocol import (
@@ -39,18 +34,10 @@ _NONE = np.empty(0, np.float32)
 
 
 class Assembly:
-    """Lays a model out. Its matrices are empty until `loader` has done its work."""
-
-    def __init__(self, model: spec.Transformer, tensors: Mapping[str, Tensor], int8: bool) -> None:
-        self._model, self._tensors, self._int8 = model, tensors, int8
-        self.loader = native.Loader()
-        self.bytes = 0
+    def __init__(self, model: spec.Transformer, weights: Weights) -> None:
+        self._model, self._weights, self._tensors = model, weights, weights.tensors
         tied = model.head is not None and model.head.tied
-        self.tokens = (
-            self._head_matrix("tokens")
-            if tied
-            else self._matrix([stored(self._tensors, "tokens", None)], False, [])
-        )
+        self.tokens = self._head_matrix("tokens") if tied else weights.embedding("tokens")
         self.encoder = self._stack("encoder") if model.encoder else None
         self.decoder = self._stack("decoder") if model.decoder else None
         self.head = self._head(model.head) if model.head else None
@@ -105,45 +92,21 @@ class Assembly:
         return native.Norm(self._tensors[f"{name}.weight"].values(), bias, stack.norm.epsilon)
 
     def _linear(self, name: str, *parts: str, gated: bool = False) -> native.Matrix:
-        names = [(f"{name}.{part}.weight", f"{name}.{part}.bias") for part in parts]
-        return self._matrix([stored(self._tensors, *pair) for pair in names], gated, [])
+        return self._weights.linear(*(f"{name}.{part}" for part in parts), gated=gated)
 
     def _head_matrix(self, weight: str) -> native.Matrix:
-        """The head's inputs can differ widely in size, which in T5 causes most of int8's error.
-
-        The norm before it says which are large, and their weights get finer steps.
-        """
-        balance = _NONE
-        if self._int8:
-            names = (name for name, _ in spec.tensor_shapes(self._model))
-            *_, last_norm = (name for name in names if name.endswith("norm.weight"))
-            with np.errstate(all="ignore"):
-                gains = np.abs(self._tensors[last_norm].values())
-                balance = np.nan_to_num(np.sqrt(gains.mean() / gains), nan=1).clip(1 / 8, 8)
-        return self._matrix([stored(self._tensors, weight, "head.bias")], False, balance.tolist())
-
-    def _matrix(
-        self, parts: list[native.Stored], gated: bool, balance: list[float]
-    ) -> native.Matrix:
-        matrix = self.loader.add(parts, gated, self._int8, balance)
-        self.bytes += matrix.bytes
-        return matrix
+        names = (name for name, _ in spec.tensor_shapes(self._model))
+        *_, last_norm = (name for name in names if name.endswith("norm.weight"))
+        return self._weights.head(weight, last_norm)
 
 
 class TransformerEngine:
-    """It has no weights until `loading` has ended."""
-
     step_tokens = STEP_TOKENS
 
-    def __init__(self, checkpoint: Checkpoint, int8: bool, threads: int) -> None:
-        instruction_set()  # a bad choice is an error here, not in the middle of a step
-        assert isinstance(checkpoint.spec, Transformer)
-        self.spec = spec = checkpoint.spec
-        parts = Assembly(spec, checkpoint.tensors, int8)
-        self._loader, self._threads = parts.loader, threads
-        # With int8 weights the cache is float16: that costs far less accuracy than they do.
+    def __init__(self, spec: Transformer, weights: Weights) -> None:
+        self.spec, parts = spec, Assembly(spec, weights)
         self.context_length = min(spec.context_length, LONGEST_CONTEXT)
-        shared = self.context_length, int8, threads
+        shared = self.context_length, weights.kv_format, weights.threads
         self._model = self._embedder = native.Transformer(
             parts.tokens, parts.encoder, parts.decoder, parts.head, *shared
         )
@@ -152,10 +115,7 @@ class TransformerEngine:
         self._lock = Lock()
         self.vocab_size = spec.vocab_size
         self.cache_bytes_per_token = self._model.cache_bytes_per_token
-        self.weight_bytes = parts.bytes
-
-    def loading(self) -> AbstractContextManager[None]:
-        return loading(self._loader, self._threads)
+        self.weight_bytes = weights.bytes
 
     @property
     def cache_bytes_in_use(self) -> int:

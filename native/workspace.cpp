@@ -1,45 +1,45 @@
-// The part of Workspace that works on whole rows: norms, and products shared out among threads.
+#include "workspace.h"
+
 #include <algorithm>
 #include <atomic>
 
 #include "dispatch.h"
-#include "pass.h"
 
 namespace nextok {
 namespace {
 
 // Inputs that stay in a core's second-level cache while the panels pass over them.
 constexpr size_t kInputBytes = 192 << 10;
-// With no more rows than this, a product waits for memory rather than for arithmetic.
+// With no more rows than this, a matmul waits for memory rather than for arithmetic.
 constexpr int kStreamingRows = 3;
 // Skipping zeros pays once there are this many rows, if under a quarter of the pairs are left. In
 // T5 about a tenth are.
 constexpr int kSparseRows = 16;
 
 // Each thread's share of the panels is read as several streams, and a task advances each by one.
-void stream(ThreadPool& pool, const Product& product, int rows, int panels) {
+void stream(ThreadPool& pool, const Matmul& job, int rows, int panels) {
   int share = divide_up(panels, pool.threads()), step = divide_up(share, kStreams);
   pool.for_each(divide_up(panels, share) * step, [&](int task, int) {
     int start = task / step * share, first = start + task % step;
     int left = std::min(panels, start + share) - first;
-    if (left > 0) kernels().multiply(product, {0, rows, first, divide_up(left, step), step});
+    if (left > 0) kernels().matmul(job, {0, rows, first, divide_up(left, step), step});
   });
 }
 
 // A task is a band of rows times a few panels. Bands are a multiple of every tile's height.
-void sweep(ThreadPool& pool, const Product& product, int rows, int panels) {
-  size_t row_bytes = product.weights.inputs * (product.x_scales ? sizeof(int16_t) : sizeof(float));
+void sweep(ThreadPool& pool, const Matmul& job, int rows, int panels) {
+  size_t row_bytes = job.weights.inputs * (job.x_scales ? sizeof(int16_t) : sizeof(float));
   int most_rows = std::max<int>(24, kInputBytes / row_bytes);
   int band = round_up(divide_up(rows, divide_up(rows, most_rows)), 12);
-  int run = product.nonzero ? kStreams : 1, runs = divide_up(panels, run);
+  int run = job.nonzero ? kStreams : 1, runs = divide_up(panels, run);
   pool.for_each(divide_up(rows, band) * runs, [&](int task, int) {
     int row = task / runs * band, panel = task % runs * run;
-    kernels().multiply(product,
-                       {row, std::min(band, rows - row), panel, std::min(run, panels - panel), 1});
+    kernels().matmul(job,
+                     {row, std::min(band, rows - row), panel, std::min(run, panels - panel), 1});
   });
 }
 
-// Fills in a row of Product::nonzero, and returns how many pairs it lists.
+// Fills in a row of Matmul::nonzero, and returns how many pairs it lists.
 int list_nonzero(const int16_t* x, int inputs, int32_t* listed) {
   int count = 0;
   for (int i = 0; i < inputs; i += 2) {
@@ -61,8 +61,8 @@ void Workspace::normalise(const Norm& norm, Rows<float> x, int count) {
   for_each_row(count, [&](int row) { apply(norm, x[row], x[row]); });
 }
 
-void Workspace::multiply(const Matrix& matrix, const Norm* norm, Rows<float> x, int count,
-                         Rows<float> y, Extras extras) {
+void Workspace::matmul(const Matrix& matrix, const Norm* norm, Rows<float> x, int count,
+                       Rows<float> y, Epilogue epilogue) {
   if (count == 0) return;
   int inputs = matrix.inputs();
   bool quantised = matrix.panels().format == Format::int8;
@@ -70,7 +70,7 @@ void Workspace::multiply(const Matrix& matrix, const Norm* norm, Rows<float> x, 
   Rows<float> normalised = norm || balance ? normalised_.rows(count, inputs) : x;
   Rows<int16_t> rounded = rounded_.rows(quantised ? count : 0, inputs);
   float* scales = quantised ? scales_.rows(1, count).data : nullptr;
-  bool may_skip = quantised && extras.after_relu && count >= kSparseRows;
+  bool may_skip = quantised && epilogue.after_relu && count >= kSparseRows;
   Rows<int32_t> nonzero = nonzero_.rows(may_skip ? count : 0, inputs / 2 + 2);
   std::atomic<int64_t> pairs_left = 0;
   if (norm || quantised) {
@@ -82,20 +82,20 @@ void Workspace::multiply(const Matrix& matrix, const Norm* norm, Rows<float> x, 
       if (may_skip) pairs_left += list_nonzero(rounded[row], inputs, nonzero[row]);
     });
   }
-  Product product{.weights = matrix.panels(),
-                  .bias = matrix.bias(),
-                  .activation = extras.activation,
-                  .gated = extras.gated,
-                  .accumulate = extras.accumulate,
-                  .x = quantised ? static_cast<void*>(rounded.data) : normalised.data,
-                  .x_stride = quantised ? rounded.stride : normalised.stride,
-                  .x_scales = scales,
-                  .y = y.data,
-                  .y_stride = y.stride};
+  Matmul job{.weights = matrix.panels(),
+             .bias = matrix.bias(),
+             .activation = epilogue.activation,
+             .gated = epilogue.gated,
+             .accumulate = epilogue.accumulate,
+             .x = quantised ? static_cast<void*>(rounded.data) : normalised.data,
+             .x_stride = quantised ? rounded.stride : normalised.stride,
+             .x_scales = scales,
+             .y = y.data,
+             .y_stride = y.stride};
   if (may_skip && pairs_left * 4 < int64_t{count} * inputs / 2) {
-    product.nonzero = nonzero.data, product.nonzero_stride = nonzero.stride;
+    job.nonzero = nonzero.data, job.nonzero_stride = nonzero.stride;
   }
-  (count <= kStreamingRows ? stream : sweep)(pool_, product, count, matrix.panel_count());
+  (count <= kStreamingRows ? stream : sweep)(pool_, job, count, matrix.panel_count());
 }
 
 }  // namespace nextok

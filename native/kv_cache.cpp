@@ -1,4 +1,4 @@
-#include "cache.h"
+#include "kv_cache.h"
 
 #include <algorithm>
 #include <cstring>

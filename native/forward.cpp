@@ -1,4 +1,4 @@
-#include "pass.h"
+#include "forward.h"
 
 #include <algorithm>
 #include <cmath>
@@ -32,8 +32,8 @@ class PageTable {
 
 }  // namespace
 
-void Workspace::remember_sources(const Stack& decoder, Rows<float> encoded,
-                                 std::span<const Segment> sources) {
+void Forward::store_source_kv(const Stack& decoder, Rows<float> encoded,
+                              std::span<const Segment> sources) {
   std::vector<PageTable> tables;
   std::vector<int> first_rows{0};
   for (const Segment& source : sources) {
@@ -45,13 +45,13 @@ void Workspace::remember_sources(const Stack& decoder, Rows<float> encoded,
     const auto* attention = std::get_if<Attention>(&sublayer.body);
     if (!attention || !attention->across) continue;
     Rows<float> projected = projected_.rows(first_rows.back(), attention->across->outputs());
-    multiply(*attention->across, nullptr, encoded, first_rows.back(), projected);
-    pool_.for_each(static_cast<int>(sources.size()) * heads, [&](int task, int) {
+    space_.matmul(*attention->across, nullptr, encoded, first_rows.back(), projected);
+    space_.pool().for_each(static_cast<int>(sources.size()) * heads, [&](int task, int) {
       int source = task / heads, head = task % heads;
       for (int row = first_rows[source]; row < first_rows[source + 1]; row++) {
         float* key = projected[row] + head * width;
         if (attention->key_norm) apply(*attention->key_norm, key, key);
-        kernels().remember(tables[source].head(first_head + head), row - first_rows[source], key,
+        kernels().store_kv(tables[source].head(first_head + head), row - first_rows[source], key,
                            key + heads * width);
       }
     });
@@ -59,11 +59,12 @@ void Workspace::remember_sources(const Stack& decoder, Rows<float> encoded,
   }
 }
 
-class Workspace::Pass {
+class Forward::Pass {
  public:
-  Pass(Workspace& space, const Stack& stack, int width, bool causal,
+  Pass(Forward& owner, const Stack& stack, int width, bool causal,
        std::span<const Segment> segments, Trace* trace)
-      : space_(space),
+      : owner_(owner),
+        space_(owner.space_),
         stack_(stack),
         heads_(stack.heads),
         width_(width),
@@ -85,7 +86,7 @@ class Workspace::Pass {
       rows_ += count;
       most_keys_ = std::max({most_keys_, start + count, source_length});
     }
-    x_ = space_.residual_.rows(rows_, width);
+    x_ = owner_.residual_.rows(rows_, width);
   }
 
   Rows<float> run(const Matrix& tokens, std::span<const int> wanted) {
@@ -130,7 +131,7 @@ class Workspace::Pass {
     for (const Run& run : runs_) tokens.insert(tokens.end(), run.tokens.begin(), run.tokens.end());
     const Positions& positions = stack_.positions;
     size_t pairs = positions.frequencies.size();
-    rotations_ = space_.rotations_.rows(rows_, 2 * pairs);
+    rotations_ = owner_.rotations_.rows(rows_, 2 * pairs);
     space_.for_each_row(rows_, [&](int row) {
       float* x = x_[row];
       kernels().unpack(table.panels(), tokens[row], x);
@@ -158,27 +159,26 @@ class Workspace::Pass {
   }
 
   void feed_forward(const FeedForward& layer, const Norm* norm) {
-    Rows<float> inner = space_.projected_.rows(rows_, layer.down.inputs());
-    space_.multiply(layer.up, norm, x_, rows_, inner, {layer.activation, layer.gated});
+    Rows<float> inner = owner_.projected_.rows(rows_, layer.down.inputs());
+    space_.matmul(layer.up, norm, x_, rows_, inner, {layer.activation, layer.gated});
     note("hidden", inner, layer.down.inputs());
     bool relu =
         layer.activation == Activation::relu || layer.activation == Activation::relu_squared;
-    space_.multiply(layer.down, nullptr, inner, rows_, x_,
-                    {.accumulate = true, .after_relu = relu});
+    space_.matmul(layer.down, nullptr, inner, rows_, x_, {.accumulate = true, .after_relu = relu});
   }
 
   void attend(const Attention& layer, const Norm* norm) {
     bool cross = layer.across.has_value();
-    projected_ = space_.projected_.rows(rows_, layer.input.outputs());
-    mixed_ = space_.mixed_.rows(rows_, layer.output.inputs());
-    space_.multiply(layer.input, norm, x_, rows_, projected_);
+    projected_ = owner_.projected_.rows(rows_, layer.input.outputs());
+    mixed_ = owner_.mixed_.rows(rows_, layer.output.inputs());
+    space_.matmul(layer.input, norm, x_, rows_, projected_);
 
     // When each task needs only keys of its own, one parallel loop serves for both.
     int key_tasks = static_cast<int>(runs_.size()) * heads_.keys;
     bool together = key_tasks == std::ssize(tasks_);
     if (!cross && !together) {
-      space_.pool_.for_each(key_tasks, [&](int task, int) {
-        remember(layer, runs_[task / heads_.keys], task % heads_.keys);
+      space_.pool().for_each(key_tasks, [&](int task, int) {
+        store_kv(layer, runs_[task / heads_.keys], task % heads_.keys);
       });
     }
     if (trace_) {
@@ -186,24 +186,24 @@ class Workspace::Pass {
       seen_.weights.resize(size_t{1} * heads_.queries * trace_->rows.size() * seen_.keys);
     }
     Rows<float> scores =
-        space_.scores_.rows(space_.pool_.threads(), kMostTileRows * round_up(most_keys_, kPanel));
-    space_.pool_.for_each(static_cast<int>(tasks_.size()), [&](int index, int thread) {
+        owner_.scores_.rows(space_.pool().threads(), kMostTileRows * round_up(most_keys_, kPanel));
+    space_.pool().for_each(static_cast<int>(tasks_.size()), [&](int index, int thread) {
       const Task& task = tasks_[index];
       if (index + 1 < std::ssize(tasks_)) prefetch(tasks_[index + 1], cross);
-      if (!cross && together) remember(layer, runs_[task.run], task.key_head);
+      if (!cross && together) store_kv(layer, runs_[task.run], task.key_head);
       mix(layer, task, scores[thread]);
     });
     if (trace_) note_attention(cross);
     if (cross || causal_) (cross ? source_head_ : history_head_) += heads_.keys;
-    space_.multiply(layer.output, nullptr, mixed_, rows_, x_, {.accumulate = true});
+    space_.matmul(layer.output, nullptr, mixed_, rows_, x_, {.accumulate = true});
   }
 
-  void remember(const Attention& layer, const Run& run, int head) {
+  void store_kv(const Attention& layer, const Run& run, int head) {
     for (int row = run.first_row; row < run.first_row + run.count; row++) {
       float* key = projected_[row] + (heads_.queries + head) * heads_.width;
       if (layer.key_norm) apply(*layer.key_norm, key, key);
       rotate(key, row);
-      kernels().remember(run.history.head(history_head_ + head), positions_[row], key,
+      kernels().store_kv(run.history.head(history_head_ + head), positions_[row], key,
                          key + heads_.keys * heads_.width);
     }
   }
@@ -258,7 +258,7 @@ class Workspace::Pass {
     }
   }
 
-  // Copies the observed rows. `norm` is one that the pass applies only inside a product, or later.
+  // Copies the observed rows. `norm` is one that the pass applies only inside a matmul, or later.
   template <class Float>
   void note(const char* name, Rows<Float> values, int width, const Norm* norm = nullptr) {
     if (!trace_) return;
@@ -290,6 +290,7 @@ class Workspace::Pass {
     if (trace_) trace_->observations.push_back(std::exchange(seen_, {}));
   }
 
+  Forward& owner_;
   Workspace& space_;
   const Stack& stack_;
   const Heads& heads_;
@@ -306,9 +307,9 @@ class Workspace::Pass {
   Observation seen_{};
 };
 
-Rows<float> Workspace::run(const Stack& stack, const Matrix& tokens, bool causal,
-                           std::span<const Segment> segments, std::span<const int> wanted,
-                           Trace* trace) {
+Rows<float> Forward::run(const Stack& stack, const Matrix& tokens, bool causal,
+                         std::span<const Segment> segments, std::span<const int> wanted,
+                         Trace* trace) {
   for (const Segment& segment : segments) {
     segment.history->reserve(static_cast<int>(segment.tokens.size()));
   }

@@ -1,0 +1,97 @@
+"""A checkpoint's tensors as the native module's packed matrices, at a chosen precision."""
+
+import sys
+from collections.abc import Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Literal
+
+import numpy as np
+
+from nextok.checkpoints.tensors import Memory, Tensor
+from nextok.engines import _native as native
+from nextok.errors import NextokError
+
+Precision = Literal["full", "int8"]
+
+_LOADING_THREADS = 8  # more would only wait for the disk
+_JOBS_BETWEEN_SIGNALS = 64
+
+
+def instruction_set() -> str:
+    try:
+        return native.instruction_set()
+    except ValueError as error:
+        raise NextokError(str(error)) from None
+
+
+class Weights:
+    """An engine asks for its matrices, which stay empty until `loading` has ended."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], precision: Precision, threads: int) -> None:
+        instruction_set()  # a bad choice is an error here, not in the middle of a step
+        self.tensors, self.precision, self.threads = tensors, precision, threads
+        # Beside quantised weights, a float16 KV cache costs far less accuracy than they do.
+        self.kv_format = native.Format.float32 if precision == "full" else native.Format.float16
+        self.bytes = 0
+        self._format = None if precision == "full" else native.Format[precision]
+        self._loader = native.Loader()
+
+    def linear(self, *names: str, gated: bool = False) -> native.Matrix:
+        """One matrix for layers that take the same input: their `.weight`, and any `.bias`."""
+        parts = [self._stored(f"{name}.weight", f"{name}.bias") for name in names]
+        return self._add(parts, gated, self._format, [])
+
+    def embedding(self, name: str, exact: bool = False) -> native.Matrix:
+        return self._add([self._stored(name, "")], False, None if exact else self._format, [])
+
+    def head(self, weight: str, norm: str | None) -> native.Matrix:
+        """The head's inputs can differ widely in size, which in T5 causes most of int8's error.
+
+        The weight of the `norm` before it says which are large, and their weights get finer steps.
+        """
+        balance = []
+        if self._format and norm:
+            with np.errstate(all="ignore"):
+                gains = np.abs(self.tensors[norm].values())
+                factors = np.nan_to_num(np.sqrt(gains.mean() / gains), nan=1).clip(1 / 8, 8)
+            balance = factors.tolist()
+        return self._add([self._stored(weight, "head.bias")], False, self._format, balance)
+
+    @contextmanager
+    def loading(self) -> Iterator[None]:
+        """Read the weights on the other threads during the block, and on this one too after it."""
+        loader, helpers = self._loader, min(self.threads, _LOADING_THREADS) - 1
+        with ThreadPoolExecutor(max(helpers, 1)) as pool:
+            try:
+                shares = [pool.submit(loader.work, sys.maxsize) for _ in range(helpers)]
+                yield
+                try:
+                    while loader.work(_JOBS_BETWEEN_SIGNALS):
+                        pass
+                    for share in shares:
+                        share.result()
+                except RuntimeError:
+                    raise NextokError(
+                        "The checkpoint's files changed while they were read; load it again."
+                    ) from None
+            finally:
+                loader.cancel()
+
+    def _stored(self, weight: str, bias: str) -> native.Stored:
+        tensor = self.tensors[weight]
+        source = tensor.source.data if isinstance(tensor.source, Memory) else tensor.source
+        values = self.tensors[bias].values() if bias in self.tensors else np.empty(0, np.float32)
+        format = native.Format[tensor.dtype]
+        return native.Stored(source, tensor.offset, format, tensor.shape, tensor.strides, values)
+
+    def _add(
+        self,
+        parts: list[native.Stored],
+        gated: bool,
+        quantised: native.Format | None,
+        balance: list[float],
+    ) -> native.Matrix:
+        matrix = self._loader.add(parts, gated, quantised, balance)
+        self.bytes += matrix.bytes
+        return matrix
