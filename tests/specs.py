@@ -19,7 +19,7 @@ from nextok.spec import (
     Transformer,
     tensor_shapes,
 )
-from nextok.text.tokenizers import neural
+from nextok.text.tokenizers import trained
 
 VOCAB, WIDTH, CONTEXT = 37, 12, 48
 ALPHABET = " ,.abcdefghijklmnopqrstuvwxyz京住北在我是"
@@ -79,15 +79,15 @@ def random_tensors(spec, seed=0):
 def save(folder, spec, seed=0):
     """A whole model with random weights, and a tokenizer of characters. Returns the tensors."""
     source = isinstance(spec, Transformer) and spec.encoder
-    specials = neural.STREAM
+    specials = trained.DECODER
     generation = {"bos_token_id": 1}  # a line feed
     if source:
-        specials = neural.TRANSLATION if spec.decoder else neural.MASKED
+        specials = trained.ENCODER_DECODER if spec.decoder else trained.MASKED
         generation = {"pad_token_id": 0}
     if source and spec.decoder:
         generation |= {"decoder_start_token_id": 0, "eos_token_id": 1}
     folder.mkdir(exist_ok=True)
-    neural.write_tokenizer(folder, "char", specials, [ALPHABET], spec.vocab_size)
+    trained.learn_vocab("char", specials, [ALPHABET], spec.vocab_size).save(folder)
     tensors = random_tensors(spec, seed)
     write_checkpoint(folder, spec, tensors, generation)
     return tensors

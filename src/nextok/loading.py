@@ -134,7 +134,7 @@ def _changed(name: str) -> NextokError:
 def read_ngrams(path: Path, revision: str | None, tokenizer: str | None) -> "Ngrams":
     if revision is not None:
         raise NextokError(f"{path} is on disk, and has no revisions; leave revision out.")
-    from nextok.ngram.arpa_reader import read_arpa
+    from nextok.ngram.arpa import read_arpa
     from nextok.ngram.storage import read_folder
 
     try:

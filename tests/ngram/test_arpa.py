@@ -175,7 +175,7 @@ def test_a_missing_file_is_not_taken_for_a_hub_name(tmp_path, monkeypatch):
 def test_another_tools_character_model(loaded, caplog):
     content = SMALL.replace("\ta", "\t京").replace(" a\n", " 京\n")
     assert loaded(content).score("京京").unknown == 1
-    assert "char tokenizer" in caplog.text
+    assert 'tokenizer="char"' in caplog.text
     model = loaded(content, tokenizer="char")
     assert log10(model, "京京") == log10(model, "京 京") == pytest.approx(-0.1 - 0.375 - 0.2)
     with pytest.raises(NextokError, match="no BPE merges"):

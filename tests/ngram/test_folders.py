@@ -58,9 +58,13 @@ def test_arrays_without_a_checksum_are_checked_as_they_are_used(folder):
         ("ngram.json", lambda data: data.replace(b"[13", b"[-1"), "lacks"),
         ("ngram.json", lambda data: data.replace(b"]", b", 4000000000]"), "truncated"),
         ("tokenizer.json", lambda data: data.replace(b'"I":3', b'"I":4'), "gaps or repeats"),
-        ("tokenizer.json", lambda data: data.replace(b'"I"', b'"\\ud800"'), "Cannot read"),
-        ("tokenizer.json", lambda data: json.dumps([]).encode(), "Cannot read"),
-        ("tokenizer_config.json", lambda data: b"{}", "no kind of tokenizer"),
+        (
+            "tokenizer.json",
+            lambda data: data.replace(b'"I"', b'"\\ud800"'),
+            r"tokenizer\.json is damaged",
+        ),
+        ("tokenizer.json", lambda data: json.dumps([]).encode(), r"tokenizer\.json is damaged"),
+        ("tokenizer_config.json", lambda data: b"{}", r"config\.json .* no kind of tokenizer"),
     ],
 )
 def test_damaged_files_are_named(name, change, message, folder):

@@ -8,10 +8,10 @@ from hypothesis import strategies as st
 from text.tokenizer_cases import CORPUS, TINY
 from toy import reciting
 
+from nextok.ngram.tokenizer import NgramTokenizer
 from nextok.text.detokenizer import detokenize
-from nextok.text.tokenizers.learning import learn_tokenizer
 from nextok.text.tokenizers.loading import load_tokenizer
-from nextok.text.tokenizers.neural import MASKED, write_tokenizer
+from nextok.text.tokenizers.trained import MASKED, NGRAM, learn_vocab
 
 LOADED = ["gpt2 files", "llama2", "llama3", "t5 model", "bert file", "marian"]
 TRAINED = [f"{use} {kind}" for use in ("ngram", "neural") for kind in ("char", "word", "bpe")]
@@ -25,8 +25,8 @@ def tokenizer_of(ours, tmp_path_factory):
             return ours(name)
         use, kind = name.split()
         if use == "ngram":
-            return learn_tokenizer(kind, CORPUS, 300)
-        write_tokenizer(folder := tmp_path_factory.mktemp(kind), kind, MASKED, CORPUS, 300)
+            return NgramTokenizer(learn_vocab(kind, NGRAM, CORPUS, 300))
+        learn_vocab(kind, MASKED, CORPUS, 300).save(folder := tmp_path_factory.mktemp(kind))
         return load_tokenizer(folder)
 
     return build

@@ -15,7 +15,7 @@ from nextok.cli.parser import Parser
 from nextok.cli.report import Report
 from nextok.cli.train_flags import add_train_flags
 from nextok.ngram.engine import NgramEngine
-from nextok.text.tokenizers.trained import TrainedTokenizer
+from nextok.ngram.tokenizer import NgramTokenizer
 from nextok.training.ngram import held_out_summary, run_training
 from nextok.training.train import gathered, train_neural
 
@@ -80,7 +80,7 @@ def _ngram(corpus: list[str], out: str, given: dict[str, Any]) -> Result:
     with _stages() as announce:
         outcome = run_training(corpus, out, given, announce)
     engine, tokenizer = outcome.runtime.engine, outcome.runtime.tokenizer
-    assert isinstance(engine, NgramEngine) and isinstance(tokenizer, TrainedTokenizer)
+    assert isinstance(engine, NgramEngine) and isinstance(tokenizer, NgramTokenizer)
     facts = {
         "model": out,
         "tokenizer": tokenizer.kind,

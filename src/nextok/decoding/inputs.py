@@ -10,9 +10,8 @@ from nextok.engines.locks import stop_if_abandoned
 from nextok.errors import NextokError
 from nextok.text import sentences
 from nextok.text.chat import checked_messages, continues
-from nextok.text.prompts import Note, PromptEncoder, check_size, is_messages
+from nextok.text.prompts import Note, PromptEncoder, check_size, is_messages, unknown_notice
 from nextok.text.tokenizers.base import checked_text
-from nextok.text.unknown import unknown_notice
 
 
 def read(

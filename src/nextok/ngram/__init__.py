@@ -1,1 +1,1 @@
-"""N-gram models: estimating, storing and running them."""
+"""N-gram models: counting, smoothing, ARPA and folders, the engine, and sentence scoring."""

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nextok.ngram.storage import Ids
-from nextok.text.tokenizers.trained import END, START
+from nextok.ngram.tokenizer import END, START
 from nextok.threads import parallel_map
 
 # Occurrences are sorted about this many at a time, which keeps the work in the processor's cache.

@@ -25,15 +25,15 @@ from nextok.engines.protocol import (
 )
 from nextok.errors import NextokError
 from nextok.ngram.storage import Level
-from nextok.text.tokenizers.trained import START, Lines
+from nextok.ngram.tokenizer import START, Lines
 
 
 @dataclass(slots=True)
-class History:
+class NgramState:
     tokens: list[int]  # replaced, never changed, so forks share it
 
-    def fork(self, length: int | None = None) -> "History":
-        return History(self.tokens)
+    def fork(self, length: int | None = None) -> "NgramState":
+        return NgramState(self.tokens)
 
     def close(self) -> None:
         """There is nothing to free."""
@@ -44,7 +44,7 @@ class Lookup(NamedTuple):
 
     context: list[int]
     logprob: float | None  # None if the model lacks this n-gram
-    backoff: float | None  # then the price of a shorter context; None if it lacks this one too
+    backoff: float | None  # then the context's back-off weight; None if it lacks the context too
 
 
 class NgramEngine:
@@ -57,8 +57,8 @@ class NgramEngine:
         self.counts = [len(level.tokens) for level in levels]
         self.order, self.vocab_size = len(levels), self.counts[0]
 
-    def open(self, source: Tokens = ()) -> History:
-        return History([])
+    def open(self, source: Tokens = ()) -> NgramState:
+        return NgramState([])
 
     def step(self, batch: Sequence[Feed]) -> list[Logits]:
         """The values are the model's own log-probabilities, even where they do not sum to one."""
@@ -92,16 +92,16 @@ class NgramEngine:
     def score_tokens(self, history: list[int], tokens: list[int]) -> list[float]:
         """Each token's log-probability, after the history and the tokens before it."""
         history = self._recent(history)
-        with self._trusting():
-            return _sound(self._trie.score(history + tokens)[len(history) :])
+        with self._reporting_damage():
+            return _checked(self._trie.score(history + tokens)[len(history) :])
 
     def score_sentences(
         self, lines: Lines, bos: bool, eos: bool
     ) -> tuple[list[float], list[int], list[int]]:
         """Each line's log-probability, its count of scored tokens, and of unknown ones."""
-        with self._trusting():
+        with self._reporting_damage():
             logprobs, counts, unknowns = self._trie.score_sentences(*lines, bos, eos)
-            return _sound(logprobs), counts, unknowns
+            return _checked(logprobs), counts, unknowns
 
     def observe(self, history: list[int], token: int) -> list[Lookup]:
         """The n-grams tried for a token, longest first, down to the one that matched."""
@@ -117,33 +117,33 @@ class NgramEngine:
 
     def _predict(self, history: list[int]) -> Floats:
         values = np.empty(self.vocab_size, np.float32)
-        with self._trusting():
+        with self._reporting_damage():
             self._trie.predict(history, values)
             if not values.max() < np.inf:
                 raise DamagedError
         return values
 
     def _stored(self, ngram: list[int], column: str) -> float | None:
-        with self._trusting():
+        with self._reporting_damage():
             (index,) = self._trie.find(np.array([ngram], np.uint32))
         value = math.nan if index == NONE else getattr(self._levels[len(ngram) - 1], column)[index]
         return None if math.isnan(value) else float(value) * math.log(10)
 
     def _histories(self, batch: Sequence[Feed]) -> Iterator[list[int]]:
-        """Read every feed, and give what precedes each wanted prediction."""
+        """Advance each state, and give the history of each wanted position."""
         for state, tokens, wanted in batch:
-            assert isinstance(state, History)
-            read, before = [*state.tokens, *tokens], len(state.tokens)
-            state.tokens = self._recent(read)
+            assert isinstance(state, NgramState)
+            whole, before = [*state.tokens, *tokens], len(state.tokens)
+            state.tokens = self._recent(whole)
             for index in wanted:
                 end = before + index + 1
-                yield read[max(0, end - self.order + 1) : end]
+                yield whole[max(0, end - self.order + 1) : end]
 
     def _recent(self, tokens: list[int]) -> list[int]:
         return tokens[max(0, len(tokens) - self.order + 1) :]
 
     @contextmanager
-    def _trusting(self) -> Iterator[None]:
+    def _reporting_damage(self) -> Iterator[None]:
         """A folder without checksums is checked only as it is used."""
         try:
             yield
@@ -153,7 +153,7 @@ class NgramEngine:
             ) from None
 
 
-def _sound(logprobs: list[float]) -> list[float]:
+def _checked(logprobs: list[float]) -> list[float]:
     if not sum(logprobs) < np.inf:
         raise DamagedError
     return logprobs

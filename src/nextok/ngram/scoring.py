@@ -18,6 +18,7 @@ from nextok.checks import integer, optional, refuse
 from nextok.engines.protocol import LOGPROB, NO_BOUNDARY, Engine, Feed
 from nextok.errors import NextokError
 from nextok.ngram.engine import NgramEngine
+from nextok.ngram.tokenizer import END, START, UNKNOWN, NgramTokenizer
 from nextok.scoring.calls import Pair, ScoreParams
 from nextok.scoring.passages import Passage, ending, lead_for
 from nextok.scoring.results import Detail, Score, joined
@@ -25,7 +26,6 @@ from nextok.scoring.words import boundary_tokens
 from nextok.text.detokenizer import detokenize
 from nextok.text.prompts import LINE_END, PromptEncoder, is_ids
 from nextok.text.tokenizers.base import checked_text
-from nextok.text.tokenizers.trained import END, START, UNKNOWN, TrainedTokenizer
 
 GROUP_CHARACTERS = 1 << 15  # to score at once: few enough for the work to stay in cache
 
@@ -36,7 +36,7 @@ class SentenceCall:
     def __init__(
         self, engine: Engine, prompts: PromptEncoder, settings: Mapping[str, object]
     ) -> None:
-        assert isinstance(engine, NgramEngine) and isinstance(prompts.tokenizer, TrainedTokenizer)
+        assert isinstance(engine, NgramEngine) and isinstance(prompts.tokenizer, NgramTokenizer)
         self._engine, self._prompts, self._tokenizer = engine, prompts, prompts.tokenizer
         self._params = params = ScoreParams.checked(settings)
         self._bos, self._eos = params.bos is not False, params.eos is not False

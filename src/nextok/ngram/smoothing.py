@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 from nextok.errors import notices
 from nextok.ngram.counting import Counts
 from nextok.ngram.storage import Floats, Ids, Level, starts_of
-from nextok.text.tokenizers.trained import START
+from nextok.ngram.tokenizer import START
 
 Method = Literal["kneser-ney", "mle", "add-k"]
 METHODS: tuple[Method, ...] = get_args(Method)

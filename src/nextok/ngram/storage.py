@@ -11,8 +11,8 @@ from nextok.checkpoints.checksums import checksum, file_checksum, text_checksum,
 from nextok.checkpoints.files import damaged, read_json, reading, truncated
 from nextok.checkpoints.hub import ARRAYS, DESCRIPTION
 from nextok.errors import NextokError
+from nextok.ngram.tokenizer import NgramTokenizer
 from nextok.text.tokenizers import trained
-from nextok.text.tokenizers.trained import TrainedTokenizer
 
 Ids = NDArray[np.uint32]
 Floats = NDArray[np.float32]
@@ -39,7 +39,7 @@ class Level(NamedTuple):
 
 class Ngrams(NamedTuple):
     levels: list[Level]
-    tokenizer: TrainedTokenizer
+    tokenizer: NgramTokenizer
 
 
 def starts_of(contexts: Ids, context_count: int) -> Ids:
@@ -56,7 +56,7 @@ def write_folder(model: Ngrams, folder: Path) -> None:
     ]
     with (folder / ARRAYS).open("wb") as file:
         file.writelines(array.data for array in arrays)
-    model.tokenizer.save(folder)
+    model.tokenizer.vocab.save(folder)
     description = {
         "format_version": FORMAT_VERSION,
         "counts": [len(level.tokens) for level in model.levels],
@@ -71,7 +71,7 @@ def read_folder(folder: Path) -> Ngrams:
     counts, checksums = _read_description(folder / DESCRIPTION)
     for name in trained.FILES:
         verify_text(folder / name, checksums.get(name))
-    tokenizer = trained.load_trained(folder)
+    tokenizer = _read_tokenizer(folder)
     if counts[0] != tokenizer.size:
         raise damaged(folder, f"it has {counts[0]:,} unigrams for {tokenizer.size:,} tokens")
     lengths = [
@@ -101,6 +101,16 @@ def _read_description(path: Path) -> tuple[list[int], dict[str, Any]]:
         ):
             return list(counts), checksums
     raise damaged(path, "it lacks a format version, or a count of n-grams for each order")
+
+
+def _read_tokenizer(folder: Path) -> NgramTokenizer:
+    path, config = (folder / name for name in trained.FILES)
+    kind: Any = read_json(config).get("nextok_tokenizer")
+    stored = read_json(path)
+    try:
+        return NgramTokenizer(trained.TrainedVocab.from_json(kind, trained.NGRAM, stored))
+    except Exception as error:  # JSON of any shape may be there
+        raise damaged(path if kind in trained.KINDS else config, f"{error!s:.200}") from error
 
 
 def _read_arrays(path: Path, size: int, saved: object) -> memoryview:

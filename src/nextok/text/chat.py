@@ -10,7 +10,7 @@ from functools import cached_property
 from itertools import accumulate
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
-from nextok.errors import NextokError
+from nextok.errors import NextokError, Option
 
 if TYPE_CHECKING:
     from nextok.text.sandbox import Template
@@ -18,8 +18,8 @@ if TYPE_CHECKING:
 Messages = list[dict[str, Any]]
 
 _EXAMPLE = '{"role": "user", "content": "Hello"}'
-_THINK, _THOUGHT = "<think>", "</think>"
-_THINKING_AT_END = re.compile(rf"{_THINK}\s*({_THOUGHT}\s*)?\Z")
+_THINK, _END_THINK = "<think>", "</think>"
+_THINKING_AT_END = re.compile(rf"{_THINK}\s*({_END_THINK}\s*)?\Z")
 # What a caller's variables may not replace. Nor may they replace a named token, such as bos_token.
 _RESERVED = "messages", "add_generation_prompt", "raise_exception", "strftime_now"
 _time: ContextVar[datetime | None] = ContextVar("time", default=None)
@@ -58,7 +58,7 @@ class ChatTemplate:
         self._beginnings = {token[:end] for token in special_tokens for end in range(len(token))}
         self._beginnings |= {*special_tokens}
         # A template that looks for these in an answer must find them, special or not.
-        self._tags = (_THINK, _THOUGHT) if _THINK in source or _THOUGHT in source else ()
+        self._tags = (_THINK, _END_THINK) if _THINK in source or _END_THINK in source else ()
 
     def render(
         self,
@@ -77,8 +77,10 @@ class ChatTemplate:
             text = prompt + (marked[-1]["content"] if answer is None else answer)
         if self._cut not in text:
             raise NextokError(
-                "The model's chat template leaves out the last message, so that cannot go on; set "
-                "continue_final_message to false."
+                "The model's chat template leaves out the last message, so it cannot be "
+                "continued; pass ",
+                Option("continue_final_message", False),
+                ".",
             )
         return self._segments(text[: text.rindex(self._cut)].replace(self._cut, ""))
 
@@ -109,7 +111,7 @@ class ChatTemplate:
                 prompt = prompt[: block.start()]
             else:
                 last["content"] = last["content"].lstrip().removeprefix(_THINK).lstrip()
-        rest, tags = whole[len(prompt) :], (_THINK, _THOUGHT) if thinks else ()
+        rest, tags = whole[len(prompt) :], (_THINK, _END_THINK) if thinks else ()
         is_faithful = all(rest.count(tag) == last["content"].count(tag) for tag in tags)
         return prompt, rest if whole.startswith(prompt) and is_faithful else None
 
@@ -188,10 +190,12 @@ class ChatTemplate:
 
 
 def continues(messages: Sequence[Mapping[str, Any]], wanted: bool | None) -> bool:
-    """Whether the last message goes on. By default the assistant's does, if it calls no tool."""
+    """Whether to continue the last message. The default is to, if it is a plain answer."""
     last = messages[-1]
     if wanted and last.get("tool_calls"):
-        raise NextokError("continue_final_message cannot go on with a tool call; leave it out.")
+        raise NextokError(
+            Option("continue_final_message"), " cannot continue a tool call; leave it out."
+        )
     if wanted is None:
         return last.get("role") == "assistant" and not last.get("tool_calls")
     return wanted
@@ -200,7 +204,9 @@ def continues(messages: Sequence[Mapping[str, Any]], wanted: bool | None) -> boo
 def check_variables(variables: Mapping[str, object]) -> None:
     for name in variables:
         if name in _RESERVED or name.endswith("_token"):
-            raise NextokError(f"chat_template_kwargs cannot set {name:.60}; leave that out.")
+            raise NextokError(
+                Option("chat_template_kwargs"), f" cannot set {name:.60}; leave that out."
+            )
 
 
 def _thinks(message: Mapping[str, Any]) -> bool:

@@ -11,11 +11,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nextok.checks import integer, refuse
-from nextok.errors import NextokError, notices
+from nextok.errors import NextokError, Option, notices
 from nextok.text.chat import checked_messages
 from nextok.text.sentences import without_prefix
 from nextok.text.tokenizers.base import Tokenizer
-from nextok.text.unknown import refuse_mostly_unknown, unknown_notice
+from nextok.text.words import is_unspaced_letter
 
 Messages = Sequence[Mapping[str, Any]]
 TokenIds = Sequence[int] | NDArray[np.integer[Any]]
@@ -24,6 +24,7 @@ Note = Callable[[str], None]  # takes a notice for the user
 
 MOST_CHARACTERS = 4_000_000
 LINE_END = re.compile(r"\r\n?|\n")
+_MOST_NAMED = 10  # unknown characters or words, in a message
 
 
 def is_ids(value: object) -> bool:
@@ -104,7 +105,7 @@ class PromptEncoder:
         return next((token for token in candidates if token in range(self.vocab_size)), None)
 
     def leading(self, bos: bool | None, prompt: object = None) -> list[int]:
-        """The tokens to start with: the tokenizer's habit, unless `bos` says otherwise.
+        """The tokens to start with: the tokenizer's own, unless `bos` says otherwise.
 
         A chat's template writes its own.
         """
@@ -113,7 +114,9 @@ class PromptEncoder:
         if self.tokenizer.leading or not bos:
             return self.known(list(self.tokenizer.leading))
         if self.start is None:
-            raise NextokError("This model has no start token to add; leave `bos` unset.")
+            raise NextokError(
+                "This model has no start token to add; leave out ", Option("bos"), "."
+            )
         return [self.start]
 
     def encode(
@@ -138,8 +141,8 @@ class PromptEncoder:
         leading = self.leading(bos, prompt)
         trailing = list(self.tokenizer.trailing) if self.has_encoder else []
         if is_messages(prompt):  # what the template wrote of the frame outlasts a cut
-            habit = list(self.tokenizer.leading)
-            leading = leading or (habit if ids[: len(habit)] == habit else [])
+            own = list(self.tokenizer.leading)
+            leading = leading or (own if ids[: len(own)] == own else [])
             trailing = trailing if ids[-len(trailing) :] == trailing else []
         elif is_ids(prompt) and self.has_encoder and not bos:
             # The caller has framed these ids, or chosen not to: only a BOS is ever added.
@@ -161,11 +164,13 @@ class PromptEncoder:
                 )
             ids = ids[:kept] if self.has_encoder else ids[-kept:]
         elif length > self.context_length:
-            raise NextokError(
+            fault = (
                 f"The {subject} has {length:,} tokens, but the model's context holds "
                 f"{self.context_length:,}; shorten it"
-                f"{'' if truncate is None else ' or set truncate'}."
             )
+            if truncate is None:  # the call has no such option
+                raise NextokError(f"{fault}.")
+            raise NextokError(f"{fault} or set ", Option("truncate"), ".")
         return [*leading, *ids, *trailing]
 
     def refuse_unknown(self, prompt: object, ids: list[int]) -> None:
@@ -173,7 +178,7 @@ class PromptEncoder:
         for text in self._with_unknown(prompt, ids, questions=True)[-1:]:
             text = without_prefix(text) if self.has_encoder else text
             subject = "The text" if self.has_encoder else "The prompt"
-            refuse_mostly_unknown(self.tokenizer, text, subject)
+            _refuse_mostly_unknown(self.tokenizer, text, subject)
 
     def note_unknown(self, prompt: object, ids: list[int], note: Note = notices.warning) -> None:
         if notice := unknown_notice(self.tokenizer, self._with_unknown(prompt, ids)):
@@ -217,6 +222,56 @@ class SentenceEncoder(PromptEncoder):
         for line in others:
             ids += [self.tokenizer.eos, *self.tokenizer.leading, *super()._text_ids(line)]
         return ids
+
+
+def _unknown_parts(tokenizer: Tokenizer, text: str) -> tuple[list[str], int]:
+    """A text's unknown characters, or a word model's unknown words, and how many it has in all.
+
+    Tokens will not do as the measure: a run of unknown characters may be a single one.
+    """
+    ids, spans = tokenizer.spans(text)
+    name = None if tokenizer.unknown is None else tokenizer.label(tokenizer.unknown).strip()
+    unknown, special = list[str](), list[str]()  # a mask, say, is in no language
+    for token, (start, end) in zip(ids, spans, strict=True):
+        if token == tokenizer.unknown or token in tokenizer.special:
+            part = "".join(text[start:end].split())
+            (unknown if token == tokenizer.unknown and part != name else special).append(part)
+    if tokenizer.whole_words:
+        return unknown, sum(token != tokenizer.line_feed for token in ids) - len(special)
+    return list("".join(unknown)), len("".join(text.split())) - sum(map(len, special))
+
+
+def _refuse_mostly_unknown(tokenizer: Tokenizer, text: str, subject: str) -> None:
+    """A model answers what its tokenizer lacks as fluently as anything else."""
+    parts, count = _unknown_parts(tokenizer, text)
+    # A word model meets new words all the time. But unspaced text is one word to it, however long.
+    if tokenizer.whole_words and len(parts) == 1 and not any(map(is_unspaced_letter, parts[0])):
+        return
+    if 2 * len(parts) > count:
+        raise NextokError(
+            f"{subject} is mostly unknown to the model: the vocabulary lacks {len(parts):,} of its "
+            f"{_counted(tokenizer, count)} ({_named(parts)}); use a model that knows this language."
+        )
+
+
+def unknown_notice(tokenizer: Tokenizer, texts: Iterable[str]) -> str | None:
+    parts = [part for text in texts for part in _unknown_parts(tokenizer, text)[0]]
+    if not parts:
+        return None
+    return (
+        f"The model's vocabulary lacks {_named(parts)}, so it reads "
+        f"{_counted(tokenizer, len(parts))} as unknown."
+    )
+
+
+def _counted(tokenizer: Tokenizer, count: int) -> str:
+    return f"{count:,} {'word' if tokenizer.whole_words else 'character'}{'s' * (count != 1)}"
+
+
+def _named(parts: list[str]) -> str:
+    distinct = list(dict.fromkeys(parts))
+    named = ", ".join(repr(part[:30]) for part in distinct[:_MOST_NAMED])
+    return named + f" and {len(distinct) - _MOST_NAMED:,} more" * (len(distinct) > _MOST_NAMED)
 
 
 def without_frame(ids: list[int], leading: list[int], trailing: list[int]) -> list[int]:

@@ -1,7 +1,10 @@
-"""Which characters make up words, in scripts with and without spaces."""
+"""What makes a word, in scripts with and without spaces."""
 
 import re
 import unicodedata
+from itertools import groupby, pairwise
+
+WORD_OR_LINE_FEED = r"\n|[^ \t-\r]+"  # the tokens of a neural model's word tokenizer
 
 _HAN = (
     "\u2e80-\u2fdf"  # radicals
@@ -26,6 +29,10 @@ _OTHER_UNSPACED = (
     "\ua000-\ua4cf\U00016fe0-\U00018dff"  # Yi, Tangut, Khitan
 )
 _VARIATION_SELECTORS = "\ufe00-\ufe0f\U000e0100-\U000e01ef"  # they follow emoji and Han
+
+# Where a script without spaces has been cut into words, a space follows every second to fifth
+# letter. Spaces that only stand in for commas are rarer.
+_SEGMENTED_SHARE = 1 / 6
 
 
 def _is_among(character: str, ranges: str) -> bool:
@@ -54,3 +61,38 @@ def is_chinese(character: str) -> bool:
 
 def is_chinese_punctuation(character: str) -> bool:
     return not character.isascii() and _is_among(character, _CHINESE_PUNCTUATION)
+
+
+def is_unspaced_letter(character: str) -> bool:
+    return character.isalpha() and not is_word_character(character)
+
+
+def is_segmented(text: str) -> bool:
+    """Whether spaces separate most of a text's words, by its script or by a word segmenter."""
+    if text.isascii():
+        return True
+    runs = [(role, len(list(run))) for role, run in groupby(_roles(text))]
+    unspaced = [length for role, length in runs if role == "u"]
+    order = "".join(role for role, _ in runs)
+    untagged = order.replace("u.w ", "u ")  # a segmenter may write parts of speech: 北京/ns
+    cuts = sum(a == "u" and b == "u" for a, b in pairwise(untagged.replace(" ", "")))
+    joins = sum(unspaced) - len(unspaced)
+    return sum(unspaced) <= order.count("w") or cuts > _SEGMENTED_SHARE * (cuts + joins)
+
+
+def mean_unspaced_length(text: str) -> float:
+    """How many letters of scripts without spaces stand between two spaces, where any do."""
+    roles = _roles(text)
+    counts = [roles.count("u", *word.span()) for word in re.finditer(r"\S+", text, re.ASCII)]
+    return sum(counts) / max(1, len(counts) - counts.count(0))
+
+
+def _roles(text: str) -> str:
+    """For each character: w in a spaced word, u for an unspaced letter, a space, or a dot."""
+
+    def role(character: str) -> str:
+        if is_word_character(character):
+            return "w"
+        return "u" if character.isalpha() else " " if character in " \t" else "."
+
+    return text.translate({ord(character): role(character) for character in set(text)})

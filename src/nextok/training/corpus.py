@@ -11,7 +11,7 @@ from typing import Any
 from nextok.checks import refuse
 from nextok.errors import NextokError
 from nextok.files.records import named_format
-from nextok.text.tokenizers.trained import split_lines
+from nextok.ngram.tokenizer import split_lines
 from nextok.training.data.spool import Files, examples, in_batches
 from nextok.training.memory import available_bytes, require_memory
 

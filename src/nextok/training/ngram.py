@@ -11,14 +11,20 @@ from nextok.checkpoints.hub import ARPA_ENDINGS
 from nextok.checks import flag, integer, number, optional, refuse
 from nextok.errors import NextokError, notices
 from nextok.loading import ngram_runtime
-from nextok.ngram.arpa_writer import write_arpa
+from nextok.ngram.arpa import write_arpa
 from nextok.ngram.counting import count_ngrams
 from nextok.ngram.smoothing import METHODS, Smoothing, estimate
 from nextok.ngram.storage import MOST_NGRAMS, Ids, Ngrams, write_folder
+from nextok.ngram.tokenizer import END, START, NgramTokenizer
 from nextok.runtime import Runtime
 from nextok.scoring.results import Score, joined
-from nextok.text.tokenizers.learning import checked_choices, choose_kind, learn_tokenizer
-from nextok.text.tokenizers.trained import END, START, TokenizerKind, TrainedTokenizer
+from nextok.text.tokenizers.trained import (
+    NGRAM,
+    TokenizerKind,
+    checked_choices,
+    choose_kind,
+    learn_vocab,
+)
 from nextok.threads import MOST_THREADS, at_most
 from nextok.training.corpus import Corpus, checked_paths, read_corpus
 from nextok.training.memory import available_bytes, require_memory
@@ -48,7 +54,7 @@ class Recipe:
         kind = choose_kind(corpus.sample(_TELLING_CHARACTERS), self.tokenizer)
         self._require_room(corpus, kind)
         announce("Learning the vocabulary")
-        tokenizer = learn_tokenizer(kind, corpus.lines(), self.vocab_size)
+        tokenizer = NgramTokenizer(learn_vocab(kind, NGRAM, corpus.lines(), self.vocab_size))
         if "<UNK>" in tokenizer.tokens:
             notices.warning(
                 "<UNK> in the corpus is trained as an ordinary word, though KenLM reads it as the "
@@ -84,7 +90,7 @@ class Recipe:
             return
         sample = corpus.sample(min(_TRIAL_CHARACTERS, corpus.characters // 8)) + "\n"
         trial, scale = Corpus([sample], len(sample)), corpus.characters / len(sample)
-        tokenizer = learn_tokenizer(kind, trial.lines(), self.vocab_size)
+        tokenizer = NgramTokenizer(learn_vocab(kind, NGRAM, trial.lines(), self.vocab_size))
         text, _ = _sentences(trial, tokenizer)
         ngrams = sum(len(level.tokens) for level in count_ngrams(text, tokenizer.size, self.order))
         if (tokens := round(len(text) * scale)) > MOST_NGRAMS:
@@ -144,7 +150,7 @@ def _thresholds(prune: object, order: int) -> list[int]:
     return counts + counts[-1:] * (order - len(counts))
 
 
-def _sentences(corpus: Corpus, tokenizer: TrainedTokenizer) -> tuple[Ids, int]:
+def _sentences(corpus: Corpus, tokenizer: NgramTokenizer) -> tuple[Ids, int]:
     """Every line between START and END, and how many others were dropped. Empties the corpus."""
     parts, strays = [], 0
     corpus.blocks.reverse()

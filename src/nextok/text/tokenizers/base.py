@@ -10,8 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nextok.errors import NextokError
-from nextok.text.detokenizer import Detokenizer
-from nextok.text.tokenizers.index import PieceIndex
+from nextok.text.detokenizer import Detokenizer, PieceIndex
 
 Span = tuple[int, int]
 IdArray = NDArray[np.uint32]
@@ -40,6 +39,7 @@ class Tokenizer(ABC):
     whole_words: bool = False  # every token is a word
     language: str | None = None  # of a translator's sources
     has_chat_template: bool = False
+    _gapless = 0  # every id below this is known to name a token
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """The token ids of a text, between the special tokens that the model expects."""
@@ -71,7 +71,7 @@ class Tokenizer(ABC):
     def spans(self, text: str, *, target: bool = False) -> tuple[list[int], list[Span]]:
         """A text's ids, with nothing added, and where each lies in the string.
 
-        A token's span includes the white space before it. `target` reads the text as a
+        A token's span includes the white space before it. `target` tokenizes the text as a
         translation model's output, for the models that split the two languages differently.
         """
         ids, spans = self._split(checked_text(text), target)
@@ -97,7 +97,7 @@ class Tokenizer(ABC):
         return b"" if token is None else self._spell(token_id, token)
 
     def piece_after(self, before: str, token_id: int) -> bytes:
-        """A piece, with or without its space, after a text that ends so. Special tokens show."""
+        """A piece, spaced to follow a text that ends in `before`. Special tokens show."""
         if token_id in self.special:
             piece = b" " * self.whole_words + self.label(token_id).encode()
         elif (known := self._known_pieces.get(token_id)) is not None:
@@ -121,7 +121,8 @@ class Tokenizer(ABC):
 
     @cached_property
     def index(self) -> PieceIndex:
-        return PieceIndex(self)
+        special = {self.label(token).encode(): token for token in self.special}
+        return PieceIndex(self.pieces, special)
 
     def label(self, token_id: int) -> str:
         """One token for display, with any part of a character as byte escapes."""
@@ -134,7 +135,7 @@ class Tokenizer(ABC):
 
     def missing(self, vocab_size: int) -> list[int]:
         """The ids below a model's vocabulary size that name no token."""
-        return [token_id for token_id in range(vocab_size) if self._find(token_id) is None]
+        return [token for token in range(self._gapless, vocab_size) if self._find(token) is None]
 
     @abstractmethod
     def _split(self, text: str, target: bool) -> tuple[list[int], list[Span]]:

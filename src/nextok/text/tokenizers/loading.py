@@ -1,25 +1,31 @@
 """Load the tokenizer in a checkpoint's folder."""
 
+import base64
+import json
+import re
+from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import tokenizers
-from tokenizers import AddedToken, models
+from tokenizers import AddedToken, models, normalizers
 
 from nextok.errors import NextokError
-from nextok.text.tokenizers import families
 from nextok.text.tokenizers.base import Tokenizer
-from nextok.text.tokenizers.pipeline import Frame, PipelineTokenizer, bare_copy
-from nextok.text.tokenizers.sentencepiece_model import read_sentencepiece
-from nextok.text.tokenizers.settings import Settings, reading
-from nextok.text.tokenizers.tokenizer_file import (
-    add_numbered,
-    check_added_tokens,
-    read_tokenizer_file,
+from nextok.text.tokenizers.config import (
+    BERT,
+    GENERIC,
+    TokenizerConfig,
+    added_token,
+    blaming,
+    class_of,
+    named_classes,
 )
-from nextok.text.tokenizers.units import CharPipeline, WordPipeline
+from nextok.text.tokenizers.decoders import flattened, steps
+from nextok.text.tokenizers.pipeline import Frame, PipelineTokenizer, bare_copy
+from nextok.text.tokenizers.sentencepiece import MarianTokenizer, convert_sentencepiece
 
 _MOST_SENTINELS = 100_000
-_OWN_KINDS: dict[str, type[PipelineTokenizer]] = {"char": CharPipeline, "word": WordPipeline}
 _VOCABULARY_FILES = (  # in order of preference
     "source.spm",
     "target.spm",
@@ -42,75 +48,122 @@ def load_tokenizer(folder: Path) -> Tokenizer:
             f"{folder} holds no tokenizer; add the model's tokenizer.json, vocab.json with "
             "merges.txt, vocab.txt or SentencePiece model."
         )
-    settings = Settings(folder)
+    config = TokenizerConfig(folder)
     # Each vocabulary file answers for its own faults; any other is a setting of the wrong shape.
-    with reading(folder / "tokenizer_config.json"):
+    with blaming(folder / "tokenizer_config.json"):
         if path.suffix == ".spm":
-            from nextok.text.tokenizers.marian import MarianTokenizer
-
-            return MarianTokenizer(folder, settings)
+            return MarianTokenizer(folder, config)
         read = _from_tokenizer_file if path.name == "tokenizer.json" else _from_vocabulary
-        backend, names, frame = read(path, settings)
-        backend.encode_special_tokens = settings.get("split_special_tokens", False)
-        template = settings.chat_template()
-    own = _OWN_KINDS.get(str(settings.get("nextok_tokenizer")), PipelineTokenizer)
-    with reading(path):
-        check_added_tokens(backend)
-        return own(backend, names, frame, template)
+        backend, names, frame = read(path, config)
+        backend.encode_special_tokens = config.get("split_special_tokens", False)
+        template = config.chat_template()
+    with blaming(path):
+        _check_added_tokens(backend)
+        return PipelineTokenizer(backend, names, frame, template, config.get("nextok_tokenizer"))
 
 
-def _from_tokenizer_file(path: Path, settings: Settings) -> _Parts:
-    """The settings may add tokens and give them roles. Nothing in the file is overruled."""
-    with reading(path):
-        backend, frame = read_tokenizer_file(path)
+def _from_tokenizer_file(path: Path, config: TokenizerConfig) -> _Parts:
+    """The config may add tokens and give them roles. Nothing in the file is overruled."""
+    with blaming(path):
+        backend, frame = _read_tokenizer_file(path)
     own = {token.content for token in backend.get_added_tokens_decoder().values()}
-    listed = settings.added_tokens()
-    with reading(settings.added_tokens_file):
+    listed = config.added_tokens()
+    with blaming(config.added_tokens_file):
         new = [
             (token_id, token)
             for token_id, token in listed.items()
             if backend.id_to_token(token_id) is None and backend.token_to_id(token.content) is None
         ]
-        add_numbered(backend, new)
-    family = next(iter(families.families_of(settings)), families.GENERIC)
-    defaults = {role: name for role, name in family.default_tokens.items() if name in own}
-    named = settings.named_tokens(defaults)
-    special = [*named.values(), *settings.extra_tokens()]
+        _add_numbered(backend, new)
+    implied = next(iter(named_classes(config)), GENERIC)
+    defaults = {role: name for role, name in implied.default_tokens.items() if name in own}
+    named = config.named_tokens(defaults)
+    special = [*named.values(), *config.extra_tokens()]
     special += [token for token in listed.values() if token.special]
     _add_special(backend, [t for t in special if backend.token_to_id(t.content) is not None])
     return backend, {role: token.content for role, token in named.items()}, frame
 
 
-def _from_vocabulary(path: Path, settings: Settings) -> _Parts:
-    is_t5 = settings.class_name == "T5Tokenizer" or settings.model_type == "t5"
-    count = settings.get("extra_ids", 100) if is_t5 else 0
+def _read_tokenizer_file(path: Path) -> tuple[tokenizers.Tokenizer, Frame]:
+    """A pipeline that puts nothing around a text, and the ids that the file does put there.
+
+    This refuses what `tokenizers` would panic at or silently renumber. Parsing the whole file a
+    second time would slow every start, so only its small parts are checked.
+    """
+    text = path.read_text(encoding="utf-8-sig")
+    for step in flattened(_member(text, "normalizer", "{")):
+        if step.get("type") == "Precompiled":
+            normalizers.Precompiled(base64.b64decode(step["precompiled_charsmap"], validate=True))
+    if (prefix := _member(text, "continuing_subword_prefix", '"')) and '"merges"' in text:
+        _check_merges(json.loads(text)["model"].get("merges", ()), prefix)
+    stored = tokenizers.Tokenizer.from_str(text)
+    if not stored.get_vocab_size(with_added_tokens=False):
+        raise ValueError("its vocabulary is empty")
+    backend = bare_copy(stored)
+    if isinstance(backend.model, models.BPE):
+        backend.model.dropout = None  # which would make the ids random
+    entries = _member(text, "added_tokens", "[") or ()
+    _add_numbered(backend, [(entry["id"], added_token(entry)) for entry in entries])
+    return backend, _frame(stored)
+
+
+def _member(text: str, name: str, opening: str) -> Any:
+    """A value by its key. No vocabulary entry is taken for it, since those have numbers."""
+    found = re.search(rf'"{name}"\s*:\s*(?={re.escape(opening)})', text)
+    return found and json.JSONDecoder().raw_decode(text, found.end())[0]
+
+
+def _check_merges(merges: Iterable[str | list[str]], prefix: str) -> None:
+    """The library cuts the prefix off unseen, and aborts the process if that splits a character."""
+    for merge in merges:
+        if not (merge.split(" ") if isinstance(merge, str) else merge)[-1].startswith(prefix):
+            raise ValueError(f"the merge {merge!r:.40} lacks the subword prefix {prefix!r:.40}")
+
+
+def _frame(stored: tokenizers.Tokenizer) -> Frame:
+    for step in steps(stored.post_processor):
+        named = {
+            part["SpecialToken"]["id"] for part in step.get("single", ()) if "SpecialToken" in part
+        }
+        if undefined := named.difference(step.get("special_tokens", ())):
+            raise ValueError(f"its post_processor does not define {min(undefined)!r:.40}")
+    probe = tokenizers.Tokenizer(models.WordLevel({"a": 0}, "a"))
+    probe.post_processor = stored.post_processor
+    encoding = probe.encode("a")
+    position = encoding.special_tokens_mask.index(0)
+    return encoding.ids[:position], encoding.ids[position + 1 :]
+
+
+def _from_vocabulary(path: Path, config: TokenizerConfig) -> _Parts:
+    is_t5 = config.class_name == "T5Tokenizer" or config.model_type == "t5"
+    count = config.get("extra_ids", 100) if is_t5 else 0
     if not isinstance(count, int) or count > _MOST_SENTINELS:
         raise ValueError(f"extra_ids is not a number up to {_MOST_SENTINELS}")
     sentinels = [f"<extra_id_{number}>" for number in reversed(range(count))]
-    with reading(path):
+    with blaming(path):
         stored = _read_vocabulary(path, sentinels)
         if not stored.get_vocab_size(with_added_tokens=False):
             raise ValueError("its vocabulary is empty")
     kind = type(stored.model).__name__ if path.suffix == ".model" else path.name
-    family, backend = families.family_of(settings, kind), bare_copy(stored)
-    family.configure(backend, settings)
+    implied, backend = class_of(config, kind), bare_copy(stored)
+    implied.configure(backend, config)
 
-    in_file, in_settings = stored.get_added_tokens_decoder(), settings.added_tokens()
+    in_file, in_config = stored.get_added_tokens_decoder(), config.added_tokens()
     # A SentencePiece model's own tokens outrank added_tokens.json, but not tokenizer_config.json.
-    by_id = in_file | in_settings if settings.get("added_tokens_decoder") else in_settings | in_file
-    with reading(settings.added_tokens_file):
-        add_numbered(backend, by_id.items())
-    named = settings.named_tokens(family.default_tokens)
-    special = [*named.values(), *settings.extra_tokens()]
+    by_id = in_file | in_config if config.get("added_tokens_decoder") else in_config | in_file
+    with blaming(config.added_tokens_file):
+        _add_numbered(backend, by_id.items())
+    named = config.named_tokens(implied.default_tokens)
+    special = [*named.values(), *config.extra_tokens()]
     special += [AddedToken(s, special=True) for s in sentinels if stored.token_to_id(s) is not None]
     _add_special(backend, special)
-    if family is families.BERT and "unk_token" in named:
+    if implied is BERT and "unk_token" in named:
         backend.model.unk_token = named["unk_token"].content
 
     names = {role: token.content for role, token in named.items()}
-    roles = family.frame or (
-        ["bos_token"] if settings.get("add_bos_token") else [],
-        ["eos_token"] if settings.get("add_eos_token") else [],
+    roles = implied.frame or (
+        ["bos_token"] if config.get("add_bos_token") else [],
+        ["eos_token"] if config.get("add_eos_token") else [],
     )
     ids = {role: backend.token_to_id(name) for role, name in names.items()}
     before, after = ([i for role in side if (i := ids.get(role)) is not None] for side in roles)
@@ -131,7 +184,36 @@ def _read_vocabulary(path: Path, sentinels: list[str]) -> tokenizers.Tokenizer:
             return tokenizers.Tokenizer(models.BPE.from_file(str(path), str(merges)))
         except Exception as error:
             raise ValueError(f"it or merges.txt is damaged: {error}") from error
-    return read_sentencepiece(path, sentinels)
+    return convert_sentencepiece(path, sentinels)
+
+
+def _add_numbered(backend: tokenizers.Tokenizer, tokens: Iterable[tuple[int, AddedToken]]) -> None:
+    """The library numbers added tokens itself, so see that each gets the id that it was given."""
+    ordered = sorted(tokens, key=lambda pair: pair[0])
+    backend.add_tokens([token for _, token in ordered])
+    for token_id, token in ordered:
+        if not token.content:
+            raise ValueError(f"the added token {token_id} is empty")
+        if (actual := backend.token_to_id(token.content)) != token_id:
+            raise ValueError(
+                f"the added token {token.content!r:.40} is given the id {token_id}, but its place "
+                f"in the vocabulary is {actual}"
+            )
+
+
+def _check_added_tokens(backend: tokenizers.Tokenizer) -> None:
+    """A token that can match no characters makes the library panic in the middle of a text."""
+    tokens, normalizer = backend.get_added_tokens_decoder().values(), backend.normalizer
+    some_strip = any(token.rstrip for token in tokens)
+    for token in tokens:
+        matched = token.content
+        if token.normalized and normalizer is not None:
+            matched = normalizer.normalize_str(matched)
+        if not matched or (matched.isspace() and token.lstrip and some_strip):
+            raise ValueError(
+                f"nothing is left of the added token {token.content!r:.40} once a text is "
+                f"{'stripped' if matched else 'normalised'}"
+            )
 
 
 def _add_special(backend: tokenizers.Tokenizer, tokens: list[AddedToken]) -> None:

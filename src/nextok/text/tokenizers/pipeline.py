@@ -1,8 +1,10 @@
-"""A tokenizer that the `tokenizers` library runs."""
+"""A tokenizer that the `tokenizers` library runs: that of every neural model but Marian."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
+from itertools import repeat
 
 import numpy as np
 import tokenizers
@@ -11,12 +13,13 @@ from tokenizers import AddedToken, pre_tokenizers
 from nextok.errors import NextokError
 from nextok.text.chat import ChatTemplate, Segment, checked_messages
 from nextok.text.tokenizers.base import IdArray, Span, Tokenizer, checked_size, checked_text
-from nextok.text.tokenizers.spelling import ByteLevel, Spelling, WordPiece, spelling_of
+from nextok.text.tokenizers.decoders import WordPiece, byte_level, decoder_of, whole_word
+from nextok.text.words import WORD_OR_LINE_FEED
 
 Frame = tuple[list[int], list[int]]  # the ids before and after a text
 
 _GAP_PROBE = 1024
-_UNHEARD_OF = "\U0010fffd"  # a private-use character that no vocabulary holds
+_UNKNOWN_CHARACTER = "\U0010fffd"  # a private-use character that no vocabulary holds
 
 
 class PipelineTokenizer(Tokenizer):
@@ -25,14 +28,19 @@ class PipelineTokenizer(Tokenizer):
         backend: tokenizers.Tokenizer,
         named: Mapping[str, str],
         frame: Frame,
-        chat_template: str | None,
+        chat_template: str | None = None,
+        kind: str | None = None,
     ) -> None:
-        """`backend` adds no tokens itself: `frame` holds those before and after a text."""
-        self._backend = backend
-        self._named = named
-        self._chat_template = chat_template
+        """`backend` adds no tokens itself: `frame` holds those before and after a text.
+
+        `named` has the special tokens by role, and `kind` is set if nextok trained the tokenizer.
+        """
+        self._backend, self._named = backend, named
+        self._chat_template, self._kind = chat_template, kind
         self._added: dict[int, AddedToken] = backend.get_added_tokens_decoder()
-        self._spelling = self._find_spelling()
+        self.whole_words = kind == "word"
+        self.line_feed = backend.model.token_to_id("\n") if self.whole_words else None
+        self._decoder = whole_word if self.whole_words else decoder_of(backend)
         self._gapless, model_size = _extent(backend)
 
         self.size = checked_size(max(model_size, max(self._added, default=0) + 1))
@@ -77,6 +85,8 @@ class PipelineTokenizer(Tokenizer):
         return before if lead is prompt else encoder.encode(prompt), ids
 
     def encode_batch(self, texts: Sequence[str], *, target: bool = False) -> list[IdArray]:
+        if self._kind in ("char", "word"):
+            return [self._look_up(text) for text in texts]
         try:
             encodings = self._backend.encode_batch_fast(texts, add_special_tokens=False)
         except (KeyboardInterrupt, SystemExit):
@@ -86,29 +96,26 @@ class PipelineTokenizer(Tokenizer):
         return [np.array(encoding.ids, np.uint32) for encoding in encodings]
 
     def piece_after(self, before: str, token_id: int) -> bytes:
-        if isinstance(self._spelling, WordPiece):
-            return self._spelling.after(before, self._find(token_id) or "").encode()
+        if isinstance(self._decoder, WordPiece):
+            return self._decoder.after(before, self._find(token_id) or "").encode()
         return super().piece_after(before, token_id)
 
     @property
     def spacing_context(self) -> int:
-        if isinstance(self._spelling, WordPiece):
+        if isinstance(self._decoder, WordPiece):
             return WordPiece.CONTEXT
         return super().spacing_context
 
     def label(self, token_id: int) -> str:
-        bare = isinstance(self._spelling, WordPiece) and self._find(token_id)
+        bare = isinstance(self._decoder, WordPiece) and self._find(token_id)
         return bare or super().label(token_id)
 
-    def missing(self, vocab_size: int) -> list[int]:
-        return [i for i in range(self._gapless, vocab_size) if self._find(i) is None]
-
     def _ids(self, text: str) -> list[int]:
-        ids: list[int] = _run(self._backend, text).ids
+        ids: list[int] = _encode(self._backend, text).ids
         return ids
 
     def _split(self, text: str, target: bool) -> tuple[list[int], list[Span]]:
-        encoding = _run(self._backend, text)
+        encoding = _encode(self._backend, text)
         return encoding.ids, encoding.offsets
 
     def _token(self, token_id: int) -> str | None:
@@ -117,8 +124,8 @@ class PipelineTokenizer(Tokenizer):
         return token
 
     def _spell(self, token_id: int, token: str) -> bytes:
-        verbatim = token_id in self._added and isinstance(self._spelling, ByteLevel)
-        return token.encode() if verbatim else self._spelling(token)
+        verbatim = token_id in self._added and self._decoder is byte_level
+        return token.encode() if verbatim else self._decoder(token)
 
     @cached_property
     def _chat(self) -> tuple[ChatTemplate, "_SegmentEncoder"]:
@@ -126,16 +133,28 @@ class PipelineTokenizer(Tokenizer):
         template = ChatTemplate(self._chat_template or "", self._named, special)
         return template, _SegmentEncoder(self._backend, self.unknown)
 
-    def _find_spelling(self) -> Spelling:
-        return spelling_of(self._backend)
+    def _look_up(self, text: str) -> IdArray:
+        """Characters or words, which a dictionary finds many times faster than the library."""
+        ids, added = self._lookup_table
+        if any(token in text for token in added):
+            return np.array(self._ids(text), np.uint32)
+        units = re.findall(WORD_OR_LINE_FEED, text) if self.whole_words else text
+        return np.fromiter(map(ids.get, units, repeat(self.unknown)), np.uint32)
+
+    @cached_property
+    def _lookup_table(self) -> tuple[dict[str, int], list[str]]:
+        """The vocabulary, and the added tokens that the library matches before it splits a text."""
+        as_text = self._backend.encode_special_tokens
+        added = [token.content for token in self._added.values() if not (as_text and token.special)]
+        return self._backend.get_vocab(with_added_tokens=False), added
 
     def _find_unknown(self) -> int | None:
         model = self._backend.model
         alphabet = pre_tokenizers.ByteLevel.alphabet()
-        if isinstance(self._spelling, ByteLevel) and None not in map(model.token_to_id, alphabet):
+        if self._decoder is byte_level and None not in map(model.token_to_id, alphabet):
             return None
         try:
-            tokens = model.tokenize(_UNHEARD_OF)
+            tokens = model.tokenize(_UNKNOWN_CHARACTER)
         except Exception:  # it has no such token, and refuses unknown text
             return None
         return tokens[0].id if len(tokens) == 1 else None  # several are the character's bytes
@@ -146,14 +165,14 @@ class PipelineTokenizer(Tokenizer):
             word = self._backend.normalizer.normalize_str(word)
         if self._backend.pre_tokenizer is not None:
             word = "".join(part for part, _ in self._backend.pre_tokenizer.pre_tokenize_str(word))
-        return self._spelling(word).startswith(b" ")
+        return self._decoder(word).startswith(b" ")
 
 
 class _SegmentEncoder:
     """Encodes a prompt in which only the segments marked special are special tokens.
 
     Encoding segments one by one would give each the leading space of a text's start, and ignore
-    the tokens that swallow white space. So the whole prompt goes through a twin of the tokenizer
+    the tokens that swallow white space. So the whole prompt goes through a copy of the tokenizer
     that knows its special tokens only under names that nobody can guess.
     """
 
@@ -165,7 +184,7 @@ class _SegmentEncoder:
             for token_id, token in added.items()
             if token.special
         }
-        twins = {
+        aliased = {
             token_id: AddedToken(
                 self._aliases[token.content],
                 lstrip=token.lstrip,
@@ -176,20 +195,20 @@ class _SegmentEncoder:
             else token
             for token_id, token in added.items()
         }
-        self._twin = bare_copy(backend)
-        self._twin.add_tokens(list(twins.values()))
-        self._true_ids = {self._twin.token_to_id(t.content): i for i, t in twins.items()}
+        self._aliased = bare_copy(backend)
+        self._aliased.add_tokens(list(aliased.values()))
+        self._true_ids = {self._aliased.token_to_id(t.content): i for i, t in aliased.items()}
         self._reserved = {i: t.content for i, t in added.items() if t.special and i != unknown}
 
     def encode(self, segments: Iterable[Segment]) -> list[int]:
         prompt = "".join(self._aliases[text] if special else text for text, special in segments)
         ids = []
-        for token_id in _run(self._twin, checked_text(prompt)).ids:
+        for token_id in _encode(self._aliased, checked_text(prompt)).ids:
             if token_id in self._true_ids:
                 ids.append(self._true_ids[token_id])
             elif token_id in self._reserved:
                 # Some vocabularies also list a special token as an ordinary entry: spell it out.
-                letters = map(self._twin.model.tokenize, self._reserved[token_id])
+                letters = map(self._aliased.model.tokenize, self._reserved[token_id])
                 ids += [token.id for tokens in letters for token in tokens]
             else:
                 ids.append(token_id)
@@ -205,7 +224,7 @@ def bare_copy(backend: tokenizers.Tokenizer) -> tokenizers.Tokenizer:
     return copy
 
 
-def _run(backend: tokenizers.Tokenizer, text: str) -> tokenizers.Encoding:
+def _encode(backend: tokenizers.Tokenizer, text: str) -> tokenizers.Encoding:
     # The batch methods start a thread pool, which makes the library complain after a fork.
     try:
         return backend.encode(text, add_special_tokens=False)

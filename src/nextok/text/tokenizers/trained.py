@@ -1,220 +1,219 @@
-"""The tokenizers that nextok trains: `char`, `word` and `bpe`.
+"""Training the `char`, `word` and `bpe` tokenizers, and saving them as transformers does.
 
-Text is always text to them: `a<s>b` holds no special token. Only to the word tokenizer is the
-whole word `<unk>`, `<s>` or `</s>` that token.
+A saved one loads like any checkpoint's. Only n-gram models run theirs without `tokenizers`, in
+`ngram/tokenizer.py`, so that library is imported lazily here.
 """
 
 import json
-from abc import abstractmethod
-from collections.abc import Sequence
-from itertools import chain
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal, get_args
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, get_args
 
-import numpy as np
-from numpy.typing import NDArray
-
-from nextok._ngram import Unit, Vocabulary
-from nextok.text.tokenizers.base import Span, Tokenizer
-from nextok.text.tokenizers.spelling import ByteLevel
+from nextok._ngram import Unit, count_tokens
+from nextok.checks import Check, integer, optional, refuse
+from nextok.errors import NextokError, Option
+from nextok.text.words import WORD_OR_LINE_FEED, is_segmented, mean_unspaced_length
 
 if TYPE_CHECKING:
     import tokenizers
 
 TokenizerKind = Literal["char", "word", "bpe"]
 KINDS: tuple[TokenizerKind, ...] = get_args(TokenizerKind)
-Merges = Sequence[tuple[str, str]]
-Lines = tuple[NDArray[np.uint32], NDArray[np.int64]]  # all the ids, and where each line's ids end
-
-SPECIAL_TOKENS = ("<unk>", "<s>", "</s>")  # the first three of every vocabulary
-UNKNOWN, START, END = range(3)
 FILES = ("tokenizer.json", "tokenizer_config.json")
 
+_DEFAULT_BPE_SIZE, _MOST_BPE_SIZE = 8000, 1 << 20
+_MOST_ALPHABET_SHARE = 2 / 3  # of a BPE vocabulary; the rest is left for merges
+_LONGEST_MEAN_WORD = 3  # in a script without spaces, once it is segmented
+
 # What BPE may merge within. The bounds keep a long run of one character from taking quadratic time.
-# Saved models depend on this pattern.
-_BPE_PIECES = r" ?[\p{L}\p{M}]{1,32}| ?\p{N}{1,3}| ?[^\s\p{L}\p{M}\p{N}]{1,32}|\s{1,32}(?!\S)|\s"
+# An ARPA file stores only the merges, so the pattern of n-gram models must never change.
+_BPE_WORDS = r" ?[\p{L}\p{M}]{1,32}| ?\p{N}{1,3}| ?[^\s\p{L}\p{M}\p{N}]{1,32}"
+_NGRAM_BPE_SPLIT = _BPE_WORDS + r"|\s{1,32}(?!\S)|\s"
+_NEURAL_BPE_SPLIT = r"\n|" + _BPE_WORDS + r"|[^\S\n]{1,32}(?!\S)|\s"
 
 
-class TrainedTokenizer(Tokenizer):
+@dataclass(frozen=True)
+class SpecialTokens:
+    """Those of one kind of model. They are the first tokens of its vocabulary."""
+
+    by_role: dict[str, str]  # in the order of their ids
+    template: str = "$A"  # what `encode` puts around a text
+    unknown: str = "<unk>"
+
+
+PAD = 0  # the id of the pad token, where there is one
+NGRAM = SpecialTokens({"unk_token": "<unk>", "bos_token": "<s>", "eos_token": "</s>"}, "<s> $A")
+DECODER = SpecialTokens({})
+DECODER_PAIRS = SpecialTokens({"eos_token": "</s>"})
+ENCODER_DECODER = SpecialTokens({"pad_token": "<pad>", "eos_token": "</s>"}, "$A </s>")
+MASKED = SpecialTokens(
+    {"pad_token": "[PAD]", "cls_token": "[CLS]", "sep_token": "[SEP]", "mask_token": "[MASK]"},
+    "[CLS] $A [SEP]",
+    unknown="[UNK]",
+)
+
+
+class TrainedVocab(NamedTuple):
+    """All that a trained tokenizer consists of.
+
+    To a neural model a line feed is always a token of its own, and BPE merges characters, so that
+    a Chinese one is a token before any word is; it spells the rest in bytes. An n-gram model never
+    sees a line feed, and its BPE is byte-level.
+    """
+
     kind: TokenizerKind
-    merges: Merges = ()
-    leading, bos, eos = (START,), START, END
-    unknown: int | None = UNKNOWN
-    special = frozenset([UNKNOWN, START, END])
+    special: SpecialTokens
+    tokens: Sequence[str]
+    merges: Sequence[tuple[str, str]] = ()
 
-    def __init__(self, tokens: Sequence[str]) -> None:
-        if tuple(tokens[: len(SPECIAL_TOKENS)]) != SPECIAL_TOKENS:
-            raise ValueError(f"the vocabulary does not begin with {' '.join(SPECIAL_TOKENS)}")
-        self.tokens, self.size = tokens, len(tokens)
+    @classmethod
+    def from_json(
+        cls, kind: TokenizerKind, special: SpecialTokens, stored: Mapping[str, Any]
+    ) -> "TrainedVocab":
+        """`stored` is the content of a tokenizer.json."""
+        ids, merges = stored["model"]["vocab"], stored["model"].get("merges", ())
+        if sorted(ids.values()) != list(range(len(ids))):
+            raise ValueError("its ids have gaps or repeats")
+        return cls(kind, special, sorted(ids, key=ids.get), [(a, b) for a, b in merges])
 
-    @abstractmethod
-    def encode_lines(self, block: str) -> Lines:
-        """Many lines at once, with nothing added. The last needs no line feed."""
+    def backend(self) -> "tokenizers.Tokenizer":
+        """A new pipeline of the `tokenizers` library. It treats no token as special."""
+        from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
+        from tokenizers.pre_tokenizers import ByteLevel, Split
 
-    def missing(self, vocab_size: int) -> list[int]:
-        return list(range(self.size, vocab_size))
+        ids = {token: token_id for token_id, token in enumerate(self.tokens)}
+        is_neural = self.special != NGRAM
+        backend = Tokenizer(
+            models.BPE(ids, list(self.merges), byte_fallback=is_neural)
+            if self.kind == "bpe"
+            else models.WordLevel(ids, self.special.unknown)
+        )
+        match self.kind:
+            case "char":
+                backend.pre_tokenizer = Split(Regex(r"[\s\S]"), "isolated")
+                backend.decoder = decoders.Fuse()
+            case "word" if is_neural:
+                backend.pre_tokenizer = Split(Regex(WORD_OR_LINE_FEED), "removed", invert=True)
+                spaced = decoders.WordPiece(" ", cleanup=False)  # no word has this prefix
+                unspaced_lines = decoders.Replace(Regex(r" ?\n ?"), "\n")
+                backend.decoder = decoders.Sequence([spaced, decoders.Fuse(), unspaced_lines])
+            case "word":
+                backend.pre_tokenizer = Split(Regex(r"[ \t-\r]+"), "removed")
+            case "bpe" if is_neural:
+                backend.pre_tokenizer = Split(Regex(_NEURAL_BPE_SPLIT), "isolated")
+                backend.decoder = decoders.Sequence([decoders.ByteFallback(), decoders.Fuse()])
+            case "bpe":
+                words = Split(Regex(_NGRAM_BPE_SPLIT), "isolated")
+                to_bytes = ByteLevel(add_prefix_space=False, use_regex=False)
+                backend.pre_tokenizer = pre_tokenizers.Sequence([words, to_bytes])
+                backend.decoder = decoders.ByteLevel()
+        return backend
 
     def save(self, folder: Path) -> None:
         """Write the files from which transformers' AutoTokenizer gives the same ids."""
+        from tokenizers import AddedToken
         from tokenizers.processors import TemplateProcessing
 
-        pipeline = self._pipeline()
-        pipeline.post_processor = TemplateProcessing("<s> $A", special_tokens=[("<s>", START)])
-        settings = {
+        backend, by_role = self.backend(), dict(self.special.by_role)
+        is_neural = self.special != NGRAM
+        framing = [(token, token_id) for token_id, token in enumerate(by_role.values())]
+        backend.post_processor = TemplateProcessing(
+            self.special.template, special_tokens=framing if is_neural else [("<s>", 1)]
+        )
+        if self.kind == "char":  # to the word tokenizer it is a word, as it is in many corpora
+            by_role["unk_token"] = self.special.unknown
+        config: dict[str, object] = {
+            # Without this name, a loader would substitute the class of the model's family.
             "tokenizer_class": "PreTrainedTokenizerFast",
             "nextok_tokenizer": self.kind,
-            **dict(zip(("unk_token", "bos_token", "eos_token"), SPECIAL_TOKENS, strict=True)),
-            "split_special_tokens": True,
+            **by_role,
+            "split_special_tokens": "mask_token" not in by_role,  # only a mask is ever typed
             "clean_up_tokenization_spaces": False,
         }
-        for name, text in zip(FILES, (pipeline.to_str(), json.dumps(settings)), strict=True):
+        if is_neural:
+            config["model_input_names"] = ["input_ids", "attention_mask"]
+            for role, token in by_role.items():
+                # A mask stands for a piece of BPE together with the space before it.
+                lstrip = self.kind == "bpe" and role == "mask_token"
+                backend.add_special_tokens([AddedToken(token, special=True, lstrip=lstrip)])
+        texts = backend.to_str(), json.dumps(config, indent=2 if is_neural else None)
+        for name, text in zip(FILES, texts, strict=True):
             (folder / name).write_bytes(text.encode() + b"\n")
 
-    @abstractmethod
-    def _pipeline(self) -> "tokenizers.Tokenizer":
-        """A new twin in the `tokenizers` library."""
 
-    def _token(self, token_id: int) -> str:
-        return self.tokens[token_id]
-
-    def _ids_by_token(self) -> dict[str, int]:
-        return {token: token_id for token_id, token in enumerate(self.tokens)}
+def checked_choices(kind: object, vocab_size: object) -> tuple[TokenizerKind | None, int | None]:
+    if kind is not None and (not isinstance(kind, str) or kind not in KINDS):
+        refuse("tokenizer", kind, '"char", "word" or "bpe"')
+    return kind, optional(_size_check(kind, len(NGRAM.by_role)), "vocab_size", vocab_size)
 
 
-class _UnitTokenizer(TrainedTokenizer):
-    """Cuts a text into units, and looks each up whole."""
-
-    def __init__(self, tokens: Sequence[str], unit: Unit) -> None:
-        super().__init__(tokens)
-        self._vocabulary, self._unit = Vocabulary(tokens), unit
-
-    def encode_lines(self, block: str) -> Lines:
-        return self._vocabulary.encode_lines(block.encode(), self._unit)
-
-    def _split(self, text: str, target: bool) -> tuple[list[int], list[Span]]:
-        return self._vocabulary.split(text.encode(), self._unit)
+def _size_check(kind: TokenizerKind | None, reserved: int) -> Check[int]:
+    return integer(reserved + 256, _MOST_BPE_SIZE) if kind == "bpe" else integer(reserved + 1)
 
 
-class WordTokenizer(_UnitTokenizer):
-    kind = "word"
-    strips_leading_space = whole_words = True
-    special = frozenset([START, END])  # <unk> is written out: corpora use it as a word
-
-    def __init__(self, tokens: Sequence[str]) -> None:
-        super().__init__(tokens, Unit.word)
-
-    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return WordTokenizer, (self.tokens,)
-
-    def _spell(self, token_id: int, token: str) -> bytes:
-        return b" " + token.encode()
-
-    def _pipeline(self) -> "tokenizers.Tokenizer":
-        from tokenizers import Regex, Tokenizer, models, pre_tokenizers
-
-        pipeline = Tokenizer(models.WordLevel(self._ids_by_token(), "<unk>"))
-        pipeline.pre_tokenizer = pre_tokenizers.Split(Regex(r"[ \t-\r]+"), "removed")
-        return pipeline
+def choose_kind(sample: str, asked: TokenizerKind | None) -> TokenizerKind:
+    """Words where spaces separate them, else characters; or what was asked for, if it suits."""
+    if asked in ("char", "bpe") or is_segmented(sample):
+        return asked or "word"
+    if asked and mean_unspaced_length(sample) > _LONGEST_MEAN_WORD:
+        raise NextokError(
+            "The word tokenizer needs spaces between words, and this text, like unsegmented "
+            "Chinese, has too few; set ",
+            Option("tokenizer"),
+            " to char or bpe, or segment the text first.",
+        )
+    return asked or "char"
 
 
-class CharTokenizer(_UnitTokenizer):
-    kind = "char"
-
-    def __init__(self, tokens: Sequence[str], skips_spaces: bool = False) -> None:
-        """`skips_spaces` suits other tools' models, to which a space was a separator."""
-        super().__init__(tokens, Unit.nonspace_character if skips_spaces else Unit.character)
-
-    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
-        return CharTokenizer, (self.tokens, self._unit != Unit.character)
-
-    def _pipeline(self) -> "tokenizers.Tokenizer":
-        from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
-
-        pipeline = Tokenizer(models.WordLevel(self._ids_by_token(), "<unk>"))
-        pipeline.pre_tokenizer = pre_tokenizers.Split(Regex(r"[\s\S]"), "isolated")
-        pipeline.decoder = decoders.Fuse()
-        return pipeline
+def learn_vocab(
+    kind: TokenizerKind, special: SpecialTokens, texts: Iterable[str], size: int | None = None
+) -> TrainedVocab:
+    """`size` is an upper bound, and counts the special tokens."""
+    reserved = list(special.by_role.values())
+    if kind != "bpe" and special != NGRAM:
+        reserved += [special.unknown, "\n"]
+    optional(_size_check(kind, len(reserved)), "vocab_size", size)
+    if kind == "bpe":
+        return _learn_bpe(special, reserved, texts, size or _DEFAULT_BPE_SIZE)
+    counts = _counts(texts, Unit.word if kind == "word" else Unit.character)
+    tokens = _commonest_first(counts.keys() - reserved, counts)
+    return TrainedVocab(kind, special, [*reserved, *tokens][:size])
 
 
-class BpeTokenizer(TrainedTokenizer):
-    """Byte-level, so no text is unknown to it."""
+def _learn_bpe(
+    special: SpecialTokens, reserved: list[str], texts: Iterable[str], size: int
+) -> TrainedVocab:
+    from tokenizers import pre_tokenizers, trainers
 
-    kind = "bpe"
-    unknown = None
-
-    def __init__(self, tokens: Sequence[str], merges: Merges) -> None:
-        from tokenizers.pre_tokenizers import ByteLevel as Bytes
-
-        super().__init__(tokens)
-        self.merges = merges
-        needed = {*Bytes.alphabet(), *chain.from_iterable((a, b, a + b) for a, b in merges)}
-        if lacking := needed.difference(tokens):
-            raise ValueError(f"the vocabulary lacks {min(lacking)!r}")
-        self._backend = self._pipeline()
-
-    def encode_lines(self, block: str) -> Lines:
-        lines = [self._ids(line) for line in split_lines(block)]
-        ends = np.cumsum([len(ids) for ids in lines], dtype=np.int64)
-        return np.fromiter(chain.from_iterable(lines), np.uint32), ends
-
-    def _ids(self, text: str) -> list[int]:
-        ids: list[int] = self._backend.encode(text).ids
-        return ids
-
-    def _split(self, text: str, target: bool) -> tuple[list[int], list[Span]]:
-        encoding = self._backend.encode(text)
-        return encoding.ids, encoding.offsets
-
-    def _spell(self, token_id: int, token: str) -> bytes:
-        return ByteLevel()(token)
-
-    def _pipeline(self) -> "tokenizers.Tokenizer":
-        return bpe_pipeline(self._ids_by_token(), self.merges)
-
-
-def bpe_pipeline(ids: dict[str, int], merges: Merges) -> "tokenizers.Tokenizer":
-    from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
-
-    pipeline = Tokenizer(models.BPE(ids, list(merges)))
-    pipeline.pre_tokenizer = pre_tokenizers.Sequence(
-        [
-            pre_tokenizers.Split(Regex(_BPE_PIECES), "isolated"),
-            pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False),
-        ]
+    if special == NGRAM:
+        alphabet = pre_tokenizers.ByteLevel.alphabet()
+    else:
+        texts, room = list(texts), int((size - len(reserved) - 256) * _MOST_ALPHABET_SHARE)
+        alphabet = [*map(chr, range(0x80)), *recurring_characters(texts)[:room]]
+        reserved = reserved + [f"<0x{byte:02X}>" for byte in range(0x80, 0x100)]
+    trainer = trainers.BpeTrainer(
+        vocab_size=size,
+        min_frequency=2,
+        show_progress=False,
+        special_tokens=reserved,
+        initial_alphabet=alphabet,
+        limit_alphabet=len(alphabet),
     )
-    pipeline.decoder = decoders.ByteLevel()
-    return pipeline
+    backend = TrainedVocab("bpe", special, []).backend()
+    backend.train_from_iterator(texts, trainer)
+    return TrainedVocab.from_json("bpe", special, json.loads(backend.to_str()))
 
 
-def make_tokenizer(kind: object, tokens: Sequence[str], merges: Merges = ()) -> TrainedTokenizer:
-    """Raises ValueError if the parts do not make one."""
-    match kind:
-        case "word":
-            return WordTokenizer(tokens)
-        case "char":
-            return CharTokenizer(tokens)
-        case "bpe":
-            return BpeTokenizer(tokens, merges)
-    raise ValueError(f"{kind!r:.40} is no kind of tokenizer")
+def recurring_characters(texts: Iterable[str]) -> list[str]:
+    """Those beyond ASCII, the commonest first."""
+    counts = _counts(texts, Unit.character)
+    return _commonest_first((c for c in counts if counts[c] > 1 and not c.isascii()), counts)
 
 
-def parse_vocabulary(stored: str | bytes) -> tuple[list[str], Merges]:
-    """The tokens and merges in the text of a tokenizer.json."""
-    model = json.loads(stored)["model"]
-    ids = model["vocab"]
-    if sorted(ids.values()) != list(range(len(ids))):
-        raise ValueError("its ids have gaps or repeats")
-    return sorted(ids, key=ids.get), [(first, second) for first, second in model.get("merges", ())]
+def _counts(texts: Iterable[str], unit: Unit) -> dict[str, int]:
+    return dict(zip(*count_tokens(map(str.encode, texts), unit), strict=True))
 
 
-def load_trained(folder: Path) -> TrainedTokenizer:
-    from nextok.text.tokenizers.settings import read_object, reading
-
-    vocabulary, settings = (folder / name for name in FILES)
-    kind = read_object(settings).get("nextok_tokenizer")
-    with reading(vocabulary if kind in KINDS else settings):
-        return make_tokenizer(kind, *parse_vocabulary(vocabulary.read_bytes()))
-
-
-def split_lines(block: str) -> list[str]:
-    return block.removesuffix("\n").split("\n") if block else []
+def _commonest_first(tokens: Iterable[str], counts: Mapping[str, int]) -> list[str]:
+    return sorted(sorted(tokens), key=counts.__getitem__, reverse=True)

@@ -9,7 +9,7 @@ import numpy as np
 
 from nextok.errors import NextokError
 from nextok.files.datasets import Shape
-from nextok.text.tokenizers import neural
+from nextok.text.tokenizers import trained
 from nextok.text.tokenizers.base import Tokenizer
 from nextok.text.tokenizers.loading import load_tokenizer
 from nextok.text.tokenizers.trained import TokenizerKind
@@ -104,18 +104,18 @@ def _no_template(corpus: Spool) -> NextokError:
     )
 
 
-def _specials(kind: Kind, shape: Shape) -> neural.Specials:
+def _specials(kind: Kind, shape: Shape) -> trained.SpecialTokens:
     if kind == "decoder":
-        return neural.STREAM if shape == "text" else neural.ANSWERS
-    return neural.MASKED if kind == "masked" else neural.TRANSLATION
+        return trained.DECODER if shape == "text" else trained.DECODER_PAIRS
+    return trained.MASKED if kind == "masked" else trained.ENCODER_DECODER
 
 
 def _generation(kind: Kind, tokenizer: Tokenizer) -> dict[str, int]:
     ids = {} if tokenizer.eos is None else {"eos_token_id": tokenizer.eos}
     if kind == "decoder":  # an empty prompt starts a line
         return ids | {"bos_token_id": tokenizer.encode("\n")[0]}
-    ids["pad_token_id"] = neural.PAD
-    return ids if kind == "masked" else ids | {"decoder_start_token_id": neural.PAD}
+    ids["pad_token_id"] = trained.PAD
+    return ids if kind == "masked" else ids | {"decoder_start_token_id": trained.PAD}
 
 
 def _texts(

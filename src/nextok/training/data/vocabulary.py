@@ -5,9 +5,13 @@ from collections.abc import Iterable, Iterator
 from itertools import islice
 from pathlib import Path
 
-from nextok.text.tokenizers.learning import choose_kind
-from nextok.text.tokenizers.neural import Specials, recurring_characters, write_tokenizer
-from nextok.text.tokenizers.trained import TokenizerKind
+from nextok.text.tokenizers.trained import (
+    SpecialTokens,
+    TokenizerKind,
+    choose_kind,
+    learn_vocab,
+    recurring_characters,
+)
 from nextok.training.data.cutting import even_blocks
 from nextok.training.data.spool import Spool
 
@@ -19,7 +23,11 @@ _BPE_SAMPLE, _TELLING_SAMPLE, _SAMPLE_PARTS = 1 << 23, 1 << 16, 256
 
 
 def learn(
-    folder: Path, corpus: Spool, specials: Specials, asked: TokenizerKind | None, size: int | None
+    folder: Path,
+    corpus: Spool,
+    specials: SpecialTokens,
+    asked: TokenizerKind | None,
+    size: int | None,
 ) -> None:
     kind = _kind(corpus, asked)
     texts: Iterable[str] = corpus.blocks()
@@ -27,7 +35,7 @@ def learn(
         texts = list(_sample(texts, corpus.characters, _BPE_SAMPLE))
         size = size or _piece_count(texts, corpus.characters)
     folder.mkdir()
-    write_tokenizer(folder, kind, specials, texts, size or _MOST_UNITS)
+    learn_vocab(kind, specials, texts, size or _MOST_UNITS).save(folder)
 
 
 def _kind(corpus: Spool, asked: TokenizerKind | None) -> TokenizerKind:

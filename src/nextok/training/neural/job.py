@@ -12,8 +12,7 @@ from nextok.checkpoints.hub import ARPA_ENDINGS, locate, ngram_path
 from nextok.checks import flag, integer, optional, refuse
 from nextok.errors import NextokError, notices
 from nextok.spec import Recurrent
-from nextok.text.tokenizers.learning import checked_choices
-from nextok.text.tokenizers.trained import TokenizerKind
+from nextok.text.tokenizers.trained import TokenizerKind, checked_choices
 from nextok.threads import MOST_THREADS
 from nextok.training.corpus import checked_paths
 from nextok.training.data.prepare import Kind

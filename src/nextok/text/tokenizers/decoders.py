@@ -1,4 +1,4 @@
-"""How a vocabulary's entries are written out as bytes.
+"""Decoders: from a vocabulary's entry to the bytes that it stands for.
 
 The `tokenizers` library decodes only whole sequences, to whole characters. Streaming and bans
 need each token's own bytes, so its decoders are restated here for one token at a time.
@@ -12,6 +12,8 @@ from typing import Any
 
 from nextok.errors import NextokError
 from nextok.text.words import is_chinese, is_chinese_punctuation
+
+Decoder = Callable[[str], bytes]
 
 SPACE_MARK = "▁"
 
@@ -31,17 +33,19 @@ _UNSPACED = r"""
 """
 
 
-@dataclass(frozen=True)
-class ByteLevel:
-    def __call__(self, token: str) -> bytes:
-        try:
-            return token.translate(_TO_LATIN_1).encode("latin-1")
-        except UnicodeEncodeError:  # an entry outside the byte alphabet is ordinary text
-            return token.encode()
+def byte_level(token: str) -> bytes:
+    try:
+        return token.translate(_TO_LATIN_1).encode("latin-1")
+    except UnicodeEncodeError:  # an entry outside the byte alphabet is ordinary text
+        return token.encode()
+
+
+def whole_word(token: str) -> bytes:
+    return b"\n" if token == "\n" else b" " + token.encode()
 
 
 @dataclass(frozen=True)
-class Substituted:
+class Metaspace:
     """SentencePiece's way: a mark for a space, and perhaps entries like <0xE9> for bytes."""
 
     replacements: tuple[tuple[str, str], ...] = ((SPACE_MARK, " "),)
@@ -67,13 +71,10 @@ class WordPiece:
         return self.after("", token).encode()
 
     def after(self, before: str, token: str) -> str:
-        """A token as it is written after a text that ends so."""
+        """A token as it is written after a text that ends in `before`."""
         if self.prefix and token.startswith(self.prefix):
             return token.removeprefix(self.prefix)
         return " " + token if token and _is_spaced(before, token) else token
-
-
-Spelling = Callable[[str], bytes]
 
 
 def _is_spaced(before: str, token: str) -> bool:
@@ -102,8 +103,8 @@ def flattened(step: dict[str, Any] | None) -> Iterator[dict[str, Any]]:
         yield step
 
 
-def spelling_of(backend: Any) -> Spelling:
-    """The spelling that a `tokenizers.Tokenizer`'s decoder describes."""
+def decoder_of(backend: Any) -> Decoder:
+    """The equivalent of a `tokenizers.Tokenizer`'s decoder."""
     # A file without a decoder still shows, in its pre-tokenizer, how it writes spaces.
     decoder = steps(backend.decoder) or [
         step for step in steps(backend.pre_tokenizer) if step["type"] in ("ByteLevel", "Metaspace")
@@ -112,7 +113,7 @@ def spelling_of(backend: Any) -> Spelling:
         case []:
             return WordPiece(getattr(backend.model, "continuing_subword_prefix", None))
         case [{"type": "ByteLevel"}]:
-            return ByteLevel()
+            return byte_level
         case [{"type": "WordPiece", "prefix": prefix}]:
             return WordPiece(prefix)
 
@@ -135,4 +136,4 @@ def spelling_of(backend: Any) -> Spelling:
                     f"The tokenizer's {step['type']} decoder is not supported; use a checkpoint "
                     "with a byte-level, SentencePiece or WordPiece tokenizer."
                 )
-    return Substituted(tuple(replacements), byte_fallback)
+    return Metaspace(tuple(replacements), byte_fallback)
