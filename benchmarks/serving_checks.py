@@ -124,7 +124,7 @@ class _Observed:
     def leaked_bytes(self) -> int:
         scheduler = self._model._runtime.scheduler
         with scheduler.lock.turn():
-            scheduler._prefixes.trim(0)
+            scheduler.prefix_cache.evict(0)
             return self._model._runtime.engine.cache_bytes_in_use
 
 

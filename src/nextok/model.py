@@ -26,7 +26,7 @@ if TYPE_CHECKING:  # most programs never explain, and need not wait for these im
 
 Indices = Iterable[int] | int | None
 
-MOST_LOGITS = 1 << 30  # in one result of `logits`: 4 GiB
+MAX_LOGITS = 1 << 30  # in one result of `logits`: 4 GiB
 
 
 class Model:
@@ -80,7 +80,7 @@ class Model:
         """
         self._runtime.require("predict")
         top = integer(1)("top", top)
-        logits, healed = self._runtime.peek(prompt, checked(options, PROMPT_OPTIONS))
+        logits, healed = self._runtime.next_logits(prompt, checked(options, PROMPT_OPTIONS))
         return self._candidates(logits, top, healed)
 
     def fill(self, text: str | TokenIds, top: int = 5) -> list[list[Candidate]]:
@@ -120,13 +120,13 @@ class Model:
             raise NextokError(f"{name} must be left out: {self._runtime.name} does not generate.")
         ids = self._runtime.prompts.encode(prompt, truncate=None)
         masks = self._masks_in(ids) if self._runtime.kind == "masked" else []
-        return explain_text(subject, focus, ids, masks, self._runtime.rules.missing)
+        return explain_text(subject, focus, ids, masks, self._runtime.token_config.missing)
 
     def logits(self, prompt: Prompt, *, bos: bool | None = None) -> Floats:
         """positions x vocabulary. After a source there is one position: the decoder's first."""
         self._runtime.require("logits")
         ids = self._inspected(prompt, bos)
-        start = self._runtime.rules.decoder_start
+        start = self._runtime.token_config.decoder_start
         state, ids = (
             (self._runtime.engine.open(), ids)
             if start is None
@@ -192,7 +192,7 @@ class Model:
         subject, focus = self._to_explain(prompt, top, layers, steps)
         given = checked(options)
         request = self._runtime.request(prompt, given)
-        origins = self._runtime.defaults.origins(given, len(request.prompt))
+        origins = self._runtime.generation_config.origins(given, len(request.prompt))
         return Inquiry(subject, focus, request, origins)
 
     def _to_explain(
@@ -222,7 +222,7 @@ class Model:
 
     def _candidates(self, logits: Logits, count: int, start: bytes = b"") -> list[Candidate]:
         scores = _finite(logits).values.copy()
-        scores[list(self._runtime.rules.missing)] = -np.inf
+        scores[list(self._runtime.token_config.missing)] = -np.inf
         if start:
             pieces = self.tokenizer.pieces[: len(scores)]
             scores[np.flatnonzero([not piece.startswith(start) for piece in pieces])] = -np.inf
@@ -239,8 +239,8 @@ def _finite(logits: Logits) -> Logits:
 
 
 def _room_for_logits(positions: int, vocab_size: int) -> Floats:
-    problem = f"the limit is {MOST_LOGITS * 4 / 2**30:g} GiB"
-    if positions * vocab_size <= MOST_LOGITS:
+    problem = f"the limit is {MAX_LOGITS * 4 / 2**30:g} GiB"
+    if positions * vocab_size <= MAX_LOGITS:
         with suppress(MemoryError):
             return np.empty((positions, vocab_size), np.float32)
         problem = "there is not that much memory"

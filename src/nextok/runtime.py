@@ -12,22 +12,22 @@ from dataclasses import replace
 from typing import Any, Literal, TypeVar
 
 from nextok.decoding.bans import WordBans
-from nextok.decoding.defaults import Defaults, read_rules
-from nextok.decoding.inputs import read
+from nextok.decoding.generation_config import GenerationConfig, read_token_config
 from nextok.decoding.params import DecodingParams, checked
-from nextok.decoding.request import Generation, Piece, Request
-from nextok.decoding.scheduler import Job, Scheduler
-from nextok.decoding.search import Observer, Peek
-from nextok.decoding.task import Cursor, Task
+from nextok.decoding.request import Generation, Piece, Request, preprocess
+from nextok.decoding.scheduler import Scheduler
+from nextok.decoding.search import Observer
+from nextok.decoding.sequence import Sequence
+from nextok.decoding.task import Streamer, Task
 from nextok.engines.protocol import Engine, Logits
-from nextok.errors import NextokError, notices
+from nextok.errors import NextokError, Option, notices
 from nextok.scoring.calls import ScoreCall, WindowedCall
 from nextok.text.prompts import PromptEncoder, SentenceEncoder
 from nextok.text.tokenizers.base import Tokenizer
 
 # Results wait for earlier ones so as to come in order. This bounds how many, and so the memory.
-MOST_AHEAD = 1024
-MOST_NOTICES = 100  # in one call; any more are only counted
+MAX_AHEAD = 1024
+MAX_NOTICES = 100  # in one call; any more are only counted
 
 T = TypeVar("T")
 Kind = Literal["decoder", "encoder-decoder", "masked", "encoder", "n-gram"]
@@ -56,7 +56,7 @@ class Runtime:
         self.reload = reload  # gives the `Model` again, in any process
         size = engine.vocab_size
         has_source = kind == "encoder-decoder"
-        self.rules = read_rules(
+        self.token_config = read_token_config(
             generation, size, tokenizer.missing(size), tokenizer.eos, has_source, tokenizer.unknown
         )
         named = tokenizer.bos, generation.get("bos_token_id")
@@ -69,19 +69,20 @@ class Runtime:
             kind not in ("decoder", "n-gram"),
             translates,
         )
-        self.defaults = Defaults(generation)
+        self.generation_config = GenerationConfig(generation)
         self.scheduler = Scheduler(engine)
         self._last_bans: tuple[object, WordBans] | None = None
 
     def options(self, given: Mapping[str, Any]) -> DecodingParams:
         """The options in force, or the error that any prompt would get with them."""
-        options = self.defaults.resolve(given)
+        options = self.generation_config.resolve(given)
         self.prompts.leading(options.bos)
         self._refuse_misplaced(given)
         if (token := max(options.logit_bias or [0])) >= self.engine.vocab_size:
             raise NextokError(
-                f"logit_bias names token {token}, but the model's ids end at "
-                f"{self.engine.vocab_size - 1}; remove it."
+                Option("logit_bias"),
+                f" names token {token}, but the model's ids end at "
+                f"{self.engine.vocab_size - 1}; remove it.",
             )
         return options
 
@@ -100,17 +101,19 @@ class Runtime:
         taken as it is.
         """
         options = self.options(given)
-        request = read(
-            self.prompts, self.rules, prompt, options, options.max_new_tokens, body, scored
+        request = preprocess(
+            self.prompts, self.token_config, prompt, options, options.max_new_tokens, body, scored
         )
-        options = self.defaults.resolve(given, len(request.prompt))
+        options = self.generation_config.resolve(given, len(request.prompt))
         seed = None if options.seed is None else options.seed + index
         if seed is None and options.do_sample:
             seed = random.SystemRandom().randrange(2**31)
         return replace(
             request,
             options=options,
-            limit=min(options.max_new_tokens, self.engine.context_length - len(request.prompt)),
+            max_tokens=min(
+                options.max_new_tokens, self.engine.context_length - len(request.prompt)
+            ),
             seed=seed,
             bans=self._bans(options) if options.bad_words else None,
         )
@@ -124,17 +127,17 @@ class Runtime:
 
         Given a request's index, `name` says which one a notice is about.
         """
-        scheduler, unread = self.scheduler, _announced(requests, name)
+        scheduler, unread = self.scheduler, _logging_notices(requests, name)
         queue: deque[Task | NextokError] = deque()
         failure: Exception | None = None  # of the input: it comes after the results before it
         try:
             while True:
-                while queue and (isinstance(queue[0], NextokError) or queue[0].collect(scheduler)):
+                while queue and (isinstance(queue[0], NextokError) or queue[0].collect()):
                     yield _outcome(queue.popleft())
                 last = queue[-1] if queue else None
-                while isinstance(last, Task) and last.submit(scheduler):
+                while isinstance(last, Task) and last.submit():
                     pass
-                if not failure and (not queue or (len(queue) < MOST_AHEAD and scheduler.has_room)):
+                if not failure and (not queue or (len(queue) < MAX_AHEAD and scheduler.has_room)):
                     if isinstance(last, Task) and not last.is_submitted:
                         continue  # another thread has just made room
                     try:
@@ -142,10 +145,14 @@ class Runtime:
                     except Exception as error:
                         failure = error
                     else:
-                        queue.append(request if isinstance(request, NextokError) else Task(request))
+                        queue.append(
+                            request
+                            if isinstance(request, NextokError)
+                            else Task(scheduler, request)
+                        )
                 elif queue:
                     assert isinstance(queue[0], Task)
-                    queue[0].advance(scheduler)
+                    queue[0].step()
                 elif isinstance(failure, StopIteration):
                     return
                 elif failure:
@@ -154,7 +161,7 @@ class Runtime:
             failure = None  # its traceback holds this frame, and so would keep the model in memory
             for entry in queue:
                 if isinstance(entry, Task):
-                    entry.cancel(scheduler)
+                    entry.cancel()
 
     def generate_each(
         self,
@@ -190,46 +197,40 @@ class Runtime:
         )
 
     def run(self, request: Request, observer: Observer | None = None) -> Generation:
-        with self._running(Task(request, observer)) as task:
+        with self._running(request, observer) as task:
             while not task.done:
-                task.advance(self.scheduler)
+                task.step()
         return task.result()
 
     def stream(self, request: Request) -> Generator[Piece, None, None]:
-        """Whatever every contender agrees on, as soon as they do; a paragraph by sentences."""
-        cursor, sent = Cursor(), 0
-        with self._running(Task(request)) as task:
+        """Whatever all viable sequences agree on, as soon as they do; a paragraph by sentences."""
+        streamer, sent = Streamer(), 0
+        with self._running(request) as task:
             while not task.done:
                 with self.scheduler.lock.turn():
-                    task.advance(self.scheduler)
+                    task.step()
                     if task.joined:
                         pieces = [part.piece for part in task.joined[0].parts[sent:]]
                         sent += len(pieces)
                     elif task.done:
-                        pieces = [cursor.rest(task.result())]
+                        pieces = [streamer.finish(task.result())]
                     else:
                         search = task.jobs[0].search
-                        piece = cursor.agreed(search.contenders() if search else [])
+                        piece = streamer.delta(search.viable() if search else [])
                         pieces = [piece] if piece else []
                 yield from pieces
         if task.error:
             raise task.error
 
-    def peek(self, prompt: object, given: Mapping[str, Any]) -> tuple[Logits, bytes]:
+    def next_logits(self, prompt: object, given: Mapping[str, Any]) -> tuple[Logits, bytes]:
         """The logits of the token after a prompt, and any bytes that it must begin with.
 
         No decoding setting has a say in them. Of a paragraph, the first sentence does.
         """
         self._refuse_misplaced(given)
-        request = read(self.prompts, self.rules, prompt, DecodingParams(**given), room=0)
-        job = Job(next(request.sentences()), Peek)
-        with self._running(Task(job.request, job=job)) as task:
-            while not task.done:
-                task.advance(self.scheduler)
-        if job.error:
-            raise job.error
-        assert isinstance(job.search, Peek)
-        return job.search.logits, request.healed
+        request = preprocess(self.prompts, self.token_config, prompt, DecodingParams(**given), 0)
+        self.run(replace(next(request.sentences()), healed=b""), observer := _LastLogits())
+        return observer.logits, request.healed
 
     def score_call(self, **settings: object) -> ScoreCall:
         self.require("score")
@@ -240,11 +241,16 @@ class Runtime:
         mask = self.mask() if self.kind == "masked" else None
         end = (
             self.tokenizer.eos
-            if self.tokenizer.eos in self.rules.end
-            else min(self.rules.end, default=None)
+            if self.tokenizer.eos in self.token_config.eos
+            else min(self.token_config.eos, default=None)
         )
         return WindowedCall(
-            self.engine, self.prompts, self.rules.decoder_start, end, mask is not None, settings
+            self.engine,
+            self.prompts,
+            self.token_config.decoder_start,
+            end,
+            mask is not None,
+            settings,
         )
 
     def can(self, call: str) -> bool:
@@ -263,20 +269,25 @@ class Runtime:
         return self.tokenizer.mask
 
     def _refuse_misplaced(self, given: Mapping[str, Any]) -> None:
-        has_source = self.rules.decoder_start is not None
+        has_source = self.token_config.decoder_start is not None
         if given.get("split_sentences") and not has_source:
-            raise NextokError("split_sentences is for encoder-decoder models; leave it out.")
+            raise NextokError(
+                Option("split_sentences"), " is for encoder-decoder models; leave it out."
+            )
         if given.get("token_healing") and has_source:
-            raise NextokError("token_healing is for a prompt that goes on, not a source; drop it.")
+            raise NextokError(
+                Option("token_healing"), " is for a prompt that goes on, not a source; drop it."
+            )
 
     @contextmanager
-    def _running(self, task: Task) -> Iterator[Task]:
-        for notice in task.request.notices:
+    def _running(self, request: Request, observer: Observer | None = None) -> Iterator[Task]:
+        for notice in request.notices:
             notices.warning(notice)
+        task = Task(self.scheduler, request, observer)
         try:
             yield task
         finally:
-            task.cancel(self.scheduler)
+            task.cancel()
 
     def _bans(self, options: DecodingParams) -> WordBans:
         known, strings = self._last_bans, (options.bad_words, options.stop)
@@ -286,17 +297,22 @@ class Runtime:
         return known[1]
 
 
-def _announced(
+class _LastLogits(Observer):
+    def on_logits(self, sequence: Sequence, logits: Logits) -> None:
+        self.logits = logits._replace(values=logits.values.copy())
+
+
+def _logging_notices(
     requests: Iterable[Request | NextokError], name: Callable[[int], str] | None
 ) -> Iterator[Request | NextokError]:
     count = 0
     for index, request in enumerate(requests):
         for notice in request.notices if isinstance(request, Request) else ():
-            if (count := count + 1) <= MOST_NOTICES:
+            if (count := count + 1) <= MAX_NOTICES:
                 notices.warning(f"{name(index)}: {notice}" if name else notice)
         yield request
-    if count > MOST_NOTICES:
-        notices.warning(f"There were {count - MOST_NOTICES:,} more notices like these.")
+    if count > MAX_NOTICES:
+        notices.warning(f"There were {count - MAX_NOTICES:,} more notices like these.")
 
 
 def _outcome(task: Task | NextokError) -> Generation | NextokError:

@@ -110,8 +110,8 @@ def test_the_next_step_is_queued_before_a_token_is_read(on_gpu, monkeypatch):
 
 
 def test_newcomers_are_read_together(on_gpu, on_cpu, monkeypatch):
-    monkeypatch.setattr("nextok.decoding.scheduler.MOST_ROWS", 4)
-    monkeypatch.setattr("nextok.decoding.scheduler.STEPS_BETWEEN_PROMPTS", 3)
+    monkeypatch.setattr("nextok.decoding.scheduler.MAX_SEQUENCES", 4)
+    monkeypatch.setattr("nextok.decoding.scheduler.STEPS_BETWEEN_PREFILLS", 3)
     network, passes = on_gpu("rnn")._runtime.engine._network, []
     read = network.read
     monkeypatch.setattr(

@@ -34,13 +34,13 @@ def choose(device, logits, rules):
 def probabilities(scores, filters):
     order = np.argsort(-scores, kind="stable")[: filters.top_k or None]
     gaps = scores[order].astype(float) - scores.max()
-    weights = np.exp(gaps * filters.first_coldness)
+    weights = np.exp(gaps * filters.filter_scale)
     before = weights.cumsum() - weights
     kept = (weights >= filters.min_p) & (
         (before < filters.top_p * weights.sum()) | (filters.top_p == 1)
     )
     final = np.zeros(len(scores))
-    final[order[kept]] = np.exp(gaps[kept] * filters.last_coldness)
+    final[order[kept]] = np.exp(gaps[kept] * filters.sample_scale)
     return final / final.sum()
 
 
@@ -51,11 +51,11 @@ def random_logits(size, seed, ties=False):
 
 FILTERS = st.builds(
     Filters,
-    first_coldness=st.sampled_from([1, 0.2, 1.7, 1e30]),
+    filter_scale=st.sampled_from([1, 0.2, 1.7, 1e30]),
     top_k=st.sampled_from([0, 1, 7, 260, 10**12]),
     top_p=st.sampled_from([1, 1e-60, 0.37, 0.91]),
     min_p=st.sampled_from([0, 0.03, 1]),
-    last_coldness=st.sampled_from([1, 0.5, 1e-30]),
+    sample_scale=st.sampled_from([1, 0.5, 1e-30]),
 )
 
 
@@ -81,7 +81,7 @@ def test_a_draw_lands_where_its_number_says(device, size, rows, seed):
 
 def test_the_last_survivor_of_a_large_vocabulary_is_kept_and_the_next_is_not(device):
     logits = np.sort(random_logits(16_500, 0))[::-1].copy()  # 33 blocks of two chunks
-    filters = Filters(top_p=0.9, last_coldness=1e-30)
+    filters = Filters(top_p=0.9, sample_scale=1e-30)
     (choice,) = choose(device, [logits], [SamplingParams((), 0, filters=filters, uniform=1)])
     assert choice.tokens == [np.flatnonzero(probabilities(logits, filters))[-1]]
 

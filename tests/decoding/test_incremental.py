@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from toy import END, arbitrary_logits, toy
 
-from nextok.decoding.persistent import SharedList
+from nextok.decoding.sequence import SharedList
 
 SIZE = 7
 

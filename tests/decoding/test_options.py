@@ -26,14 +26,14 @@ def model(request, tiny_model):
 
 @pytest.fixture(params=SEARCHES.values(), ids=SEARCHES)
 def run(request, model):
-    (end,) = model._runtime.rules.end
+    (end,) = model._runtime.token_config.eos
     common = request.param | {"seed": 3, "max_new_tokens": 12, "logit_bias": {end: -math.inf}}
     return lambda prompt="the quick fox", **options: model.generate(prompt, **common | options)
 
 
 class TestEveryOptionWithEverySearch:
     def test_length(self, run, model):
-        (end,) = model._runtime.rules.end
+        (end,) = model._runtime.token_config.eos
         result = run(max_new_tokens=5)
         assert (len(result.token_ids), result.finish_reason) == (5, "length")
         result = run(min_new_tokens=4, logit_bias={end: 1000})
@@ -151,7 +151,7 @@ def test_a_bad_option_is_refused_by_name(options, tiny_model):
     ],
 )
 def test_the_caller_outranks_the_checkpoint(checkpoint, given, expected, altered):
-    defaults = nextok.load(altered("gpt2", **checkpoint))._runtime.defaults
+    defaults = nextok.load(altered("gpt2", **checkpoint))._runtime.generation_config
     options = defaults.resolve(nextok.decoding.params.checked(given), prompt_length=3)
     assert {name: getattr(options, name) for name in expected} == expected
 
@@ -187,7 +187,7 @@ def test_a_lacking_setting_blocks_only_the_calls_that_it_bears_on(setting, block
     others = nextok.load(altered("gpt2", **setting | {name: ...}))
     common = {"prompt": [9], "max_new_tokens": 3, "seed": 1}
     for options in blocked:
-        with pytest.raises(NextokError, match=f"checkpoint sets {name}.*--ignore-settings {name}"):
+        with pytest.raises(NextokError, match=f"checkpoint sets {name}.*ignore_settings=.{name}"):
             model.generate(**common | options)
     lifted = [blocked[0] | {name: None}, blocked[0] | {"ignore_settings": [name]}]
     for options in free + lifted:

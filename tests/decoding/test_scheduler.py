@@ -68,8 +68,8 @@ def test_prompts_of_a_batch_share_a_long_beginning(tiny_folder, monkeypatch):
 
 def with_cache_for(tokens, folder):
     model = nextok.load(folder, threads=1)
-    model._runtime.scheduler.share_cache(
-        tokens * model._runtime.engine.cache_bytes_per_token, prefixes=16
+    model._runtime.scheduler.set_cache_size(
+        tokens * model._runtime.engine.cache_bytes_per_token, max_prefixes=16
     )
     return model
 

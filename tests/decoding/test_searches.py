@@ -18,12 +18,12 @@ NEW = {"max_new_tokens": 14}
 
 def compare(model, oracle, options, ending=0.0):
     """`ending` is added to the end token's score, so that hypotheses end at different lengths."""
-    (end,) = model._runtime.rules.end
+    (end,) = model._runtime.token_config.eos
     ours_only = {"bos": False, "logit_bias": {end: ending}}
     theirs_only = {"sequence_bias": {(end,): ending}}
     if missing := [
-        *model._runtime.rules.missing,
-        *model._runtime.rules.suppressed,
+        *model._runtime.token_config.missing,
+        *model._runtime.token_config.suppressed,
     ]:  # transformers would choose them
         theirs_only["suppress_tokens"] = missing
     prompts = [ordinary_ids(length, seed=length) for length in (3, 18)]

@@ -264,12 +264,12 @@ def test_a_search_that_starts_over_is_explained_once(beams):
     options = {"min_new_tokens": 8, "max_new_tokens": 8, "num_beams": beams}
     model = toy("abcde", logits)
     inquiry = model._inquiry([END], options)
-    ours, scheduler = Task(inquiry.request, inquiry.recorder), model._runtime.scheduler
-    ours.advance(scheduler)
+    ours = Task(model._runtime.scheduler, inquiry.request, inquiry.recorder)
+    ours.step()
     with pytest.raises(KeyboardInterrupt):  # in another caller's turn
         model.generate([1], **options)
     while not ours.done:
-        ours.advance(scheduler)
+        ours.step()
     expected = model.explain([END], **options)
     assert inquiry.explanation(expected.generation).to_dict() == expected.to_dict()
 

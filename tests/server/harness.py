@@ -98,7 +98,7 @@ class Served:
         self.wait_for_requests(0)
         eventually(lambda: not (self.scheduler.running or self.scheduler.waiting))
         with self.scheduler.lock.turn():
-            self.scheduler._prefixes.trim(0)
+            self.scheduler.prefix_cache.evict(0)
         return self.metric("cache_bytes")
 
     def close(self):

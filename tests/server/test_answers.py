@@ -74,7 +74,7 @@ def test_the_defaults_are_openais(serve, altered, library):
     options = {"temperature": 1, "repetition_penalty": 1.5, "seed": choice.seed}
     assert choice.text == library("gpt2").generate("a", max_new_tokens=16, **options).text
     assert len({server.complete("a").choices[0].text for _ in range(5)}) > 1
-    endless = {str(token): -100 for token in server.model._runtime.rules.end}
+    endless = {str(token): -100 for token in server.model._runtime.token_config.eos}
     assert (
         server.chat(logit_bias=endless).usage.total_tokens
         == server.model._runtime.engine.context_length

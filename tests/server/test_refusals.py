@@ -90,10 +90,10 @@ def test_fields_that_ask_for_nothing_are_accepted(path, served):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_bad_field_is_named_and_costs_no_work(path, fields, param, words, served):
-    before = served("gpt2").scheduler.totals.read
+    before = served("gpt2").scheduler.stats.prompt_tokens
     error = refusal(served("gpt2").post(path, **GOOD[path] | fields))
     assert error["param"] == param and words in error["message"]
-    assert served("gpt2").scheduler.totals.read == before
+    assert served("gpt2").scheduler.stats.prompt_tokens == before
 
 
 def test_what_a_kind_of_model_cannot_do(served):

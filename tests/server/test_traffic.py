@@ -92,7 +92,7 @@ def test_a_list_of_prompts_leaves_room_for_others(serve):
             server.wait_for_requests(2)
             while 9 not in turnstile.calls[-1]:
                 turnstile.reach(len(turnstile.calls) + 1)
-            assert server.scheduler.totals.written < 2000
+            assert server.scheduler.stats.generated_tokens < 2000
             turnstile.open()
 
 
@@ -181,7 +181,7 @@ def test_a_reader_that_stalls_holds_up_nobody_and_is_dropped(serve, monkeypatch)
         stalled.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
         stalled.connect(server.address)
         stalled.sendall(raw_request("/v1/completions", prompt=[1], max_tokens=100, stream=True))
-        eventually(lambda: server.scheduler.totals.written)
+        eventually(lambda: server.scheduler.stats.generated_tokens)
         assert server.complete([1], max_tokens=1).choices
         eventually(lambda: server.metric("requests_total", status="499") == 1)
 

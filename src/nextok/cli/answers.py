@@ -89,8 +89,8 @@ class Answer:
 def _ending(request: "Request", endings: Sequence[FinishReason | None]) -> list[str]:
     notes = []
     if "length" in endings:
-        full = request.limit < request.options.max_new_tokens
-        limit = "the model's context is full" if full else f"--max-new-tokens {request.limit}"
+        full = request.max_tokens < request.options.max_new_tokens
+        limit = "the model's context is full" if full else f"--max-new-tokens {request.max_tokens}"
         notes.append(f"ended by length ({limit})")
     if "blocked" in endings:
         notes.append("blocked, since the options forbid every token")

@@ -11,7 +11,7 @@ from nextok.cli.flags import add_json_flag, add_revision_flag
 from nextok.cli.messages import flag_of
 from nextok.cli.parser import Parser
 from nextok.cli.report import Report, quoted
-from nextok.decoding.defaults import Defaults, read_rules
+from nextok.decoding.generation_config import GenerationConfig, read_token_config
 from nextok.decoding.params import DecodingParams
 from nextok.engines.cpu.weights import instruction_set
 from nextok.errors import NextokError
@@ -76,10 +76,10 @@ def describe(name: str, revision: str | None) -> dict[str, Any]:
     }
     if kind in ("decoder", "encoder-decoder"):
         generation = checkpoint.generation
-        rules = read_rules(generation, spec.vocab_size, [], tokenizer.eos, kind != "decoder")
-        defaults = Defaults(generation)
+        rules = read_token_config(generation, spec.vocab_size, [], tokenizer.eos, kind != "decoder")
+        defaults = GenerationConfig(generation)
         facts["end_tokens"] = [
-            {"token_id": token, "text": tokenizer.label(token)} for token in sorted(rules.end)
+            {"token_id": token, "text": tokenizer.label(token)} for token in sorted(rules.eos)
         ]
         facts["defaults"] = {
             "max_new_tokens": DecodingParams.max_new_tokens,

@@ -1,1 +1,1 @@
-"""Choosing tokens: options, constraints, filters, searches and the one scheduler."""
+"""The one decoding loop: parameters, constraints, sampling, beam search and the scheduler."""

@@ -1,4 +1,4 @@
-"""Penalties and bans: what changes a step's scores before any token is chosen."""
+"""The logits processors: biases, penalties and bans, which change scores before sampling."""
 
 from collections.abc import Iterator
 
@@ -12,7 +12,7 @@ from nextok.decoding.search import Observer
 from nextok.decoding.sequence import Sequence
 from nextok.engines.protocol import Floats
 from nextok.engines.sampler import LARGEST, Edit
-from nextok.errors import NextokError
+from nextok.errors import NextokError, Option
 
 
 class Constraints:
@@ -20,24 +20,24 @@ class Constraints:
 
     def __init__(self, request: Request, observer: Observer | None) -> None:
         self._observer = observer
-        self._request, self._options, self._rules = request, request.options, request.rules
+        self._request, self._options, self._config = request, request.options, request.token_config
         biases = self._options.logit_bias or {}
         finite = {token: bias for token, bias in biases.items() if bias > -np.inf}
         self._bias = _adding(_ids(list(finite)), list(finite.values())) if finite else None
-        self._missing = _ids(self._rules.missing)
+        self._missing = _ids(self._config.missing)
         never = {
             "not_in_tokenizer": self._missing,
-            "suppress_tokens": _ids(self._rules.suppressed),
+            "suppress_tokens": _ids(self._config.suppressed),
             "logit_bias": _ids(list(biases.keys() - finite)),
         }
         self._never = [(stage, Edit(ids)) for stage, ids in never.items() if ids.size]
-        self._ending = Edit(_ids(list(self._rules.end)))
+        self._no_eos = Edit(_ids(list(self._config.eos)))
         options = self._options
         self._penalises = bool(
             options.presence_penalty or options.frequency_penalty or options.repetition_penalty != 1
         )
-        self._reads_tokens = self._penalises or bool(
-            options.no_repeat_ngram_size or self._rules.suppressed_runs or request.bans
+        self._depends_on_tokens = self._penalises or bool(
+            options.no_repeat_ngram_size or self._config.suppressed_runs or request.bans
         )
 
     def only_bans(self, sequence: Sequence) -> bool:
@@ -48,12 +48,12 @@ class Constraints:
         """Change logits, or a beam's log-probabilities, in place."""
         for stage in self._stages(scores, sequence):
             if self._observer:
-                self._observer.rescored(stage, scores)
+                self._observer.on_scores(stage, scores)
 
     def edits(self, sequence: Sequence, ahead: int = 0) -> list[Edit] | None:
         """What `apply` will do, now or so many tokens later, if that can be said without scores."""
         new = len(sequence.token_ids) + ahead
-        if self._observer or self._replaces_scores(new) or (ahead and self._reads_tokens):
+        if self._observer or self._replaces_scores(new) or (ahead and self._depends_on_tokens):
             return None
         if sequence.detokenizer.healed:  # for a step or two, and most of the vocabulary is banned
             return None
@@ -84,26 +84,28 @@ class Constraints:
         allowed = self._request.tokenizer.index.healing(sequence.detokenizer)
         allowed = allowed[: allowed.searchsorted(len(scores))]
         if allowed.size:
-            self._ending.apply(scores)
+            self._no_eos.apply(scores)
             kept = scores[allowed]
             scores[:] = -np.inf
             scores[allowed] = kept
         return bool(allowed.size)
 
     def _edits(self, sequence: Sequence, new: int) -> Iterator[tuple[str, Edit]]:
-        request, options, rules = self._request, self._options, self._rules
+        request, options, config = self._request, self._options, self._config
         if self._bias:
             yield "logit_bias", self._bias
         if self._penalises:
             yield from self._penalties(sequence)
         yield from self._never
         if new < options.min_new_tokens:
-            yield "min_new_tokens", self._ending
-        if rules.suppressed_first and new == bool(rules.forced_first and len(request.prompt) == 1):
-            yield "suppress_tokens", Edit(_ids(rules.suppressed_first))
+            yield "min_new_tokens", self._no_eos
+        if config.suppressed_first and new == bool(
+            config.forced_first and len(request.prompt) == 1
+        ):
+            yield "suppress_tokens", Edit(_ids(config.suppressed_first))
         if ngrams := sequence.repetitions.ngrams:
             yield "no_repeat_ngram_size", Edit(ngrams.repeats())
-        if runs := rules.suppressed_runs:
+        if runs := config.suppressed_runs:
             longest = max(map(len, runs))
             tokens = (*request.prompt[-longest:], *sequence.token_ids[-longest:])
             endings = [run[-1] for run in runs if tokens[1 - len(run) :] == run[:-1]]
@@ -125,9 +127,9 @@ class Constraints:
             yield "presence_frequency_penalty", _adding(generated.ids, added)
 
     def _forced(self, new: int) -> tuple[int, ...]:
-        if self._rules.forced_last and new == self._request.limit - 1:
-            return self._rules.forced_last
-        return self._rules.forced_first if len(self._request.prompt) + new == 1 else ()
+        if self._config.forced_last and new == self._request.max_tokens - 1:
+            return self._config.forced_last
+        return self._config.forced_first if len(self._request.prompt) + new == 1 else ()
 
 
 def _ids(tokens: list[int] | tuple[int, ...]) -> Ids:
@@ -147,6 +149,7 @@ def _process(processor: LogitsProcessor, tokens: list[int], scores: Floats) -> F
         processed = scores[:0]
     if processed.shape != scores.shape or not processed.max() < np.inf:
         raise NextokError(
-            f"logits_processor must return {len(scores):,} logits, each a number or minus infinity."
+            Option("logits_processor"),
+            f" must return {len(scores):,} logits, each a number or minus infinity.",
         )
     return processed

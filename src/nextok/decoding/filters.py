@@ -1,4 +1,4 @@
-"""From scores to the probabilities that a token is drawn with."""
+"""Temperature, top-k, top-p and min-p: from scores to the distribution that is sampled."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,74 +15,76 @@ from nextok.engines.sampler import Filters
 Ids = NDArray[np.intp]
 
 
-class Survivors(NamedTuple):
-    """The tokens still in the running, with weights in proportion to their probabilities."""
+class Distribution(NamedTuple):
+    """The tokens that the filters have kept, with weights in proportion to their probabilities."""
 
     ids: Ids | None  # ascending; None for the whole vocabulary
     weights: Floats
 
-    def keep(self, chosen: Ids) -> "Survivors":
-        return Survivors(chosen if self.ids is None else self.ids[chosen], self.weights[chosen])
+    def keep(self, chosen: Ids) -> "Distribution":
+        return Distribution(chosen if self.ids is None else self.ids[chosen], self.weights[chosen])
 
-    def draw(self, uniform: float) -> int:
+    def sample(self, uniform: float) -> int:
         cumulative = self.weights.cumsum(dtype=np.float64)
         index = int(cumulative.searchsorted(uniform * cumulative[-1], side="right"))
         return index if self.ids is None else int(self.ids[index])
 
 
-def coldness(temperature: float) -> float:
-    """1 / temperature, within float32. Beyond these limits the result no longer changes."""
+def inverse_temperature(temperature: float) -> float:
+    """Within float32: beyond these limits the result no longer changes."""
     return 1 / min(max(temperature, 1e-30), 1e30)
 
 
-def filters_of(options: DecodingParams) -> Filters:
-    """What `survivors` does, for an engine that draws by itself."""
-    last = coldness(options.temperature)
+def device_filters(options: DecodingParams) -> Filters:
+    """What `apply_filters` does, for an engine that samples by itself."""
+    last = inverse_temperature(options.temperature)
     first = 1 if options.temperature_last else last
     return Filters(first, options.top_k, options.top_p, options.min_p, last)
 
 
-def weigh(
+def softmax_weights(
     scores: Floats, ids: Ids | None, temperature: float, peak: float | None = None
-) -> Survivors:
-    """The best of these tokens weighs 1. `peak` is its score, if that is known."""
+) -> Distribution:
+    """A softmax in which the best of these tokens weighs 1. `peak` is its score, if known."""
     scores = scores if ids is None else scores[ids]
     with np.errstate(over="ignore", under="ignore"):
         weights = scores - (scores.max() if peak is None else peak)
         if temperature != 1:
-            weights *= coldness(temperature)
-        return Survivors(ids, np.exp(weights, out=weights))
+            weights *= inverse_temperature(temperature)
+        return Distribution(ids, np.exp(weights, out=weights))
 
 
-def survivors(
-    scores: Floats, options: DecodingParams, watch: Callable[[str, Survivors], None] | None = None
-) -> Survivors | None:
+def apply_filters(
+    scores: Floats,
+    options: DecodingParams,
+    on_filter: Callable[[str, Distribution], None] | None = None,
+) -> Distribution | None:
     """Temperature, top-k, top-p and min-p. None if every token is forbidden.
 
-    `watch` is told the name and the result of each stage that is in force.
+    `on_filter` is given the name and the result of each stage that is in force.
     """
     if (peak := scores.max()) == -np.inf:
         return None
 
-    def after(stage: str, kept: Survivors) -> Survivors:
-        if watch:
-            watch(stage, kept)
+    def after(stage: str, kept: Distribution) -> Distribution:
+        if on_filter:
+            on_filter(stage, kept)
         return kept
 
     first = 1 if options.temperature_last else options.temperature
-    if watch and first != 1:
-        watch("temperature", weigh(scores, None, first))
+    if on_filter and first != 1:
+        on_filter("temperature", softmax_weights(scores, None, first))
     # A temperature never changes the order, so top-k can go first and save the rest their work.
     if 0 < options.top_k < len(scores):
-        kept = after("top_k", weigh(scores, np.sort(top(scores, options.top_k)), first))
+        kept = after("top_k", softmax_weights(scores, np.sort(top(scores, options.top_k)), first))
     else:
-        kept = weigh(scores, None, first, peak)
+        kept = softmax_weights(scores, None, first, peak)
     if options.top_p < 1:
         kept = after("top_p", kept.keep(nucleus(kept.weights, options.top_p)))
     if options.min_p:
         kept = after("min_p", kept.keep(np.flatnonzero(kept.weights >= options.min_p)))
     if first != options.temperature:
-        kept = after("temperature", weigh(scores, kept.ids, options.temperature))
+        kept = after("temperature", softmax_weights(scores, kept.ids, options.temperature))
     return kept
 
 
@@ -104,7 +106,7 @@ def distribution(logits: ArrayLike, **options: Any) -> NDArray[np.float64]:
     if values.ndim != 1 or not np.isfinite(values.max(initial=-np.inf)):
         refuse("logits", logits, "a flat list of finite numbers, of which some may be -inf")
     with np.errstate(over="ignore"):
-        kept = survivors((values - values.max()).astype(np.float32), DecodingParams(**given))
+        kept = apply_filters((values - values.max()).astype(np.float32), DecodingParams(**given))
     assert kept
     probabilities = np.zeros(len(values))
     probabilities[slice(None) if kept.ids is None else kept.ids] = kept.weights

@@ -4,18 +4,18 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
 from numbers import Real
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
-from nextok.checks import Check, flag, integer, number, refuse
+from nextok.checks import Check, flag, integer, number, refuse, suggestion
 from nextok.engines.protocol import Floats
-from nextok.errors import NextokError
+from nextok.errors import NextokError, Option
 from nextok.text.chat import check_variables
 from nextok.text.tokenizers.base import checked_text
 
-MOST_SEQUENCES = 1024
-MOST_STRINGS = 100_000
-MOST_STRING_LENGTH = 1000
-MOST_WORD_LENGTH, MOST_WORD_CHARACTERS = 100, 500_000  # every beginning of a ban is indexed
+MAX_SEQUENCES = 1024
+MAX_STRINGS = 100_000
+MAX_STRING_LENGTH = 1000
+MAX_WORD_LENGTH, MAX_WORD_CHARACTERS = 100, 500_000  # every beginning of a ban is indexed
 
 # Settings of transformers that nextok lacks, each with the value at which it does nothing.
 UNSUPPORTED: dict[str, object] = {
@@ -38,30 +38,52 @@ UNSUPPORTED: dict[str, object] = {
     "watermarking_config": None,
 }
 
+T = TypeVar("T")
 LogitsProcessor = Callable[[list[int], Floats], Any]
+
+
+def part_of(preface: str, check: Check[T]) -> Check[T]:
+    """A check for a part of an option's value, with an error such as "Each of stop must be"."""
+
+    def check_part(name: str, value: object) -> T:
+        try:
+            return check(name, value)
+        except NextokError as error:
+            raise error.prefixed(preface) from None
+
+    return check_part
+
 
 _fraction = number("a number from 0 to 1", lambda value: 0 <= value <= 1)
 _penalty = number("a finite number")
-_bias = number("a number or minus infinity", lambda value: value < math.inf)
+_token_id = part_of("A token id in ", integer(0))
+_bias = part_of("A value in ", number("a number or minus infinity", lambda value: value < math.inf))
+
+
+def _string(name: str, value: object) -> str:
+    if not isinstance(value, str) or not 0 < len(value) <= MAX_STRING_LENGTH:
+        refuse(name, value, f"a string of 1 to {MAX_STRING_LENGTH:,} characters")
+    return value
 
 
 def _strings(name: str, value: object) -> tuple[str, ...]:
     strings = tuple(value) if isinstance(value, list | tuple | set | frozenset) else (value,)
-    if len(strings) > MOST_STRINGS:
-        raise NextokError(f"{name} has {len(strings):,} strings; the limit is {MOST_STRINGS:,}.")
-    for string in strings:
-        if not isinstance(string, str) or not 0 < len(string) <= MOST_STRING_LENGTH:
-            refuse(f"Each of {name}", string, f"a string of 1 to {MOST_STRING_LENGTH:,} characters")
-    return tuple(map(checked_text, strings))
+    if len(strings) > MAX_STRINGS:
+        raise NextokError(
+            Option(name), f" has {len(strings):,} strings; the limit is {MAX_STRINGS:,}."
+        )
+    check = part_of("Each of ", _string)
+    return tuple(checked_text(check(name, string)) for string in strings)
 
 
 def _words(name: str, value: object) -> tuple[str, ...]:
     words = tuple(word.strip(" ") or word for word in _strings(name, value))
     lengths = [len(word) for word in words]
-    if max(lengths, default=0) > MOST_WORD_LENGTH or sum(lengths) > MOST_WORD_CHARACTERS:
+    if max(lengths, default=0) > MAX_WORD_LENGTH or sum(lengths) > MAX_WORD_CHARACTERS:
         raise NextokError(
-            f"{name} must be at most {MOST_WORD_LENGTH} characters each and "
-            f"{MOST_WORD_CHARACTERS:,} in all; ban fewer or shorter words."
+            Option(name),
+            f" must be at most {MAX_WORD_LENGTH} characters each and "
+            f"{MAX_WORD_CHARACTERS:,} in all; ban fewer or shorter words.",
         )
     return words
 
@@ -73,7 +95,7 @@ def _biases(name: str, value: object) -> dict[int, float]:
     for token, bias in value.items():
         if isinstance(token, str) and token.isdecimal() and len(token) < 20:  # as JSON has them
             token = int(token)
-        biases[integer(0)(f"A token id in {name}", token)] = _bias(f"A value in {name}", bias)
+        biases[_token_id(name, token)] = _bias(name, bias)
     return biases
 
 
@@ -99,7 +121,7 @@ def _variables(name: str, value: object) -> dict[str, object]:
 def _settings(name: str, value: object) -> tuple[str, ...]:
     for setting in (settings := _strings(name, value)):
         if setting not in UNSUPPORTED:
-            refuse(f"Each of {name}", setting, "a setting that nextok lacks, such as max_time")
+            refuse(name, setting, "settings that nextok lacks, such as max_time")
     return settings
 
 
@@ -154,12 +176,10 @@ class DecodingParams:
     )
     seed: int | None = _option("Sampling", None, integer(0), "make sampling repeatable")
     num_return_sequences: int = _option(
-        "Sampling", 1, integer(1, MOST_SEQUENCES), "how many samples or beams to return"
+        "Sampling", 1, integer(1, MAX_SEQUENCES), "how many samples or beams to return"
     )
 
-    num_beams: int = _option(
-        "Beam search", 1, integer(1, MOST_SEQUENCES), "the width of the search"
-    )
+    num_beams: int = _option("Beam search", 1, integer(1, MAX_SEQUENCES), "the width of the search")
     length_penalty: float = _option(
         "Beam search",
         1.0,
@@ -220,10 +240,7 @@ def checked(given: Mapping[str, object], allowed: Iterable[str] = DECLARATIONS) 
         given = given | {"ignore_settings": ignored}
     for name in given:
         if name not in allowed:
-            from difflib import get_close_matches
-
-            near = get_close_matches(name, allowed, n=1)
-            hint = f"did you mean {near[0]}?" if near else f"the options are {', '.join(allowed)}."
+            hint = suggestion(name, allowed) or f"the options are {', '.join(allowed)}."
             raise NextokError(f"There is no option {name} here; {hint}")
     return {
         name: DECLARATIONS[name].metadata["check"](name, value)
@@ -234,5 +251,7 @@ def checked(given: Mapping[str, object], allowed: Iterable[str] = DECLARATIONS) 
 
 def check_neutral(name: str, value: object) -> str:
     if value is not None and not (isinstance(value, Real | list) and value == UNSUPPORTED[name]):
-        raise NextokError(f"nextok does not support {name}; leave it out, or switch it off.")
+        raise NextokError(
+            "nextok does not support ", Option(name), "; leave it out, or switch it off."
+        )
     return name

@@ -5,18 +5,20 @@ These values never change, so beams share them.
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nextok.decoding.filters import Ids
 from nextok.decoding.params import DecodingParams
-from nextok.decoding.persistent import SharedMap
 
 # A run of tokens is known by its rolling hash, so neither time nor memory grows with its length.
 # At 127 bits, a collision is far less likely than a fault in the hardware.
 _PRIME, _BASE = 2**127 - 1, 0x5851F42D4C957F2D14057B7EF767814F
+_BRANCH_BITS, _LEVELS = 5, 3  # of a `SharedMap`
+
+T = TypeVar("T")
 
 
 class Counts(NamedTuple):
@@ -45,6 +47,36 @@ class Counts(NamedTuple):
         counts = counts.copy()
         counts[at] += change
         return Counts(ids, counts)
+
+
+class SharedMap(Generic[T]):
+    """An immutable hash trie, for keys that are hashes. An update copies only one path."""
+
+    __slots__ = ("_root",)
+
+    def __init__(self, root: dict[int, Any] | None = None) -> None:
+        self._root = root or {}
+
+    def get(self, key: int) -> T | None:
+        node: Any = self._root
+        for branch in _path(key):
+            if (node := node.get(branch)) is None:
+                break
+        found: T | None = node
+        return found
+
+    def updated(self, key: int, value: T) -> "SharedMap[T]":
+        root = node = self._root.copy()
+        for branch in _path(key)[:-1]:
+            child = node[branch] = node.get(branch, {}).copy()
+            node = child
+        node[key] = value
+        return SharedMap(root)
+
+
+def _path(key: int) -> list[int]:
+    mask = (1 << _BRANCH_BITS) - 1
+    return [key >> level * _BRANCH_BITS & mask for level in range(_LEVELS)] + [key]
 
 
 class Ngrams(NamedTuple):

@@ -1,48 +1,18 @@
-"""One prompt with everything that governs its continuation, and what comes back."""
+"""A request, the preprocessing that makes one of a prompt, and the outputs that answer it."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from nextok.decoding.bans import WordBans
-from nextok.decoding.defaults import TokenRules
+from nextok.decoding.generation_config import TokenConfig
 from nextok.decoding.params import DecodingParams
-from nextok.text.tokenizers.base import Tokenizer
-
-
-class Paragraph(NamedTuple):
-    """A source that is answered sentence by sentence."""
-
-    sources: list[list[int]]
-    gaps: list[str]  # what stands before each sentence, and after the last
-
-
-@dataclass(frozen=True)
-class Request:
-    source: list[int]  # what the encoder reads; empty without one; a paragraph's longest sentence
-    prompt: list[int]  # what the decoder reads
-    options: DecodingParams
-    limit: int  # on new tokens: the option's, or what the context has left
-    seed: int | None
-    rules: TokenRules
-    bans: WordBans | None
-    tokenizer: Tokenizer
-    starts_text: bool  # the output begins a text, rather than continuing the prompt's
-    healed: bytes = b""  # taken off the prompt's end: the output writes it again, unseen
-    paragraph: Paragraph | None = None
-    notices: tuple[str, ...] = ()  # for whoever made the request
-
-    @property
-    def rows(self) -> int:
-        """The most sequences that it has in a step."""
-        return max(self.options.num_beams, self.options.num_return_sequences)
-
-    def sentences(self) -> Iterator["Request"]:
-        """The same request for each sentence of a paragraph, or else itself."""
-        if not self.paragraph:
-            return iter([self])
-        return (replace(self, source=source, paragraph=None) for source in self.paragraph.sources)
-
+from nextok.engines.locks import stop_if_abandoned
+from nextok.errors import NextokError, Option
+from nextok.text import sentences
+from nextok.text.chat import checked_messages, continues
+from nextok.text.prompts import Note, PromptEncoder, check_size, is_messages, unknown_notice
+from nextok.text.tokenizers.base import Tokenizer, checked_text
 
 FinishReason = Literal["stop", "length", "blocked"]
 
@@ -82,3 +52,132 @@ class Candidate:
     token_id: int
     text: str
     probability: float
+
+
+class Paragraph(NamedTuple):
+    """A source that is answered sentence by sentence."""
+
+    sources: list[list[int]]
+    gaps: list[str]  # what stands before each sentence, and after the last
+
+
+@dataclass(frozen=True)
+class Request:
+    source: list[int]  # the encoder's input, if there is one; a paragraph's longest sentence
+    prompt: list[int]  # the decoder's input
+    options: DecodingParams
+    token_config: TokenConfig
+    tokenizer: Tokenizer
+    paragraph: Paragraph | None = None
+    notices: tuple[str, ...] = ()  # for whoever made the request
+    starts_text: bool = True  # the output begins a text, rather than continuing the prompt's
+    healed: bytes = b""  # taken off the prompt's end: the output writes it again, unseen
+    max_tokens: int = 1  # new ones: the option's, or what the context has left
+    seed: int | None = None
+    bans: WordBans | None = None
+
+    @property
+    def num_sequences(self) -> int:
+        """The most that it has in a step."""
+        return max(self.options.num_beams, self.options.num_return_sequences)
+
+    def sentences(self) -> Iterator["Request"]:
+        """The same request for each sentence of a paragraph, or else itself."""
+        if not self.paragraph:
+            return iter([self])
+        return (replace(self, source=source, paragraph=None) for source in self.paragraph.sources)
+
+    def output(self, hypotheses: list[Hypothesis]) -> Generation:
+        return Generation(**vars(hypotheses[0]), seed=self.seed, hypotheses=hypotheses)
+
+
+def preprocess(
+    prompts: PromptEncoder,
+    token_config: TokenConfig,
+    prompt: object,
+    options: DecodingParams,
+    room: int,
+    body: list[int] | None = None,
+    scored: bool = False,
+) -> Request:
+    """A request for one token, with the prompt tokenized, split, truncated and healed.
+
+    Truncation leaves `room` for new tokens.
+    """
+    start, noted = token_config.decoder_start, list[str]()
+    paragraph = None if start is None else _paragraph(prompts, prompt, options, noted.append)
+    if paragraph:
+        ids = max(paragraph.sources, key=len)
+    else:
+        if body is None:
+            chat = options.continue_final_message, options.chat_template_kwargs
+            body = prompts.body(prompt, *chat)
+        if not scored:
+            prompts.refuse_unknown(prompt, body)
+        prompts.note_unknown(prompt, body, noted.append)
+        room *= start is None
+        ids = prompts.framed(prompt, body, options.bos, options.truncate, room, noted.append)
+    request = Request(
+        [], ids, options, token_config, prompts.tokenizer, paragraph, notices=tuple(noted)
+    )
+    if start is None:
+        return _continuing(prompts, request, _continued_text(prompt, options), scored)
+    return replace(request, source=ids, prompt=[start])
+
+
+def _continuing(
+    prompts: PromptEncoder, request: Request, text: str | None, scored: bool
+) -> Request:
+    """Join the output to the text that it goes on from."""
+    if text == "":
+        return request
+    options, tokenizer, ids, healed = request.options, prompts.tokenizer, request.prompt, b""
+    spaced = text is not None and text.endswith(" ")
+    if spaced and not scored if options.token_healing is None else options.token_healing:
+        if spaced and tokenizer.whole_words:  # any word may follow, and must not repeat the space
+            return request
+        ids, healed = prompts.healed(ids, options.bos, spaced)
+    starts_text = not healed and tokenizer.special.issuperset(ids)
+    return replace(request, prompt=ids, healed=healed, starts_text=starts_text)
+
+
+def _paragraph(
+    prompts: PromptEncoder, source: object, options: DecodingParams, note: Note
+) -> Paragraph | None:
+    if not isinstance(source, str):
+        if options.split_sentences:
+            raise NextokError(
+                Option("split_sentences"), " needs a source that is a string; leave it out."
+            )
+        return None
+    check_size(len(checked_text(source)))
+    splits = options.split_sentences
+    if splits is None:
+        splits = prompts.translates or sentences.asks_for_translation(source)
+    if not (splits and (split := sentences.split(source, prompts.tokenizer.language))):
+        return None
+    sources, unknown = [], []
+    for number, sentence in enumerate(split.sources, 1):
+        stop_if_abandoned()
+        preface, body = f"Sentence {number}: ", prompts.body(sentence)
+        noted = list[str]()
+        try:
+            prompts.refuse_unknown(sentence, body)
+            ids = prompts.framed(sentence, body, options.bos, options.truncate, 0, noted.append)
+        except NextokError as error:
+            raise error.prefixed(preface) from None
+        for notice in noted:
+            note(preface + notice)
+        sources.append(ids)
+        unknown += [sentence] * (prompts.tokenizer.unknown in body)
+    if lacking := unknown_notice(prompts.tokenizer, unknown):
+        note(lacking)
+    return Paragraph(sources, split.gaps)
+
+
+def _continued_text(prompt: Any, options: DecodingParams) -> str | None:
+    """The text that the output goes on from: empty for a new turn, and None for token ids."""
+    if not is_messages(prompt):
+        return prompt if isinstance(prompt, str) else None
+    last = checked_messages([prompt[-1]])
+    return last[0]["content"] if continues(last, options.continue_final_message) else ""

@@ -1,14 +1,17 @@
-"""Greedy search and sampling: each sequence chooses its own next token."""
+"""Greedy search and sampling: each sequence picks its own next tokens.
+
+A step may verify a draft. Each position is sampled exactly as it would be without one, and a
+drafted token is accepted if it is the one sampled. So a draft changes the speed and nothing else.
+"""
 
 import numpy as np
 
 from nextok.decoding.constraints import Constraints
-from nextok.decoding.filters import filters_of, survivors
-from nextok.decoding.request import Request
-from nextok.decoding.search import Observer, Search
+from nextok.decoding.filters import apply_filters, device_filters
+from nextok.decoding.search import Observer, Proposer, Search
 from nextok.decoding.sequence import Sequence
-from nextok.engines.protocol import Logits, State
-from nextok.engines.sampler import Prediction, SamplerOutput, SamplingParams
+from nextok.engines.protocol import Feed, Logits
+from nextok.engines.sampler import Prediction, SamplerOutput, SamplingParams, check_finite
 
 
 def random_stream(seed: int | None, sequence: int) -> "np.random.Generator":
@@ -16,70 +19,94 @@ def random_stream(seed: int | None, sequence: int) -> "np.random.Generator":
 
 
 class Sampling(Search):
-    def __init__(self, request: Request, state: State, observer: Observer | None) -> None:
-        super().__init__(request, state, observer)
-        self._constraints = Constraints(request, observer)
-        self._filters = filters_of(request.options)
+    def __init__(
+        self, first: Sequence, observer: Observer | None, proposer: Proposer | None
+    ) -> None:
+        super().__init__(first, observer)
+        self._options, self._proposer = self.request.options, proposer
+        self._constraints = Constraints(self.request, observer)
+        self._filters = device_filters(self._options)
         self._random: dict[Sequence, np.random.Generator] = {}
-        self._following: dict[
-            Sequence, SamplingParams | None
-        ] = {}  # told to the engine a step early
-        self.sequences: list[
-            Sequence
-        ] = []  # live or finished, in the order of their random streams
+        # Those that the engine was given a step early.
+        self._next_params: dict[Sequence, SamplingParams | None] = {}
+        self.sequences: list[Sequence] = []  # live or finished, in the order of their generators
 
-    def rules(self) -> list[SamplingParams | None]:
-        rules = []
+    def feeds(self, budget: int, max_length: int) -> list[Feed]:
+        feeds = []
         for sequence in self.live:
-            rule = self._following.pop(sequence, None) or self._rule(sequence)
-            if rule and len(sequence.token_ids) + 1 < self.request.limit:
-                rule.following = self._following[sequence] = self._rule(sequence, ahead=1)
-            rules.append(rule)
-        return rules
+            draft, room = [], min(budget, max_length - len(sequence.token_ids) - 1)
+            if self._proposer and room > 0 and sequence.can_speculate:
+                draft = self._proposer(sequence, room)[:room]
+            budget -= len(draft)
+            feeds.append(sequence.feed(draft))
+        return feeds
 
-    def advance(self, rows: list[Prediction]) -> None:
-        options, first = self.request.options, self.live[0]
-        if not first.token_ids:  # the sequences have shared the prompt, and part here
-            self.live += [first.fork() for _ in range(options.num_return_sequences - 1)]
-            self.sequences = self.live.copy()
-            rows = [rows[0]] * len(self.live)
-            for index, sequence in enumerate(self.live if options.do_sample else ()):
+    def sampling_params(self) -> list[SamplingParams | None]:
+        batch = []
+        for sequence in self.live:
+            params = self._next_params.pop(sequence, None) or self._params(sequence)
+            if params and len(sequence.token_ids) + 1 < self.request.max_tokens:
+                params.next_step = self._next_params[sequence] = self._params(sequence, ahead=1)
+            batch.append(params)
+        return batch
+
+    def advance(self, rows: list[list[Prediction]]) -> int:
+        if not self.sequences:  # they have shared the prefill, and part here
+            self.live += [self.live[0].fork() for _ in range(self.request.num_sequences - 1)]
+            self.sequences, rows = self.live.copy(), rows * len(self.live)
+            for index, sequence in enumerate(self.live if self._options.do_sample else ()):
                 self._random[sequence] = random_stream(self.request.seed, index)
-        for sequence, row in zip(self.live, rows, strict=True):
-            if (
-                tokens := row.tokens
-                if isinstance(row, SamplerOutput)
-                else self._choose(row, sequence)
-            ):
+        generated = sum(self._extend(*each) for each in zip(self.live, rows, strict=True))
+        if ended := [sequence for sequence in self.live if sequence.finish_reason]:
+            self.finished += ended
+            self.live = [sequence for sequence in self.live if not sequence.finish_reason]
+        return generated
+
+    def ranked(self) -> list[Sequence]:
+        """Ties go by length and then by index, never by the step in which a sequence ended."""
+
+        def rank(sequence: Sequence) -> tuple[float, int]:
+            return -sequence.score, len(sequence.token_ids) + (sequence.finish_reason == "blocked")
+
+        return sorted((each for each in self.sequences if each.finish_reason), key=rank)
+
+    def _extend(self, sequence: Sequence, rows: list[Prediction]) -> int:
+        """Append a token from each row, for as long as the tokens are those of the draft."""
+        length, draft = len(sequence.token_ids), sequence.draft
+        for accepted, row in enumerate(rows):
+            check_finite(row)
+            tokens = row.tokens if isinstance(row, SamplerOutput) else self._sample(row, sequence)
+            if tokens:
                 logprob = row.logprob(tokens[0])
-                sequence.append(tokens[0], logprob, sequence.total + logprob)
+                sequence.append(tokens[0], logprob, sequence.cumulative_logprob + logprob)
             else:
                 sequence.finish("blocked")
             if self._observer:
-                self._observer.chose(sequence)
-            if sequence.finish_reason:
-                self.finished.append(sequence)
-        self.live = [sequence for sequence in self.live if not sequence.finish_reason]
+                self._observer.on_token(sequence)
+            if sequence.finish_reason or tokens != draft[accepted : accepted + 1]:
+                break
+        sequence.accept(accepted)
+        return len(sequence.token_ids) - length
 
-    def _rule(self, sequence: Sequence, ahead: int = 0) -> SamplingParams | None:
-        if (edits := self._constraints.edits(sequence, ahead)) is None:
-            return None
-        if not self.request.options.do_sample:
-            return SamplingParams(edits)
-        return SamplingParams(
-            edits, best=0, filters=self._filters, uniform=self._random[sequence].random()
-        )
-
-    def _choose(self, logits: Logits, sequence: Sequence) -> list[int]:
+    def _sample(self, logits: Logits, sequence: Sequence) -> list[int]:
         """One token, or none if all are forbidden."""
         if self._observer:
-            self._observer.predicted(sequence, logits)
+            self._observer.on_logits(sequence, logits)
         # Sequences may share a row, and an observer must see it untouched each time.
         in_place = self._constraints.only_bans(sequence) and not self._observer
         scores = logits if in_place else Logits(logits.values.copy(), 0)
         self._constraints.apply(scores.values, sequence)
-        if not self.request.options.do_sample:
+        if not self._options.do_sample:
             return scores.best(1)
-        watch = self._observer.filtered if self._observer else None
-        kept = survivors(scores.values, self.request.options, watch)
-        return [kept.draw(self._random[sequence].random())] if kept else []
+        on_filter = self._observer.on_filter if self._observer else None
+        kept = apply_filters(scores.values, self._options, on_filter)
+        return [kept.sample(self._random[sequence].random())] if kept else []
+
+    def _params(self, sequence: Sequence, ahead: int = 0) -> SamplingParams | None:
+        """`_sample`, as a description that a GPU can follow."""
+        if (edits := self._constraints.edits(sequence, ahead)) is None:
+            return None
+        if not self._options.do_sample:
+            return SamplingParams(edits)
+        uniform = self._random[sequence].random()
+        return SamplingParams(edits, best=0, filters=self._filters, uniform=uniform)

@@ -1,113 +1,123 @@
-"""The one decoding loop: every step advances all live sequences, whoever asked for them.
+"""Continuous batching: each step runs the prefills and decodes of all callers as one batch.
 
-It has no thread of its own. Whichever caller is waiting runs the next step, for everyone.
+Jobs move from `waiting` to `running` while there is room in the batch and in the KV cache, and are
+preempted if the cache runs out. There is no thread: whichever caller is waiting runs the next step.
 """
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import cast
+from itertools import islice
+from typing import NamedTuple, cast
 
+from nextok.decoding.beam import BeamSearch
 from nextok.decoding.prefix_cache import PAGE_TOKENS, PrefixCache
 from nextok.decoding.request import Request
-from nextok.decoding.search import Observer, Search
+from nextok.decoding.sampling import Sampling
+from nextok.decoding.search import Observer, Proposer, Search
+from nextok.decoding.sequence import Sequence
 from nextok.engines.locks import Lock
-from nextok.engines.protocol import NOT_FINITE, STEP_TOKENS, Engine, Feed, Logits, State
-from nextok.engines.sampler import Prediction, Sampler, SamplingParams
-from nextok.errors import ModelFault, NextokError
+from nextok.engines.protocol import STEP_TOKENS, Engine, Feed, Logits
+from nextok.engines.sampler import Prediction, Sampler, SamplingParams, check_finite
+from nextok.errors import ModelFault, NextokError, Option
 
-# Beyond either limit requests wait, though one alone always runs. More rows would be no faster.
-MOST_ROWS = 64
-MOST_CACHE_BYTES = 4 << 30
-# Most texts end far short of their limit, so room is reserved for this many new tokens at first.
+# Beyond either limit jobs wait, though one alone always runs. A larger batch would be no faster.
+MAX_SEQUENCES = 64
+MAX_CACHE_BYTES = 4 << 30
+# Most outputs end far short of their limit, so the cache is reserved for this many tokens at first.
 FIRST_RESERVE = 256
-# On a GPU, a step that reads prompts costs about as much as this many that do not, however few it
-# reads. So newcomers wait until as many have passed, and are then read together.
-STEPS_BETWEEN_PROMPTS = 16
+# On a GPU, a step with a prefill costs about as much as this many decode steps, however short the
+# prompt. So new jobs wait until as many have passed, and are then prefilled together.
+STEPS_BETWEEN_PREFILLS = 16
+
+# Is given a position in the prompt, and the logits that predict its tokens from there on.
+OnPromptLogits = Callable[[int, list[Logits]], None]
 
 
 def cache_tokens(request: Request, new_tokens: int) -> int:
-    """The most cache that a request takes while its sequences have this many tokens."""
+    """The most KV cache that a request takes while its sequences have this many tokens."""
     shared = len(request.source) + len(request.prompt) + 2 * PAGE_TOKENS
-    return shared + request.rows * (new_tokens + 2 * PAGE_TOKENS)
+    return shared + request.num_sequences * (new_tokens + 2 * PAGE_TOKENS)
 
 
 @dataclass(eq=False)
 class Job:
+    """A request in the scheduler, with all its sequences."""
+
     request: Request
-    strategy: Callable[[Request, State, Observer | None], Search]
     observer: Observer | None = None
-    # Given a position and the predictions of the prompt's own tokens from there on.
-    reader: Callable[[int, list[Logits]], None] | None = None
-    search: Search | None = None  # None until it is admitted
-    read: int = 0  # tokens of the prompt
-    reused: int = 0  # of those, how many came from the prefix cache
-    done: bool = False
+    on_prompt_logits: OnPromptLogits | None = None
+    search: Search | None = None  # None while it waits
+    prefilled: int = 0  # tokens of the prompt
+    cached_tokens: int = 0  # of those, how many came from the prefix cache
     error: BaseException | None = None
 
     def __post_init__(self) -> None:
-        self.reserve_for(FIRST_RESERVE)
+        self.done = not (self.request.max_tokens or self.on_prompt_logits)
+        self.reserve(FIRST_RESERVE)
 
     @property
-    def is_repeatable(self) -> bool:
-        """A caller's function may remember what it has seen."""
+    def is_preemptible(self) -> bool:
+        """A caller's logits processor may have state, so it must not see a step twice."""
         return not self.request.options.logits_processor
 
-    def reserve_for(self, new_tokens: int) -> None:
-        limit = self.request.limit
-        self.reserve = min(new_tokens, limit) if self.is_repeatable else limit
-        self.reserved_tokens = cache_tokens(self.request, self.reserve)
+    def reserve(self, new_tokens: int) -> None:
+        limit = self.request.max_tokens
+        self.reserved_length = min(new_tokens, limit) if self.is_preemptible else limit
+        self.reserved_tokens = cache_tokens(self.request, self.reserved_length)
+
+
+class _Scheduled(NamedTuple):
+    """A job's part in one step."""
+
+    job: Job
+    search: Search
+    feeds: list[Feed]
+    is_prefill: bool
 
 
 @dataclass
-class Totals:
-    """Tokens, since the model was loaded."""
+class Stats:
+    """Since the model was loaded."""
 
-    read: int = 0  # of prompts and sources
-    reused: int = 0  # of prompts, from the prefix cache
-    written: int = 0
+    prompt_tokens: int = 0  # prefilled, or encoded
+    cached_tokens: int = 0  # of prompts, from the prefix cache
+    generated_tokens: int = 0
 
 
 class Scheduler:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._sampler = engine if isinstance(engine, Sampler) else None
-        self._prefixes = PrefixCache(engine)
-        self.cache_capacity = self._tokens_in(MOST_CACHE_BYTES)
-        self.totals = Totals()
-        self._waiting: deque[Job] = deque()
-        self._running: list[Job] = []
-        self._stepping = False
-        self._steps_to_wait = 0
+        self.proposer: Proposer | None = None
+        self.prefix_cache = PrefixCache(engine)
+        self.cache_capacity = self._tokens_in(MAX_CACHE_BYTES)
+        self.stats = Stats()
+        self.waiting: deque[Job] = deque()
+        self.running: list[Job] = []  # oldest first
         self.lock = Lock()  # hold it to look at a job that is not done
+        self._in_step = False
+        self._steps_until_prefill = 0
 
-    def share_cache(self, size: int, prefixes: int) -> None:
-        """Hold the cache to `size` bytes. So many prefixes may use whatever the jobs do not."""
+    def set_cache_size(self, size: int, max_prefixes: int) -> None:
+        """Hold the KV cache to `size` bytes. The prefix cache may use whatever the jobs do not."""
         with self.lock.turn():
             self.cache_capacity = self._tokens_in(size)
-            self._prefixes = PrefixCache(self._engine, prefixes, size)
-
-    @property
-    def running(self) -> int:
-        return len(self._running)
-
-    @property
-    def waiting(self) -> int:
-        return len(self._waiting)
+            self.prefix_cache = PrefixCache(self._engine, max_prefixes, size)
 
     @property
     def has_room(self) -> bool:
-        """Whether another request could start in the next step."""
+        """Whether another job could start in the next step."""
         with self.lock.turn():
-            return sum(job.request.rows for job in (*self._running, *self._waiting)) < MOST_ROWS
+            return _num_sequences([*self.running, *self.waiting]) < MAX_SEQUENCES
 
-    def submit(self, job: Job) -> None:
+    def add(self, job: Job) -> None:
         with self.lock.turn():
-            self._waiting.append(job)
+            self.waiting.append(job)
 
-    def cancel(self, job: Job) -> None:
-        """Stop a job, and free its cache now or when the step in progress ends.
+    def abort(self, job: Job) -> None:
+        """Stop a job, and free its KV cache now or when the step in progress ends.
 
         It never waits, because the garbage collector may call it while any lock is held.
         """
@@ -116,166 +126,188 @@ class Scheduler:
         job.error, job.done = NextokError("The request was cancelled."), True
         if self.lock.raw.acquire(blocking=False):
             try:
-                if not self._stepping:
-                    self._retire()
+                if not self._in_step:
+                    self._remove_done()
             finally:
                 self.lock.raw.release()
 
-    def advance(self, job: Job) -> None:
-        """Run one step, unless the job is done already."""
+    def step(self) -> None:
         with self.lock.turn():
-            if job.done:
-                return
-            if self._stepping:
+            if self._in_step:
                 raise NextokError(
-                    "A logits_processor cannot generate with the model that calls it; use "
-                    "model.logits, model.score or a second model there."
+                    "A ",
+                    Option("logits_processor"),
+                    " cannot generate with the model that calls it; use model.logits, model.score "
+                    "or a second model there.",
                 )
             try:
-                self._stepping = True
-                self._retire()
-                self._step()
+                self._in_step = True
+                self._remove_done()
+                if batch := self._schedule():
+                    self._postprocess(batch, self._forward(batch))
             except BaseException as error:
-                self._restart()
-                if isinstance(error, ModelFault):  # they may hold the memory that it lacked
-                    self._prefixes.trim(0)
+                # After Ctrl-C, say, the states are in doubt. Other callers' jobs start over.
+                while self.running:
+                    self._preempt(self.running[-1])
+                if isinstance(error, ModelFault):  # it may hold the memory that the step lacked
+                    self.prefix_cache.evict(0)
                 raise
             finally:
-                self._stepping = False
-                self._retire()
+                self._in_step = False
+                self._remove_done()
 
-    def _step(self) -> None:
-        budget = self._engine.step_tokens  # for prompts and sources; a next token always goes in
-        plans = []
-        self._grow_reserves()
-        for job in self._running:
-            feeds = self._feeds(job, budget)
-            budget -= sum(len(feed.tokens) for feed in feeds if len(feed.tokens) > 1)
-            plans.append((job, feeds))
-        self._steps_to_wait -= 1
-        admits = self._steps_to_wait < 0 or not plans or budget < self._engine.step_tokens
-        while admits and budget > 0 and (admitted := self._admit()):
-            self._steps_to_wait = STEPS_BETWEEN_PROMPTS if self._sampler else 0
-            feeds = self._feeds(admitted, budget)
-            budget -= len(admitted.request.source) + sum(len(feed.tokens) for feed in feeds)
-            plans.append((admitted, feeds))
-        self._prefixes.trim(self._spare(self._running))
-        predictions = iter(self._predict(plans))
-        for job, feeds in plans:
-            rows = [next(predictions) for feed in feeds for _ in feed.wanted]
-            if rows and not job.done:
-                try:
-                    self._choose(job, rows)
-                except Exception as error:  # a fault of one request disturbs no other
-                    job.error, job.done = error, True
+    def _schedule(self) -> list[_Scheduled]:
+        """The next batch. Every decoding sequence is in it, whatever the token budget.
 
-    def _predict(self, plans: list[tuple[Job, list[Feed]]]) -> Sequence[Prediction]:
-        batch = [feed for _, feeds in plans for feed in feeds]
-        if not self._sampler:
-            return self._engine.step(batch)
-        rules: list[SamplingParams | None] = []
-        for job, feeds in plans:
+        The budget goes to chunks of prefill, oldest first, and what is left of it to drafts.
+        """
+        self._grow_reservations()
+        decoding = [job for job in self.running if job.prefilled == len(job.request.prompt)]
+        prefilling = deque(job for job in self.running if job.prefilled < len(job.request.prompt))
+        self._steps_until_prefill -= 1
+        admits = self._steps_until_prefill < 0 or bool(prefilling) or not decoding
+        budget, prefills, decodes = self._engine.step_tokens, [], []
+        while budget > 0 and (prefilling or (admits and self._can_admit())):
+            job = prefilling.popleft() if prefilling else self._admit()
+            prefills.append(chunk := self._prefill(job, budget))
+            budget -= len(job.request.source) + len(chunk.feeds[0].tokens)
+        for job in decoding:
             assert job.search
-            rules += job.search.rules() if job.search.live[0].token_ids else [None] * len(feeds)
-        return self._sampler.choose(batch, rules)
+            feeds = job.search.feeds(budget, job.reserved_length)
+            budget -= sum(len(feed.tokens) - 1 for feed in feeds)
+            decodes.append(_Scheduled(job, job.search, feeds, is_prefill=False))
+        self.prefix_cache.evict(self._free_tokens(self.running))
+        return decodes + prefills
 
-    def _grow_reserves(self) -> None:
-        """If the cache then overflows, the youngest jobs go back to wait, and will start over."""
-        for job in self._running:
-            if job.search and len(job.search.live[0].token_ids) >= job.reserve:
-                job.reserve_for(2 * job.reserve)
-        for job in self._running[::-1]:
-            if len(self._running) == 1 or self._spare(self._running) >= 0:
+    def _grow_reservations(self) -> None:
+        """If the KV cache then overflows, the youngest jobs are preempted."""
+        for job in self.running:
+            assert job.search
+            if max(len(each.token_ids) for each in job.search.live) >= job.reserved_length:
+                job.reserve(2 * job.reserved_length)
+        for job in self.running[::-1]:
+            if len(self.running) == 1 or self._free_tokens(self.running) >= 0:
                 return
-            if job.is_repeatable:
-                self._set_back(job)
+            if job.is_preemptible:
+                self._preempt(job)
 
-    def _spare(self, jobs: Iterable[Job]) -> float:
+    def _preempt(self, job: Job) -> None:
+        """The job will be recomputed from its prompt, and give the same tokens again."""
+        if not job.done and job not in self.waiting:
+            self.waiting.appendleft(job)
+        self.running.remove(job)
+        self._free(job)
+        if not job.done:
+            job.search = None
+
+    def _can_admit(self) -> bool:
+        if not (self.waiting and self.running):
+            return bool(self.waiting)
+        jobs = [*self.running, self.waiting[0]]
+        return _num_sequences(jobs) <= MAX_SEQUENCES and self._free_tokens(jobs) >= 0
+
+    def _admit(self) -> Job:
+        job = self.waiting[0]
+        request = job.request
+        if request.source or job.on_prompt_logits:
+            state, job.cached_tokens = self._engine.open(request.source), 0
+        else:
+            state, job.cached_tokens = self.prefix_cache.open(request.prompt)
+        job.prefilled = job.cached_tokens
+        self.stats.cached_tokens += job.cached_tokens
+        first = Sequence(request, state, can_truncate=self._engine.cache_bytes_per_token > 0)
+        if request.options.num_beams > 1:
+            job.search = BeamSearch(first, job.observer)
+        else:  # a device samples one token a sequence, and so cannot verify a draft
+            job.search = Sampling(first, job.observer, None if self._sampler else self.proposer)
+        self._steps_until_prefill = STEPS_BETWEEN_PREFILLS if self._sampler else 0
+        self.running.append(job)
+        self.waiting.popleft()  # last, so that Ctrl-C cannot lose the job
+        return job
+
+    def _prefill(self, job: Job, budget: int) -> _Scheduled:
+        """The next chunk of a prompt."""
+        assert job.search
+        request = job.request
+        if job.on_prompt_logits:  # it takes a vocabulary of logits for each token
+            budget = min(budget, STEP_TOKENS)
+        tokens = request.prompt[job.prefilled : job.prefilled + budget]
+        job.prefilled += len(tokens)
+        self.stats.prompt_tokens += len(request.source or tokens)
+        is_last = job.prefilled == len(request.prompt)
+        wanted = range(0 if job.on_prompt_logits else len(tokens) - is_last, len(tokens))
+        feed = Feed(job.search.live[0].state, tokens, wanted)
+        return _Scheduled(job, job.search, [feed], is_prefill=True)
+
+    def _forward(self, batch: list[_Scheduled]) -> Iterator[Prediction]:
+        feeds = [feed for each in batch for feed in each.feeds]
+        if not self._sampler:
+            return iter(self._engine.step(feeds))
+        params: list[SamplingParams | None] = []
+        for each in batch:
+            params += [None] if each.is_prefill else each.search.sampling_params()
+        return iter(self._sampler.sample(feeds, params))
+
+    def _postprocess(self, batch: list[_Scheduled], predictions: Iterator[Prediction]) -> None:
+        for job, search, feeds, is_prefill in batch:
+            rows = [list(islice(predictions, len(feed.wanted))) for feed in feeds]
+            if job.done:  # it was aborted during the step
+                continue
+            try:
+                if is_prefill:
+                    self._after_prefill(job, search, cast(list[Logits], rows[0]))
+                else:
+                    self._advance(job, search, rows)
+            except Exception as error:  # a fault of one request disturbs no other
+                job.error, job.done = error, True
+
+    def _after_prefill(self, job: Job, search: Search, rows: list[Logits]) -> None:
+        request = job.request
+        for row in rows:
+            check_finite(row)
+        if job.on_prompt_logits:
+            position = job.prefilled - len(rows) + 1
+            job.on_prompt_logits(position, rows[: len(request.prompt) - position])
+        if job.prefilled < len(request.prompt):
+            return
+        if not request.source:
+            self.prefix_cache.insert(request.prompt, search.live[0].state)
+        if request.max_tokens:
+            self._advance(job, search, [[rows[-1]]])
+        else:
+            job.done = True
+
+    def _advance(self, job: Job, search: Search, rows: list[list[Prediction]]) -> None:
+        self.stats.generated_tokens += search.advance(rows)
+        if search.live:
+            return
+        job.done, request = True, job.request
+        if request.num_sequences == 1 and not request.source:  # a chat's next turn begins so
+            (sequence,) = search.finished
+            computed = sequence.token_ids[: sequence.num_computed]
+            self.prefix_cache.insert(request.prompt + computed, sequence.state)
+
+    def _remove_done(self) -> None:
+        # The queues are replaced, not changed, since the garbage collector may call `abort` here.
+        for job in [job for job in self.running if job.done]:
+            self._free(job)
+            self.running = [each for each in self.running if each is not job]
+        self.waiting = deque(job for job in self.waiting if not job.done)
+
+    def _free(self, job: Job) -> None:
+        for sequence in (*job.search.live, *job.search.finished) if job.search else ():
+            sequence.close()
+        if job.error or not job.done:
+            self.prefix_cache.discard(job.request.prompt)
+
+    def _free_tokens(self, jobs: Iterable[Job]) -> float:
         return self.cache_capacity - sum(job.reserved_tokens for job in jobs)
 
     def _tokens_in(self, size: int) -> float:
         per_token = self._engine.cache_bytes_per_token
-        size = min(size, self._sampler.most_cache_bytes) if self._sampler else size
+        size = min(size, self._sampler.max_cache_bytes) if self._sampler else size
         return size // per_token if per_token else math.inf
 
-    def _admit(self) -> Job | None:
-        if not self._waiting:
-            return None
-        job = self._waiting[0]
-        together = [*self._running, job]
-        rows = sum(each.request.rows for each in together)
-        if self._running and (rows > MOST_ROWS or self._spare(together) < 0):
-            return None
-        request = job.request
-        if request.source or job.reader:
-            state, job.read = self._engine.open(request.source), 0
-        else:
-            state, job.read = self._prefixes.open(request.prompt)
-        job.reused = job.read
-        self.totals.reused += job.reused
-        self.totals.read += len(request.source)
-        job.search = job.strategy(request, state, job.observer)
-        self._running.append(job)
-        self._waiting.popleft()
-        return job
 
-    def _feeds(self, job: Job, budget: int) -> list[Feed]:
-        assert job.search
-        prompt, live = job.request.prompt, job.search.live
-        if job.read == len(prompt):
-            return [Feed(sequence.state, sequence.token_ids[-1:], (0,)) for sequence in live]
-        if job.reader:  # it takes a vocabulary of logits for each token
-            budget = min(budget, STEP_TOKENS)
-        tokens = prompt[job.read : job.read + max(budget, 0)]
-        job.read += len(tokens)
-        self.totals.read += 0 if job.request.source else len(tokens)
-        first_wanted = 0 if job.reader else len(tokens) - (job.read == len(prompt))
-        return [Feed(live[0].state, tokens, range(first_wanted, len(tokens)))] if tokens else []
-
-    def _choose(self, job: Job, logits: list[Prediction]) -> None:
-        assert job.search
-        request, search = job.request, job.search
-        if any(math.isnan(row.normaliser) for row in logits):
-            raise ModelFault(NOT_FINITE)
-        first = search.live[0]
-        if job.reader and not first.token_ids:
-            position = job.read - len(logits) + 1
-            own = len(request.prompt) - position
-            job.reader(position, cast(list[Logits], logits[:own]))
-            if not (logits := logits[own:]):
-                return
-        if not request.source and not first.token_ids:
-            self._prefixes.keep(request.prompt, first.state)
-        if request.limit:
-            self.totals.written += len(logits) if first.token_ids else request.rows
-        search.advance(logits)
-        if not search.live:
-            job.done = True
-            chose_last = first.finish_reason in ("stop", "length")  # and never read it
-            if chose_last and request.rows == 1 and not request.source:
-                self._prefixes.keep(request.prompt + first.token_ids[:-1], first.state)
-
-    def _restart(self) -> None:
-        """After Ctrl-C in mid-step, other callers' jobs start over, and will repeat themselves."""
-        while self._running:
-            self._set_back(self._running[-1])
-
-    def _set_back(self, job: Job) -> None:
-        if not job.done and job not in self._waiting:
-            self._waiting.appendleft(job)
-        self._running.remove(job)
-        self._release(job)
-        if not job.done:
-            job.search = None
-
-    def _retire(self) -> None:
-        for job in [job for job in self._running if job.done]:
-            self._release(job)
-            self._running = [each for each in self._running if each is not job]
-        self._waiting = deque(job for job in self._waiting if not job.done)
-
-    def _release(self, job: Job) -> None:
-        for sequence in (*job.search.live, *job.search.finished) if job.search else ():
-            sequence.state.close()
-        if job.error or not job.done:
-            self._prefixes.forget(job.request.prompt)
+def _num_sequences(jobs: Iterable[Job]) -> int:
+    return sum(job.request.num_sequences for job in jobs)

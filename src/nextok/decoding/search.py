@@ -1,86 +1,88 @@
-"""What the scheduler asks of a way to choose tokens, and a way to watch it choose."""
+"""The interface between the scheduler and a decoding strategy, and the hooks to observe one."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import NamedTuple
 
-from nextok.decoding.filters import Survivors
-from nextok.decoding.request import Generation, Request
+from nextok.decoding.filters import Distribution
 from nextok.decoding.sequence import Sequence
-from nextok.engines.protocol import Floats, Logits, State
+from nextok.engines.protocol import Feed, Floats, Logits
 from nextok.engines.sampler import Prediction, SamplingParams
 
+# For speculative decoding: guesses at most so many of a sequence's next tokens.
+Proposer = Callable[[Sequence, int], list[int]]
 
-class Offer(NamedTuple):
+
+class BeamCandidate(NamedTuple):
     """A continuation that a beam search considers."""
 
     parent: Sequence
     token: int
-    total: float
-    child: Sequence | None  # None if the search had enough without it
+    cumulative_logprob: float
+    child: Sequence | None  # None if the search had enough beams without it
 
 
 class Observer:
     """Give one to a `Task`, and override what is of interest.
 
-    The calls come from whichever thread runs the step. Their arguments are lent: change nothing
+    The calls come from whichever thread runs the step. Their arguments are borrowed: change nothing
     but a sequence's notes, and copy what must outlast the call.
     """
 
-    def started(self) -> None:
-        """The search begins. If the scheduler starts it over, it repeats itself."""
+    def on_start(self) -> None:
+        """The search begins. After a preemption it begins again, and repeats itself."""
 
-    def predicted(self, sequence: Sequence, logits: Logits) -> None:
+    def on_logits(self, sequence: Sequence, logits: Logits) -> None:
         """The model's own logits for a sequence's next token. That sequence's stages follow."""
 
-    def rescored(self, stage: str, scores: Floats) -> None:
-        """A penalty or a ban has had its turn, whether or not it changed anything."""
+    def on_scores(self, stage: str, scores: Floats) -> None:
+        """A penalty or a ban has been applied, whether or not it changed anything."""
 
-    def filtered(self, stage: str, kept: Survivors) -> None:
-        """The temperature or a filter has had its turn."""
+    def on_filter(self, stage: str, kept: Distribution) -> None:
+        """The temperature or a filter has been applied."""
 
-    def chose(self, sequence: Sequence) -> None:
-        """Greedy search or sampling has given a sequence its token, or found it blocked."""
+    def on_token(self, sequence: Sequence) -> None:
+        """Greedy search or sampling has given a sequence a token, or found it blocked."""
 
-    def ranked(self, offers: list[Offer], live: list[Sequence], finished: list[Sequence]) -> None:
-        """A beam search has weighed these offers, best first, and holds these sequences."""
+    def on_beam_step(
+        self, candidates: list[BeamCandidate], live: list[Sequence], finished: list[Sequence]
+    ) -> None:
+        """A beam search has ranked these candidates, best first, and holds these sequences."""
 
 
 class Search(ABC):
-    """Starts as one empty sequence, and is over when none is live."""
+    """Starts as one empty sequence, and is over when none is live.
 
-    def __init__(self, request: Request, state: State, observer: Observer | None) -> None:
-        self.request = request
-        self.live = [Sequence(request, state)]
+    The scheduler prefills that sequence, and gives `advance` the prompt's last row. From then on, a
+    step is `feeds`, the engine, and `advance`.
+    """
+
+    def __init__(self, first: Sequence, observer: Observer | None) -> None:
+        self.request, self._observer = first.request, observer
+        self.live = [first]
         self.finished: list[Sequence] = []
-        self._observer = observer
-        if self._observer:
-            self._observer.started()
+        if observer:
+            observer.on_start()
 
-    def rules(self) -> list[SamplingParams | None]:
-        """How an engine could choose for each live sequence. Whoever asks must follow them."""
+    def feeds(self, budget: int, max_length: int) -> list[Feed]:
+        """The tokens that each live sequence feeds in a decode step, and the rows that it wants.
+
+        Drafts may add `budget` tokens in all, and take no output beyond `max_length`.
+        """
+        return [sequence.feed() for sequence in self.live]
+
+    def sampling_params(self) -> list[SamplingParams | None]:
+        """How a `Sampler` could pick each live sequence's token. Whoever asks must use them."""
         return [None] * len(self.live)
 
     @abstractmethod
-    def advance(self, rows: list[Prediction]) -> None:
-        """Give each live sequence a token from its row, and close the states that it drops."""
+    def advance(self, rows: list[list[Prediction]]) -> int:
+        """Extend each live sequence from its rows, and return how many tokens were generated."""
 
-    def contenders(self) -> list[Sequence]:
+    def ranked(self) -> list[Sequence]:
+        """The finished sequences, best first."""
+        return sorted(self.finished, key=lambda sequence: -sequence.score)
+
+    def viable(self) -> list[Sequence]:
         """The sequences that may yet be the best."""
-        return [*self.live, *sorted(self.finished, key=lambda sequence: -sequence.score)[:1]]
-
-    def result(self) -> Generation:
-        ranked = sorted(self.finished, key=lambda sequence: -sequence.score)
-        best = [
-            sequence.hypothesis()
-            for sequence in ranked[: self.request.options.num_return_sequences]
-        ]
-        return Generation(**vars(best[0]), seed=self.request.seed, hypotheses=best)
-
-
-class Peek(Search):
-    """Chooses nothing, and keeps the logits that follow the prompt."""
-
-    def advance(self, rows: list[Prediction]) -> None:
-        assert isinstance(rows[0], Logits)
-        self.logits = rows[0]
-        self.live.pop().state.close()
+        return [*self.live, *self.ranked()[:1]]

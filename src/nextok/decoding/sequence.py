@@ -1,34 +1,100 @@
-"""A continuation in the making: its tokens, and its text as far as that is certain.
+"""One sequence in the making: its tokens, its engine state, and its detokenized text.
 
 Neither appending to one nor forking it takes longer as it grows.
 """
 
-from typing import Any
+from collections import abc
+from collections.abc import Iterable, Iterator
+from itertools import chain
+from typing import Any, TypeVar, overload
 
 from nextok.decoding.bans import BanState, Begun, Match, Matcher
-from nextok.decoding.persistent import SharedList
 from nextok.decoding.repetition import Repetitions
 from nextok.decoding.request import FinishReason, Hypothesis, Request
-from nextok.engines.protocol import State
+from nextok.engines.protocol import Feed, State
 from nextok.text.detokenizer import Detokenizer
+
+T = TypeVar("T")
+_CHUNK = 128  # items of a `SharedList`
+
+
+class SharedList(abc.Sequence[T]):
+    """Copies share the items in whole chunks, and each owns only the few after those."""
+
+    __slots__ = ("_chunks", "_tail")
+
+    def __init__(self) -> None:
+        self._chunks: tuple[list[T], ...] = ()  # never changed
+        self._tail: list[T] = []
+
+    def copy(self) -> "SharedList[T]":
+        twin: SharedList[T] = SharedList()
+        twin._chunks, twin._tail = self._chunks, self._tail.copy()
+        return twin
+
+    def append(self, item: T) -> None:
+        if len(self._tail) == _CHUNK:
+            self._chunks, self._tail = (*self._chunks, self._tail), []
+        self._tail.append(item)
+
+    def extend(self, items: Iterable[T]) -> None:
+        self._tail += items
+        while len(self._tail) > _CHUNK:
+            self._chunks, self._tail = (*self._chunks, self._tail[:_CHUNK]), self._tail[_CHUNK:]
+
+    def __len__(self) -> int:
+        return len(self._chunks) * _CHUNK + len(self._tail)
+
+    def __iter__(self) -> Iterator[T]:
+        return chain(*self._chunks, self._tail)
+
+    @overload
+    def __getitem__(self, index: int) -> T: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[T]: ...
+    def __getitem__(self, index: int | slice) -> T | list[T]:
+        if not self._chunks:
+            return self._tail[index]
+        if not isinstance(index, slice):
+            chunk, offset = divmod(range(len(self))[index], _CHUNK)
+            return self._chunk(chunk)[offset]
+        start, stop, step = index.indices(len(self))
+        assert step == 1
+        items: list[T] = []
+        for chunk in range(start // _CHUNK, -(-stop // _CHUNK)):
+            items += self._chunk(chunk)[max(0, start - chunk * _CHUNK) : stop - chunk * _CHUNK]
+        return items
+
+    def __setitem__(self, index: int, item: T) -> None:
+        chunk, offset = divmod(range(len(self))[index], _CHUNK)
+        chunks = [*self._chunks, self._tail]
+        chunks[chunk] = [*chunks[chunk][:offset], item, *chunks[chunk][offset + 1 :]]
+        self._chunks, self._tail = tuple(chunks[:-1]), chunks[-1]
+
+    def _chunk(self, number: int) -> list[T]:
+        return self._chunks[number] if number < len(self._chunks) else self._tail
 
 
 def detokenizer_for(request: Request) -> Detokenizer:
-    """The place where a request's output begins."""
+    """The detokenizer at the start of a request's output."""
     if request.starts_text:
         return Detokenizer(request.tokenizer, healed=request.healed)
     return Detokenizer.continuing(request.tokenizer, request.prompt)._replace(healed=request.healed)
 
 
 class Sequence:
-    def __init__(self, request: Request, state: State) -> None:
-        self.request, self.state = request, state
+    def __init__(self, request: Request, state: State, can_truncate: bool) -> None:
+        """`can_truncate` says that the state is a KV cache, which can be cut to any length."""
+        self.request, self.state, self._can_truncate = request, state, can_truncate
+        self.num_computed = 0  # output tokens in the state: after a step, usually all but the last
+        self.draft: list[int] = []  # fed in the step in progress, and not verified yet
+        self._snapshot: State | None = None  # from before the draft, if the state cannot be cut
         self.token_ids: SharedList[int] = SharedList()
         self.logprobs: SharedList[float] = SharedList()
         self.characters: SharedList[str] = SharedList()  # of the text, and of a stop string
         self.notes: SharedList[Any] = SharedList()  # an observer's own; forks inherit them
         # The rest is replaced, never changed, so forks share it.
-        self.total = 0.0  # what a search ranks by, before the length penalty
+        self.cumulative_logprob = 0.0  # under beams, with penalties and temperature
         self.finish_reason: FinishReason | None = None
         self.detokenizer = detokenizer_for(request)
         self.repetitions = Repetitions.of(request.prompt, request.options)
@@ -45,19 +111,56 @@ class Sequence:
         twin.characters, twin.notes = self.characters.copy(), self.notes.copy()
         return twin
 
-    def append(self, token: int, logprob: float, total: float) -> None:
+    def close(self) -> None:
+        self.state.close()
+        if self._snapshot:
+            self._snapshot.close()
+
+    @property
+    def can_speculate(self) -> bool:
+        """Not while the state catches up after a rollback, or it could fall ever further behind."""
+        return self.num_computed == len(self.token_ids) - 1
+
+    def feed(self, draft: Iterable[int] = ()) -> Feed:
+        """The input of a decode step: the tokens that the state lacks, and then any draft.
+
+        It asks for a row after the last real token, and one after each drafted token.
+        """
+        tokens, self.draft = self.token_ids[self.num_computed :], list(draft)
+        if self.draft and not self._can_truncate:
+            self._snapshot = self.state.fork()
+        fed = tokens + self.draft
+        self.num_computed += len(fed)
+        return Feed(self.state, fed, range(len(tokens) - 1, len(fed)))
+
+    def accept(self, count: int) -> None:
+        """Keep so many tokens of the draft in the state, and roll the others back."""
+        rejected = len(self.draft) - count
+        if rejected and self._snapshot:  # the next step feeds the accepted tokens again
+            self.num_computed -= 1 + len(self.draft)
+            self.state, self._snapshot = self._snapshot, self.state
+        elif rejected:
+            self.num_computed -= rejected
+            uncut = self.state
+            self.state = uncut.fork(len(self.request.prompt) + self.num_computed)
+            uncut.close()
+        if self._snapshot:
+            self._snapshot.close()
+        self.draft, self._snapshot = [], None
+
+    def append(self, token: int, logprob: float, cumulative_logprob: float) -> None:
         request = self.request
         self.token_ids.append(token)
         self.logprobs.append(logprob)
-        self.total = total
-        at_limit = len(self.token_ids) >= request.limit
-        if token in request.rules.end:
-            self.finish("length" if at_limit and request.rules.forced_last else "stop")
+        self.cumulative_logprob = cumulative_logprob
+        at_limit = len(self.token_ids) >= request.max_tokens
+        if token in request.token_config.eos:
+            self.finish("length" if at_limit and request.token_config.forced_last else "stop")
         elif token not in request.tokenizer.special:
             text, self.detokenizer = self.detokenizer.write(token)
             self._write(text)
         if token in request.tokenizer.special and not self.stop:
-            self._pass_special(token)
+            self._write_special(token)
         if at_limit:
             self.finish("length")
         if any(self.repetitions) and not self.finish_reason:
@@ -72,21 +175,21 @@ class Sequence:
 
     def _write(self, text: str) -> None:
         if self._stops:
-            self._note_stops(*self._stops.read(self.stops_begun, text, len(self.characters)))
+            self._record_stops(*self._stops.read(self.stops_begun, text, len(self.characters)))
         if bans := self.request.bans:
             self.ban_state = bans.read(self.ban_state, text, len(self.characters), self.stops_begun)
         self.characters.extend(text)
 
-    def _pass_special(self, token: int) -> None:
+    def _write_special(self, token: int) -> None:
         """It writes nothing, but a stop string or a ban may name it, as `decode` can show it."""
         shown = self.detokenizer._replace(shows_special=True).spelling(token).decode()
         names, position = {shown, self.request.tokenizer.label(token)}, len(self.characters)
         if self._stops:
-            self._note_stops(*self._stops.read_special(self.stops_begun, names, position))
+            self._record_stops(*self._stops.read_special(self.stops_begun, names, position))
         if bans := self.request.bans:
             self.ban_state = bans.read_special(self.ban_state, names, position)
 
-    def _note_stops(self, begun: Begun, found: list[Match]) -> None:
+    def _record_stops(self, begun: Begun, found: list[Match]) -> None:
         self.stops_begun = begun
         if found:
             self.stop, self.finish_reason = min(found), self.finish_reason or "stop"
@@ -101,7 +204,9 @@ class Sequence:
         return len(self.characters)
 
     def score_at(self, length: int) -> float:
-        return float(self.total / max(length, 1) ** self.request.options.length_penalty)
+        return float(
+            self.cumulative_logprob / max(length, 1) ** self.request.options.length_penalty
+        )
 
     @property
     def score(self) -> float:

@@ -1,20 +1,97 @@
-"""One prompt in the decoding loop: a job, or a job for each of its sentences.
+"""What a client of the scheduler holds for one request, and how its output is joined and streamed.
 
-Every client of the loop goes through a `Task`, and need not know which of the two it is.
+A request is one job, or one for each sentence of a paragraph. A client need not know which.
 """
 
 from collections import deque
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from nextok.decoding.beam import BeamSearch
-from nextok.decoding.persistent import SharedList
 from nextok.decoding.request import FinishReason, Generation, Hypothesis, Piece, Request
-from nextok.decoding.sampling import Sampling
-from nextok.decoding.scheduler import Job, Scheduler
+from nextok.decoding.scheduler import Job, OnPromptLogits, Scheduler
 from nextok.decoding.search import Observer
-from nextok.decoding.sequence import Sequence
+from nextok.decoding.sequence import Sequence, SharedList
 from nextok.text.sentences import joint
+
+
+class Task:
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        request: Request,
+        observer: Observer | None = None,
+        on_prompt_logits: OnPromptLogits | None = None,
+    ) -> None:
+        self._scheduler, self.request = scheduler, request
+        self.jobs: deque[Job] = deque()  # submitted, in order
+        self.finished: list[Job] = []  # those that the result is made of
+        self._unsubmitted = deque(
+            Job(each, observer, on_prompt_logits) for each in request.sentences()
+        )
+        ranks = range(request.options.num_return_sequences if request.paragraph else 0)
+        self.joined = [JoinedHypothesis(request, rank) for rank in ranks]
+
+    @property
+    def is_submitted(self) -> bool:
+        return not self._unsubmitted
+
+    @property
+    def done(self) -> bool:
+        """As of the last `collect`."""
+        return not (self.jobs or self._unsubmitted)
+
+    @property
+    def error(self) -> BaseException | None:
+        return self.finished[-1].error if self.finished else None
+
+    def submit(self) -> bool:
+        """One more job. Sentences go in only as room appears, so that other prompts get a turn."""
+        if self.is_submitted or (self.jobs and not self._scheduler.has_room):
+            return False
+        self.jobs.append(job := self._unsubmitted.popleft())
+        if not job.done:
+            self._scheduler.add(job)
+        return True
+
+    def collect(self) -> bool:
+        """Take in the jobs that are done, in order, and say whether the task is."""
+        while self.jobs and self.jobs[0].done:
+            self.finished.append(job := self.jobs.popleft())
+            if self.joined and not job.error:
+                sentence = _output(job)
+                for each in self.joined:
+                    each.add(sentence)
+            if job.error or all(each.finish_reason for each in self.joined):
+                self.cancel()
+        return self.done
+
+    def step(self) -> None:
+        """Run one step of the scheduler, unless another thread's have done the work."""
+        while self.submit():
+            pass
+        with self._scheduler.lock.turn():
+            if self.jobs and not self.jobs[0].done:
+                self._scheduler.step()
+        self.collect()
+
+    def cancel(self) -> None:
+        self._unsubmitted.clear()
+        while self.jobs:
+            self._scheduler.abort(self.jobs.pop())
+
+    def result(self) -> Generation:
+        if self.error:
+            raise self.error
+        if not self.joined:
+            return _output(self.finished[0])
+        return self.request.output([each.hypothesis() for each in self.joined])
+
+
+def _output(job: Job) -> Generation:
+    count = job.request.options.num_return_sequences
+    if job.search and job.request.max_tokens:
+        return job.request.output([each.hypothesis() for each in job.search.ranked()[:count]])
+    return job.request.output([Hypothesis("", [], [], "length", 0.0) for _ in range(count)])
 
 
 class Part(NamedTuple):
@@ -24,7 +101,7 @@ class Part(NamedTuple):
     start: int  # of its own text, in the hypothesis's
 
 
-class Joined:
+class JoinedHypothesis:
     """The hypothesis of one rank, made of each sentence's hypothesis of that rank."""
 
     def __init__(self, request: Request, rank: int) -> None:
@@ -46,7 +123,9 @@ class Joined:
         text = joint(self._last, self._gaps[len(self.parts)])
         start, text = self._length + len(text), text + own.text
         # No end token: the sentence met a stop string, which ends the whole text.
-        ends = own.finish_reason == "stop" and own.token_ids[-1] not in self._request.rules.end
+        ends = (
+            own.finish_reason == "stop" and own.token_ids[-1] not in self._request.token_config.eos
+        )
         if not ends and len(self.parts) + 2 == len(self._gaps):
             text, ends = text + joint("", self._gaps[-1]), True
         self._length, self._last = self._length + len(text), text[-1:] or self._last
@@ -77,116 +156,31 @@ class Joined:
         )
 
 
-class Task:
-    def __init__(
-        self, request: Request, observer: Observer | None = None, job: Job | None = None
-    ) -> None:
-        """`job` replaces the usual one, for a request that is no paragraph."""
-        self.request = request
-        self.jobs: deque[Job] = deque()  # submitted, in order
-        self.finished: list[Job] = []  # those that the result is made of
-        self._unsubmitted = deque(
-            [job] if job else (job_for(each, observer) for each in request.sentences())
-        )
-        ranks = range(request.options.num_return_sequences if request.paragraph else 0)
-        self.joined = [Joined(request, rank) for rank in ranks]
-
-    @property
-    def is_submitted(self) -> bool:
-        return not self._unsubmitted
-
-    @property
-    def done(self) -> bool:
-        """As of the last `collect`."""
-        return not (self.jobs or self._unsubmitted)
-
-    @property
-    def error(self) -> BaseException | None:
-        return self.finished[-1].error if self.finished else None
-
-    def submit(self, scheduler: Scheduler) -> bool:
-        """One more job. Sentences go in only as room appears, so that other prompts get a turn."""
-        if self.is_submitted or (self.jobs and not scheduler.has_room):
-            return False
-        self.jobs.append(job := self._unsubmitted.popleft())
-        if not job.done:
-            scheduler.submit(job)
-        return True
-
-    def collect(self, scheduler: Scheduler) -> bool:
-        """Take in the jobs that are done, in order, and say whether the task is."""
-        while self.jobs and self.jobs[0].done:
-            self.finished.append(job := self.jobs.popleft())
-            if self.joined and not job.error:
-                sentence = _result(job)
-                for each in self.joined:
-                    each.add(sentence)
-            if job.error or all(each.finish_reason for each in self.joined):
-                self.cancel(scheduler)
-        return self.done
-
-    def advance(self, scheduler: Scheduler) -> None:
-        """Run one step."""
-        while self.submit(scheduler):
-            pass
-        if self.jobs:
-            scheduler.advance(self.jobs[0])
-        self.collect(scheduler)
-
-    def cancel(self, scheduler: Scheduler) -> None:
-        self._unsubmitted.clear()
-        while self.jobs:
-            scheduler.cancel(self.jobs.pop())
-
-    def result(self) -> Generation:
-        if self.error:
-            raise self.error
-        if not self.joined:
-            return _result(self.finished[0])
-        return generation(self.request, [each.hypothesis() for each in self.joined])
-
-
-def generation(request: Request, hypotheses: list[Hypothesis]) -> Generation:
-    return Generation(**vars(hypotheses[0]), seed=request.seed, hypotheses=list(hypotheses))
-
-
-def job_for(request: Request, observer: Observer | None) -> Job:
-    strategy = BeamSearch if request.options.num_beams > 1 else Sampling
-    return Job(request, strategy, observer, done=request.limit == 0)
-
-
-def _result(job: Job) -> Generation:
-    if job.search:
-        return job.search.result()
-    count = job.request.options.num_return_sequences  # with no room for a token, nothing ran
-    return generation(job.request, [Hypothesis("", [], [], "length", 0.0) for _ in range(count)])
-
-
 @dataclass
-class Cursor:
-    """How much of a result has been streamed. Every later contender begins with that much."""
+class Streamer:
+    """How much of a result has been streamed. Every viable sequence begins with that much."""
 
     tokens: int = 0
     characters: int = 0
 
-    def agreed(self, sequences: list[Sequence]) -> Piece | None:
-        """Whatever else every sequence agrees on."""
+    def delta(self, sequences: list[Sequence]) -> Piece | None:
+        """What all the sequences have in common, beyond what has been streamed."""
         ids = [sequence.token_ids for sequence in sequences]
-        tokens = _agreed(ids, self.tokens, min(map(len, ids), default=0))
+        tokens = _common(ids, self.tokens, min(map(len, ids), default=0))
         if tokens.stop <= tokens.start:
             return None
         certain = min(sequence.certain_length for sequence in sequences)
-        text = _agreed([sequence.characters for sequence in sequences], self.characters, certain)
+        text = _common([sequence.characters for sequence in sequences], self.characters, certain)
         self.tokens, self.characters = tokens.stop, text.stop
         first = sequences[0]
         return Piece("".join(first.characters[text]), ids[0][tokens], first.logprobs[tokens])
 
-    def rest(self, result: Hypothesis) -> Piece:
+    def finish(self, result: Hypothesis) -> Piece:
         tokens = result.token_ids[self.tokens :], result.logprobs[self.tokens :]
         return Piece(result.text[self.characters :], *tokens, result.finish_reason)
 
 
-def _agreed(lists: list[SharedList[Any]], start: int, limit: int) -> slice:
+def _common(lists: list[SharedList[Any]], start: int, limit: int) -> slice:
     """How far, from `start` and within `limit`, the lists are alike."""
     end = max(start, limit) if len(lists) == 1 else start
     while end < limit and len({each[end] for each in lists}) == 1:

@@ -1,21 +1,22 @@
-"""What decoding may ask of an engine whose logits lie on another device.
+"""Sampling on the device, for an engine whose logits are not in the host's memory.
 
-A search states beforehand how a token is to be chosen, and gets back a few numbers instead of a
+A search states beforehand how a token is to be sampled, and gets back a few numbers instead of a
 vocabulary of logits.
 """
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nextok.engines.protocol import Feed, Floats, Logits
+from nextok.engines.protocol import NOT_FINITE, Feed, Floats, Logits
+from nextok.errors import ModelFault
 
 LARGEST = 1e38  # a penalty may make a token certain or hopeless, but not infinite
-MOST_BEST = 64  # a search that wants more tokens than this takes the logits
+MAX_BEST = 64  # a search that wants more tokens than this takes the logits
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -48,27 +49,29 @@ class Edit:
 
 
 class Filters(NamedTuple):
-    """A coldness is 1 / temperature: the first is for filtering, and the last for the draw."""
+    """A scale is 1 / temperature: one applies while filtering, and the other when sampling."""
 
-    first_coldness: float = 1
+    filter_scale: float = 1
     top_k: int = 0
     top_p: float = 1
     min_p: float = 0
-    last_coldness: float = 1
+    sample_scale: float = 1
 
 
 @dataclass(eq=False, slots=True)
 class SamplingParams:
-    """Make the edits, and then take the best few tokens, or draw one."""
+    """Make the edits, and then take the best few tokens, or sample one."""
 
     edits: Sequence[Edit]
-    best: int = 1  # 0 to draw
+    best: int = 1  # 0 to sample
     edits_logprobs: bool = False  # rather than logits
     filters: Filters = Filters()  # noqa: RUF009
-    uniform: float = 0  # the draw's place in the survivors' mass, taken in the order of their ids
-    # The rule of the next step, if it does not depend on this one's token. The engine may then
+    uniform: float = (
+        0  # the sample's place in the kept tokens' mass, taken in the order of their ids
+    )
+    # Those of the next step, if they do not depend on this one's token. The engine may then
     # begin that step at once.
-    following: "SamplingParams | None" = None
+    next_step: "SamplingParams | None" = None
 
 
 class SamplerOutput(NamedTuple):
@@ -83,13 +86,20 @@ class SamplerOutput(NamedTuple):
 
 
 Prediction = Logits | SamplerOutput
+P = TypeVar("P", bound=Prediction)
+
+
+def check_finite(row: P) -> P:
+    if math.isnan(row.normaliser):
+        raise ModelFault(NOT_FINITE)
+    return row
 
 
 @runtime_checkable
 class Sampler(Protocol):
-    most_cache_bytes: int  # that its device has room for
+    max_cache_bytes: int  # that its device has room for
 
-    def choose(
-        self, batch: Sequence[Feed], rules: Sequence[SamplingParams | None]
+    def sample(
+        self, batch: Sequence[Feed], params: Sequence[SamplingParams | None]
     ) -> list[Prediction]:
-        """`step`, with a choice in place of logits for each feed of one token that has a rule."""
+        """`step`, with a `SamplerOutput` for each feed that has one token and parameters."""

@@ -27,10 +27,10 @@ class Inquiry:
     def __init__(
         self, subject: Subject, focus: Focus, request: Request, origins: Mapping[str, str]
     ) -> None:
-        if request.rows > MOST_SEQUENCES:
+        if request.num_sequences > MOST_SEQUENCES:
             raise NextokError(
-                f"explain follows at most {MOST_SEQUENCES} sequences, not {request.rows:,}; "
-                "use fewer beams or samples."
+                f"explain follows at most {MOST_SEQUENCES} sequences, "
+                f"not {request.num_sequences:,}; use fewer beams or samples."
             )
         self._subject, self._focus, self._origins = subject, focus, origins
         self.recorder = Recorder(focus)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from nextok.decoding.request import Generation, Request
 from nextok.decoding.search import Observer
-from nextok.decoding.task import Joined, generation
+from nextok.decoding.task import JoinedHypothesis
 from nextok.errors import notices
 from nextok.explain.explanation import Explanation
 from nextok.explain.focus import LISTED_STEPS, Omissions
@@ -21,7 +21,9 @@ def explain_paragraph(
     request, subject, focus = whole.request, whole._subject, whole._focus
     for notice in (*request.notices, "The attention and beams shown are the first sentence's."):
         notices.warning(notice)
-    joined = [Joined(request, rank) for rank in range(request.options.num_return_sequences)]
+    joined = [
+        JoinedHypothesis(request, rank) for rank in range(request.options.num_return_sequences)
+    ]
     explained: list[Explanation] = []
     source: list[int] = []
     steps: list[Step] = []
@@ -45,7 +47,7 @@ def explain_paragraph(
         "ending": explained[-1]._facts["ending"],
         "omitted": facts["omitted"] | omissions.counts,
     }
-    return Explanation(generation(request, [each.hypothesis() for each in joined]), steps, facts)
+    return Explanation(request.output([each.hypothesis() for each in joined]), steps, facts)
 
 
 def _following(before: list[Step], steps: list[Step]) -> list[Step]:

@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from nextok.decoding.filters import Survivors
+from nextok.decoding.filters import Distribution
 from nextok.decoding.request import Generation
-from nextok.decoding.search import Observer, Offer
+from nextok.decoding.search import BeamCandidate, Observer
 from nextok.decoding.sequence import Sequence
 from nextok.engines.protocol import Floats, Logits
 from nextok.explain.focus import LAST_STEPS, LISTED_STEPS, Focus
@@ -20,29 +20,31 @@ class Recorder(Observer):
 
     def __init__(self, focus: Focus) -> None:
         self._focus = focus
-        self.started()
+        self.on_start()
 
-    def started(self) -> None:
+    def on_start(self) -> None:
         self.tree = Tree()
         self._trails: dict[Sequence, Trail] = {}  # of the step in progress
         self._finished: list[Sequence] = []
 
-    def predicted(self, sequence: Sequence, logits: Logits) -> None:
+    def on_logits(self, sequence: Sequence, logits: Logits) -> None:
         self._trails[sequence] = self._trail = Trail(logits)
         self._temperature = sequence.request.options.temperature
 
-    def rescored(self, stage: str, scores: Floats) -> None:
+    def on_scores(self, stage: str, scores: Floats) -> None:
         self._trail.rescored(stage, scores)
 
-    def filtered(self, stage: str, kept: Survivors) -> None:
+    def on_filter(self, stage: str, kept: Distribution) -> None:
         self._trail.filtered(stage, kept, self._temperature)
 
-    def chose(self, sequence: Sequence) -> None:
+    def on_token(self, sequence: Sequence) -> None:
         self._note(sequence, self._trails.pop(sequence))
         if sequence.finish_reason:
             self._finished.append(sequence)
 
-    def ranked(self, offers: list[Offer], live: list[Sequence], finished: list[Sequence]) -> None:
+    def on_beam_step(
+        self, offers: list[BeamCandidate], live: list[Sequence], finished: list[Sequence]
+    ) -> None:
         self.tree.grow(offers, live, finished)
         parents = {offer.child: offer.parent for offer in offers}
         for sequence in (*live, *finished):

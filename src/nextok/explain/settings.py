@@ -50,7 +50,7 @@ def _unused(request: Request) -> set[str]:
         unused.discard("temperature")
     if options.num_beams == 1:
         unused.add("early_stopping")
-    if request.rows == 1:  # there is nothing to rank
+    if request.num_sequences == 1:  # there is nothing to rank
         unused.add("length_penalty")
     return unused
 
@@ -58,11 +58,11 @@ def _unused(request: Request) -> set[str]:
 def describe_ending(request: Request, winner: Sequence | None) -> dict[str, Any]:
     """The reason, and the token, string or number that goes with it."""
     if winner is None or winner.finish_reason == "length":
-        if request.limit < request.options.max_new_tokens:
-            return {"reason": "context", "detail": len(request.prompt) + request.limit}
-        return {"reason": "max_new_tokens", "detail": request.limit}
+        if request.max_tokens < request.options.max_new_tokens:
+            return {"reason": "context", "detail": len(request.prompt) + request.max_tokens}
+        return {"reason": "max_new_tokens", "detail": request.max_tokens}
     if winner.finish_reason == "blocked":
         return {"reason": "blocked", "detail": None}
-    if winner.stop and winner.token_ids[-1] not in request.rules.end:
+    if winner.stop and winner.token_ids[-1] not in request.token_config.eos:
         return {"reason": "stop_string", "detail": winner.stop.string}
     return {"reason": "end_token", "detail": request.tokenizer.label(winner.token_ids[-1])}

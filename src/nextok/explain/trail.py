@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from nextok.decoding.filters import Ids, Survivors, coldness, weigh
+from nextok.decoding.filters import Distribution, Ids, inverse_temperature, softmax_weights
 from nextok.engines.protocol import Floats, Logits, top
 from nextok.explain.steps import Contender, Stage, Step
 from nextok.text.tokenizers.base import Tokenizer
@@ -22,7 +22,7 @@ class _Snapshot:
     name: str
     scores: Floats  # after the penalties and bans so far
     scale: float = 1.0  # that the temperature has given them
-    kept: Survivors | None = None  # by a filter
+    kept: Distribution | None = None  # by a filter
 
     @cached_property
     def allowed(self) -> NDArray[np.bool_]:
@@ -37,7 +37,7 @@ class _Snapshot:
     def probabilities(self) -> Floats:
         probabilities = np.zeros_like(self.scores)
         if self.allowed.any():
-            ids, weights = self.kept or weigh(self.scores, None, 1)
+            ids, weights = self.kept or softmax_weights(self.scores, None, 1)
             probabilities[slice(None) if ids is None else ids] = weights / weights.sum()
         return probabilities
 
@@ -62,9 +62,9 @@ class Trail:
             self._snapshots.pop()
         self._snapshots.append(_Snapshot(name, scores.copy()))
 
-    def filtered(self, name: str, kept: Survivors, temperature: float) -> None:
+    def filtered(self, name: str, kept: Distribution, temperature: float) -> None:
         last = self._snapshots[-1]
-        scale = coldness(temperature) if name == "temperature" else last.scale
+        scale = inverse_temperature(temperature) if name == "temperature" else last.scale
         own = kept._replace(weights=kept.weights.copy())
         self._snapshots.append(_Snapshot(name, last.scores, scale, own))
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from nextok.decoding.search import Offer
+from nextok.decoding.search import BeamCandidate
 from nextok.decoding.sequence import Sequence
 from nextok.explain.focus import Omissions
 from nextok.text.tokenizers.base import Tokenizer
@@ -30,7 +30,9 @@ class Tree:
         self._live: dict[Sequence, _Node] = {}
         self._finished: dict[Sequence, _Node] = {}  # best first
 
-    def grow(self, offers: list[Offer], live: list[Sequence], finished: list[Sequence]) -> None:
+    def grow(
+        self, offers: list[BeamCandidate], live: list[Sequence], finished: list[Sequence]
+    ) -> None:
         nodes, level = self._live | self._finished, []
         for parent, token, total, child in offers:
             score = child.score if child and child.finish_reason else None

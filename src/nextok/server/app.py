@@ -27,7 +27,7 @@ _WORKERS = 4  # that check and tokenise requests, and write large answers
 
 
 def create_app(model: Runtime, settings: Settings) -> ASGIApp:
-    model.scheduler.share_cache(settings.cache_bytes, _PREFIXES)
+    model.scheduler.set_cache_size(settings.cache_bytes, _PREFIXES)
     metrics = Metrics(model)
     api, playground = _Api(model, settings.name, metrics), Playground(model, settings.name)
 

@@ -99,17 +99,17 @@ class Driver:
 
     def _advance(self, jobs: list[Job]) -> None:
         try:
-            self._scheduler.advance(jobs[0])
+            self._scheduler.step()
         except Exception as error:
             # The engine failed, most likely for lack of memory. Of the jobs that had begun, the
             # largest ends and the others start over.
-            largest = max(jobs, key=lambda job: (job.read > 0, job.reserved_tokens))
-            self._scheduler.cancel(largest)
+            largest = max(jobs, key=lambda job: (job.prefilled > 0, job.reserved_tokens))
+            self._scheduler.abort(largest)
             largest.error = error
 
     def _deliver(self) -> None:
         now = time.monotonic()
-        pause = _PAUSE_SECONDS + _PAUSE_SECONDS_A_PROMPT * self._scheduler.running
+        pause = _PAUSE_SECONDS + _PAUSE_SECONDS_A_PROMPT * len(self._scheduler.running)
         is_time = now - self._delivered >= pause
         post = []
         for ticket in self._tickets:

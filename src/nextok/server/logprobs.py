@@ -25,7 +25,7 @@ class Recorder(Observer):
     def __init__(self, count: int, missing: Collection[int]) -> None:
         self._count, self._missing = count, missing
 
-    def predicted(self, sequence: Sequence, logits: Logits) -> None:
+    def on_logits(self, sequence: Sequence, logits: Logits) -> None:
         sequence.notes.append(self.alternatives(logits))
 
     def alternatives(self, logits: Logits) -> Alternatives:

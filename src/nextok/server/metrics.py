@@ -41,17 +41,17 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         """No lock is taken, so a scrape never waits for a step."""
-        scheduler, totals = self._scheduler, self._scheduler.totals
+        scheduler, totals = self._scheduler, self._scheduler.stats
         for name, summary, value in (
-            ("prompt_tokens", "Tokens of prompts that the model read.", totals.read),
-            ("cached_tokens", "Tokens of prompts that the cache supplied.", totals.reused),
-            ("generated_tokens", "Tokens chosen, counting every beam's.", totals.written),
+            ("prompt_tokens", "Tokens of prompts that the model read.", totals.prompt_tokens),
+            ("cached_tokens", "Tokens of prompts that the cache supplied.", totals.cached_tokens),
+            ("generated_tokens", "Tokens chosen, counting every beam's.", totals.generated_tokens),
         ):
             yield CounterMetricFamily(f"nextok_{name}", summary, value)
         in_use = getattr(self._engine, "cache_bytes_in_use", 0)
         for name, summary, value in (
-            ("prompts_running", "Prompts that take part in each step.", scheduler.running),
-            ("prompts_waiting", "Prompts that wait for room.", scheduler.waiting),
+            ("prompts_running", "Prompts that take part in each step.", len(scheduler.running)),
+            ("prompts_waiting", "Prompts that wait for room.", len(scheduler.waiting)),
             ("cache_bytes", "Cache in use, by running prompts and kept prefixes.", in_use),
         ):
             yield GaugeMetricFamily(f"nextok_{name}", summary, value)

@@ -10,9 +10,8 @@ from typing import Any, NamedTuple
 from nextok.decoding.request import FinishReason, Hypothesis, Piece, Request
 from nextok.decoding.sampling import Sampling
 from nextok.decoding.scheduler import Job, Scheduler, cache_tokens
-from nextok.decoding.search import Peek
 from nextok.decoding.sequence import Sequence
-from nextok.decoding.task import Cursor, Task, job_for
+from nextok.decoding.task import Streamer, Task
 from nextok.engines.locks import stop_if_abandoned
 from nextok.errors import NextokError
 from nextok.runtime import Runtime
@@ -57,7 +56,7 @@ class Choices:
     def __init__(self, question: Question, place: int, task: Task, origin: Origin) -> None:
         self._question, self.task, self._origin = question, task, origin
         self._first_choice = place * question.choices
-        self._open = {index: Cursor() for index in range(question.choices)}
+        self._open = {index: Streamer() for index in range(question.choices)}
         self._sentences = 0  # of a paragraph, that have been sent
 
     @property
@@ -76,11 +75,11 @@ class Choices:
             sequences, sent = choices[index], cursor.tokens
             if self.job.done or (self._is_sampling and sequences and sequences[0].finish_reason):
                 del self._open[index]
-                piece: Piece | None = cursor.rest(
+                piece: Piece | None = cursor.finish(
                     sequences[0].hypothesis() if sequences else self._empty
                 )
             else:
-                piece = cursor.agreed(sequences)
+                piece = cursor.delta(sequences)
             if piece:
                 entries = self._entries(piece, sequences, sent)
                 choice = self._first_choice + index
@@ -93,11 +92,11 @@ class Choices:
         """Add a finished task's tokens. Those that lost under best_of were generated too."""
         for job in self.task.finished:
             usage.prompt += len(job.request.source or job.request.prompt)
-            usage.cached += job.reused
-            if isinstance(job.search, Sampling) and job.request.rows > 1:
+            usage.cached += job.cached_tokens
+            if isinstance(job.search, Sampling) and job.request.num_sequences > 1:
                 sequences = job.search.sequences
             else:
-                copies = self._question.choices if job.request.rows == 1 else 1
+                copies = self._question.choices if job.request.num_sequences == 1 else 1
                 sequences = _ranked(job)[: self._question.choices] * copies
             usage.completion += sum(len(sequence.token_ids) for sequence in sequences)
 
@@ -121,7 +120,7 @@ class Choices:
     @property
     def _empty(self) -> Hypothesis:
         """For a choice with no room for a token, or with no beam left to fill it."""
-        return Hypothesis("", [], [], "blocked" if self.job.request.limit else "length", 0.0)
+        return Hypothesis("", [], [], "blocked" if self.job.request.max_tokens else "length", 0.0)
 
     def _contenders(self) -> list[list[Sequence]]:
         """For each choice, the sequences that may yet become it."""
@@ -133,8 +132,10 @@ class Choices:
         elif self.job.done:
             sequences = _ranked(self.job)
         else:
-            return [search.contenders() if count == 1 else [*search.live, *search.finished]] * count
-        if self.job.request.rows == 1:  # greedy search has one answer, however many are asked for
+            return [search.viable() if count == 1 else [*search.live, *search.finished]] * count
+        if (
+            self.job.request.num_sequences == 1
+        ):  # greedy search has one answer, however many are asked for
             return [sequences] * count
         return [sequences[index : index + 1] for index in range(count)]
 
@@ -179,12 +180,12 @@ class Order:
             if not self._unsubmitted or (self._active and not scheduler.has_room):
                 return False
             self._active.append(self._unsubmitted.popleft())
-        return self._active[-1].task.submit(scheduler)
+        return self._active[-1].task.submit()
 
     def updates(self, scheduler: Scheduler) -> list[Update]:
         updates, active = [], []
         for choices in self._active:
-            choices.task.collect(scheduler)
+            choices.task.collect()
             if choices.task.error:
                 raise choices.task.error
             updates += choices.updates()
@@ -197,7 +198,7 @@ class Order:
 
     def cancel(self, scheduler: Scheduler) -> None:
         for choices in self._active:
-            choices.task.cancel(scheduler)
+            choices.task.cancel()
         self._active = []
         self._unsubmitted.clear()
 
@@ -207,26 +208,26 @@ def fitted(
 ) -> Request:
     """A request that cannot outgrow the cache even alone, or write `most` tokens a sequence."""
     capacity = model.scheduler.cache_capacity
-    room = min((capacity - cache_tokens(request, 0)) / request.rows, most)
-    if request.limit <= room:
+    room = min((capacity - cache_tokens(request, 0)) / request.num_sequences, most)
+    if request.max_tokens <= room:
         return request
     if shrink and room >= max(1, request.options.min_new_tokens):
-        return replace(request, limit=int(room))
+        return replace(request, max_tokens=int(room))
     if room < 1:
         raise NextokError(
             "This request is too large for the server; send fewer or shorter prompts, or ask for "
             "fewer sequences or alternatives."
         )
     raise NextokError(
-        f"This request asks for {request.limit:,} new tokens a sequence, but the server has room "
-        f"for {int(room):,}; lower max_tokens, or ask for fewer sequences or alternatives."
+        f"This request asks for {request.max_tokens:,} new tokens a sequence, but the server has "
+        f"room for {int(room):,}; lower max_tokens, or ask for fewer sequences or alternatives."
     )
 
 
 def _choices(model: Runtime, question: Question) -> list[Choices]:
     given = _options(model, question)
     requests = [_request(model, question, place, given) for place in range(len(question.prompts))]
-    sequences = max(question.choices, requests[0].rows)
+    sequences = max(question.choices, requests[0].num_sequences)
     entries = MOST_ENTRIES / (1 + (question.alternatives or 0)) / sequences
     if question.echo:
         entries -= sum(len(request.source or request.prompt) for request in requests)
@@ -251,7 +252,7 @@ def _options(model: Runtime, question: Question) -> dict[str, Any]:
     most = model.engine.context_length if question.chat else most
     given = {"max_new_tokens": most, "top_p": 1.0, **question.options}
     try:
-        beams = given.get("num_beams") or model.defaults.options(given).get("num_beams", 1)
+        beams = given.get("num_beams") or model.generation_config.options(given).get("num_beams", 1)
         if beams == 1:
             given.setdefault("temperature", 1.0)
         elif question.best_of > question.choices:
@@ -284,23 +285,26 @@ def _request(model: Runtime, question: Question, place: int, given: dict[str, An
             # OpenAI's 16 tokens would leave a hole at the end of most sentences.
             options = model.options({k: given[k] for k in given if k != "max_new_tokens"})
             limit = min(options.max_new_tokens, model.engine.context_length - 1)
-            request = replace(request, options=options, limit=limit)
+            request = replace(request, options=options, max_tokens=limit)
     return replace(request, seed=request.seed % SEEDS) if request.seed else request
 
 
 def _choices_of(model: Runtime, question: Question, place: int, request: Request) -> Choices:
     prompt, text, echo = question.prompts[place], "", None
-    recorder = Recorder(question.alternatives or 0, model.rules.missing)
+    recorder = Recorder(question.alternatives or 0, model.token_config.missing)
     observer = recorder if question.alternatives else None
-    job = None
+    on_prompt_logits = None
     if question.echo and question.alternatives is not None:
         stop_if_abandoned()
-        # Even if nothing is generated, the prompt must be read.
-        job = job_for(request, observer) if request.limit else Job(request, Peek)
         echo = Echo(model.prompts, prompt, request)
-        text, job.reader = echo.text, partial(echo.score, recorder)
+        text, on_prompt_logits = echo.text, partial(echo.score, recorder)
     elif isinstance(prompt, str):
         text = prompt
     elif question.echo or (question.alternatives is not None and not question.chat):
         text, _ = detokenize(model.tokenizer, prompt)
-    return Choices(question, place, Task(request, observer, job), Origin(request, text, echo))
+    return Choices(
+        question,
+        place,
+        Task(model.scheduler, request, observer, on_prompt_logits),
+        Origin(request, text, echo),
+    )

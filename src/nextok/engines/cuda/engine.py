@@ -91,7 +91,7 @@ class CudaEngine:
         self._stepper = Stepper(self._network, self._card, self.vocab_size)
         torch.cuda.empty_cache()
         # While it grows, the cache takes up to three times what is in use. Passes need the rest.
-        self.most_cache_bytes = torch.cuda.mem_get_info(self._card.device)[0] // 4
+        self.max_cache_bytes = torch.cuda.mem_get_info(self._card.device)[0] // 4
 
     @property
     def cache_bytes_in_use(self) -> int:
@@ -102,24 +102,24 @@ class CudaEngine:
         return CudaState(self._network.start(source))
 
     def step(self, batch: Sequence[Feed]) -> list[Logits]:
-        return cast(list[Logits], self.choose(batch, [None] * len(batch)))
+        return cast(list[Logits], self.sample(batch, [None] * len(batch)))
 
     @_on_card
-    def choose(
-        self, batch: Sequence[Feed], rules: Sequence[SamplingParams | None]
+    def sample(
+        self, batch: Sequence[Feed], params: Sequence[SamplingParams | None]
     ) -> list[Prediction]:
         self._check_feeds(batch)
         causal = self._network.causal
         single = [causal and len(feed.tokens) == len(feed.wanted) == 1 for feed in batch]
         if batch and all(single):
-            return decode(self._network, self._stepper, batch, rules, alone=True)
+            return decode(self._network, self._stepper, batch, params, alone=True)
         prompts = [feed for feed, one in zip(batch, single, strict=True) if not one]
         histories, logits = self._read(prompts)
         of_prompts = iter([row for some in logits for row in fetch(some)])
         of_steps: Iterator[Prediction] = iter(())
         if any(single):
-            feeds, rules = list(compress(batch, single)), list(compress(rules, single))
-            of_steps = iter(decode(self._network, self._stepper, feeds, rules, alone=False))
+            feeds, params = list(compress(batch, single)), list(compress(params, single))
+            of_steps = iter(decode(self._network, self._stepper, feeds, params, alone=False))
         advance(prompts, histories)
         pairs = zip(batch, single, strict=True)
         return [next(of_steps if one else of_prompts) for feed, one in pairs for _ in feed.wanted]

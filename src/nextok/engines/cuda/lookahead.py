@@ -64,7 +64,7 @@ def decode(
         histories = network.extend([state.history for state in states], ones)
         launch, rows = stepper.launch(histories, tokens, rules), list(range(len(batch)))
 
-    following = [rule and rule.following for rule in rules]
+    following = [rule and rule.next_step for rule in rules]
     ahead = None
     if alone and all(following):
         extended = network.extend(histories, ones)

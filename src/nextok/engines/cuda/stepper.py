@@ -17,7 +17,7 @@ from nextok.engines.cuda.step import Step
 from nextok.engines.cuda.table import pack
 from nextok.engines.protocol import Logits
 from nextok.engines.pytorch import gpu
-from nextok.engines.sampler import MOST_BEST, SamplerOutput, SamplingParams
+from nextok.engines.sampler import MAX_BEST, SamplerOutput, SamplingParams
 
 _LEAST_TABLE_WORDS = 1 << 16
 
@@ -98,7 +98,7 @@ class Stepper:
             self._graphs.clear()
             rows = max(rows, MOST_ROWS)
             self._logits = self._logits.new_empty(rows, self._vocab_size)
-            self._results = self._logits.new_empty(rows * Stages(best=MOST_BEST).result_width)
+            self._results = self._logits.new_empty(rows * Stages(best=MAX_BEST).result_width)
             self._chosen = self._table.new_empty(rows)
 
 

@@ -27,10 +27,10 @@ _HEADER = struct.Struct("<10i5f")
     EDITS_LOGPROBS,
     BEST,
     TOP_K,
-    FIRST_COLDNESS,  # from here on, floats
+    FILTER_SCALE,  # from here on, floats
     TOP_P,
     MIN_P,
-    LAST_COLDNESS,
+    SAMPLE_SCALE,
     UNIFORM,
     FIELDS,
 ) = map(tl.constexpr, range(16))
@@ -54,7 +54,7 @@ def pack(
     for history, token, rule in zip(histories, tokens, rules, strict=True):
         source = (history.source and history.source.history) or _NO_SOURCE
         rule = rule or _NO_RULE
-        first_coldness, top_k, top_p, min_p, last_coldness = rule.filters
+        filter_scale, top_k, top_p, min_p, sample_scale = rule.filters
         pages = len(lists) // 4
         source_pages = pages + len(history.numbers) // 4
         lists += b"".join([history.numbers, source.numbers, *map(_packed, rule.edits)])
@@ -69,10 +69,10 @@ def pack(
             rule.edits_logprobs,
             rule.best,
             min(top_k or vocab_size, vocab_size),
-            first_coldness,
+            filter_scale,
             top_p,
             min_p,
-            last_coldness,
+            sample_scale,
             rule.uniform,
         )
         headers.append(header)

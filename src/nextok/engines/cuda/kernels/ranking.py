@@ -12,7 +12,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nextok.engines.cuda.kernels import OPTIONS
-from nextok.engines.cuda.table import FIELDS, FIRST_COLDNESS, TOP_K, TOP_P
+from nextok.engines.cuda.table import FIELDS, FILTER_SCALE, TOP_K, TOP_P
 
 _BITS = tl.constexpr(6)
 _WAYS = tl.constexpr(1 << 6)
@@ -170,7 +170,7 @@ def _narrow(
     else:
         tl.store(floors + round * rows + row, floor, block == 0)
         peak = tl.max(load_blocks(peaks, float("-inf"), BLOCKS, BLOCK_LANES))
-        coldness = load_float(header + FIRST_COLDNESS)
+        scale = load_float(header + FILTER_SCALE)
         found = tl.zeros([_CHUNK, _WAYS], tl.float32)
         for start in range(0, BLOCK, _CHUNK):
             ids = block * BLOCK + start + tl.arange(0, _CHUNK)
@@ -179,6 +179,6 @@ def _narrow(
             reached = tl.where(keys >= tl.maximum(floor, lowest), reached, -1).to(tl.int32)
             weights = tl.full([_CHUNK], 1.0, tl.float32)
             if BY_MASS:
-                weights = tl.exp((values - peak) * coldness)
+                weights = tl.exp((values - peak) * scale)
             found += tl.where(reached[:, None] >= way[None, :], weights[:, None], 0.0)
         tl.store(sums + (round * BLOCKS + block) * _WAYS + way, tl.sum(found, 0))

@@ -23,9 +23,9 @@ from nextok.engines.cuda.table import (
     EDITS,
     EDITS_LOGPROBS,
     FIELDS,
-    FIRST_COLDNESS,
-    LAST_COLDNESS,
+    FILTER_SCALE,
     MIN_P,
+    SAMPLE_SCALE,
     UNIFORM,
 )
 from nextok.engines.sampler import SamplerOutput, SamplingParams
@@ -151,11 +151,11 @@ def _surviving_weights(
 ) -> tl.tensor:
     header = table + tl.program_id(0) * FIELDS
     values, keys = load_scores(scores, ids, VOCAB, ID_BITS)
-    weights = tl.exp((values - peak) * load_float(header + FIRST_COLDNESS))
+    weights = tl.exp((values - peak) * load_float(header + FILTER_SCALE))
     kept = weights >= load_float(header + MIN_P)
     if floors is not None:
         kept &= keys >= tl.load(floors + tl.program_id(0))
-    return tl.where(kept, tl.exp((values - peak) * load_float(header + LAST_COLDNESS)), 0.0)
+    return tl.where(kept, tl.exp((values - peak) * load_float(header + SAMPLE_SCALE)), 0.0)
 
 
 @triton.jit

@@ -1,4 +1,4 @@
-"""What a checkpoint says about generating, and how a caller's options combine with it."""
+"""A checkpoint's generation settings, and how a caller's options combine with them."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -6,31 +6,21 @@ from typing import Any
 
 from nextok.checks import flag, integer, refuse
 from nextok.decoding.params import UNSUPPORTED, DecodingParams, checked
-from nextok.errors import NextokError
+from nextok.errors import NextokError, Option
 
 # Settings that mean the same in generation_config.json.
 _SHARED = [
-    "max_new_tokens",
-    "min_new_tokens",
-    "do_sample",
-    "temperature",
-    "top_k",
-    "top_p",
-    "min_p",
-    "num_return_sequences",
-    "num_beams",
-    "length_penalty",
-    "early_stopping",
-    "repetition_penalty",
+    "max_new_tokens", "min_new_tokens", "do_sample", "temperature", "top_k", "top_p", "min_p",
+    "num_return_sequences", "num_beams", "length_penalty", "early_stopping", "repetition_penalty",
     "no_repeat_ngram_size",
-]
+]  # fmt: skip
 
 
 @dataclass(frozen=True)
-class TokenRules:
+class TokenConfig:
     """The tokens that a model starts and ends with, must write and may not write."""
 
-    end: frozenset[int]
+    eos: frozenset[int]
     missing: tuple[int, ...]  # ids that the tokenizer lacks
     decoder_start: int | None = None  # set exactly when the prompt is a source
     forced_first: tuple[int, ...] = ()
@@ -41,14 +31,14 @@ class TokenRules:
     renormalise: bool = False  # beams sum log-probabilities that are normalised after the bans
 
 
-def read_rules(
+def read_token_config(
     generation: Mapping[str, Any],
     vocab_size: int,
     missing: list[int],
     tokenizer_end: int | None,
     has_source: bool,
     unknown: int | None = None,
-) -> TokenRules:
+) -> TokenConfig:
     def checked_ids(name: str, value: object) -> tuple[int, ...]:
         check = integer(0, vocab_size - 1)
         values = value if isinstance(value, list) else [value]
@@ -69,7 +59,7 @@ def read_rules(
         raise NextokError("The checkpoint names no decoder_start_token_id; add it to config.json.")
     # The unknown token stands for text that the model cannot write.
     unwritable = () if unknown is None or unknown in end or unknown >= vocab_size else (unknown,)
-    return TokenRules(
+    return TokenConfig(
         end,
         tuple(missing),
         decoder_start=start[0],
@@ -86,7 +76,7 @@ def read_rules(
     )
 
 
-class Defaults:
+class GenerationConfig:
     """A value comes from the caller, else from the checkpoint, else from `DecodingParams`."""
 
     def __init__(self, generation: Mapping[str, Any]) -> None:
@@ -96,12 +86,10 @@ class Defaults:
         """The checkpoint's own values, but for those that a caller overrides."""
         values = {name: self._generation.get(name) for name in _SHARED}
         values["stop"] = self._generation.get("stop_strings")
-        values["token_healing"] = (
-            self._generation.get("token_healing") or None
-        )  # false says nothing
+        values["token_healing"] = self._generation.get("token_healing") or None  # false is unset
         try:
             return checked({name: values[name] for name in values if name not in overridden})
-        except NextokError as error:
+        except NextokError as error:  # as plain text: it names a key of the file, not an option
             raise NextokError(f"In the checkpoint's generation settings, {error}") from None
 
     def resolve(self, given: Mapping[str, Any], prompt_length: int | None = None) -> DecodingParams:
@@ -118,13 +106,14 @@ class Defaults:
         if values.get("temperature") == 0:
             values["do_sample"] = False
         if "min_new_tokens" in given:
-            least, most = (
-                given["min_new_tokens"],
-                values.get("max_new_tokens", DecodingParams.max_new_tokens),
-            )
+            least = given["min_new_tokens"]
+            most = values.get("max_new_tokens", DecodingParams.max_new_tokens)
             if least > most and "max_new_tokens" in given:
                 raise NextokError(
-                    f"min_new_tokens ({least}) exceeds max_new_tokens ({most}); change one of them."
+                    Option("min_new_tokens"),
+                    f" ({least}) exceeds ",
+                    Option("max_new_tokens"),
+                    f" ({most}); change one of them.",
                 )
             values["max_new_tokens"] = max(least, most)
         options = DecodingParams(**values)
@@ -161,13 +150,17 @@ class Defaults:
             if is_set and self._would_act(name, options, given, prompt_length):
                 raise NextokError(
                     f"The checkpoint sets {name}, which nextok does not support; go on without it "
-                    f'with --ignore-settings {name} (ignore_settings=["{name}"] in Python).'
+                    "with ",
+                    Option("ignore_settings", name),
+                    ".",
                 )
         wanted = options.num_return_sequences
         if wanted > options.num_beams and (options.num_beams > 1 or not options.do_sample):
             raise NextokError(
-                f"num_return_sequences={wanted} needs num_beams of at least {wanted}, or sampling "
-                "without beams."
+                Option("num_return_sequences", wanted),
+                " needs ",
+                Option("num_beams"),
+                f" of at least {wanted}, or sampling without beams.",
             )
 
     def _would_act(
@@ -196,11 +189,11 @@ class Defaults:
                     return False
                 written = range(prompt_length, prompt_length + options.max_new_tokens)
                 first = [1, self._generation.get("forced_bos_token_id")]
-                return not all(_is_idle(pair, written) or pair == first for pair in pairs)
+                return not all(_has_no_effect(pair, written) or pair == first for pair in pairs)
         return True
 
 
-def _is_idle(forced: object, written: range) -> bool:
+def _has_no_effect(forced: object, written: range) -> bool:
     match forced:
         case [int(position), token]:
             return token is None or position not in written
