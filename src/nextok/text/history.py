@@ -28,14 +28,16 @@ class History:
         self._messages: list[Message] = []  # the user's and the assistant's, in turn
         self._ids: list[int] = []  # of the prompt for the last answer
         self._extends = True
+        self._checked = 0  # the most exchanges that have been encoded whole
 
     def asking(self, content: str) -> Turn:
         """The next prompt. The history changes only when it is answered."""
         question, exchanges = {"role": "user", "content": content}, len(self._messages) // 2
         ids = self._extended(question)
-        if ids is None or exchanges <= _SHORT or exchanges.bit_count() == 1:
+        if ids is None or exchanges <= _SHORT or exchanges >= 2 * self._checked:
             whole = self._whole(question, 0)
             self._extends, ids = self._extends and ids in (None, whole), whole
+            self._checked = max(self._checked, exchanges)
         if len(ids) <= self._most_tokens or not exchanges:
             return Turn(question, ids, 0)
         forgotten = int(exchanges * _SHARE) if exchanges > _SHORT else 1
