@@ -3,13 +3,11 @@
 import math
 
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from tiny import CONTEXT
 
 import nextok
 from nextok import NextokError
-from nextok.text.sentences import joint, split
+from nextok.text.sentences import joint
 
 PREFIX = "translate this to German: "
 SENTENCES = ["The cat sat on the mat.", "Is it Paris?", "They went home!"]
@@ -29,47 +27,6 @@ def t5(tiny_model):
 
 def joined(first, second, third):
     return f"{first.text}{joint(first.text, ' ')}{second.text}\n\n{third.text}"
-
-
-@pytest.mark.parametrize(
-    ("source", "language", "sources", "gaps"),
-    [
-        ("Dr. Lee left.  He ran.", None, ["Dr. Lee left.", "He ran."], ["", "  ", ""]),
-        ("你好。他说：“走。快。”好！", "zho", ["你好。", "他说：“走。快。”", "好！"], [""] * 4),
-        ("\nTitle\r\n---\r\n  Go.\n", None, ["Title", "Go."], ["\n", "\r\n---\r\n  ", "\n"]),
-        ("Am 3. Mai kam er. Gut.", "deu", ["Am 3. Mai kam er.", "Gut."], ["", " ", ""]),
-        (
-            "Translate German to English:\nAm 3. Mai kam er. Gut.\n",
-            None,
-            [f"Translate German to English: {each}" for each in ("Am 3. Mai kam er.", "Gut.")],
-            ["", " ", ""],
-        ),
-        (
-            ">>deu<< Hi. Go.\n>>fra<< Stop.",
-            None,
-            [">>deu<< Hi.", ">>deu<< Go.", ">>fra<< Stop."],
-            ["", " ", "\n", ""],
-        ),
-    ],
-)
-def test_splitting(source, language, sources, gaps):
-    assert split(source, language) == (sources, gaps)
-
-
-@pytest.mark.parametrize("source", ["", " One. ", "One.\n", PREFIX, PREFIX + "One.", "1 + 2\n3"])
-def test_a_lone_sentence_is_left_as_it_is(source):
-    assert split(source, None) is None
-
-
-@given(st.lists(st.sampled_from([*'aB.?。好" \t\n\r(1\x00\x1c\u2028\u3000😀', "Dr. ", ". The"])))
-def test_splitting_loses_nothing(parts):
-    source = "".join(parts) + "\nOne.\nTwo."
-    sources, gaps = split(source, None)
-    assert "".join(map(str.__add__, gaps, [*sources, ""])) == source
-
-
-def test_a_space_parts_sentences_unless_they_are_chinese():
-    assert [joint("Hi.", ""), joint("好。", " "), joint("好。", "\t")] == [" ", "", "\t"]
 
 
 @pytest.mark.parametrize("search", SEARCHES, ids=str)

@@ -63,6 +63,13 @@ def test_a_continuation_adds_to_the_text_before_it(tokenizer_of, name, data):
         assert start + text == tokenizer.decode(first + second)
 
 
+def test_a_quote_that_opened_long_before_is_closed(tmp_path):
+    (tmp_path / "vocab.txt").write_text('[UNK]\n"\ncat\n')
+    tokenizer, quote, cat = load_tokenizer(tmp_path), 1, 2
+    assert detokenize(tokenizer, [quote, cat], after=[quote] + [cat] * 50)[0] == '" cat'
+    assert detokenize(tokenizer, [quote, cat], after=[cat] * 50)[0] == ' "cat'
+
+
 def test_each_part_of_a_character_spans_it(ours):
     tokenizer = ours("gpt2 files")
     ids = tokenizer.encode("a𠮷b")

@@ -122,6 +122,8 @@ def test_wordpiece_reads_naturally(ours, name):
         "it rose 3.5%, to $1,250,000 (a well-known figure); 1, 2 and 3.",
         "don't go at 12:30: it's six o'clock in the u.s. and/or the dogs' home!",
         "plan b. i think so. in 2019, 100 came.",
+        'he said "hi", and then "see you at the station before nine." "why?" she asked.',
+        "write to ann@example.com or see www.python.org. the net is down.",
     ],
 )
 def test_wordpiece_puts_punctuation_back(ours, name, text):

@@ -4,7 +4,7 @@ import codecs
 from bisect import bisect_left, bisect_right
 from collections.abc import Hashable, Iterable, Iterator, Sequence
 from functools import cached_property, lru_cache
-from itertools import accumulate, islice
+from itertools import accumulate
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -35,9 +35,8 @@ class Detokenizer(NamedTuple):
     @classmethod
     def continuing(cls, tokenizer: Vocab, ids: Sequence[int]) -> "Detokenizer":
         """The state after these tokens, even if they write nothing."""
-        ordinary = (token for token in reversed(ids) if token not in tokenizer.special)
-        state, last = cls(tokenizer, ""), list(islice(ordinary, 2 * tokenizer.spacing_context))
-        for token in reversed(last):
+        state = cls(tokenizer, "")
+        for token in ids if tokenizer.spacing_context else ():
             _, state = state.write(token)
         return cls(tokenizer, state.before)
 
@@ -64,7 +63,9 @@ class Detokenizer(NamedTuple):
         data = partial + data
         text, used = codecs.utf_8_decode(data, "replace", False)
         if context := tokenizer.spacing_context:
-            before = f"{before or ''}{unseen.decode(errors='replace')}{text}"[-context:]
+            before = f"{before or ''}{unseen.decode(errors='replace')}{text}"
+            # Only the count of those before it tells a closing quote from an opening one.
+            before = '"' * (before[:-context].count('"') % 2) + before[-context:]
         return text, Detokenizer(tokenizer, before or "", healed, data[used:], shows_special)
 
     def finish(self) -> str:

@@ -1,11 +1,12 @@
 """Prompts of every form, as token ids that fit a model."""
 
 import re
+from bisect import bisect_right
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from numbers import Number
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,8 +15,8 @@ from nextok.checks import integer, refuse
 from nextok.errors import NextokError, Option, notices
 from nextok.text.chat import checked_messages
 from nextok.text.sentences import without_prefix
-from nextok.text.tokenizers.base import Tokenizer
-from nextok.text.words import is_unspaced_letter
+from nextok.text.tokenizers.base import Span, Tokenizer
+from nextok.text.words import is_unspaced_letter, is_word_character
 
 Messages = Sequence[Mapping[str, Any]]
 TokenIds = Sequence[int] | NDArray[np.integer[Any]]
@@ -83,7 +84,11 @@ class PromptEncoder:
             check = integer(0, self.vocab_size - 1)
             return [check("A token id", token) for token in prompt]
         else:
-            refuse("A prompt", prompt, "a string, a list of chat messages or a list of token ids")
+            wanted = "a string, a list of chat messages or a list of token ids"
+            if is_many(prompt) and not isinstance(prompt, list | tuple):
+                kind = type(prompt).__name__
+                raise NextokError(f"A prompt must be {wanted}; pass one item of the {kind}.")
+            refuse("A prompt", prompt, wanted)
         return self.known(ids)
 
     def known(self, ids: list[int]) -> list[int]:
@@ -224,38 +229,64 @@ class SentenceEncoder(PromptEncoder):
         return ids
 
 
-def _unknown_parts(tokenizer: Tokenizer, text: str) -> tuple[list[str], int]:
-    """A text's unknown characters, or a word model's unknown words, and how many it has in all.
+class _Unknown(NamedTuple):
+    """Tokens will not do as the measure: a run of unknown characters may be a single one."""
 
-    Tokens will not do as the measure: a run of unknown characters may be a single one.
-    """
+    parts: list[str]  # a text's unknown characters, or a word model's unknown words
+    total: int  # of its characters or words
+    spans: list[Span]
+
+
+def _find_unknown(tokenizer: Tokenizer, text: str) -> _Unknown:
     ids, spans = tokenizer.spans(text)
     name = None if tokenizer.unknown is None else tokenizer.label(tokenizer.unknown).strip()
-    unknown, special = list[str](), list[str]()  # a mask, say, is in no language
-    for token, (start, end) in zip(ids, spans, strict=True):
+    unknown, special = dict[Span, str](), list[str]()  # a mask, say, is in no language
+    for token, span in zip(ids, spans, strict=True):
         if token == tokenizer.unknown or token in tokenizer.special:
-            part = "".join(text[start:end].split())
-            (unknown if token == tokenizer.unknown and part != name else special).append(part)
+            part = "".join(text[slice(*span)].split())
+            if token == tokenizer.unknown and part != name:
+                unknown[span] = part
+            else:
+                special.append(part)
     if tokenizer.whole_words:
-        return unknown, sum(token != tokenizer.line_feed for token in ids) - len(special)
-    return list("".join(unknown)), len("".join(text.split())) - sum(map(len, special))
+        total = sum(token != tokenizer.line_feed for token in ids) - len(special)
+        return _Unknown([*unknown.values()], total, [*unknown])
+    total = len("".join(text.split())) - sum(map(len, special))
+    return _Unknown([*"".join(unknown.values())], total, [*unknown])
 
 
 def _refuse_mostly_unknown(tokenizer: Tokenizer, text: str, subject: str) -> None:
     """A model answers what its tokenizer lacks as fluently as anything else."""
-    parts, count = _unknown_parts(tokenizer, text)
+    parts, total, spans = _find_unknown(tokenizer, text)
     # A word model meets new words all the time. But unspaced text is one word to it, however long.
     if tokenizer.whole_words and len(parts) == 1 and not any(map(is_unspaced_letter, parts[0])):
         return
-    if 2 * len(parts) > count:
-        raise NextokError(
-            f"{subject} is mostly unknown to the model: the vocabulary lacks {len(parts):,} of its "
-            f"{_counted(tokenizer, count)} ({_named(parts)}); use a model that knows this language."
-        )
+    if 2 * len(parts) > total:
+        lacking = f"{len(parts):,} of its {_counted(tokenizer, total)}"
+    else:  # a vocabulary may have half of an alphabet, and so none of its words
+        damaged, words = _damaged_words(text, spans)
+        if tokenizer.whole_words or damaged < 2 or 2 * damaged <= words:
+            return
+        lacking = f"letters in {damaged:,} of its {words:,} words"
+    raise NextokError(
+        f"{subject} is mostly unknown to the model: the vocabulary lacks {lacking} "
+        f"({_named(parts)}); use a model that knows this language."
+    )
+
+
+def _damaged_words(text: str, unknown: list[Span]) -> tuple[int, int]:
+    """How many words have an unknown letter, and how many there are.
+
+    Capitals do not count, since a small model may have learned its language in lower case.
+    """
+    starts = [word.start() for word in re.finditer(r"\S+", text) if any(map(str.isalpha, word[0]))]
+    letters = (i for span in unknown for i in range(*span) if text[i].isalpha())
+    small = (i for i in letters if is_word_character(text[i]) and not text[i].isupper())
+    return len({bisect_right(starts, i) for i in small}), len(starts)
 
 
 def unknown_notice(tokenizer: Tokenizer, texts: Iterable[str]) -> str | None:
-    parts = [part for text in texts for part in _unknown_parts(tokenizer, text)[0]]
+    parts = [part for text in texts for part in _find_unknown(tokenizer, text).parts]
     if not parts:
         return None
     return (

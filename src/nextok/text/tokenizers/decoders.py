@@ -30,6 +30,7 @@ _UNSPACED = r"""
   | \w \0 ['/-] $ | \w [/-] \0 \w                           # well-known, and/or
   | \w ['’] \0 (?:[dmst]|ll|re|ve) $ | \b [dlo] ['’] \0 \w  # don't, o'clock
   | \b [a-z] \. \0 [b-hj-z] $                               # u.s., but not "plan b. i think"
+  | \w \0 @ $ | @ \0 \w | \b www \. \0 \w | \w \. \0 (?:com|org|edu|gov) $
 """
 
 
@@ -63,7 +64,7 @@ class Metaspace:
 class WordPiece:
     """An entry starts a word, after a space, unless it has the prefix."""
 
-    CONTEXT = 8  # characters: no space depends on more of the text before it
+    CONTEXT = 8  # characters: no space depends on more of the text, but for an open quote
 
     prefix: str | None = "##"
 
@@ -79,6 +80,8 @@ class WordPiece:
 
 def _is_spaced(before: str, token: str) -> bool:
     if re.search(_UNSPACED, f"{before}\0{token}", re.VERBOSE | re.IGNORECASE):
+        return False
+    if before.count('"') % 2 and '"' in (before[-1], token):  # inside a pair of quotes
         return False
     sides = before[-1:] + token[0]
     if sides.isascii():
