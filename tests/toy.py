@@ -68,6 +68,54 @@ class ToyEngine:
         return rows
 
 
+class TrackedState:
+    """Stays in its engine's `states` until it is closed."""
+
+    def __init__(self, engine, tokens):
+        self._engine, self.tokens = engine, list(tokens)
+        engine.states.add(self)
+
+    def fork(self, length=None):
+        if length is not None:
+            assert self._engine.cache_bytes_per_token, "a state of fixed size cannot go back"
+            assert length <= len(self.tokens)
+        return TrackedState(self._engine, self.tokens[:length])
+
+    def close(self):
+        self.tokens = None
+        self._engine.states.discard(self)
+
+
+class TrackedEngine(ToyEngine):
+    """Keeps its open states, and the tokens of each step's feeds. A token takes a byte of cache."""
+
+    def __init__(self, vocab_size, logits, kv_cache=True):
+        super().__init__(vocab_size, logits)
+        self.cache_bytes_per_token, self.states, self.steps = int(kv_cache), set(), []
+
+    def open(self, source=()):
+        return TrackedState(self, ())
+
+    def step(self, batch):
+        self.steps.append([list(feed.tokens) for feed in batch])
+        rows = super().step(batch)
+        assert all(len(feed.state.tokens) <= self.context_length for feed in batch)
+        return rows
+
+    @property
+    def held(self):
+        """The tokens of each open state."""
+        return sorted(state.tokens for state in self.states)
+
+
+def tracked(pieces, logits, kind="decoder", kv_cache=True):
+    """The runtime of a toy model on a `TrackedEngine`."""
+    tokenizer = ToyTokenizer(pieces)
+    engine = TrackedEngine(tokenizer.size, logits, kv_cache)
+    generation = {"eos_token_id": [], "decoder_start_token_id": END}
+    return Runtime("toy", kind, engine, tokenizer, generation)
+
+
 def toy(pieces, logits):
     """Token 0 ends a text, and `pieces` are tokens 1 onwards. `logits` takes the tokens so far."""
     return toy_around(ToyTokenizer(pieces), logits)

@@ -1,291 +1,306 @@
-"""Property 2, the cache, and life among threads, forks and interruptions."""
+"""What the scheduler puts into each step, and what it holds afterwards, on a toy engine."""
 
-import gc
-import itertools
-import multiprocessing
-import os
-import pickle
-import signal
-import threading
-import time
-from concurrent.futures import ThreadPoolExecutor
+import math
 
-import psutil
+import numpy as np
 import pytest
-from toy import ordinary_ids
+from toy import END, TrackedEngine, arbitrary_logits, tracked
 
-import nextok
-from nextok.engines.locks import Abandoned, abandoned
+from nextok import NextokError
+from nextok.decoding import scheduler as module
+from nextok.decoding.scheduler import Job, Scheduler, Stats, cache_tokens
+from nextok.decoding.search import Observer
+from nextok.errors import ModelFault
 
-PROMPTS = [ordinary_ids(length, seed=length) for length in (1, 15, 16, 17, 290, 33, 5, 270)]
-LONG = {"max_new_tokens": 20, "min_new_tokens": 20}
-
-
-def cached_tokens(model):
-    return model._runtime.engine.cache_bytes_in_use // model._runtime.engine.cache_bytes_per_token
-
-
-def count_tokens_read(model, monkeypatch):
-    counts, step = [], model._runtime.engine.step
-    monkeypatch.setattr(
-        model._runtime.engine,
-        "step",
-        lambda feeds: counts.append(sum(len(f.tokens) for f in feeds)) or step(feeds),
-    )
-    return counts
+PIECES = "abcdefgh"
+LOGITS = arbitrary_logits(len(PIECES) + 1)
 
 
-@pytest.mark.parametrize("name", ["gpt2", "llama-bfloat16", "qwen3", "t5", "bart"])
-@pytest.mark.parametrize("precision", ["full", "int8"])
-@pytest.mark.parametrize("search", [{"temperature": 1.5}, {"num_beams": 3}], ids=str)
-def test_results_are_the_same_bit_for_bit(name, precision, search, tiny_folder):
-    def load(threads):
-        return nextok.load(tiny_folder(name), precision=precision, threads=threads)
-
-    options = search | {"max_new_tokens": 20}
-    alone = [load(1).generate(each, seed=i, **options) for i, each in enumerate(PROMPTS)]
-    model = load(3)
-    assert model.generate(PROMPTS, seed=0, **options) == alone
-    assert model.generate(PROMPTS, seed=0, **options) == alone  # now from cached prefixes
-    model.generate([*PROMPTS[4][:100], 7], **options)
-    assert model.generate(PROMPTS[4], seed=4, **options) == alone[4]
+def repeating(tokens):
+    """A model that writes its last token again, so that a feed shows whose it is."""
+    return 9.0 * (np.arange(len(PIECES) + 1) == tokens[-1])
 
 
-def test_a_conversation_reads_only_what_is_new(tiny_folder, monkeypatch):
-    model = nextok.load(tiny_folder("gpt2"))
-    first = model.generate(PROMPTS[7], **LONG)
-    counts = count_tokens_read(model, monkeypatch)
-    model.generate([*PROMPTS[7], *first.token_ids, 8, 9], max_new_tokens=1)
-    assert counts == [3]
+class Loop:
+    def __init__(self, logits=repeating, kind="decoder", step_tokens=256):
+        self.runtime = tracked(PIECES, logits, kind)
+        self.engine, self.scheduler = self.runtime.engine, self.runtime.scheduler
+        self.engine.step_tokens = step_tokens
+
+    def add(self, prompt, new=1, observer=None, on_prompt_logits=None, **options):
+        options = {"max_new_tokens": new, "min_new_tokens": new, **options}
+        self.scheduler.add(
+            job := Job(self.runtime.request(prompt, options), observer, on_prompt_logits)
+        )
+        return job
+
+    def run(self, steps=None):
+        """The feeds of so many steps, or of all that are left."""
+        self.engine.steps.clear()
+        for _ in range(steps or 100):
+            self.scheduler.step()
+        assert steps or not (self.scheduler.running or self.scheduler.waiting)
+        return self.engine.steps
 
 
-def test_prompts_of_a_batch_share_a_long_beginning(tiny_folder, monkeypatch):
-    model = nextok.load(tiny_folder("gpt2"))
-    counts = count_tokens_read(model, monkeypatch)
-    model.generate([[*PROMPTS[4], token] for token in range(10, 30)], max_new_tokens=1)
-    assert sum(counts) < 3 * len(PROMPTS[4])
+def output(job):
+    return job.search.ranked()[0].token_ids[:]
 
 
-def with_cache_for(tokens, folder):
-    model = nextok.load(folder, threads=1)
-    model._runtime.scheduler.set_cache_size(
-        tokens * model._runtime.engine.cache_bytes_per_token, max_prefixes=16
-    )
-    return model
+def test_prefill_is_chunked_by_the_token_budget_and_never_delays_a_decode():
+    loop = Loop(step_tokens=4)
+    loop.add([1], 4), loop.add([2] * 9, 2), loop.add([3] * 3), loop.add([4])
+    assert loop.run() == [
+        [[1], [2] * 3],
+        [[1], [2] * 4],
+        [[1], [2] * 2, [3] * 2],
+        [[1], [2], [3], [4]],
+    ]
+    assert loop.scheduler.stats == Stats(prompt_tokens=14, cached_tokens=0, generated_tokens=8)
 
 
-@pytest.mark.parametrize("name", ["gpt2", "t5"])
-def test_requests_that_outgrow_the_cache_start_over_unchanged(
-    name, tiny_folder, tiny_model, monkeypatch
-):
-    model, prompts = with_cache_for(1020, tiny_folder(name)), [[7], [8], [9]]
-    options = {"max_new_tokens": 300, "min_new_tokens": 300, "temperature": 1.5, "seed": 0}
-    counts = count_tokens_read(model, monkeypatch)
-    assert model.generate(prompts, **options) == tiny_model(name).generate(prompts, **options)
-    assert counts[0] == 3 and sum(counts) > 900  # all began at once, though not all could end so
+def test_a_source_counts_against_the_budget_and_stays_out_of_the_prefix_cache():
+    loop = Loop(kind="encoder-decoder", step_tokens=8)
+    for _ in range(3):
+        loop.add([1, 2, 3])
+    assert loop.run() == [[[END], [END]], [[END]]]
+    assert (loop.scheduler.stats.prompt_tokens, loop.engine.held) == (9, [])
 
 
-def test_a_processor_never_sees_a_step_twice(tiny_folder):
-    model, lengths = with_cache_for(1020, tiny_folder("gpt2")), []
-    options = {"max_new_tokens": 300, "min_new_tokens": 300}
-
-    def note(tokens, logits):
-        lengths.append(len(tokens))
-        return logits
-
-    older = model.stream([7], **options), model.stream([8], max_new_tokens=310, min_new_tokens=310)
-    for stream in older:
-        next(stream)
-    model.generate([9], logits_processor=note, max_new_tokens=270, min_new_tokens=270)
-    assert lengths == list(range(1, 271))
+def test_jobs_wait_in_order_for_room_in_the_batch(monkeypatch):
+    monkeypatch.setattr(module, "MAX_SEQUENCES", 4)
+    loop = Loop()
+    loop.add([1], 2, num_beams=3)
+    assert loop.scheduler.has_room
+    loop.add([2])
+    assert not loop.scheduler.has_room
+    loop.add([3], num_return_sequences=5, do_sample=True), loop.add([4])
+    first, second, *rest = loop.run()
+    assert (first, len(second), rest) == ([[1], [2]], 3, [[[3]], [[4]]])  # one alone always runs
+    assert loop.scheduler.stats.generated_tokens == 6 + 1 + 5 + 1
 
 
-def test_an_abandoned_call_ends_between_steps(tiny_folder):
-    model, left, steps = nextok.load(tiny_folder("gpt2")), threading.Event(), []
-
-    def leave(tokens, logits):
-        left.set()
-        steps.append(model.logits([7]))  # within a step, the model's locks still give turns
-        return logits
-
-    with ThreadPoolExecutor(1, initializer=abandoned.set, initargs=[left]) as thread:
-        call = thread.submit(model.generate, "a", logits_processor=leave, **LONG)
-    assert isinstance(call.exception(), Abandoned)
-    assert len(steps) == 1 and cached_tokens(model) == 0
+@pytest.mark.parametrize(("short", "steps"), [(0, [[[1], [2]]]), (1, [[[1]], [[2]]])])
+def test_jobs_wait_for_room_in_the_kv_cache(short, steps):
+    loop = Loop()
+    jobs = loop.add([1]), loop.add([2])
+    loop.scheduler.set_cache_size(sum(job.reserved_tokens for job in jobs) - short, 0)
+    assert loop.run() == steps
 
 
-def test_an_iterator_is_read_lazily_and_in_order(tiny_model):
-    model, counter = tiny_model("gpt2"), itertools.count()
-    results = model.generate(([6 + index % 50] for index in counter), max_new_tokens=3)
-    first = list(itertools.islice(results, 70))
-    assert first == [model.generate([6 + index % 50], max_new_tokens=3) for index in range(70)]
-    assert next(counter) < 200
-    results.close()
+def test_a_reservation_covers_the_pages_of_the_source_the_prompt_and_each_sequence():
+    request = Loop(kind="encoder-decoder").runtime.request([1] * 100, {"num_beams": 3})
+    assert cache_tokens(request, 50) == (100 + 16) + (1 + 16) + 3 * (50 + 2 * 16)
 
 
-@pytest.mark.parametrize("last", [lambda: "\ud800", lambda: 1 / 0])
-def test_results_before_a_fault_in_the_input_are_kept(last, tiny_model):
-    results = tiny_model("gpt2").generate((make() for make in [str, str, last]), max_new_tokens=3)
-    assert next(results) == next(results)
-    with pytest.raises((nextok.NextokError, ZeroDivisionError), match=r"Prompt 2|division"):
-        next(results)
+@pytest.fixture
+def tight(monkeypatch):
+    """Room for three one-token prompts with two new tokens each, or two with eight."""
+    monkeypatch.setattr(module, "FIRST_RESERVE", 2)
+    loop = Loop()
+    loop.scheduler.set_cache_size(3 * cache_tokens(loop.runtime.request([1], {}), 2), 16)
+    return loop
 
 
-@pytest.mark.parametrize("name", ["gpt2", "t5"])
-@pytest.mark.parametrize("beams", [1, 2])
-def test_an_abandoned_stream_frees_its_cache(name, beams, tiny_folder):
-    model = nextok.load(tiny_folder(name))
-    stream = model.stream(PROMPTS[5], num_beams=beams, min_new_tokens=200)
-    next(stream)
-    assert cached_tokens(model) > 0
-    del stream
-    assert cached_tokens(model) == 0
+def test_the_youngest_job_is_preempted_and_goes_first_when_there_is_room(tight):
+    jobs = [tight.add([token], 3) for token in (1, 2, 3, 4)]
+    assert tight.run(3) == [[[1], [2], [3]]] * 2 + [[[1], [2]]]
+    assert list(tight.scheduler.waiting) == jobs[2:] and jobs[2].search is None
+    assert tight.run() == [[[3], [4]]] * 3
+    assert [output(job) for job in jobs] == [[token] * 3 for token in (1, 2, 3, 4)]
 
 
-def test_ctrl_c_frees_the_cache_and_spares_other_requests(tiny_folder):
-    model = nextok.load(tiny_folder("gpt2"))
-    options = {"temperature": 1.5, "seed": 1, **LONG}
-
-    def interrupt(tokens, logits):
-        if len(tokens) > 20:
-            raise KeyboardInterrupt
-        return logits
-
-    with pytest.raises(KeyboardInterrupt):
-        model.generate(PROMPTS[1:4], logits_processor=interrupt, **LONG)
-    assert cached_tokens(model) == 0
-
-    stream = model.stream(PROMPTS[0], **options)
-    pieces = [next(stream), next(stream)]
-    with pytest.raises(KeyboardInterrupt):
-        model.generate(PROMPTS[1], logits_processor=interrupt, **LONG)
-    tokens = [token for piece in [*pieces, *stream] for token in piece.token_ids]
-    assert tokens == model.generate(PROMPTS[0], **options).token_ids
+def test_a_reservation_doubles_up_to_the_limit(tight):
+    job, lengths = tight.add([1], 10), []
+    while not job.done:
+        tight.run(1)
+        lengths.append(job.reserved_length)
+    assert lengths == [2, 2, 4, 4, 8, 8, 8, 8, 10, 10]
 
 
-@pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="this system has no timer signal")
-def test_ctrl_c_at_any_moment_leaves_the_model_usable(tiny_folder):
-    model = nextok.load(tiny_folder("gpt2"), threads=1)
-    expected = model.generate("a", **LONG)
-    previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
-    try:
-        for index in range(300):
-            with pytest.raises(KeyboardInterrupt):
-                signal.setitimer(signal.ITIMER_REAL, 0.001 + index * 7e-6)
-                for _ in range(10_000):
-                    list(model.stream("a", **LONG))
-    finally:
-        signal.signal(signal.SIGALRM, previous)
-    results = []
-    thread = threading.Thread(
-        target=lambda: results.append(model.generate("a", **LONG)), daemon=True
-    )
-    thread.start()
-    thread.join(60)
-    assert results == [expected]
+def test_a_job_that_is_alone_may_outgrow_the_cache(tight):
+    tight.scheduler.set_cache_size(1, 0)
+    tight.add([1], 9)
+    assert len(tight.run()) == 9
 
 
-def test_a_failing_processor_disturbs_no_neighbour(tiny_model):
-    model = tiny_model("gpt2")
-    stream = model.stream("a", **LONG)
-    first = next(stream)
-    with pytest.raises(ZeroDivisionError):
-        model.generate("b", logits_processor=lambda *_: 1 / 0)
-    with pytest.raises(nextok.NextokError, match="cannot generate with the model"):
-        model.generate("b", logits_processor=lambda *_: model.generate("c"))
-    assert first.text + "".join(piece.text for piece in stream) == model.generate("a", **LONG).text
+def test_a_job_with_a_logits_processor_is_never_preempted(tight):
+    seen = []
+    tight.scheduler.cache_capacity += 3
+    tight.add([1], 6), tight.add([2], 6)
+    job = tight.add([3], 5, logits_processor=lambda ids, logits: seen.append(len(ids)) or logits)
+    assert job.reserved_length == 5
+    assert tight.run(3)[-1] == [[1], [3]]
+    tight.run()
+    assert seen == [1, 2, 3, 4, 5]
 
 
-def test_threads_share_a_model(tiny_model):
-    model = tiny_model("llama")
-
-    def work(index):
-        prompt = PROMPTS[index % len(PROMPTS)]
-        options = {"seed": index, "temperature": 1.2, "num_beams": 1 + index % 2, **LONG}
-        text = "".join(piece.text for piece in model.stream(prompt, **options))
-        return text, model.generate(prompt, **options), model.score(prompt)
-
-    with ThreadPoolExecutor(6) as threads:
-        assert list(threads.map(work, range(24))) == list(map(work, range(24)))
+def test_the_prefix_cache_gives_way_to_running_jobs(tight):
+    tight.add([8, 8])
+    tight.run()
+    tight.add([1], 2), tight.add([2], 2), tight.add([3], 2)
+    assert [8, 8] in tight.engine.held
+    tight.run(1)
+    assert [8, 8] not in tight.engine.held
 
 
-def test_a_thread_joins_a_long_request_in_progress(tiny_model):
-    model, steps = tiny_model("gpt2"), []
-    endless = {"max_new_tokens": 300, "min_new_tokens": 300}
-
-    def count(tokens, logits):
-        steps.append(len(tokens))
-        time.sleep(0.001)
-        return logits
-
-    with ThreadPoolExecutor(1) as thread:
-        thread.submit(model.generate, "a", logits_processor=count, **endless)
-        while not steps:
-            time.sleep(0.001)
-        model.generate("b", max_new_tokens=2)
-        assert len(steps) < 300
+def test_a_conversation_prefills_only_what_is_new():
+    loop = Loop(LOGITS)
+    first = loop.add([1, 2, 3], 5)
+    loop.run()
+    *computed, last = output(first)
+    assert loop.engine.held == [[1, 2, 3, *computed]]
+    second = loop.add([1, 2, 3, *computed, last, 8])
+    assert loop.run() == [[[last, 8]]]
+    assert second.cached_tokens == 7
+    assert loop.scheduler.stats == Stats(prompt_tokens=5, cached_tokens=7, generated_tokens=6)
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
-@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
-@pytest.mark.process
-def test_a_model_works_after_a_fork_in_mid_generation(tiny_folder):
-    model = nextok.load(tiny_folder("llama"), threads=2)
-    expected = model.generate(PROMPTS, **LONG)
-    second = nextok.load(tiny_folder("gpt2"))
-
-    def consult(_, logits):  # so that one model's lock is wanted while another's is held
-        second.logits([7])
-        return logits
-
-    def child():
-        os._exit(model.generate(PROMPTS, **LONG) != expected)
-
-    with ThreadPoolExecutor(1) as thread:
-        busy = thread.submit(model.generate, PROMPTS * 20, logits_processor=consult, **LONG)
-        for _ in range(3):
-            process = multiprocessing.get_context("fork").Process(target=child, daemon=True)
-            process.start()
-            process.join(60)
-            assert process.exitcode == 0
-        assert busy.result() == expected * 20
+@pytest.mark.parametrize("search", [{"num_beams": 2}, {"top_k": 3, "num_return_sequences": 2}])
+def test_of_several_sequences_only_the_prompt_is_cached(search):
+    loop = Loop(LOGITS)
+    job = loop.add([1, 2], 4, **search)
+    loop.run()
+    assert (job.error, loop.engine.held) == (None, [[1, 2]])
 
 
-def test_a_model_pickles_by_reference(tiny_folder, monkeypatch, tmp_path):
-    monkeypatch.chdir(tiny_folder("llama").parent)
-    model = nextok.load(tiny_folder("llama").name, precision="int8")
-    monkeypatch.chdir(tmp_path)
-    assert len(pickle.dumps(model)) < 1000
-    with multiprocessing.get_context("spawn").Pool(1) as pool:
-        assert pool.map(model.generate, ["a"]) == [model.generate("a")]
-        assert pool.map(model.score, ["a fox"])[0].words == model.score("a fox").words
+def test_a_prompt_is_cached_as_soon_as_it_is_prefilled():
+    loop = Loop(step_tokens=4)
+    loop.add([1] * 7 + [2], 9), loop.add([1] * 7 + [3])
+    assert loop.run(3) == [[[1] * 4], [[1, 1, 1, 2]], [[2], [3]]]
 
 
-@pytest.mark.skipif(not psutil.LINUX, reason="only Linux reports the status of a thread")
-def test_idle_workers_sleep(tiny_folder):
-    process = psutil.Process()
-    before = {thread.id for thread in process.threads()}
-    model = nextok.load(tiny_folder("gpt2"), threads=3)
-    model.generate(PROMPTS, **LONG)
-    workers = [psutil.Process(thread.id) for thread in process.threads() if thread.id not in before]
-    assert len(workers) == 2
-    for _ in range(1000):
-        if all(worker.status() == psutil.STATUS_SLEEPING for worker in workers):
-            return
-        time.sleep(0.01)
-    pytest.fail("the workers never went to sleep")
+@pytest.mark.parametrize("new", [0, 2])
+def test_prompt_logits_come_for_every_token_but_the_first(new, monkeypatch):
+    monkeypatch.setattr(module, "STEP_TOKENS", 2)
+    loop, prompt, seen = Loop(LOGITS), [1, 2, 3, 4, 5], {}
+    cached = loop.add(prompt, 2)
+    loop.run()
+    job = loop.add(prompt, new, on_prompt_logits=lambda at, rows: seen.update(enumerate(rows, at)))
+    assert loop.run()[:3] == [[[1, 2]], [[3, 4]], [[5]]]
+    assert {at: row.values.tolist() for at, row in seen.items()} == {
+        at: LOGITS(prompt[:at]).astype(np.float32).tolist() for at in (1, 2, 3, 4)
+    }
+    assert job.done and not job.error
+    assert [each.token_ids[:] for each in job.search.ranked()] == [output(cached)] * bool(new)
 
 
-@pytest.mark.process
-def test_memory_levels_off(tiny_folder):
-    model = nextok.load(tiny_folder("gpt2"))
+def test_an_aborted_job_frees_its_cache_at_once():
+    loop = Loop()
+    done, running = loop.add([1]), loop.add([2], 9)
+    loop.run(2)
+    waiting = loop.add([3])
+    for job in done, running, waiting:
+        loop.scheduler.abort(job)
+    assert not (loop.scheduler.running or loop.scheduler.waiting)
+    assert loop.engine.held == [[1]]
+    assert [bool(job.error) for job in (done, running, waiting)] == [False, True, True]
 
-    def serve(first):
-        prompts = (ordinary_ids(20, seed) for seed in range(first, first + 1500))
-        assert sum(1 for _ in model.generate(prompts, max_new_tokens=3, top_p=0.9)) == 1500
-        gc.collect()
-        return psutil.Process().memory_info().rss
 
-    start = serve(0)
-    assert serve(2000) - start < 4 << 20
-    assert cached_tokens(model) <= 16 * 32
+def test_a_job_that_is_aborted_during_a_step_keeps_its_state_until_the_step_ends():
+    def aborting(tokens):
+        if tokens == [1, 1]:
+            loop.scheduler.abort(jobs[1])
+        return repeating(tokens)
+
+    loop = Loop(aborting)
+    jobs = [loop.add([token], 3) for token in (1, 2, 3)]
+    assert loop.run() == [[[1], [2], [3]]] * 2 + [[[1], [3]]]
+    assert (output(jobs[2]), loop.scheduler.stats.generated_tokens) == ([3] * 3, 7)
+    assert loop.engine.held == [[1] * 3, [3] * 3]
+
+
+def test_a_job_that_is_aborted_while_the_lock_is_busy_takes_no_further_step():
+    loop = Loop()
+    job, _ = loop.add([1], 3), loop.add([2], 2)
+    loop.run(1)
+    job.done = True  # all that `abort` can do then
+    assert loop.run() == [[[2]]]
+
+
+@pytest.mark.parametrize("search", [{}, {"num_beams": 2}], ids=str)
+@pytest.mark.parametrize("length", [1, 2, 3])
+def test_logits_that_are_not_finite_fail_one_job_only(length, search):
+    def failing(tokens):
+        return repeating(tokens) + (math.nan if (tokens[0], len(tokens)) == (1, length) else 0)
+
+    loop = Loop(failing)
+    bad = loop.add([1, 1], 3, on_prompt_logits=lambda *_: None, **search)
+    good = loop.add([2], 3)
+    with np.errstate(invalid="ignore"):
+        loop.run()
+    assert isinstance(bad.error, ModelFault)
+    assert (output(good), loop.engine.held) == ([2] * 3, [[2] * 3])
+
+
+@pytest.mark.parametrize(("error", "held"), [(KeyboardInterrupt, [[8]]), (ModelFault, [])])
+def test_after_a_failed_step_the_running_jobs_start_over_in_order(error, held):
+    failures, starts = [error], []
+
+    def failing(tokens):
+        if tokens == [2, 2] and failures:
+            raise failures.pop()
+        return repeating(tokens)
+
+    class Counting(Observer):
+        def on_start(self):
+            starts.append(self)
+
+    loop = Loop(failing)
+    loop.add([8])
+    jobs = loop.add([1], 3, Counting()), loop.add([2], 3)
+    with pytest.raises(error):
+        loop.run()
+    assert (tuple(loop.scheduler.waiting), loop.engine.held) == (jobs, held)
+    assert loop.run() == [[[1], [2]]] * 3 and len(starts) == 2
+
+
+def test_a_step_cannot_start_within_a_step():
+    loop = Loop()
+    job = loop.add([1], logits_processor=lambda *_: loop.scheduler.step())
+    loop.run()
+    assert isinstance(job.error, NextokError) and job.error.options == ["logits_processor"]
+
+
+class SamplingEngine(TrackedEngine):
+    """A `Sampler` that notes which feeds came with parameters, and gives logits all the same."""
+
+    max_cache_bytes = 10_000
+
+    def sample(self, batch, params):
+        self.had_params = [each is not None for each in params]
+        return self.step(batch)
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    monkeypatch.setattr(module, "STEPS_BETWEEN_PREFILLS", 2)
+    loop = Loop()
+    loop.engine = SamplingEngine(len(PIECES) + 1, repeating)
+    loop.scheduler = Scheduler(loop.engine)
+    return loop
+
+
+def test_on_a_gpu_new_jobs_are_prefilled_together(gpu):
+    gpu.add([1], 5)
+    gpu.run(1)
+    gpu.add([2])
+    assert gpu.run(2) == [[[1]], [[1]]]
+    gpu.add([3])
+    assert gpu.run(1) == [[[1], [2], [3]]]
+    assert gpu.engine.had_params == [True, False, False]
+    gpu.add([4])
+    assert gpu.run(2) == [[[1]], [[4]]]  # with nothing to decode, there is no reason to wait
+
+
+def test_on_a_gpu_new_jobs_join_a_prefill_in_progress(gpu):
+    gpu.engine.step_tokens = 4
+    gpu.add([1], 3), gpu.add([2] * 5), gpu.add([3])
+    assert gpu.run(2) == [[[1], [2] * 3], [[1], [2] * 2, [3]]]
+
+
+def test_a_gpu_bounds_the_cache_and_verifies_no_drafts(gpu):
+    assert gpu.scheduler.cache_capacity == 10_000
+    gpu.scheduler.proposer = lambda sequence, count: [1] * count
+    gpu.add([1], 4)
+    assert gpu.run() == [[[1]]] * 4
