@@ -167,7 +167,7 @@ class Model:
         `context` comes before the text, or is its source, and is not scored: one for all texts, or
         one each. docs/scoring.md lists the settings.
         """
-        call = self._runtime.score_call(**settings)
+        call = self._runtime.scorer(**settings)
         if not is_many(text):
             (score,) = raising(call.each([(text, context)]))
             return score

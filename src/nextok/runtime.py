@@ -21,7 +21,7 @@ from nextok.decoding.sequence import Sequence
 from nextok.decoding.task import Streamer, Task
 from nextok.engines.protocol import Engine, Logits
 from nextok.errors import NextokError, Option, notices
-from nextok.scoring.calls import ScoreCall, WindowedCall
+from nextok.scoring.scorer import Scorer, WindowScorer
 from nextok.text.prompts import PromptEncoder, SentenceEncoder
 from nextok.text.tokenizers.base import Tokenizer
 
@@ -232,19 +232,19 @@ class Runtime:
         self.run(replace(next(request.sentences()), healed=b""), observer := _LastLogits())
         return observer.logits, request.healed
 
-    def score_call(self, **settings: object) -> ScoreCall:
+    def scorer(self, **settings: object) -> Scorer:
         self.require("score")
         if self.kind == "n-gram":
-            from nextok.ngram.scoring import SentenceCall
+            from nextok.ngram.scoring import SentenceScorer
 
-            return SentenceCall(self.engine, self.prompts, settings)
+            return SentenceScorer(self.engine, self.prompts, settings)
         mask = self.mask() if self.kind == "masked" else None
         end = (
             self.tokenizer.eos
             if self.tokenizer.eos in self.token_config.eos
             else min(self.token_config.eos, default=None)
         )
-        return WindowedCall(
+        return WindowScorer(
             self.engine,
             self.prompts,
             self.token_config.decoder_start,

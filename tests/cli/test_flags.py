@@ -3,7 +3,7 @@ from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
 import nextok
-from nextok.cli.decoding_flags import add_decoding_flags, decoding_options
+from nextok.cli.flags import add_decoding_flags, decoding_options
 from nextok.cli.main import COMMANDS
 from nextok.cli.parser import Parser
 from nextok.decoding.params import DECLARATIONS
@@ -107,7 +107,7 @@ def test_bad_flags_are_refused_before_a_model_is_sought(cli, words, message):
         ("llama", "generate a --min-new-tokens 5 --max-new-tokens 2", "exceeds --max-new-tokens"),
         ("llama", "generate a --num-return-sequences 2", "needs --num-beams"),
         ("llama", "generate a --logit-bias 999999=1", "--logit-bias names token"),
-        ("llama", "generate " + "龘" * 400, "pass --truncate"),
+        ("llama", "generate " + "龘" * 400, "set --truncate"),
         ("llama", "generate a --revision v1", "leave out --revision"),
         ("llama", "generate a --output absent/out.txt", "Cannot write absent/out.txt"),
         ("llama", "score a --window 1", "--window must be"),

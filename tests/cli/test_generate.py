@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from nextok.cli.batches import Batch
+from nextok.cli.batch import Batch
 from nextok.files.records import Source
 
 PROMPTS = ["the cat", "", "北京 is", 'a, "b"', "the cat"]

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import nextok
-from nextok.cli import score_groups
 from nextok.errors import NextokError
+from nextok.scoring import corpus
 
 STORIES = {"1": "the cat is in the house", "2": "a dog is not, and the cat is"}
 
@@ -101,7 +101,7 @@ def test_a_bad_row_costs_its_whole_group(cli):
 def test_resuming_cuts_no_group(cli, monkeypatch):
     write_rows([("1", "the"), ("2", "a"), ("1", "cat"), ("3", "is"), ("4", "a"), ("3", "not")])
     run(cli, "-o", "whole.jsonl")
-    calls, regions = iter(range(3)), score_groups.regions
+    calls, regions = iter(range(3)), corpus.regions
 
     def failing(*arguments):
         if next(calls, None) is None:
@@ -109,7 +109,7 @@ def test_resuming_cuts_no_group(cli, monkeypatch):
         return regions(*arguments)
 
     with monkeypatch.context() as patch:
-        patch.setattr(score_groups, "regions", failing)
+        patch.setattr(corpus, "regions", failing)
         assert run(cli, "-o", "cut.jsonl").status == 2
     assert Path("cut.jsonl").read_text().count("\n") == 3
     assert run(cli, "-o", "cut.jsonl", "--resume").status == 0

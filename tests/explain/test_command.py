@@ -8,7 +8,7 @@ import sys
 import pytest
 from toy import END, scripted, toy
 
-from nextok.cli.explain_text import describe
+from nextok.cli.explain import describe
 from nextok.cli.main import main
 
 SAMPLING = "--temperature", "0.8", "--top-k", "3", "--seed", "1", "--max-new-tokens", "6"

@@ -48,7 +48,7 @@ def test_totals_are_the_sums_of_the_tokens_alone_or_in_a_batch(models, kind, bat
 def test_a_text_in_parts_scores_as_it_does_whole(models, kind, parts, context):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(scoring, "GROUP_CHARACTERS", 3)
-        pieced = joined(models[kind]._runtime.score_call().parts(iter(parts), context))
+        pieced = joined(models[kind]._runtime.scorer().parts(iter(parts), context))
     whole = models[kind].score("".join(parts), context)
     assert figures(pieced) == pytest.approx(figures(whole))
     assert pieced.tokens == whole.tokens
@@ -108,7 +108,7 @@ def test_an_iterator_is_read_lazily_and_results_precede_its_failure(model):
 
 def test_a_bad_text_spoils_no_other(model):
     pairs = [("w0", None), ("\ud800", None), NextokError("bad"), ([9999], None), ("w1", None)]
-    results = list(model._runtime.score_call().each(pairs))
+    results = list(model._runtime.scorer().each(pairs))
     assert [isinstance(result, NextokError) for result in results] == [0, 1, 1, 1, 0]
     with pytest.raises(NextokError, match=r"Text 1: .* lone surrogate"):
         model.score(["w0", "\ud800"])
@@ -129,7 +129,7 @@ def test_memory_follows_neither_the_vocabulary_nor_the_length(trained):
     tracemalloc.start()
     assert len(model.score(" 5 6", context="4").tokens) == 3
     total = joined(
-        model._runtime.score_call().parts(itertools.repeat("1 2 3\n" * 500, 500)), detail=False
+        model._runtime.scorer().parts(itertools.repeat("1 2 3\n" * 500, 500)), detail=False
     )
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()

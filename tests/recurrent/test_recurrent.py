@@ -194,7 +194,7 @@ def test_memory_does_not_grow_with_the_text(load, monkeypatch):
 
     def peak(copies):
         tracemalloc.start()
-        parts = load("rnn-narrow")._runtime.score_call().parts(iter([TEXT * 10] * copies))
+        parts = load("rnn-narrow")._runtime.scorer().parts(iter([TEXT * 10] * copies))
         assert joined(parts, detail=False).count == len(TEXT) * 10 * copies
         _, most = tracemalloc.get_traced_memory()
         tracemalloc.stop()

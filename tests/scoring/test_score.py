@@ -14,7 +14,7 @@ from toy import ordinary_ids
 import nextok
 from nextok import NextokError
 from nextok.scoring import passages
-from nextok.scoring.results import joined
+from nextok.scoring.results import detail_of, joined
 
 TEXT = "The quick fox, 我住在北京。 It  jumps\nover 龘 dogs."
 
@@ -129,14 +129,13 @@ def test_a_long_text_scores_the_same_in_parts(name, text, tiny_model, monkeypatc
     monkeypatch.setattr(passages, "MARGIN", 50)
     parts = model.score(text, "the fox ", **settings)
     if name == "t5" and text != TEXT * 30:  # unknown characters merge across any distance
-        assert parts._text == text
+        assert detail_of(parts).text == text
         return
     assert (parts.tokens, parts.words) == (whole.tokens, whole.words)
     assert parts.bits_per_byte == pytest.approx(whole.bits_per_byte)
     pieces = iter([text[start : start + 77] for start in range(0, len(text), 77)])
     assert (
-        joined(model._runtime.score_call(**settings).parts(pieces, "the fox "), detail=False)
-        == parts
+        joined(model._runtime.scorer(**settings).parts(pieces, "the fox "), detail=False) == parts
     )
 
 
@@ -146,7 +145,7 @@ def test_a_longer_file_takes_no_more_memory(tiny_model, monkeypatch):
 
     def peak(lines):
         tracemalloc.start()
-        parts = tiny_model("gpt2")._runtime.score_call().parts(TEXT for _ in range(lines))
+        parts = tiny_model("gpt2")._runtime.scorer().parts(TEXT for _ in range(lines))
         assert joined(parts, detail=False).count > lines
         most = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import nextok
 from nextok.scoring import passages
-from nextok.scoring.results import regions
+from nextok.scoring.corpus import regions
 
 SENTENCE = "The quick brown fox, it jumps over lazy dogs."
 texts = st.lists(

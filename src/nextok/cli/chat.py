@@ -7,9 +7,8 @@ from contextlib import suppress
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from nextok.cli.answers import Answer
-from nextok.cli.decoding_flags import add_decoding_flags, decoding_options
-from nextok.cli.flags import add_json_flag, add_model_flags, given_text, load_model
+from nextok.cli import flags
+from nextok.cli.generate import Completion
 from nextok.cli.messages import complain, counted, is_terminal, remark
 from nextok.cli.parser import Parser, text
 from nextok.cli.report import Report
@@ -17,7 +16,7 @@ from nextok.errors import NextokError, notices
 from nextok.files.reading import read_lines
 from nextok.text.history import History, Message
 
-if TYPE_CHECKING:  # `load` imports the model while the weights are being read
+if TYPE_CHECKING:  # `load_runtime` imports it while the weights are loading
     from nextok.runtime import Runtime
 
 _PROMPT = "> "
@@ -32,18 +31,18 @@ def add_arguments(parser: Parser) -> None:
         help="- is all of standard input; without one, each line is a turn of a conversation",
     )
     parser.add_argument("--system", type=text, metavar="TEXT", help="the system message")
-    add_json_flag(parser)
-    add_model_flags(parser)
-    add_decoding_flags(parser)
+    flags.add_json_flag(parser)
+    flags.add_model_flags(parser)
+    flags.add_decoding_flags(parser)
 
 
 def run(arguments: Namespace) -> None:
-    options = decoding_options(arguments)
-    message = None if arguments.message is None else given_text(arguments.message)
+    options = flags.decoding_options(arguments)
+    message = None if arguments.message is None else flags.given_text(arguments.message)
     if message == "":
         raise NextokError("The message is empty; write one, or leave it out for a conversation.")
     with Report(arguments.json) as report:
-        conversation = Conversation(load_model(arguments), options, arguments.system, report)
+        conversation = Conversation(flags.load_model(arguments), options, arguments.system, report)
         if message is not None:
             conversation.answer(message)
         elif is_terminal(sys.stdin):
@@ -56,13 +55,15 @@ def run(arguments: Namespace) -> None:
 
 class Conversation:
     def __init__(
-        self, model: "Runtime", options: Mapping[str, Any], system: str | None, report: Report
+        self, runtime: "Runtime", options: Mapping[str, Any], system: str | None, report: Report
     ) -> None:
-        model.require("generate")
-        self._model, self._options, self._report = model, options, report
-        prompts, settled = model.prompts, model.options(options)
-        room = min(settled.max_new_tokens, prompts.context_length // 2)
-        chat = settled.continue_final_message, settled.chat_template_kwargs
+        runtime.require("generate")
+        if not runtime.tokenizer.has_chat_template:
+            raise NextokError("This model has no chat template; use `nextok generate`.")
+        self._runtime, self._options, self._report = runtime, options, report
+        prompts, params = runtime.prompts, runtime.options(options)
+        room = min(params.max_new_tokens, prompts.context_length // 2)
+        chat = params.continue_final_message, params.chat_template_kwargs
         first = [] if system is None else [{"role": "system", "content": system}]
 
         def encode(messages: list[Message]) -> list[int]:
@@ -73,19 +74,19 @@ class Conversation:
 
     def answer(self, content: str) -> None:
         turn = self._history.asking(content)
-        answer = Answer(self._model, [turn.question], self._options, turn.ids)
+        completion = Completion(self._runtime, [turn.question], self._options, turn.ids)
         if turn.forgotten:
             notices.warning(
                 "The conversation has outgrown the model's context; forgetting the oldest %s.",
                 "exchange" if turn.forgotten == 1 else counted(turn.forgotten, "exchange"),
             )
         try:
-            answer.show(self._report)
+            completion.show(self._report)
         except KeyboardInterrupt:
-            if answer.text:  # the user has read this much, and may refer to it
-                self._history.add(turn, answer.text)
+            if completion.text:  # the user has read this much, and may refer to it
+                self._history.add(turn, completion.text)
             raise
-        self._history.add(turn, answer.text)
+        self._history.add(turn, completion.text)
 
 
 def _converse(conversation: Conversation) -> None:

@@ -2,115 +2,172 @@
 
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Generator, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import closing
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
-from nextok.cli.answers import Answer, field_names, fields
-from nextok.cli.batches import NO_WORK, Batch, open_writer, prefixed
-from nextok.cli.decoding_flags import add_decoding_flags, decoding_options
-from nextok.cli.flags import (
-    add_file_flags,
-    add_json_flag,
-    add_model_flags,
-    check_output,
-    given_text,
-    input_is_piped,
-    load_model,
-)
-from nextok.cli.messages import counted, remark, speed
+from nextok.cli import flags
+from nextok.cli.batch import NO_WORK, Batch, Outcomes, open_writer, prefixed
+from nextok.cli.messages import remark, speed
 from nextok.cli.parser import Parser, text
 from nextok.cli.report import Report
-from nextok.decoding.request import Generation
+from nextok.decoding.request import FinishReason, Generation
 from nextok.errors import NextokError, notices
-from nextok.files.records import Record, Source
+from nextok.files.records import Format, Record, Source
 from nextok.files.writing import output_format
 
-if TYPE_CHECKING:  # `load` imports the model while the weights are being read
+if TYPE_CHECKING:  # `load_runtime` imports it while the weights are loading
     from nextok.runtime import Runtime
+
+_JSON_FIELDS = "text", "token_ids", "logprobs", "finish_reason", "score", "seed", "hypotheses"
+_BLOCKED = "blocked, since the options forbid every token"
 
 
 def add_arguments(parser: Parser) -> None:
-    parser.add_argument(
-        "prompt", nargs="?", type=text, metavar="PROMPT", help="- is all of standard input"
-    )
-    parser.add_argument(
-        "--prefix", type=text, default="", metavar="TEXT", help="put this before each prompt"
-    )
-    add_json_flag(parser)
-    add_model_flags(parser)
-    add_file_flags(parser)
-    add_decoding_flags(parser)
+    add = parser.add_argument
+    add("prompt", nargs="?", type=text, metavar="PROMPT", help="- is all of standard input")
+    add("--prefix", type=text, default="", metavar="TEXT", help="put this before each prompt")
+    flags.add_json_flag(parser)
+    flags.add_model_flags(parser)
+    flags.add_file_flags(parser)
+    flags.add_decoding_flags(parser)
 
 
 def run(arguments: Namespace) -> None:
-    options = decoding_options(arguments)
-    output_format(arguments.output, None)
-    has_prompt = arguments.prompt not in (None, "-")
+    options = flags.decoding_options(arguments)
+    output_format(arguments.output, None)  # refuses a bad extension before the model is loaded
     if arguments.input is not None and arguments.prompt is not None:
         raise NextokError("Give a PROMPT or --input, not both; --prefix goes before each prompt.")
+    flags.check_output(arguments.output, arguments)
+    piped = arguments.prompt in (None, "-") and flags.input_is_piped()
     wants_records = arguments.column is not None or arguments.resume or arguments.on_error
-    check_output(arguments.output, arguments)
-    if arguments.input is None and not wants_records:
-        _one_prompt(arguments, options)
-    elif arguments.input is None and (has_prompt or not input_is_piped()):
-        raise NextokError("--column, --resume and --on-error are for files; name one with --input.")
-    else:
+    if arguments.input or (wants_records and piped):
         paths = arguments.input or ["-"]
         columns = [] if arguments.column is None else [arguments.column]
         with Source(*paths, encoding=arguments.encoding, columns=columns) as source:
             _each_record(arguments, options, source)
-
-
-def _load(arguments: Namespace) -> "Runtime":
-    model = load_model(arguments)
-    model.require("generate")
-    return model
+    elif wants_records:
+        raise NextokError("--column, --resume and --on-error are for files; name one with --input.")
+    else:
+        _one_prompt(arguments, options)
 
 
 def _one_prompt(arguments: Namespace, options: Mapping[str, Any]) -> None:
     if arguments.prompt is not None:
-        prompt = given_text(arguments.prompt, arguments.encoding)
+        prompt = flags.given_text(arguments.prompt, arguments.encoding)
     else:
-        prompt = given_text("-", arguments.encoding) if input_is_piped() else ""
+        prompt = flags.given_text("-", arguments.encoding) if flags.input_is_piped() else ""
         if "\n" in prompt:
             notices.warning("Taking standard input as one prompt; --input - takes one a line.")
-    answer = Answer(_load(arguments), arguments.prefix + prompt, options)
+    runtime = flags.load_model(arguments)
+    runtime.require("generate")
+    completion = Completion(runtime, arguments.prefix + prompt, options)
     inputs = ["-"] if arguments.prompt in (None, "-") else []
     with Report(arguments.json, arguments.output, inputs) as report:
-        answer.show(report)
+        completion.show(report)
 
 
 def _each_record(arguments: Namespace, options: Mapping[str, Any], source: Source) -> None:
-    model = _load(arguments)
+    runtime = flags.load_model(arguments)
+    runtime.require("generate")
     format = output_format(arguments.output, source, arguments.json)
-    names = field_names(format, model.options(options).num_return_sequences)
+    names = _field_names(format, runtime.options(options).num_return_sequences)
 
-    def work(
-        first: int, records: Iterator[Record]
-    ) -> Generator[Generation | NextokError, None, None]:
+    def work(first: int, records: Iterator[Record]) -> Outcomes[Generation]:
         texts = (record.texts[0] for record in records)
         prompts = (prefixed(arguments.prefix, each) if each else NO_WORK for each in texts)
-        return model.generate_each(prompts, options, first)
+        return runtime.generate_each(prompts, options, first)
 
     batch: Batch[Generation] = Batch(source, work, arguments.on_error)
-    tokens, endings = 0, Counter[str]()
-    with open_writer(arguments, source, names) as writer:
-        if writer.covered:
-            remark(f"Resuming after {counted(writer.covered, 'record')}.")
-        started = perf_counter()
-        with closing(batch.results(show_progress=not writer.is_terminal)) as results:
-            for record, generation in results:
-                if generation is None:
-                    writer.write(record, {} if record.error or record.texts[0] else {"text": ""})
-                    continue
-                writer.write(record, fields(generation, format))
-                tokens += sum(len(each.token_ids) for each in generation.hypotheses)
-                endings[generation.finish_reason] += 1
-    notes = [f"{batch.summary()}, {speed(tokens, perf_counter() - started)}"]
-    if endings["length"]:
-        notes.append(f"{endings['length']:,} ended by length (see --max-new-tokens)")
-    if endings["blocked"]:
-        notes.append(f"{endings['blocked']:,} blocked, since the options forbid every token")
-    remark("; ".join(notes))
+    tokens, reasons = 0, Counter[str]()
+    with (
+        open_writer(arguments, source, names) as writer,
+        closing(batch.results(show_progress=not writer.is_terminal)) as results,
+    ):
+        for record, generation in results:
+            if generation is None:
+                writer.write(record, {} if record.error or record.texts[0] else {"text": ""})
+                continue
+            writer.write(record, _fields(generation, format))
+            tokens += sum(len(each.token_ids) for each in generation.hypotheses)
+            reasons[generation.finish_reason] += 1
+    notes = {"length": "ended by length (see --max-new-tokens)", "blocked": _BLOCKED}
+    counts = [f"{reasons[reason]:,} {note}" for reason, note in notes.items() if reasons[reason]]
+    remark("; ".join([batch.summary(tokens), *counts]))
+
+
+class Completion:
+    """Of one prompt. `text` is what has been shown of the best sequence, even after Ctrl-C."""
+
+    def __init__(
+        self,
+        runtime: "Runtime",
+        prompt: object,
+        options: Mapping[str, Any],
+        body: list[int] | None = None,
+    ) -> None:
+        """`body` has the prompt's tokens, if they are known."""
+        self._runtime = runtime
+        self._request = runtime.request(prompt, options, body=body)
+        self._chose_seed = "seed" not in options
+        self.text = ""
+
+    def show(self, report: Report) -> None:
+        request, started = self._request, perf_counter()
+        streams = report.format == "lines" and request.options.num_return_sequences == 1
+        tokens, reasons = self._stream(report) if streams else self._all_at_once(report)
+        notes = [speed(tokens, perf_counter() - started)]
+        if "length" in reasons:
+            full = request.max_tokens < request.options.max_new_tokens
+            limit = (
+                "the model's context is full" if full else f"--max-new-tokens {request.max_tokens}"
+            )
+            notes.append(f"ended by length ({limit})")
+        if "blocked" in reasons:
+            notes.append(_BLOCKED)
+        if self._chose_seed and request.seed is not None:
+            notes.append(f"--seed {request.seed} repeats it")
+        remark("; ".join(notes))
+
+    def _stream(self, report: Report) -> tuple[int, list[FinishReason | None]]:
+        tokens = 0
+        try:
+            with closing(self._runtime.stream(self._request)) as pieces:
+                for piece in pieces:
+                    tokens += len(piece.token_ids)
+                    self.text += piece.text
+                    report.emit(piece.text)
+        except (KeyboardInterrupt, NextokError):
+            if self.text:
+                report.emit("\n")
+            raise
+        report.emit("\n")
+        return tokens, [piece.finish_reason]
+
+    def _all_at_once(self, report: Report) -> tuple[int, list[FinishReason | None]]:
+        (generation,) = self._runtime.generate([self._request])
+        if isinstance(generation, NextokError):
+            raise generation
+        self.text, hypotheses = generation.text, generation.hypotheses
+        if report.format == "lines":
+            for rank, each in enumerate(hypotheses, 1):
+                report.emit(f"--- {rank} (score {each.score:.3f}) ---\n{each.text}\n")
+        else:
+            report.rows([_fields(generation, report.format)])
+        tokens = sum(len(each.token_ids) for each in hypotheses)
+        return tokens, [each.finish_reason for each in hypotheses]
+
+
+def _field_names(format: Format, sequences: int) -> list[str]:
+    if format == "jsonl":
+        return list(_JSON_FIELDS)
+    texts = ["text", *(f"text_{rank}" for rank in range(2, sequences + 1))]
+    return texts if format == "lines" else [*texts, "finish_reason", "score", "seed"]
+
+
+def _fields(generation: Generation, format: Format) -> dict[str, Any]:
+    hypotheses = generation.hypotheses
+    values = vars(generation) | {"hypotheses": [vars(each) for each in hypotheses]}
+    values |= {f"text_{rank}": each.text for rank, each in enumerate(hypotheses, 1)}
+    return {name: values[name] for name in _field_names(format, len(hypotheses))}

@@ -17,6 +17,7 @@ from nextok.errors import NextokError
 from nextok.files.output import Output
 
 # Each is a module of this package, with `add_arguments(parser)` and `run(arguments)`.
+# `fill` shares the module of `predict`.
 COMMANDS = {
     "generate": "continue a prompt, or each prompt of a file",
     "chat": "answer a message, or hold a conversation",
@@ -61,13 +62,18 @@ def _run(words: list[str]) -> None:
     elif name in ("-V", "--version"):
         _show(f"nextok {__version__}")
     elif name in COMMANDS:
-        command, parser = _import(name), Parser(name, COMMANDS[name])
-        command.add_arguments(parser)
+        command, parser = open_command(name)
         if arguments := parser.parse(rest):
             command.run(arguments)
     else:
         remedy = suggestion(name, COMMANDS) or f"start with one of {', '.join(COMMANDS)}."
         raise NextokError(f"There is no command {name!r:.60}; {remedy}")
+
+
+def open_command(name: str) -> tuple[ModuleType, Parser]:
+    command, parser = _import("predict" if name == "fill" else name), Parser(name, COMMANDS[name])
+    command.add_arguments(parser)
+    return command, parser
 
 
 def _show(text: str) -> None:

@@ -1,57 +1,40 @@
-"""Standard error: errors, notices and figures, in the command line's own words."""
+"""Standard error: errors, notices, speeds and progress bars. Options are spelled as flags."""
 
 import logging
 import os
-import re
+import shlex
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from time import monotonic
 from typing import IO
 
-from nextok.errors import notices
+from nextok.errors import NextokError, Option, notices
 from nextok.files.output import harmless
 
-_PHRASES = {
-    "pass a plain prompt, not messages": "use `nextok generate` with a plain prompt",
-    "pass that as the context": "give that with --context or --context-column",
-    "leave bos and eos unset": "leave out --bos and --eos",
-    "leave `bos` unset": "leave out --bos",
-    "leave eos unset": "leave out --eos",
-    "leave revision out": "leave out --revision",
-    "or set truncate": "or pass --truncate",
-    'use precision="int8"': "use --precision int8",
-    'use precision="full"': "use --precision full",
-    " (overwrite=True in Python)": "",
-    "add_k belongs": "--add-k belongs",
-    "count in prune": "count in --prune",
-    "use vocab_size": "use --vocab-size",
-}
-# The library refuses a value as "name must be ...".
-_REFUSED = r"^[a-z_]+(?= must be )"
-# Options that are at odds with each other, or with the model.
-_IN_CONFLICT = r"(?<!\S)((min|max)_new_tokens|num_return_sequences|num_beams|logit_bias)(?=[ =])"
+_SECONDS_BETWEEN_UPDATES = 0.1
 
 
 def flag_of(name: str) -> str:
-    return "--" + name.replace("_", "-")
+    return "--from" if name == "from_model" else "--" + name.replace("_", "-")
 
 
-def reworded(error: object) -> str:
-    """The library's message, naming flags where it names keyword arguments."""
-    message = str(error)
-    if "he checkpoint" in message:  # these quote generation_config.json
-        return message
-    for phrase, replacement in _PHRASES.items():
-        message = message.replace(phrase, replacement)
-    return re.sub(f"{_REFUSED}|{_IN_CONFLICT}", lambda match: flag_of(match[0]), message)
+def spelled(part: object) -> object:
+    """An option or an error as the command line words it. Anything else stays as it is."""
+    match part:
+        case NextokError():
+            return part.spelled(lambda option: str(spelled(option)))
+        case Option(name, None | True):
+            return flag_of(name)
+        case Option(name, False):
+            return flag_of(f"no_{name}")
+        case Option(name, value):
+            return f"{flag_of(name)} {shlex.quote(str(value))}"
+    return part
 
 
-def is_terminal(stream: IO[str] | None) -> bool:
-    return stream is not None and stream.isatty()
-
-
-def complain(error: object) -> None:
-    _say(f"nextok: {reworded(error)}")
+def complain(error: NextokError | str) -> None:
+    _say(f"nextok: {spelled(error)}")
 
 
 def remark(message: str) -> None:
@@ -61,13 +44,16 @@ def remark(message: str) -> None:
     _say(message, "\x1b[2m{}\x1b[0m" if faint else "{}")
 
 
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+def _say(message: str, style: str = "{}") -> None:
+    if sys.stderr is not None:
+        with suppress(OSError):  # results matter more than an unread remark
+            print(style.format(harmless(message).replace("\n", "\\n")), file=sys.stderr, flush=True)
 
 
-def speed(tokens: int, seconds: float) -> str:
-    rate = tokens / max(seconds, 1e-6)
-    return f"{counted(tokens, 'token')} in {seconds:.2f} s, {rate:,.1f} tokens/s"
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        message = str(spelled(record.msg))
+        complain(message % tuple(map(spelled, record.args)) if record.args else message)
 
 
 @contextmanager
@@ -83,12 +69,53 @@ def showing_notices() -> Iterator[None]:
         notices.removeHandler(handler)
 
 
-class _Notices(logging.Handler):
-    def emit(self, record: logging.LogRecord) -> None:
-        _say(f"nextok: {record.getMessage()}")
+def is_terminal(stream: IO[str] | None) -> bool:
+    return stream is not None and stream.isatty()
 
 
-def _say(message: str, style: str = "{}") -> None:
-    if sys.stderr is not None:
-        with suppress(OSError):  # results matter more than an unread remark
-            print(style.format(harmless(message).replace("\n", "\\n")), file=sys.stderr, flush=True)
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def speed(tokens: int, seconds: float) -> str:
+    rate = tokens / max(seconds, 1e-6)
+    return f"{counted(tokens, 'token')} in {seconds:.2f} s, {rate:,.1f} tokens/s"
+
+
+@contextmanager
+def progress(total: int | None, noun: str, wanted: bool) -> Iterator[Callable[[int, int], None]]:
+    """A bar, to be given the position in `total` and the count of items done.
+
+    Results that appear on the terminal are their own progress, so then it is not `wanted`.
+    """
+    typed = total is None and is_terminal(sys.stdin)
+    if not wanted or typed or not is_terminal(sys.stderr):
+        yield lambda position, count: None
+        return
+
+    from rich import progress as rich
+    from rich.console import Console
+
+    bar = rich.Progress(
+        rich.BarColumn(),
+        rich.TaskProgressColumn(),
+        rich.TextColumn("{task.description}"),
+        rich.TimeElapsedColumn(),
+        rich.TimeRemainingColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+        refresh_per_second=4,
+        speed_estimate_period=300,
+    )
+    task = bar.add_task(counted(0, noun), total=total)
+    due = 0.0
+
+    def advance(position: int, count: int) -> None:
+        nonlocal due
+        if (now := monotonic()) >= due:
+            due = now + _SECONDS_BETWEEN_UPDATES
+            bar.update(task, completed=position, description=counted(count, noun))
+
+    with bar:
+        yield advance

@@ -3,12 +3,109 @@
 import argparse
 import os
 import re
-from typing import Any, NoReturn
+from collections import deque
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
 
 from nextok.checks import suggestion
 from nextok.errors import NextokError, notices
 
-Flags = argparse._ActionsContainer  # a parser, or one of its groups
+# Which values argparse takes for flags (-1e-3) or drops (--stop=--) depends on Python's version.
+# So each is passed to it behind a character that no argument can hold.
+_VALUE = "\0"
+
+
+class Flags:
+    """A parser, or one of its groups."""
+
+    def __init__(self, add: Callable[..., argparse.Action], actions: list[argparse.Action]) -> None:
+        self._add, self._actions = add, actions
+
+    def add_argument(self, *names: str, **settings: Any) -> None:
+        if settings.get("action", "store") == "store":
+            settings["action"] = _Once
+        action = self._add(*names, **settings)
+        action.type = partial(_converted, action, settings.get("type", str))
+        self._actions.append(action)
+
+
+class Parser(Flags):
+    epilog: str | None = None
+
+    def __init__(self, command: str, summary: str) -> None:
+        self.command = command
+        self._parser = argparse.ArgumentParser(
+            f"nextok {command}",
+            description=f"{summary[:1].upper()}{summary[1:]}.",
+            allow_abbrev=False,  # an abbreviation would break when a flag is added
+            exit_on_error=False,
+        )
+        super().__init__(self._parser.add_argument, [])
+
+    def add_argument_group(self, title: str) -> Flags:
+        return Flags(self._parser.add_argument_group(title).add_argument, self._actions)
+
+    @property
+    def flags(self) -> dict[str, argparse.Action]:
+        return {flag: action for action in self._actions for flag in action.option_strings}
+
+    def parse(self, words: list[str]) -> argparse.Namespace | None:
+        """The arguments, or None if the help was asked for and shown."""
+        parser, see_help = self._parser, f"see `{self._parser.prog} --help`."
+        positionals = [
+            {"?": "[{}]", "+": "{}..."}.get(str(action.nargs), "{}").format(action.metavar)
+            for action in self._actions
+            if not action.option_strings
+        ]
+        parser.usage, parser.epilog = (
+            " ".join([parser.prog, *positionals, "[options]"]),
+            self.epilog,
+        )
+        required = [action for action in self._actions if action.required]
+        for action in required:
+            action.required = False  # or argparse would exit, in words of its own
+        try:
+            arguments, extras = parser.parse_known_args(list(self._marked(words)))
+        except SystemExit:
+            return None
+        except argparse.ArgumentError as error:
+            raise NextokError(f"{error}; {see_help}") from None
+        if extras and re.match("--?[A-Za-z]", flag := extras[0].partition("=")[0]):
+            remedy = suggestion(flag, [*self.flags, "--help"]) or see_help
+            raise NextokError(f"{parser.prog} has no option {flag:.60}; {remedy}")
+        if extras:
+            raise NextokError(
+                f"Did not expect {extras[0].removeprefix(_VALUE)!r:.60}; put quotes round a text "
+                "of several words, and -- before one that starts with a dash."
+            )
+        if missing := [action for action in required if getattr(arguments, action.dest) is None]:
+            raise NextokError(f"{_name(missing[0])} is missing; {see_help}")
+        return arguments
+
+    def _marked(self, words: list[str]) -> Iterator[str]:
+        """The words, with `_VALUE` before all but the flags."""
+        flags, unread = self.flags, deque(words)
+        while unread and (word := unread.popleft()) != "--":
+            flag, equals, value = word.partition("=")
+            if flag not in flags:
+                yield word if _is_flag(word) else _VALUE + word
+                continue
+            yield flag
+            if (action := flags[flag]).nargs == 0:
+                if equals:
+                    raise NextokError(f"{flag} takes no value; leave out ={value:.60}.")
+            elif equals:
+                yield _VALUE + value
+            elif action.nargs == "?":  # it takes the next word only if that is one of its choices
+                chosen = unread and unread[0].lower() in (action.choices or ())
+                yield _VALUE + (unread.popleft() if chosen else action.const)
+            elif unread and not _is_flag(unread[0]):
+                yield _VALUE + unread.popleft()
+            else:
+                remedy = f"write {_name(action)}=VALUE if that starts with a dash"
+                raise NextokError(f"{_name(action)} needs a value; {remedy}.")
+        yield from (_VALUE + word for word in unread)
 
 
 class _Once(argparse.Action):
@@ -18,7 +115,7 @@ class _Once(argparse.Action):
 
     def __call__(self, parser: Any, namespace: Any, value: Any, flag: str | None = None) -> None:
         if self._earlier not in (None, value):
-            if not (self.choices or self.type in (integer, number)):
+            if not (self.choices or isinstance(value, int | float)):
                 raise NextokError(
                     f"{parser.prog} takes one {flag}, and got both {self._earlier!r:.60} and "
                     f"{value!r:.60}; keep one."
@@ -28,73 +125,24 @@ class _Once(argparse.Action):
         setattr(namespace, self.dest, value)
 
 
-class Parser(argparse.ArgumentParser):
-    def __init__(self, command: str, summary: str) -> None:
-        super().__init__(
-            prog=f"nextok {command}",
-            description=f"{summary[:1].upper()}{summary[1:]}.",
-            allow_abbrev=False,  # an abbreviation would break when a flag is added
-        )
-        # Before Python 3.14, argparse takes -1e-3 for a flag.
-        self._negative_number_matcher = re.compile(r"-\.?\d")
-        for action in None, "store":
-            self.register("action", action, _Once)
+def _is_flag(word: str) -> bool:
+    """A negative number is none, nor is a text with a space."""
+    return bool(re.fullmatch(r"-(?!\.?\d)[^ ]+", word.partition("=")[0]))
 
-    def parse(self, words: list[str]) -> argparse.Namespace | None:
-        """The arguments, or None if the help was asked for and shown."""
-        positionals = [
-            {"?": "[{}]", "+": "{}..."}.get(str(action.nargs), "{}").format(action.metavar)
-            for action in self._actions
-            if not action.option_strings
-        ]
-        self.usage = " ".join([self.prog, *positionals, "[options]"])
-        try:
-            arguments, extras = self.parse_known_args(self._with_bare_values(words))
-        except SystemExit:
-            return None
-        if extras := [word for word in extras if word != "--"]:
-            self._refuse_extra(extras[0])
-        return arguments
 
-    def error(self, message: str) -> NoReturn:
-        remedy = f"see `{self.prog} --help`"
-        if match := re.fullmatch(r"argument (?:-\w/)?(\S+): (.*)", message, re.DOTALL):
-            name, problem = match.groups()
-            if problem == "expected one argument":
-                message = f"{name} needs a value"
-                remedy = f"write {name}=VALUE if that starts with a dash"
-            elif choice := re.fullmatch(r"invalid choice: (.*) \(choose from (.*)\)", problem):
-                message, remedy = f"{name} cannot be {choice[1]:.60}", f"use one of {choice[2]}"
-            elif problem.startswith("not allowed with argument"):
-                message, remedy = f"{name} cannot go with {problem.split()[-1]}", "choose one"
-            elif problem.startswith("ignored explicit argument"):
-                message = f"{name} takes no value"
-            else:  # from one of the types below, which give their own remedy
-                raise NextokError(f"{name} {problem}.")
-        elif match := re.fullmatch(r"the following arguments are required: (.*)", message):
-            message = f"{match[1]} is missing"
-        raise NextokError(f"{message}; {remedy}.")
+def _name(action: argparse.Action) -> str:
+    return action.option_strings[-1] if action.option_strings else str(action.metavar)
 
-    def _with_bare_values(self, words: list[str]) -> list[str]:
-        """A flag whose value is optional takes the next word only if that is one of its choices."""
-        words = words.copy()
-        for index, (word, following) in enumerate(zip(words, [*words[1:], ""], strict=False)):
-            if word == "--":
-                break
-            action = self._option_string_actions.get(word)
-            if action and action.nargs == "?" and following.lower() not in (action.choices or ()):
-                words[index] = f"{word}={action.const}"
-        return words
 
-    def _refuse_extra(self, word: str) -> NoReturn:
-        if not re.match(r"--?[A-Za-z]", word):
-            raise NextokError(
-                f"Did not expect {word!r:.60}; put quotes round a text of several words, and -- "
-                "before one that starts with a dash."
-            )
-        flag = word.partition("=")[0]
-        remedy = suggestion(flag, self._option_string_actions) or f"see `{self.prog} --help`."
-        raise NextokError(f"{self.prog} has no option {flag:.60}; {remedy}")
+def _converted(action: argparse.Action, convert: Callable[[str], Any], word: str) -> Any:
+    try:
+        value = convert(word.removeprefix(_VALUE))
+    except argparse.ArgumentTypeError as error:
+        raise NextokError(f"{_name(action)} {error}.") from None
+    if action.choices and value not in action.choices:
+        remedy = f"use one of {', '.join(map(repr, action.choices))}"
+        raise NextokError(f"{_name(action)} cannot be {value!r:.60}; {remedy}.")
+    return value
 
 
 def text(word: str) -> str:

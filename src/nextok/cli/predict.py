@@ -1,29 +1,67 @@
-"""`nextok predict`: the likeliest next tokens."""
+"""`nextok predict` and `nextok fill`: the likeliest next tokens, or those for each mask."""
 
 from argparse import Namespace
 
-from nextok.cli.candidates import add_top_flag, checked_top, table
-from nextok.cli.decoding_flags import add_decoding_flag, decoding_options
-from nextok.cli.flags import add_json_flag, add_model_flags, given_text, load_model
-from nextok.cli.parser import Parser, text
-from nextok.cli.report import Report
+from nextok import checks
+from nextok.cli import flags
+from nextok.cli.parser import Parser, integer, text
+from nextok.cli.report import Columns, Report, quoted
+from nextok.decoding.request import Candidate
+from nextok.errors import NextokError
+from nextok.loading import DEFAULT_MODEL
 from nextok.model import Model
 
 
 def add_arguments(parser: Parser) -> None:
-    parser.add_argument("prompt", type=text, metavar="PROMPT", help="- is all of standard input")
-    add_top_flag(parser)
-    for name in "bos", "truncate", "token_healing", "split_sentences":  # its prompt is no chat
-        add_decoding_flag(parser, name)
-    add_json_flag(parser)
-    add_model_flags(parser)
+    add, fills = parser.add_argument, parser.command == "fill"
+    if fills:
+        summary = "with a [MASK] or more; - is all of standard input"
+        add("masked", type=text, metavar="TEXT", help=summary)
+    else:
+        add("prompt", type=text, metavar="PROMPT", help="- is all of standard input")
+        for name in "bos", "truncate", "token_healing", "split_sentences":  # its prompt is no chat
+            flags.add_decoding_flag(parser, name)
+    add("--top", type=integer, default=5, metavar="N", help="how many tokens to list (default: 5)")
+    flags.add_json_flag(parser)
+    flags.add_model_flags(parser, default=None if fills else DEFAULT_MODEL)
 
 
 def run(arguments: Namespace) -> None:
-    top, prompt = checked_top(arguments), given_text(arguments.prompt)
-    candidates = Model(load_model(arguments)).predict(prompt, top, **decoding_options(arguments))
+    checks.integer(1)("top", arguments.top)
+    (_fill if "masked" in arguments else _predict)(arguments)
+
+
+def _predict(arguments: Namespace) -> None:
+    prompt, options = flags.given_text(arguments.prompt), flags.decoding_options(arguments)
+    candidates = Model(flags.load_model(arguments)).predict(prompt, arguments.top, **options)
     with Report(arguments.json) as report:
         if arguments.json:
             report.rows(map(vars, candidates))
         else:
-            report.emit(table(candidates))
+            report.emit(_table(candidates))
+
+
+def _fill(arguments: Namespace) -> None:
+    if arguments.model is None:
+        raise NextokError(
+            "fill needs a masked model; name one, as in -m google-bert/bert-base-uncased."
+        )
+    masked = flags.given_text(arguments.masked)
+    masks = Model(flags.load_model(arguments)).fill(masked, arguments.top)
+    with Report(arguments.json) as report:
+        for index, candidates in enumerate(masks):
+            if arguments.json:
+                report.rows({"mask": index, **vars(each)} for each in candidates)
+                continue
+            title = f"Mask {index + 1} of {len(masks)}\n" if len(masks) > 1 else ""
+            report.emit(("\n" if index else "") + title + _table(candidates))
+
+
+def _table(candidates: list[Candidate]) -> str:
+    columns = Columns("probability", "id", "token")
+    rows = [(_percent(each.probability), each.token_id, quoted(each.text)) for each in candidates]
+    return columns.heading + "".join(map(columns.row, rows))
+
+
+def _percent(probability: float) -> str:
+    return f"{probability:.2%}" if probability >= 1e-4 else f"{100 * probability:.1e}%"

@@ -38,15 +38,18 @@ class Report(Output):
 
 
 class Columns:
-    """Figures aligned under their headings, then a text, whose width therefore never matters."""
+    """Numbers aligned under their headings, then a text, whose width therefore never matters."""
 
     def __init__(self, *headings: str) -> None:
         self._widths = [max(len(heading), 7) for heading in headings[:-1]]
         self.heading = self.row(headings)
 
     def row(self, cells: Sequence[object]) -> str:
-        figures = [f"{cell!s:>{width}}" for cell, width in zip(cells, self._widths, strict=False)]
-        return "  ".join([*figures, str(cells[-1])]).rstrip(" ") + "\n"
+        return f"{self.start(cells[:-1])}{cells[-1]}\n"
+
+    def start(self, numbers: Sequence[object]) -> str:
+        """A row up to its text."""
+        return "".join(f"{n!s:>{width}}  " for n, width in zip(numbers, self._widths, strict=True))
 
 
 def quoted(token: str) -> str:

@@ -9,13 +9,13 @@ from contextlib import contextmanager
 from time import perf_counter
 from typing import Any
 
-from nextok.cli.figures import figures
 from nextok.cli.messages import counted, is_terminal
 from nextok.cli.parser import Parser
 from nextok.cli.report import Report
 from nextok.cli.train_flags import add_train_flags
 from nextok.ngram.engine import NgramEngine
 from nextok.ngram.tokenizer import NgramTokenizer
+from nextok.scoring.results import metrics
 from nextok.training.ngram import held_out_summary, run_training
 from nextok.training.train import gathered, train_neural
 
@@ -86,7 +86,7 @@ def _ngram(corpus: list[str], out: str, given: dict[str, Any]) -> Result:
         "tokenizer": tokenizer.kind,
         "tokens": outcome.tokens,
         "ngrams": engine.counts,
-        "valid": outcome.valid and figures(outcome.valid),
+        "valid": outcome.valid and metrics(outcome.valid),
     }
     text = (
         f"Saved {out}: {counted(sum(engine.counts), 'n-gram')} up to order {engine.order}, from "

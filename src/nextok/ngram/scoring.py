@@ -19,9 +19,9 @@ from nextok.engines.protocol import LOGPROB, NO_BOUNDARY, Engine, Feed
 from nextok.errors import NextokError
 from nextok.ngram.engine import NgramEngine
 from nextok.ngram.tokenizer import END, START, UNKNOWN, NgramTokenizer
-from nextok.scoring.calls import Pair, ScoreParams
 from nextok.scoring.passages import Passage, ending, lead_for
-from nextok.scoring.results import Detail, Score, joined
+from nextok.scoring.results import Detail, Score, detail_of, joined
+from nextok.scoring.scorer import Pair, ScoreParams
 from nextok.scoring.words import boundary_tokens
 from nextok.text.detokenizer import detokenize
 from nextok.text.prompts import LINE_END, PromptEncoder, is_ids
@@ -32,7 +32,7 @@ GROUP_CHARACTERS = 1 << 15  # to score at once: few enough for the work to stay 
 _LINE = re.compile(rf"([^\r\n]*)(?:{LINE_END.pattern}|\Z)")
 
 
-class SentenceCall:
+class SentenceScorer:
     def __init__(
         self, engine: Engine, prompts: PromptEncoder, settings: Mapping[str, object]
     ) -> None:
@@ -112,7 +112,7 @@ class SentenceCall:
         return map(Score, *figures, repeat(False), *sizes, *on_demand, texts)
 
     def _detail(self, text: str) -> Detail:
-        return self._score(text, None)._detail
+        return detail_of(self._score(text, None))
 
     def _unknown_bytes(self, text: str) -> int:
         tokenizer, lines = self._tokenizer, LINE_END.split(text)

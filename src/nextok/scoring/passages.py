@@ -11,7 +11,7 @@ import numpy as np
 
 from nextok.checks import refuse
 from nextok.engines.protocol import BOUNDARY, UNBOUNDED, Statistics
-from nextok.errors import NextokError
+from nextok.errors import NextokError, Option
 from nextok.scoring.results import Detail, Surprisal
 from nextok.scoring.words import ends_word, separator
 from nextok.text.detokenizer import detokenize
@@ -32,7 +32,7 @@ class Passage:
     text: str
     ids: list[int]  # the tokens to score
     spans: list[Span]
-    before: list[int]  # what the model has read: a start token, a context, earlier parts
+    before: list[int]  # unscored: a start token, a context, earlier parts
     lead: int = 0  # characters of `text` that are a separator, and not the caller's own
     following: int | None = None  # the first token of the text's next part
     first: bool = True  # of its text
@@ -92,8 +92,8 @@ class Passage:
 
 
 @dataclass(frozen=True)
-class Framing:
-    """How a call surrounds each text."""
+class PassageEncoder:
+    """Tokenises each text together with its context, separator and special tokens."""
 
     prompts: PromptEncoder
     decoder_start: int | None  # set when the context is a source
@@ -146,8 +146,9 @@ class Framing:
         if self.decoder_start is not None:
             if context is None:
                 raise NextokError(
-                    "An encoder-decoder model scores a text given its source; pass that as the "
-                    "context."
+                    "An encoder-decoder model scores a text given its source; give that as ",
+                    Option("context"),
+                    ".",
                 )
             return self.prompts.encode(context, self.bos, truncate=None), [self.decoder_start], ""
         if context is None or (joinable and isinstance(context, str)):
@@ -173,7 +174,7 @@ class Framing:
         passage.before = without_frame(before, leading, trailing)
         if not self.masked:
             passage.before[:0] = leading
-        elif passage.last:  # every window gets its own frame
+        elif passage.last:  # every window gets its own special tokens
             passage.ids = without_frame(passage.ids, [], trailing)
             del passage.spans[len(passage.ids) :]
 

@@ -1,7 +1,6 @@
 """What scoring returns."""
 
 import math
-from bisect import bisect_right
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -9,6 +8,8 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from nextok.text.words import is_chinese
+
+METRICS = "logprob", "count", "perplexity", "bits_per_char", "bits_per_byte", "unknown"
 
 
 @dataclass(frozen=True, slots=True)
@@ -78,13 +79,9 @@ class Score:
                 blank = True
             blank = blank and not text[token.start : token.end].strip()
         return [
-            _word(text, tokens[first:last], boundaries[last] - boundaries[first])
+            word_of(text, tokens[first:last], boundaries[last] - boundaries[first])
             for first, last in pairwise([*starts, len(tokens)])
         ]
-
-    @property
-    def _text(self) -> str:
-        return self._detail.text
 
     @cached_property
     def _detail(self) -> Detail:
@@ -119,7 +116,7 @@ def _starts_word(text: str, previous: Surprisal, token: Surprisal, blank: bool) 
     return not blank and any(each.isspace() or is_chinese(each) for each in (last, first))
 
 
-def _word(text: str, tokens: Sequence[Surprisal], correction: float) -> Surprisal:
+def word_of(text: str, tokens: Sequence[Surprisal], correction: float) -> Surprisal:
     logprobs = [token.logprob for token in tokens if token.logprob is not None]
     logprob = sum(logprobs) + correction if len(logprobs) == len(tokens) else None
     if len(tokens) == 1:
@@ -129,29 +126,24 @@ def _word(text: str, tokens: Sequence[Surprisal], correction: float) -> Surprisa
     return Surprisal(None, text[start:end], start, end, logprob, first.entropy, first.rank)
 
 
-def regions(score: Score, ends: Sequence[int]) -> list[Surprisal]:
-    """Like `words`, for a text that the caller has cut at the ascending offsets `ends`.
+def metrics(score: Score) -> dict[str, Any]:
+    return {name: getattr(score, name) for name in (*METRICS, "pseudo")}
 
-    A token that lies in several regions is shared out by its characters. An end token is in none.
-    """
-    text, tokens, boundaries = score._detail
-    starts = [0, *ends]
-    shares: list[list[Surprisal]] = [[] for _ in ends]
-    for token, (before, after) in zip(tokens, pairwise(boundaries), strict=True):
-        if token.start == token.end and not token.text.isspace():
-            continue
-        first = min(bisect_right(ends, token.start), len(ends) - 1)
-        for index in range(first, max(first, bisect_right(ends, token.end - 1)) + 1):
-            overlap = min(token.end, ends[index]) - max(token.start, starts[index])
-            share = overlap / (token.end - token.start) if token.end > token.start else 1
-            logprob = None if token.logprob is None else share * (token.logprob + after - before)
-            if share:
-                shares[index].append(replace(token, logprob=logprob))
-    found = []
-    for own, start, end in zip(shares, starts, ends, strict=False):
-        word = _word(text, own, 0) if own else Surprisal(None, "", 0, 0, None)
-        found.append(replace(word, text=text[start:end], start=start, end=end))
-    return found
+
+# What the rest of nextok needs of a score is here, so that the public class need not show it.
+
+
+def detail_of(score: Score) -> Detail:
+    return score._detail
+
+
+def covered_bytes(score: Score) -> int:
+    return score._bytes
+
+
+def is_mostly_known(score: Score) -> bool:
+    """By tokens and by bytes. An empty text is not."""
+    return 2 * score.unknown < score.count and 2 * score._unknown_bytes < score._bytes
 
 
 def joined(parts: Iterable[Score], detail: bool = True) -> Score:

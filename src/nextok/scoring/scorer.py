@@ -1,141 +1,178 @@
-"""Passages through an engine: windows or a carried state, flat batches and shared contexts."""
+"""The settings of `score`, and the scorer that applies them with a neural model."""
 
-from collections import deque
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Generator, Iterable, Iterator, Mapping
+from dataclasses import dataclass, fields
 from functools import partial
-from itertools import chain, groupby, starmap
+from typing import Any, Protocol, Self
 
 import numpy as np
 
+from nextok.checks import flag, integer, optional, refuse
 from nextok.engines.protocol import (
     LOGPROB,
+    NO_BOUNDARY,
     NOT_FINITE,
     UNBOUNDED,
     Engine,
     Feed,
-    Floats,
     State,
     Statistics,
-    chunks,
 )
-from nextok.errors import ModelFault, NextokError
-from nextok.scoring.passages import Passage
-from nextok.scoring.results import Score
-from nextok.scoring.words import masked_word_ends
-from nextok.text.prompts import shared_length
-from nextok.text.tokenizers.base import Tokenizer
+from nextok.errors import ModelFault, NextokError, Option
+from nextok.scoring.batching import Batch, Window
+from nextok.scoring.passages import Passage, PassageEncoder
+from nextok.scoring.results import Score, joined
+from nextok.scoring.words import boundary_tokens, masked_word_ends
+from nextok.text.prompts import PromptEncoder
 
-# Passages are taken in groups of about this many tokens. A group computes a shared context once.
+MASKINGS = "word", "token"
+# Passages are taken in groups of about this many tokens. A group computes a shared prefix once.
 GROUP_TOKENS = 4096
-# A call of its own for a shared context costs about as much as this many tokens in a batch.
-_CALL_TOKENS = 8
 
-
-@dataclass(slots=True)
-class _Window:
-    source: list[int]
-    context: list[int]  # tokens after which no prediction is wanted
-    rest: list[int]  # all but the first of these are scored
-    rows: Statistics  # a view of the passage's
-    # Windows that begin as this one does, like the two of a minimal pair, go on from its state.
-    branches: list["_Window"] = field(default_factory=list)
-    shared: int = 1  # tokens of `rest` in common with the window that this is a branch of
-
-
-class _Batch:
-    """Collects feeds until they are worth a call."""
-
-    def __init__(self, engine: Engine, boundary: Floats, entropy: bool) -> None:
-        self._engine, self._asked = engine, (boundary, entropy)
-        self._feeds: list[Feed] = []
-        self._targets: list[int] = []
-        self._results: list[Statistics] = []
-        self._tokens = 0
-        self._trunks: deque[tuple[_Window, State]] = deque()  # whose branches are still to read
-        self._finished = 0  # how many of those have run
-
-    def add(
-        self, feed: Feed, targets: list[int], results: Statistics, source_length: int = 0
-    ) -> None:
-        self._feeds.append(feed)
-        self._targets += targets
-        self._results.append(results)
-        self._tokens += len(feed.tokens) + source_length
-        if self._tokens >= self._engine.step_tokens:  # so a full chunk runs before the next one
-            self._run()
-
-    def read(
-        self, state: State, tokens: list[int], results: Statistics, source_length: int = 0
-    ) -> None:
-        """Feed all but the last token, and score as many of the last ones as there are results."""
-        first = len(tokens) - 1 - len(results)  # the position that predicts the first target
-        for part in chunks(len(tokens) - 1, causal=True, size=self._engine.step_tokens):
-            wanted = range(max(part.start, first) - part.start, part.stop - part.start)
-            scored = slice(max(0, part.start - first), max(0, part.stop - first))
-            targets = tokens[first + 1 + scored.start : first + 1 + scored.stop]
-            self.add(Feed(state, tokens[part], wanted), targets, results[scored], source_length)
-            source_length = 0
-
-    def branch(self, trunk: _Window, state: State) -> None:
-        """Read a window's branches, once it has run on this state."""
-        if trunk.branches:
-            self._trunks.append((trunk, state))
-        self._read_branches()
-
-    def finish(self) -> None:
-        while self._feeds or self._trunks:
-            self._run()
-            self._read_branches()
-
-    def _read_branches(self) -> None:
-        while self._finished:
-            trunk, trunk_state = self._trunks.popleft()
-            self._finished -= 1
-            for window in trunk.branches:
-                known = window.shared - 1
-                window.rows[:known] = trunk.rows[:known]
-                state = trunk_state.fork(len(window.context) + known)
-                self.read(state, window.rest[known:], window.rows[known:])
-                if window.branches:
-                    self._trunks.append((window, state))
-
-    def _run(self) -> None:
-        rows = self._engine.score(self._feeds, self._targets, *self._asked)
-        for results in self._results:
-            results[:], rows = rows[: len(results)], rows[len(results) :]
-        self._feeds, self._targets, self._results, self._tokens = [], [], [], 0
-        self._finished = len(self._trunks)
+Pair = tuple[object, object]  # a text and its context
 
 
 @dataclass(frozen=True)
-class Scorer:
-    engine: Engine
-    tokenizer: Tokenizer
-    window: int  # in tokens
-    stride: int
-    masked: bool
-    masks_words: bool  # a masked model hides the rest of a token's word too
-    boundary: Floats  # as for `Engine.score`; empty without word correction
-    entropy: bool
+class ScoreParams:
+    """The settings of `score`, as docs/scoring.md describes them. None depends on the input."""
 
-    def score(
+    bos: bool | None = None
+    eos: bool | None = None
+    separator: str | None = None
+    word_correction: bool = True
+    masking: str = "word"
+    entropy: bool = False
+    window: int | None = None  # these two are checked against the model
+    stride: int | None = None
+
+    @classmethod
+    def checked(cls, settings: Mapping[str, Any]) -> Self:
+        names = [each.name for each in fields(cls)]
+        if unknown := [name for name in settings if name not in names]:
+            raise NextokError(f"score has no setting {unknown[0]}; it has {', '.join(names)}.")
+        given = {name: value for name, value in settings.items() if value is not None}
+        for name in given.keys() & {"bos", "eos", "word_correction", "entropy"}:
+            given[name] = flag(name, given[name])
+        params = cls(**given)
+        if not isinstance(params.separator, str | None):
+            refuse("separator", params.separator, "a string")
+        if params.masking not in MASKINGS:
+            refuse("masking", params.masking, " or ".join(map(repr, MASKINGS)))
+        return params
+
+
+class Scorer(Protocol):
+    """Scores any number of texts under one set of settings. `Runtime.scorer` makes one."""
+
+    def each(
+        self, pairs: Iterable[Pair | NextokError]
+    ) -> Generator[Score | NextokError, None, None]:
+        """A score or an error for each text and context, in order."""
+
+    def at_once(self, texts: list[Any]) -> list[Score] | None:
+        """The scores of texts without a context, if there is a quicker way to them than `each`."""
+
+    def parts(self, pieces: Iterator[str], context: object = None) -> Iterator[Score]:
+        """The scores of consecutive parts of one text, of any length, in flat memory.
+
+        Each part's offsets count from its own start, and `joined` adds the parts up.
+        """
+
+
+class WindowScorer:
+    """Takes a text as one sequence, in sliding windows if the model's context is limited."""
+
+    def __init__(
+        self,
+        engine: Engine,
+        prompts: PromptEncoder,
+        decoder_start: int | None,
+        end: int | None,
+        masked: bool,
+        settings: Mapping[str, object],
+    ) -> None:
+        self._params = params = ScoreParams.checked(settings)
+        self._engine, self._tokenizer, self._masked = engine, prompts.tokenizer, masked
+        special = len(self._tokenizer.leading + self._tokenizer.trailing) if masked else 0
+        most = engine.context_length
+        self._window = window = (
+            optional(integer(2 + special, most), "window", params.window) or most
+        )
+        self._stride = optional(integer(1, window), "stride", params.stride) or window // 2
+        if masked and (params.bos is False or params.eos):
+            raise NextokError(
+                "A masked model always has its text between its special tokens, and scores "
+                "neither; leave out ",
+                *(Option("bos"), " and ", Option("eos"), "."),
+            )
+        if params.eos and end is None:
+            raise NextokError(
+                "This model has no end token to score; leave out ", Option("eos"), "."
+            )
+        prompts.leading(params.bos)  # refuses a start token that the model lacks
+        if not (decoder_start is not None if params.eos is None else params.eos):
+            end = None
+        self._encoder = PassageEncoder(
+            prompts, decoder_start, params.bos, params.separator, end, window, masked
+        )
+        self._boundary = NO_BOUNDARY
+        if params.word_correction and not masked:
+            self._boundary = boundary_tokens(self._tokenizer, engine.vocab_size)
+
+    def each(
+        self, pairs: Iterable[Pair | NextokError]
+    ) -> Generator[Score | NextokError, None, None]:
+        parts: list[Score] = []
+        error = None
+        for result, last in self._score(self._passages(pairs)):
+            if isinstance(result, NextokError):
+                error = result
+            else:
+                parts.append(result)
+            if last:
+                yield error or (parts[0] if len(parts) == 1 else joined(parts))
+                parts, error = [], None
+
+    def at_once(self, texts: list[Any]) -> None:
+        """There is none: the forward passes dwarf the work of `each`."""
+
+    def parts(self, pieces: Iterator[str], context: object = None) -> Iterator[Score]:
+        for result, _ in self._score(self._encoder.passages(pieces, context)):
+            if isinstance(result, NextokError):
+                raise result
+            yield result
+
+    def _passages(self, pairs: Iterable[Pair | NextokError]) -> Iterator[Passage | NextokError]:
+        for pair in pairs:
+            if isinstance(pair, NextokError):
+                yield pair
+                continue
+            try:
+                if isinstance(pair[0], Iterator):
+                    refuse("A text to score", pair[0], "a string or a list of token ids")
+                yield from self._encoder.passages(*pair)
+            except NextokError as error:
+                yield error
+
+    def _score(
         self, passages: Iterable[Passage | NextokError]
     ) -> Iterator[tuple[Score | NextokError, bool]]:
         """Each passage's score or error, in order, and whether it ends its text."""
-        carried: State | None = None  # has read all but the last token of a text's earlier parts
+        carried: State | None = None  # after all but the last token of a text's earlier parts
         for group in _groups(passages):
-            good = [passage for passage in group if isinstance(passage, Passage)]
-            statistics = [np.full((len(passage.ids) + 1, 4), np.nan) for passage in good]
-            separate = []
-            for passage, rows in zip(good, statistics, strict=True):
-                if self.window == UNBOUNDED and not (passage.first and passage.last):
-                    carried = self.engine.open() if passage.first or not carried else carried
-                    self._carry(carried, passage, rows)
+            batch = Batch(self._engine, self._boundary, self._params.entropy)
+            statistics: list[Statistics] = []
+            windows: list[Window] = []
+            for passage in (each for each in group if isinstance(each, Passage)):
+                statistics.append(rows := np.full((len(passage.ids) + 1, 4), np.nan))
+                if self._masked:
+                    self._mask_each(passage, rows, batch)
+                elif self._window == UNBOUNDED and not (passage.first and passage.last):
+                    carried = self._engine.open() if passage.first or not carried else carried
+                    self._continue(carried, passage, rows, batch)
                 else:
-                    separate.append((passage, rows))
-            batch = _Batch(self.engine, self.boundary, self.entropy)
-            (self._mask_each if self.masked else self._predict_each)(separate, batch)
+                    windows += self._windows(passage, rows)
+            batch.add_windows(windows)
             batch.finish()
             results = iter(statistics)
             for each in group:
@@ -144,124 +181,67 @@ class Scorer:
                 else:
                     yield self._result(each, next(results)), each.last
 
-    def _after(self, passage: Passage) -> list[int]:
-        """One more target, if the last word needs the probability of the boundary after it."""
-        wanted = len(self.boundary) and any(passage.word_ends(self.tokenizer, len(passage.ids)))
-        return [passage.following or 0] if wanted else []
-
-    def _windows(self, passage: Passage, rows: Statistics) -> Iterator[_Window]:
+    def _windows(self, passage: Passage, rows: Statistics) -> Iterator[Window]:
         """Windows start every `stride` tokens, and each scores what none before it reached."""
         tokens = passage.before + passage.ids + self._after(passage)
-        before, size = len(passage.before), self.window
-        stride, target = min(self.stride, size - 1), max(before, 1)  # a token needs one before it
+        before, size = len(passage.before), self._window
+        stride, target = min(self._stride, size - 1), max(before, 1)  # a token needs one before it
         while target < len(tokens):
             earliest = max(0, passage.skipped + target + 1 - size)
             start = earliest + -earliest % stride - passage.skipped
             end = min(start + size, len(tokens))
-            results = rows[target - before : end - before]
-            context = tokens[start : target - 1]
-            yield _Window(passage.source, context, tokens[target - 1 : end], results)
+            context, own = tokens[start : target - 1], rows[target - before : end - before]
+            yield Window(passage.source, context, tokens[target - 1 : end], own)
             target = end
 
-    def _carry(self, state: State, passage: Passage, rows: Statistics) -> None:
-        batch = _Batch(self.engine, self.boundary, self.entropy)
-        batch.read(state, passage.before + passage.ids, rows[0 if passage.before else 1 : -1])
+    def _continue(self, state: State, passage: Passage, rows: Statistics, batch: Batch) -> None:
+        """A recurrent model carries its state from each part of a text to the next."""
+        batch.add_tokens(state, passage.before + passage.ids, rows[0 if passage.before else 1 : -1])
         batch.finish()
         if after := self._after(passage):
-            batch.read(state.fork(), passage.ids[-1:] + after, rows[-1:])
-            batch.finish()
+            batch.add_tokens(state.fork(), passage.ids[-1:] + after, rows[-1:])
 
-    def _predict_each(self, passages: list[tuple[Passage, Statistics]], batch: _Batch) -> None:
-        # In sorted order, windows that begin alike are neighbours.
-        windows = chain.from_iterable(starmap(self._windows, passages))
-        ordered = sorted(windows, key=lambda window: (window.source, window.context, window.rest))
-        if self.engine.cache_bytes_per_token:  # a state of fixed size cannot go back
-            # A branch waits for a later call, which is free only if there is one anyway.
-            several_calls = sum(len(each.rest) for each in ordered) > 2 * self.engine.step_tokens
-            ordered = _trunks(ordered, least=2 if several_calls else _CALL_TOKENS)
-        for source, group in groupby(ordered, key=lambda window: window.source):
-            family = list(group)
-            root, read, unread_source = self.engine.open(source), list[int](), len(source)
-            for index, window in enumerate(family):
-                context = window.context
-                known = shared_length([read, context])
-                if known < len(read) and self.engine.cache_bytes_per_token:
-                    root = root.fork(known)
-                elif known < len(read):
-                    root, known = self.engine.open(source), 0
-                read = context[: _worth_sharing(family, index, known)]
-                for part in chunks(len(read) - known, causal=True, size=self.engine.step_tokens):
-                    self.engine.score([Feed(root, read[known:][part], ())], ())
-                state = root.fork()
-                batch.read(state, context[len(read) :] + window.rest, window.rows, unread_source)
-                batch.branch(window, state)
-                unread_source = 0
+    def _after(self, passage: Passage) -> list[int]:
+        """One more target, if the last word needs the probability of the boundary after it."""
+        wanted = len(self._boundary) and any(passage.word_ends(self._tokenizer, len(passage.ids)))
+        return [passage.following or 0] if wanted else []
 
-    def _mask_each(self, passages: list[tuple[Passage, Statistics]], batch: _Batch) -> None:
-        leading, trailing = self.tokenizer.leading, self.tokenizer.trailing
-        mask, size = self.tokenizer.mask, self.window - len(leading) - len(trailing)
+    def _mask_each(self, passage: Passage, rows: Statistics, batch: Batch) -> None:
+        """Each token takes a forward pass of its own, in the window that it is most central in."""
+        leading, trailing = self._tokenizer.leading, self._tokenizer.trailing
+        mask, size = self._tokenizer.mask, self._window - len(leading) - len(trailing)
         assert mask is not None
-        for passage, rows in passages:
-            tokens = passage.before + passage.ids
-            word_ends = masked_word_ends(passage.text, passage.spans)
-            for index, token in enumerate(passage.ids):
-                # Each token takes a pass of its own, in the window that it is most central in.
-                at = len(passage.before) + index
-                start = round((at - (size - 1) / 2) / self.stride) * self.stride
-                start = max(0, at + 1 - size, min(start, at, len(tokens) - size))
-                before, after = tokens[start:at], tokens[at + 1 : start + size]
-                rest = min(word_ends[index] - index - 1, len(after)) if self.masks_words else 0
-                hidden = [*leading, *before, *[mask] * (1 + rest), *after[rest:], *trailing]
-                feed = Feed(self.engine.open(), hidden, [len(leading) + len(before)])
-                batch.add(feed, [token], rows[index : index + 1])
+        tokens = passage.before + passage.ids
+        word_ends = masked_word_ends(passage.text, passage.spans)
+        for index, token in enumerate(passage.ids):
+            at = len(passage.before) + index
+            start = round((at - (size - 1) / 2) / self._stride) * self._stride
+            start = max(0, at + 1 - size, min(start, at, len(tokens) - size))
+            before, after = tokens[start:at], tokens[at + 1 : start + size]
+            rest = word_ends[index] - index - 1 if self._params.masking == "word" else 0
+            masks = [mask] * (1 + min(rest, len(after)))
+            hidden = [*leading, *before, *masks, *after[rest:], *trailing]
+            feed = Feed(self._engine.open(), hidden, [len(leading) + len(before)])
+            batch.add(feed, [token], rows[index : index + 1])
 
     def _result(self, passage: Passage, rows: Statistics) -> Score | NextokError:
-        unscored = int(bool(passage.ids) and not passage.before and not self.masked)
+        unscored = int(bool(passage.ids) and not passage.before and not self._masked)
         logprobs = rows[unscored:-1, LOGPROB]
         if np.isnan(logprobs).any():
             return ModelFault(NOT_FINITE)
-        spans = passage.spans[unscored:]
-        covered = passage.text[spans[0][0] : spans[-1][1] if self.masked else None] if spans else ""
+        text, spans = passage.text, passage.spans[unscored:]
+        covered = text[spans[0][0] : spans[-1][1] if self._masked else None] if spans else ""
         return Score(
             float(logprobs.sum()) if len(logprobs) else None,
             len(logprobs),
-            passage.ids[unscored:].count(self.tokenizer.unknown),  # type: ignore[arg-type]
-            self.masked,
+            passage.ids[unscored:].count(self._tokenizer.unknown),  # type: ignore[arg-type]
+            self._masked,
             len(covered),
             len(covered.encode()),
-            partial(passage.describe, self.tokenizer),
-            passage.unknown_bytes(self.tokenizer, unscored),
+            partial(passage.describe, self._tokenizer),
+            passage.unknown_bytes(self._tokenizer, unscored),
             rows,
         )
-
-
-def _trunks(ordered: list[_Window], least: int) -> list[_Window]:
-    """The windows that share fewer than `least` tokens. The others become their branches."""
-    trunks: list[_Window] = []
-    path: list[_Window] = []  # from a trunk to the last window
-    for window in ordered:
-        alike = path and (path[-1].source, path[-1].context) == (window.source, window.context)
-        shared = shared_length([path[-1].rest, window.rest]) if alike else 0
-        if shared < least:
-            trunks.append(window)
-            path = []
-        else:
-            while path[-1].shared >= shared:
-                path.pop()
-            window.shared = shared
-            path[-1].branches.append(window)
-        path.append(window)
-    return trunks
-
-
-def _worth_sharing(windows: list[_Window], index: int, known: int) -> int:
-    """How much of a window's context to read on behalf of those after it, `known` at least."""
-    context = windows[index].context
-    for others, later in enumerate(windows[index + 1 : index + 1 + _CALL_TOKENS], 1):
-        shared = shared_length([context, later.context])
-        if (shared - known) * others >= _CALL_TOKENS:
-            return shared
-    return known
 
 
 def _groups(passages: Iterable[Passage | NextokError]) -> Iterator[list[Passage | NextokError]]:
@@ -276,7 +256,7 @@ def _groups(passages: Iterable[Passage | NextokError]) -> Iterator[list[Passage 
             if tokens >= GROUP_TOKENS:
                 yield group
                 group, tokens = [], 0
-    except Exception:  # of the input: what was read before it still gets its score
+    except Exception:  # of the input: what came before it still gets its score
         yield group
         raise
     yield group

@@ -211,7 +211,7 @@ def run_training(
     runtime = ngram_runtime(destination.path, estimated)  # loading would give these arrays again
     if held_out is None:
         return Outcome(runtime, tokens, None)
-    parts = runtime.score_call().parts(iter(held_out.blocks))
+    parts = runtime.scorer().parts(iter(held_out.blocks))
     return Outcome(runtime, tokens, joined(parts, detail=False))
 
 
