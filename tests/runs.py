@@ -21,3 +21,9 @@ def state(folder="model"):
 def contents(folder="model"):
     files = (path for path in Path(folder).rglob("*") if path.is_file())
     return {path.relative_to(folder).as_posix(): path.read_bytes() for path in files}
+
+
+def downgrade(folder="model"):
+    """Rewrites the run's record in format version 1."""
+    stored = {key: value for key, value in record(folder).items() if key not in ("base", "crc32")}
+    (Path(folder) / "training/run.json").write_text(json.dumps(stored | {"format_version": 1}))

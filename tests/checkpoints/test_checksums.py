@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 import tiny
+import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
@@ -24,8 +25,7 @@ from nextok.checkpoints import checksums
 from nextok.checkpoints.checkpoint import open_checkpoint
 from nextok.checkpoints.hub import model_files
 from nextok.checkpoints.writer import write_like
-from nextok.training.neural.folder import restore
-from nextok.training.neural.record import Record
+from nextok.training.checkpointing import TrainerState, restore_tensors
 
 FIXTURES = Path(__file__).parents[1] / "fixtures"
 CORPUS = FIXTURES / "run-v1/corpus.txt"
@@ -63,14 +63,10 @@ def model_in(folder):
 
 
 def run_in(folder):
-    class Learner:
-        def restore(self, state):
-            self.state = {name: state[name].numpy().tobytes() for name in names}
-
-    record, learner = Record.read(folder), Learner()
-    names = safetensors.numpy.load_file(folder.parent / "state")
-    restore(learner, folder)
-    return record, learner.state
+    arrays = safetensors.numpy.load_file(folder.parent / "state")
+    tensors = {name: torch.zeros(values.shape) for name, values in arrays.items()}
+    restore_tensors(folder, tensors)
+    return TrainerState.read(folder), {name: t.numpy().tobytes() for name, t in tensors.items()}
 
 
 @pytest.mark.parametrize("kind", SETTINGS)

@@ -13,9 +13,7 @@ from ngram.reference import SAM, zipf_lines
 import nextok
 from nextok import NextokError
 from nextok.files import saving
-from nextok.training import corpus as corpus_module
-from nextok.training import memory
-from nextok.training import ngram as recipe
+from nextok.training import memory, ngram
 
 
 @pytest.fixture
@@ -94,6 +92,26 @@ def test_an_upper_case_unknown_word_is_pointed_out(trained, caplog):
     assert trained(["a <UNK> b"]).score("<UNK>").unknown == 0 and "write <unk>" in caplog.text
 
 
+@pytest.mark.parametrize("tokenizer", ["word", "char"])
+@pytest.mark.parametrize("line", ["猫吃鱼。", "猫 吃  鱼", "猫\n\n\n"])
+def test_mostly_unknown_held_out_text_is_refused(line, tokenizer, train, tmp_path):
+    (tmp_path / "zh.txt").write_text(f"{line}\n" * 9, encoding="utf-8")
+    with pytest.raises(NextokError, match=r"100% of the tokens in the text of zh\.txt are unknown"):
+        train(valid="zh.txt", tokenizer=tokenizer)
+    assert not (tmp_path / "model").exists()
+    train(valid="zh.txt", tokenizer="bpe")
+
+
+def test_the_unknown_share_of_a_corpus_is_given_and_over_half_refused(trained, caplog):
+    trained(["a a b c"])
+    assert "Unknown" not in caplog.text
+    trained(["a a b c"], vocab_size=4)
+    assert "Unknown tokens are 50.0% of the text of" in caplog.text and "(2 of 4)" in caplog.text
+    with pytest.raises(NextokError, match=r"60% of the tokens .* a larger vocab_size"):
+        trained(["a a b c d"], vocab_size=4)
+    trained(["<unk> <unk> a"])  # no vocabulary would know more of it
+
+
 def test_held_out_perplexity(train, tmp_path, caplog):
     (tmp_path / "valid.txt").write_text("I am ham\nSam flies\n")
     score = train(valid="valid.txt").score("I am ham\nSam flies\n")
@@ -167,7 +185,7 @@ def test_a_kill_while_saving_leaves_the_last_model(train):
 def test_a_corpus_that_cannot_fit_is_refused_before_the_work(train, tmp_path, monkeypatch):
     (tmp_path / "big.txt").write_text("a b c d e f g h\n" * 100_000)
     (tmp_path / "big.gz").write_bytes(gzip.compress((tmp_path / "big.txt").read_bytes(), 1))
-    monkeypatch.setattr(recipe, "estimate", pytest.fail)
+    monkeypatch.setattr(ngram, "estimate", pytest.fail)
     for name, available, message in [
         ("big.txt", 20e6, r"3-grams of about (99.|1,00.),... tokens needs about 4. MB .* 20 MB is"),
         ("big.txt", 1e6, "1,600,000 bytes of text"),
@@ -179,7 +197,7 @@ def test_a_corpus_that_cannot_fit_is_refused_before_the_work(train, tmp_path, mo
 
 
 def limit_memory(monkeypatch, available):
-    for module in memory, corpus_module, recipe:
+    for module in memory, ngram:
         monkeypatch.setattr(module, "available_bytes", lambda: available)
 
 

@@ -49,16 +49,16 @@ def train(corpora, tmp_path, monkeypatch):
 @pytest.fixture
 def at_step(monkeypatch):
     """Has something happen once, just before a step: by default, Ctrl-C."""
-    from nextok.training.neural.learner import Learner
+    from nextok.training.trainer import Trainer
 
-    learn, planned = Learner.learn, {}
+    take_step, planned = Trainer.step, {}
 
     def hooked(self, batch, step, progress):
-        planned.pop(step, lambda learner: None)(self)
-        return learn(self, batch, step, progress)
+        planned.pop(step, lambda trainer: None)(self)
+        return take_step(self, batch, step, progress)
 
-    def plan(step, action=lambda learner: os.kill(os.getpid(), signal.SIGINT)):
+    def plan(step, action=lambda trainer: os.kill(os.getpid(), signal.SIGINT)):
         planned[step] = action
 
-    monkeypatch.setattr(Learner, "learn", hooked)
+    monkeypatch.setattr(Trainer, "step", hooked)
     return plan

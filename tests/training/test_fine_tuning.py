@@ -103,8 +103,7 @@ def test_resuming_from_another_model_is_refused(train, corpora):
 def test_a_run_of_format_version_1_knows_its_base_by_its_path(train, tmp_path):
     train(out="base", steps=1)
     train(None, from_model=shutil.copytree("base", "copy"), steps=1)
-    record = {key: value for key, value in runs.record().items() if key not in ("base", "crc32")}
-    (tmp_path / "model/training/run.json").write_text(json.dumps(record | {"format_version": 1}))
+    runs.downgrade()
     with pytest.raises(NextokError, match="started from copy, not base"):
         train(None, from_model="base", steps=2, resume=True)
     train(None, from_model=tmp_path / "copy", steps=2, resume=True)

@@ -4,6 +4,7 @@ import random
 import weakref
 from contextlib import nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -15,33 +16,35 @@ from hypothesis import strategies as st
 
 from nextok import NextokError
 from nextok.engines.pytorch import gpu
-from nextok.training.data.examples import Records
-from nextok.training.neural import keeper, launcher, loop, optimiser
-from nextok.training.neural.batches import UNSCORED, Examples, MaskedWindows
+from nextok.training import device as devices
+from nextok.training import trainer
+from nextok.training.batches import IGNORE_INDEX, MaskedBatches, RecordBatches
+from nextok.training.dataset import Records
+from nextok.training.neural import optimiser
 from nextok.training.neural.costs import Means
 from nextok.training.neural.plan import Material, Planner
-from nextok.training.neural.settings import Settings
+from nextok.training.settings import Settings
 
 ARCHS = "gpt", "seq2seq", "bert", "rnn", "lstm"
 
 
 @pytest.fixture(params=["simulated", pytest.param("real", marks=pytest.mark.gpu)])
-def card(request, monkeypatch):
-    """Whether it is real."""
-    monkeypatch.setattr(keeper.Keeper, "conclude", write_record)
-    monkeypatch.setattr("nextok.training.neural.folder.draw_curve", lambda *_: None)
+def cuda(request, monkeypatch):
+    """Runs the test on a simulated GPU, and on a real one."""
+    monkeypatch.setattr(trainer.Trainer, "_write_final_metrics", write_state)
+    monkeypatch.setattr("nextok.training.checkpointing.plot_losses", lambda *_: None)
     with nullcontext() if request.param == "real" else simulated_gpu.simulated():
-        yield request.param == "real"
+        yield SimpleNamespace(is_real=request.param == "real")
 
 
-def write_record(self, *_):
+def write_state(self, *_):
     """Translating is not in question here, and takes longer than these runs."""
-    self.record.write(self.destination.path)
+    self.state.write(self.destination.path)
 
 
 @pytest.fixture
 def float32(monkeypatch):
-    """As on an older card. It can then be held closely to the CPU."""
+    """As on an older GPU. It can then be held closely to the CPU."""
     monkeypatch.setattr(gpu, "has_bfloat16", lambda device: False)
 
 
@@ -63,24 +66,24 @@ def losses(folder="model"):
     return [line[name] for line in lines for name in ("loss", "valid_loss") if name in line]
 
 
-def assert_same_run(first, second, card):
-    """A real card's sums, such as those of attention's gradient, come in no fixed order."""
-    assert losses(first) == pytest.approx(losses(second), rel=0.03 if card else 0, abs=0)
-    if not card:
+def assert_same_run(first, second, cuda):
+    """A real GPU's sums, such as those of attention's gradient, come in no fixed order."""
+    assert losses(first) == pytest.approx(losses(second), rel=0.03 if cuda.is_real else 0, abs=0)
+    if not cuda.is_real:
         np.testing.assert_equal(runs.state(first), runs.state(second))
 
 
 @pytest.mark.parametrize("arch", ARCHS)
-def test_replayed_steps_equal_steps_run_as_they_are(arch, train, card, launches, monkeypatch):
+def test_replayed_steps_equal_eager_steps(arch, train, cuda, launches, monkeypatch):
     given = {"device": "cuda", "steps": 12, "dropout": 0.2, "accumulate": 2}
     train(arch, **given)
     assert len(launches) == 12 * 3
     assert sum(replayed for _, replayed in launches) >= 24
     assert {each.dtype for each in runs.state().values()} == {np.dtype(np.float32)}
-    monkeypatch.setattr(launcher, "_MOST_GRAPHS", 0)
+    monkeypatch.setattr(devices, "_MOST_GRAPHS", 0)
     train(arch, out="plain", **given)
     assert len(launches) == 12 * 3
-    assert_same_run("model", "plain", card)
+    assert_same_run("model", "plain", cuda)
 
 
 @pytest.mark.parametrize(
@@ -91,7 +94,7 @@ def test_replayed_steps_equal_steps_run_as_they_are(arch, train, card, launches,
         ("gpt", {"optimizer": "adamw", "clip": 0}),
     ],
 )
-def test_a_run_follows_the_cpus(arch, given, train, card, monkeypatch):
+def test_a_run_follows_the_cpus(arch, given, train, cuda, monkeypatch):
     given = given | {"steps": 12, "dropout": 0, "weight_decay": 0.5}
     train(arch, out="cpu", **given)
     train(arch, out="mixed", device="cuda", **given)
@@ -99,21 +102,21 @@ def test_a_run_follows_the_cpus(arch, given, train, card, monkeypatch):
     assert losses("mixed") != losses("cpu")
     monkeypatch.setattr(gpu, "has_bfloat16", lambda device: False)
     train(arch, device="cuda", **given)
-    assert losses() == pytest.approx(losses("cpu"), rel=0.01 if card else 5e-4)
+    assert losses() == pytest.approx(losses("cpu"), rel=0.01 if cuda.is_real else 5e-4)
     assert runs.record()["tokens"] == runs.record("cpu")["tokens"]
 
 
 @pytest.mark.parametrize("layout", ["gpt2", "llama", "flan-t5", "bart", "marian"])
-def test_fine_tuning_on_padded_records_follows_the_cpu(layout, train, tiny_folder, card, float32):
+def test_fine_tuning_on_padded_records_follows_the_cpu(layout, train, tiny_folder, cuda, float32):
     words = random.Random(0)
     pairs = (["the cat " * words.randint(1, 6) for _ in range(2)] for _ in range(40))
     Path("pairs.tsv").write_text("".join(f"{source}\t{target}\n" for source, target in pairs))
     given = {"corpus": "pairs.tsv", "from_model": tiny_folder(layout), "steps": 6, "batch_size": 3}
     train(None, out="cpu", **given), train(None, device="cuda", **given)
-    assert losses() == pytest.approx(losses("cpu"), rel=0.01 if card else 5e-4)
+    assert losses() == pytest.approx(losses("cpu"), rel=0.01 if cuda.is_real else 5e-4)
 
 
-def test_bert_does_not_see_its_padding(train, tiny_folder, card, float32, launches):
+def test_bert_does_not_see_its_padding(train, tiny_folder, cuda, float32, launches):
     Path("text.txt").write_text("the cat sat on the mat\n" * 100)
     given = {"corpus": "text.txt", "from_model": tiny_folder("bert-original"), "steps": 12}
     given |= {"batch_size": 2, "context_length": 32}
@@ -122,18 +125,18 @@ def test_bert_does_not_see_its_padding(train, tiny_folder, card, float32, launch
     assert losses() == pytest.approx(losses("cpu"), rel=1e-3)
 
 
-def test_a_replay_takes_the_rate_of_its_own_step(train, card, at_step, launches, monkeypatch):
+def test_a_replay_takes_the_rate_of_its_own_step(train, cuda, at_step, launches, monkeypatch):
     weights, shares = [], iter([1, 1, 0, 1, 0])
     monkeypatch.setattr(optimiser, "schedule", lambda *_: next(shares))
     for step in range(2, 5):
-        at_step(step, lambda learner: weights.append(learner.weights()))
+        at_step(step, lambda running: weights.append(running.weights()))
     train(device="cuda", steps=5)
     assert [replayed for _, replayed in launches] == [False] * 2 + [True] * 8
     np.testing.assert_equal(weights[0], weights[1])
     assert all((weights[1][name] != weights[2][name]).any() for name in weights[1])
 
 
-def test_a_step_starts_before_the_last_ones_loss_is_read(train, card, launches, monkeypatch):
+def test_a_step_starts_before_the_last_ones_loss_is_read(train, cuda, launches, monkeypatch):
     wait, started = gpu.Download.wait, []
 
     def watched(self):
@@ -142,12 +145,12 @@ def test_a_step_starts_before_the_last_ones_loss_is_read(train, card, launches, 
 
     monkeypatch.setattr(gpu.Download, "wait", watched)
     train(device="cuda", steps=30)
-    assert started[:6] == [2, 3, 3, 5, 6, 6]  # every third step is reviewed
+    assert started[:6] == [2, 3, 3, 5, 6, 6]  # every third step is evaluated
     assert [line["step"] for line in runs.metrics()] == list(range(1, 31))
 
 
 @pytest.mark.parametrize("arch", ["gpt", "lstm"])
-def test_a_resumed_run_draws_the_same_dropout(arch, train, card, at_step):
+def test_a_resumed_run_draws_the_same_dropout(arch, train, cuda, at_step):
     given = {"device": "cuda", "steps": 30, "dropout": 0.2, "resume": True}
     train(arch, out="whole", **given)
     at_step(13)
@@ -155,11 +158,11 @@ def test_a_resumed_run_draws_the_same_dropout(arch, train, card, at_step):
         train(arch, **given)
     assert runs.record()["step"] == 14
     train(arch, **given)
-    assert_same_run("model", "whole", card)
+    assert_same_run("model", "whole", cuda)
 
 
 @pytest.mark.parametrize("arch", ["seq2seq", "lstm"])
-def test_a_run_moves_between_devices(arch, train, card, float32, at_step):
+def test_a_run_moves_between_devices(arch, train, cuda, float32, at_step):
     given = {"steps": 12, "dropout": 0, "resume": True}
     train(arch, out="whole", **given)
     for step, device in (3, "cpu"), (7, "cuda"):
@@ -167,28 +170,28 @@ def test_a_run_moves_between_devices(arch, train, card, float32, at_step):
         with pytest.raises(KeyboardInterrupt):
             train(arch, device=device, **given)
     train(arch, **given)
-    assert losses() == pytest.approx(losses("whole"), rel=0.01 if card else 5e-4)
+    assert losses() == pytest.approx(losses("whole"), rel=0.01 if cuda.is_real else 5e-4)
 
 
 @pytest.mark.parametrize("step", [12, 14])  # the first is read late, and the second is to be saved
-def test_a_step_that_is_not_finite_is_never_saved(step, train, card, at_step, monkeypatch):
-    monkeypatch.setattr(loop, "_SAVING_SHARE", np.inf)
-    at_step(step, lambda learner: learner._tensors["tokens"].grad.fill_(torch.inf))
+def test_a_step_that_is_not_finite_is_never_saved(step, train, cuda, at_step, monkeypatch):
+    monkeypatch.setattr(trainer, "_SAVING_SHARE", np.inf)
+    at_step(step, lambda running: running.parameters["tokens"].grad.fill_(torch.inf))
     with pytest.raises(NextokError, match=f"not finite after {step} steps.*step 12 is kept"):
         train(device="cuda", steps=30)
     assert all(np.isfinite(each).all() for each in runs.state().values())
 
 
-def test_a_shortlist_runs_without_graphs(train, card, launches):
+def test_sampled_softmax_runs_without_graphs(train, cuda, launches):
     train(device="cuda", steps=20, shortlist=4)
     assert not launches
     assert losses()[-1] < 0.7 * losses()[0]
 
 
-def test_shapes_beyond_the_last_graph_run_as_they_are(card, launches, monkeypatch):
-    monkeypatch.setattr(launcher, "_MOST_GRAPHS", 2)
+def test_shapes_beyond_the_last_graph_run_eagerly(cuda, launches, monkeypatch):
+    monkeypatch.setattr(devices, "_MOST_GRAPHS", 2)
     device, sizes = gpu.find_gpu(), [3, 2, 1, 3, 2, 1, 4, 3, 4]
-    runner, total = launcher.Launcher(device, True), torch.zeros((), device=device)
+    runner, total = devices.GraphRunner(device, True), torch.zeros((), device=device)
     for value, size in enumerate(sizes):
         runner.run("sum", lambda x: total.add_(x.sum()), torch.full([size], value))
     assert total.item() == sum(value * size for value, size in enumerate(sizes))
@@ -196,20 +199,20 @@ def test_shapes_beyond_the_last_graph_run_as_they_are(card, launches, monkeypatc
     assert replayed == [3, 2, 4]  # the largest yet displaced the others
 
 
-def test_running_out_of_memory_says_so_and_frees_it(train, card, at_step):
-    def exhaust(learner):
-        exhaust.tensor = weakref.ref(learner._tensors["tokens"])
-        if card:
+def test_running_out_of_memory_says_so_and_frees_it(train, cuda, at_step):
+    def exhaust(running):
+        exhaust.tensor = weakref.ref(running.parameters["tokens"])
+        if cuda.is_real:
             torch.empty(1 << 45, device="cuda")
         raise torch.OutOfMemoryError("CUDA out of memory. Tried to allocate 2.00 GiB.")
 
     at_step(2, exhaust)
-    with pytest.raises(NextokError, match=r"out of the GPU's memory.*--accumulate") as caught:
+    with pytest.raises(NextokError, match=r"out of the GPU's memory.*larger accumulate") as caught:
         train(device="cuda")
     assert caught.value and exhaust.tensor() is None
 
 
-def test_minutes_are_kept_to_and_a_short_run_saves_once(train, card, monkeypatch):
+def test_minutes_are_kept_to_and_a_short_run_saves_once(train, cuda, monkeypatch):
     now, wait = [0.0], gpu.Download.wait
 
     def slow(self):
@@ -217,7 +220,7 @@ def test_minutes_are_kept_to_and_a_short_run_saves_once(train, card, monkeypatch
         return wait(self)
 
     monkeypatch.setattr(gpu.Download, "wait", slow)
-    for module in "train", "neural.clock", "neural.loop":
+    for module in "train", "progress", "trainer":
         monkeypatch.setattr(f"nextok.training.{module}.monotonic", lambda: now[0])
     train(device="cuda", minutes=0.1)
     assert 4.5 < now[0] <= 6
@@ -225,7 +228,7 @@ def test_minutes_are_kept_to_and_a_short_run_saves_once(train, card, monkeypatch
     assert sum("sample" in line for line in runs.metrics()) == 1
 
 
-def test_the_model_is_returned_on_the_gpu_if_triton_is_there(train, card, monkeypatch, caplog):
+def test_the_model_is_returned_on_the_gpu_if_triton_is_there(train, cuda, monkeypatch, caplog):
     pytest.importorskip("triton", reason="Triton is made for Linux")
     on_gpu = train(device="cuda")
     monkeypatch.setattr("nextok.engines.cuda.device.find_spec", lambda name: None)
@@ -245,40 +248,40 @@ def test_without_a_gpu_the_remedy_is_named(train, monkeypatch):
     assert not list(Path().iterdir())
 
 
-def assert_only_padded(batch, regular):
+def assert_only_padded(batch, bucketed):
     rows, length = batch.inputs.shape
-    assert torch.equal(regular.inputs[:rows, :length], batch.inputs)
-    assert torch.equal(regular.targets[:rows, :length], batch.targets)
-    assert (regular.targets != UNSCORED).sum() == batch.scored
+    assert torch.equal(bucketed.inputs[:rows, :length], batch.inputs)
+    assert torch.equal(bucketed.targets[:rows, :length], batch.targets)
+    assert (bucketed.targets != IGNORE_INDEX).sum() == batch.target_count
 
 
 @given(st.integers(1, 5), st.integers(1, 510), st.integers(0, 9))
 def test_berts_windows_take_few_shapes(rows, length, doubling):
-    windows = MaskedWindows(rows, length, 0, np.arange(10, 5000), 0.2, 1, ([2], [3]), doubling)
+    windows = MaskedBatches(rows, length, 0, np.arange(10, 5000), 0.2, 1, ([2], [3]), doubling)
     batch = windows.at(3 + 4 * doubling)
-    regular = windows.regular(batch)
-    assert_only_padded(batch, regular)
-    assert regular.inputs.shape[1] <= length + 2
-    assert regular.inputs.numel() < 2.25 * batch.inputs.numel()
-    if regular.visible is not None:
-        assert (regular.visible.sum(1) == batch.inputs.shape[1]).all()
+    bucketed = windows.bucketed(batch)
+    assert_only_padded(batch, bucketed)
+    assert bucketed.inputs.shape[1] <= length + 2
+    assert bucketed.inputs.numel() < 2.25 * batch.inputs.numel()
+    if bucketed.attention_mask is not None:
+        assert (bucketed.attention_mask.sum(1) == batch.inputs.shape[1]).all()
 
 
 def test_a_long_run_has_fewer_shapes_than_graphs():
-    windows = MaskedWindows(1, 510, 0, np.arange(10, 5000), 0.2, 1, ([2], [3]), doubling=20)
+    windows = MaskedBatches(1, 510, 0, np.arange(10, 5000), 0.2, 1, ([2], [3]), doubling=20)
     lengths = np.random.default_rng(0).integers(5, 250, (500, 1)) + np.array([0, 3])
     ends, size = lengths.sum(1).cumsum(), lengths.sum()
     records = Records(np.ones(size, np.uint32), np.ones(size, bool), np.r_[0, ends[:-1]], lengths)
-    for batches in windows, Examples(1, 252, 0, records, np.arange(500), start=4):
+    for batches in windows, RecordBatches(1, 252, 0, records, np.arange(500), start=4):
         plain = [batches.at(step) for step in range(500)]
-        regular = list(map(batches.regular, plain))
-        for pair in zip(plain, regular, strict=True):
+        bucketed = list(map(batches.bucketed, plain))
+        for pair in zip(plain, bucketed, strict=True):
             assert_only_padded(*pair)
         before, after = (
             {tuple(each.shape for each in batch if each is not None) for batch in run}
-            for run in (plain, regular)
+            for run in (plain, bucketed)
         )
-        assert len(after) < launcher._MOST_GRAPHS / 2 < len(before) / 3
+        assert len(after) < devices._MOST_GRAPHS / 2 < len(before) / 3
 
 
 @given(st.sampled_from(ARCHS), st.integers(10**4, 10**10), st.floats(0.1, 1000))
@@ -291,7 +294,7 @@ def test_a_gpus_batches_grow_only_while_enough_steps_remain(arch, tokens, minute
     assert on_gpu.steps >= min(on_cpu.steps, 1800)
 
 
-def test_a_smaller_card_splits_the_batch_more():
+def test_a_smaller_gpu_splits_the_batch_more():
     def passes(gigabytes):
         means = Means(1e14, gpu_bytes=gigabytes << 30)
         return Planner("gpt", Settings(600), Material(30_000, 10**10), means).choose()[0].accumulate

@@ -12,7 +12,7 @@ import sacrebleu
 import torch
 import transformers
 
-from nextok.training.neural import trials
+from nextok.training import evaluation
 
 
 @pytest.mark.parametrize(
@@ -62,8 +62,8 @@ def test_an_encoder_decoder_learns_to_reverse_and_to_stop(preset, train):
     ],
 )
 def test_bleu_is_sacrebleu_s_with_the_script_s_tokenizer(reference, tokenizer):
-    assert trials.corpus_scores([reference], [reference])["bleu"] == 100
-    scores = trials.corpus_scores([reference[:-1]], [reference])
+    assert evaluation.corpus_scores([reference], [reference])["bleu"] == 100
+    scores = evaluation.corpus_scores([reference[:-1]], [reference])
     theirs = sacrebleu.corpus_bleu([reference[:-1]], [[reference]], tokenize=tokenizer).score
     assert 0 < scores["bleu"] == round(theirs, 2) < 100
     assert scores["bleu_tokenizer"] == tokenizer
@@ -71,8 +71,8 @@ def test_bleu_is_sacrebleu_s_with_the_script_s_tokenizer(reference, tokenizer):
 
 @pytest.mark.parametrize("words", [["ねこ", "いぬ"], ["cat", "dog"]])
 def test_a_list_of_words_has_a_bleu(words):
-    assert trials.corpus_scores(words, words)["bleu"] == 100
-    assert trials.corpus_scores([words[0]] * 2, words)["bleu"] == 50
+    assert evaluation.corpus_scores(words, words)["bleu"] == 100
+    assert evaluation.corpus_scores([words[0]] * 2, words)["bleu"] == 50
 
 
 def test_bert_learns_to_fill(train):

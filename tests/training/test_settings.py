@@ -11,7 +11,7 @@ from nextok import NextokError
 from nextok.cli.main import main
 from nextok.training.neural.costs import Means, count_parameters
 from nextok.training.neural.plan import Material, Planner
-from nextok.training.neural.settings import DECLARATIONS, Settings
+from nextok.training.settings import DECLARATIONS, Settings
 
 LAPTOP = Means(1e11)
 
@@ -25,7 +25,7 @@ def make_plan(*facts):
     [
         ({"arch": "cnn"}, "arch must be ngram, gpt, rnn, lstm, seq2seq or bert"),
         ({"widht": 3}, "did you mean width"),
-        ({"order": 3}, "pass --arch ngram"),
+        ({"order": 3}, 'pass arch="ngram"'),
         ({"out": "a.arpa"}, "pass --arch ngram"),
         ({"minutes": 0}, "minutes must be a positive number"),
         ({"minutes": float("nan")}, "minutes must be"),

@@ -11,33 +11,38 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional
 
-from nextok.training.data.examples import Records
-from nextok.training.neural import loss
-from nextok.training.neural.batches import UNSCORED, Examples, Lanes, MaskedWindows, Windows
+from nextok.training import loss
+from nextok.training.batches import (
+    IGNORE_INDEX,
+    MaskedBatches,
+    RecordBatches,
+    RecurrentBatches,
+    TextBatches,
+)
+from nextok.training.dataset import Records
 from nextok.training.neural.optimiser import Optimiser, orthogonalise, schedule
 from nextok.training.neural.scales import Scale
-from nextok.training.neural.shortlist import draw_shortlist
 
 SIZES = st.integers(2, 300), st.integers(1, 5), st.integers(1, 20)
 
 
-@given(*SIZES, st.sampled_from([Windows, Lanes]), st.integers(0, 500))
+@given(*SIZES, st.sampled_from([TextBatches, RecurrentBatches]), st.integers(0, 500))
 def test_each_target_is_the_next_token(count, rows, length, kind, step):
     batch = kind(rows, length, 0, np.arange(count)).at(step)
     assert len(batch.inputs) == rows
     assert torch.equal((batch.inputs + 1) % count, batch.targets)
 
 
-@given(*SIZES, st.sampled_from([Windows, Lanes]))
-def test_a_survey_scores_nearly_every_token_and_none_twice(count, rows, length, kind):
-    batches = kind(rows, length, 0, np.arange(count)).survey(10**6)
+@given(*SIZES, st.sampled_from([TextBatches, RecurrentBatches]))
+def test_an_evaluation_scores_nearly_every_token_and_none_twice(count, rows, length, kind):
+    batches = kind(rows, length, 0, np.arange(count)).for_evaluation(10**6)
     seen = Counter(token for batch in batches for token in batch.targets.flatten().tolist())
     assert set(seen.values()) == {1}
     assert len(seen) >= count - max(rows, length)
 
 
 def test_an_epoch_shows_nearly_every_token_and_the_next_has_another_order():
-    windows = Windows(4, 10, 0, np.arange(2001))
+    windows = TextBatches(4, 10, 0, np.arange(2001))
     first, second = (
         torch.cat([windows.at(step).inputs for step in range(start, start + 50)])
         for start in (0, 50)
@@ -46,18 +51,18 @@ def test_an_epoch_shows_nearly_every_token_and_the_next_has_another_order():
     assert not torch.equal(first, second)
 
 
-def test_a_lane_reads_on_from_where_it_stopped():
-    lanes = Lanes(3, 7, 0, np.arange(500))
-    assert torch.equal(lanes.at(8).targets[:, -1], lanes.at(9).inputs[:, 0])
+def test_a_recurrent_row_goes_on_from_where_it_stopped():
+    batches = RecurrentBatches(3, 7, 0, np.arange(500))
+    assert torch.equal(batches.at(8).targets[:, -1], batches.at(9).inputs[:, 0])
 
 
 def test_masks_follow_berts_shares_and_spare_the_frame():
-    windows = MaskedWindows(64, 40, 0, np.arange(10, 50_000), 0.15, mask=1, frame=([2], [3]))
+    windows = MaskedBatches(64, 40, 0, np.arange(10, 50_000), 0.15, mask=1, frame=([2], [3]))
     fates = Counter()
     for batch in map(windows.at, range(24)):
         assert batch.inputs[:, [0, -1]].unique(dim=0).tolist() == [[2, 3]]
-        assert (batch.targets[:, [0, -1]] == UNSCORED).all()
-        asked = batch.targets != UNSCORED
+        assert (batch.targets[:, [0, -1]] == IGNORE_INDEX).all()
+        asked = batch.targets != IGNORE_INDEX
         shown, wanted = batch.inputs[asked], batch.targets[asked]
         assert (batch.inputs[~asked] != 1).all()
         fates.update(all=batch.inputs[:, 1:-1].numel(), asked=len(shown))
@@ -68,7 +73,7 @@ def test_masks_follow_berts_shares_and_spare_the_frame():
 
 
 def test_masked_windows_grow_to_their_full_length():
-    windows = MaskedWindows(2, 40, 0, np.arange(10, 999), 0.2, 1, ([2], [3]), doubling=4)
+    windows = MaskedBatches(2, 40, 0, np.arange(10, 999), 0.2, 1, ([2], [3]), doubling=4)
     shapes = [tuple(windows.at(step).inputs.shape) for step in (0, 4, 8, 10**6)]
     assert shapes == [(10, 2 + 8), (4, 2 + 16), (2, 2 + 32), (2, 2 + 40)]
 
@@ -76,10 +81,10 @@ def test_masked_windows_grow_to_their_full_length():
 def test_padding_is_masked_by_position_even_when_the_end_token_has_its_id():
     ids = np.array([5, 6, 0, 7, 0, 8, 0, 9, 9, 9, 0], np.uint32)
     records = Records(ids, np.ones(11, bool), np.array([0, 5]), np.array([[3, 2], [2, 4]]))
-    batch = Examples(2, 9, 0, records, np.arange(2), start=4).at(0)
+    batch = RecordBatches(2, 9, 0, records, np.arange(2), start=4).at(0)
     assert batch.inputs.tolist() == [[4, 7, 0, 0], [4, 9, 9, 9]]
-    assert batch.targets.tolist() == [[7, 0, UNSCORED, UNSCORED], [9, 9, 9, 0]]
-    assert batch.visible.tolist() == [[True, True, True], [True, True, False]]
+    assert batch.targets.tolist() == [[7, 0, IGNORE_INDEX, IGNORE_INDEX], [9, 9, 9, 0]]
+    assert batch.attention_mask.tolist() == [[True, True, True], [True, True, False]]
 
 
 @pytest.mark.parametrize("smoothing", [0, 0.1])
@@ -89,10 +94,10 @@ def test_the_loss_in_blocks_equals_cross_entropy(smoothing, biased, monkeypatch)
     torch.manual_seed(0)
     x, weight, bias = (torch.randn(shape, requires_grad=True) for shape in [(600, 8), (19, 8), 19])
     operands, targets = [x, weight, bias if biased else None], torch.randint(19, (600,))
-    targets[::7] = UNSCORED
-    ours, plain = loss.HeadLoss.apply(*operands, targets, smoothing, True)
+    targets[::7] = IGNORE_INDEX
+    ours, plain = loss.LinearCrossEntropy.apply(*operands, targets, smoothing, True)
     logits = functional.linear(*operands)
-    summed = partial(functional.cross_entropy, ignore_index=UNSCORED, reduction="sum")
+    summed = partial(functional.cross_entropy, ignore_index=IGNORE_INDEX, reduction="sum")
     theirs = summed(logits, targets, label_smoothing=smoothing)
     torch.testing.assert_close(ours, theirs)
     torch.testing.assert_close(plain, summed(logits, targets))
@@ -100,13 +105,13 @@ def test_the_loss_in_blocks_equals_cross_entropy(smoothing, biased, monkeypatch)
     torch.testing.assert_close(*gradients)
 
 
-def test_a_shortlist_keeps_the_targets_and_on_average_the_denominator():
+def test_sampled_softmax_keeps_the_targets_and_on_average_the_denominator():
     torch.manual_seed(0)
     logits, targets = torch.randn(2000), torch.tensor([1999, 3, 700, 3])
     sums = []
     for _ in range(300):
-        shortlist = draw_shortlist(2000, 50, targets)
-        weight, bias, places = shortlist.narrow(logits[:, None], None, targets)
+        sampled = loss.SampledSoftmax.draw(2000, 50, targets)
+        weight, bias, places = sampled.narrow(logits[:, None], None, targets)
         assert len(weight) < 300
         assert torch.equal(weight[places, 0] + bias[places], logits[targets])
         sums.append((weight[:, 0] + bias).exp().sum())

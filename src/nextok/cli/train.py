@@ -3,106 +3,148 @@
 import math
 import os
 import sys
-from argparse import Namespace
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from argparse import BooleanOptionalAction, Namespace
 from time import perf_counter
 from typing import Any
 
-from nextok.cli.messages import counted, is_terminal
-from nextok.cli.parser import Parser
+from nextok.cli.flags import add_json_flag
+from nextok.cli.messages import counted, flag_of, is_terminal
+from nextok.cli.parser import Parser, integer, number, text
 from nextok.cli.report import Report
-from nextok.cli.train_flags import add_train_flags
-from nextok.ngram.engine import NgramEngine
-from nextok.ngram.tokenizer import NgramTokenizer
 from nextok.scoring.results import metrics
-from nextok.training.ngram import held_out_summary, run_training
-from nextok.training.train import gathered, train_neural
+from nextok.training.ngram import DEFAULT_ORDER, MOST_ORDER, held_out_summary, train_ngram
+from nextok.training.settings import DECLARATIONS
+from nextok.training.train import gather_settings, train_neural
 
-_BLEU = "bleu", "chrf", "pairs", "bleu_tokenizer"
+_BY_TYPE: dict[object, dict[str, Any]] = {
+    int | None: {"type": integer, "metavar": "N"},
+    float | None: {"type": number, "metavar": "X"},
+    str | None: {"metavar": "NAME"},
+    bool | None: {"action": BooleanOptionalAction},
+}
+_GROUPS = {
+    "length": "length of a neural run",
+    "shape": "shape (default: sized to the data and the length)",
+    "rates": "rates (default: sized to the data and the length)",
+}
 
-Result = tuple[dict[str, Any], str]  # for a program, and for a person
+Summary = tuple[dict[str, Any], str]  # for a program, and for a person
 
 
 def add_arguments(parser: Parser) -> None:
-    add_train_flags(parser)
+    """A flag that is not given is None."""
+    add = parser.add_argument
+    switch: dict[str, Any] = {"action": "store_true", "default": None}
+    add("corpus", nargs="+", metavar="CORPUS", help="text, pairs or chats; - is standard input")
+    add("-o", "--out", required=True, metavar="PATH", help="a folder; an n-gram's may be FILE.arpa")
+    add("--arch", metavar="NAME", help="gpt (the default), rnn, lstm, seq2seq, bert or ngram")
+    add("--from", dest="from_model", metavar="MODEL", help="fine-tune this Hub name or folder")
+    add("--resume", **switch, help="go on with the run in --out")
+    add("--overwrite", **switch, help="replace a model that is already at --out")
+    add("--config", metavar="FILE", help="a TOML file of settings, named as these flags are")
+    add("--threads", type=integer, metavar="N", help="default: the available cores")
+    add("--device", metavar="NAME", help="cpu (the default) or cuda")
+    add_json_flag(parser)
+
+    add = parser.add_argument_group("data").add_argument
+    files: dict[str, Any] = {"action": "append", "metavar": "FILE"}
+    add("--target", **files, help="the targets of a CORPUS, line by line")
+    add("--valid", **files, help="held-out data (neural default: a part of the corpus)")
+    add("--valid-target", **files, help="the targets of --valid")
+    add("--column", type=text, metavar="NAME", help="of the text or the source, in a table")
+    add("--target-column", type=text, metavar="NAME", help="of the target, in a table")
+    add("--encoding", metavar="NAME", help="of the files (default: detected)")
+    add("--tokenizer", metavar="NAME", help="char, word or bpe (default: chosen from the text)")
+    add("--vocab-size", type=integer, metavar="N", help="keep at most N tokens")
+
+    groups = {key: parser.add_argument_group(title) for key, title in _GROUPS.items()}
+    for name, setting in DECLARATIONS.items():
+        group, help = groups[setting.metadata["group"]], setting.metadata["help"]
+        group.add_argument(flag_of(name), **_BY_TYPE[setting.type], help=help)
+
+    add = parser.add_argument_group("n-gram").add_argument
+    add("--order", type=integer, metavar="N", help=f"1 to {MOST_ORDER} (default: {DEFAULT_ORDER})")
+    add("--smoothing", metavar="NAME", help="kneser-ney (the default), mle or add-k")
+    add("--add-k", type=number, metavar="K", help="what add-k adds to each count (default: 1)")
+    add(
+        "--prune",
+        type=_counts,
+        metavar="N",
+        help="drop n-grams seen at most N times; or a count for each order, as in 0,0,1",
+    )
+
+
+def _counts(word: str) -> int | list[int]:
+    counts = [integer(each) for each in word.split(",")]
+    return counts if len(counts) > 1 else counts[0]
 
 
 def run(arguments: Namespace) -> None:
     given = vars(arguments).copy()
-    corpus, as_json = given.pop("corpus"), given.pop("json")
-    out, arch, settings = gathered(given.pop("out"), given.pop("arch"), given.pop("config"), given)
+    corpus, as_json, out, arch, config = map(given.pop, ("corpus", "json", "out", "arch", "config"))
+    out, arch, settings = gather_settings(out, arch, config, given)
     if arch == "ngram":
-        result: Result | None = _ngram(corpus, out, settings)
+        summary: Summary | None = _ngram(corpus, out, settings)
     else:
-        result = _neural(corpus, out, arch, settings)
-    if result:
+        summary = _neural(corpus, out, arch, settings)
+    if summary:
         with Report(as_json) as report:
-            report.rows([result[0]]) if as_json else report.emit(result[1])
+            report.rows([summary[0]]) if as_json else report.emit(summary[1])
 
 
-def _neural(corpus: list[str], out: str, arch: str | None, given: dict[str, Any]) -> Result | None:
+def _neural(corpus: list[str], out: str, arch: str | None, given: dict[str, Any]) -> Summary | None:
     # OpenMP's threads spin for milliseconds by default, which is ruinous on cores that are shared.
     os.environ.setdefault("GOMP_SPINCOUNT", "5000")
-    outcome = train_neural(corpus, out, arch, given)
-    if not outcome.leads:
+    result = train_neural(corpus, out, arch, given)
+    if not result.is_main:
         return None
-    record, last = outcome.record, outcome.record.metrics[-1] if outcome.record.metrics else {}
+    state, last = result.state, result.state.metrics[-1] if result.state.metrics else {}
     facts: dict[str, Any] = {
         "model": out,
-        "arch": outcome.arch,
-        "parameters": outcome.parameters,
-        "steps": record.step,
-        "tokens": record.tokens,
-        "seconds": record.seconds,
-        "best_step": record.best_step,
-        "valid_loss": record.best_loss,
-        **{name: last[name] for name in _BLEU if name in last},
+        "arch": result.arch,
+        "parameters": result.parameters,
+        "steps": state.step,
+        "tokens": state.tokens,
+        "seconds": state.seconds,
+        "best_step": state.best_step,
+        "valid_loss": state.best_loss,
+        **{
+            name: last[name] for name in ("bleu", "chrf", "pairs", "bleu_tokenizer") if name in last
+        },
     }
-    text = (
-        f"Saved {out}: {outcome.arch} with {outcome.parameters:,} parameters, after "
-        f"{counted(record.step, 'step')} in {record.seconds:,.0f} s.\n"
+    lines = (
+        f"Saved {out}: {result.arch} with {result.parameters:,} parameters, after "
+        f"{counted(state.step, 'step')} in {state.seconds:,.0f} s.\n"
     )
-    if (loss := record.best_loss) is not None:
-        perplexity = math.exp(min(loss, 100))
-        text += f"Held-out loss {loss:.3f} (perplexity {perplexity:,.2f})"
-        text += f" at step {record.best_step:,}, which is kept.\n"
+    if (loss := state.best_loss) is not None:
+        lines += f"Held-out loss {loss:.3f} (perplexity {math.exp(min(loss, 100)):,.2f})"
+        lines += f" at step {state.best_step:,}, which is kept.\n"
     if "bleu" in last:
-        pairs = counted(last["pairs"], "held-out pair")
-        text += f"BLEU {last['bleu']} and chrF {last['chrf']} on {pairs}"
-        named = last.get("bleu_tokenizer")
-        text += f" (sacreBLEU's tokenizer: {named}).\n" if named else ".\n"
-    return facts, text
+        pairs, named = counted(last["pairs"], "held-out pair"), last.get("bleu_tokenizer")
+        lines += f"BLEU {last['bleu']} and chrF {last['chrf']} on {pairs}"
+        lines += f" (sacreBLEU's tokenizer: {named}).\n" if named else ".\n"
+    return facts, lines
 
 
-def _ngram(corpus: list[str], out: str, given: dict[str, Any]) -> Result:
+def _ngram(corpus: list[str], out: str, given: dict[str, Any]) -> Summary:
     started = perf_counter()
-    with _stages() as announce:
-        outcome = run_training(corpus, out, given, announce)
-    engine, tokenizer = outcome.runtime.engine, outcome.runtime.tokenizer
-    assert isinstance(engine, NgramEngine) and isinstance(tokenizer, NgramTokenizer)
+    if is_terminal(sys.stderr):
+        from rich.console import Console
+
+        with Console(stderr=True).status("") as status:
+            result = train_ngram(corpus, out, given, status.update)
+    else:
+        result = train_ngram(corpus, out, given)
+    kind, counts = result.model.tokenizer.kind, [len(each.tokens) for each in result.model.levels]
     facts = {
         "model": out,
-        "tokenizer": tokenizer.kind,
-        "tokens": outcome.tokens,
-        "ngrams": engine.counts,
-        "valid": outcome.valid and metrics(outcome.valid),
+        "tokenizer": kind,
+        "tokens": result.tokens,
+        "ngrams": counts,
+        "valid": result.valid and metrics(result.valid),
     }
-    text = (
-        f"Saved {out}: {counted(sum(engine.counts), 'n-gram')} up to order {engine.order}, from "
-        f"{counted(outcome.tokens, f'{tokenizer.kind} token')} in "
-        f"{perf_counter() - started:.1f} s.\n"
+    lines = (
+        f"Saved {out}: {counted(sum(counts), 'n-gram')} up to order {len(counts)}, from "
+        f"{counted(result.tokens, f'{kind} token')} in {perf_counter() - started:.1f} s.\n"
     )
-    return facts, text + (held_out_summary(outcome.valid) + "\n" if outcome.valid else "")
-
-
-@contextmanager
-def _stages() -> Iterator[Callable[[str], None]]:
-    """Shows what is being done, on a terminal."""
-    if not is_terminal(sys.stderr):
-        yield lambda stage: None
-        return
-    from rich.console import Console
-
-    with Console(stderr=True).status("") as status:
-        yield status.update
+    return facts, lines + (held_out_summary(result.valid) + "\n" if result.valid else "")

@@ -6,14 +6,16 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from nextok.errors import NextokError
+from nextok.errors import NextokError, Option
 
 
-def require_memory(needed: float, purpose: str, remedy: str) -> None:
+def require_memory(needed: float, purpose: str, *remedy: str | Option) -> None:
     if needed > (available := available_bytes()):
         raise NextokError(
             f"{purpose} needs about {_size(needed)} of memory, and {_size(available)} is "
-            f"available; {remedy}."
+            "available; ",
+            *remedy,
+            ".",
         )
 
 

@@ -1,21 +1,25 @@
-"""Trains an n-gram model, from the options and files to the saved model."""
+"""Trains an n-gram model in memory, from the options and files to the saved model."""
 
+import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
+from pathlib import Path
 
 import numpy as np
 
 from nextok.checkpoints.hub import ARPA_ENDINGS
 from nextok.checks import flag, integer, number, optional, refuse
-from nextok.errors import NextokError, notices
+from nextok.errors import NextokError, Option, notices
+from nextok.files.records import named_format
 from nextok.loading import ngram_runtime
 from nextok.ngram.arpa import write_arpa
 from nextok.ngram.counting import count_ngrams
 from nextok.ngram.smoothing import METHODS, Smoothing, estimate
 from nextok.ngram.storage import MOST_NGRAMS, Ids, Ngrams, write_folder
-from nextok.ngram.tokenizer import END, START, NgramTokenizer
+from nextok.ngram.tokenizer import END, START, UNKNOWN, NgramTokenizer, split_lines
 from nextok.runtime import Runtime
 from nextok.scoring.results import Score, joined
 from nextok.text.tokenizers.trained import (
@@ -26,136 +30,213 @@ from nextok.text.tokenizers.trained import (
     learn_vocab,
 )
 from nextok.threads import MOST_THREADS, at_most
-from nextok.training.corpus import Corpus, checked_paths, read_corpus
+from nextok.training.corpus import (
+    Files,
+    checked_paths,
+    read_batches,
+    refuse_mostly_unknown,
+    report_unknown,
+)
 from nextok.training.memory import available_bytes, require_memory
 from nextok.training.saving import Destination
 
 DEFAULT_ORDER, MOST_ORDER = 3, 10
+OPTIONS = (
+    "order", "smoothing", "add_k", "prune", "tokenizer", "vocab_size", "valid", "encoding",
+    "column", "threads", "overwrite",
+)  # fmt: skip
 
 # What training takes at its peak, with a little to spare.
-BYTES_PER_TOKEN, BYTES_PER_NGRAM, BYTES_PER_WORD = 45, 27, 300
-
-_TELLING_CHARACTERS = 1 << 16  # enough to tell how a text is spaced
-_TRIAL_CHARACTERS = 1 << 21
+_BYTES_PER_TOKEN, _BYTES_PER_NGRAM, _BYTES_PER_WORD = 45, 27, 300
+_LEAST_GROWTH = 4  # any training needs at least this many times its text's size
+_SPACING_SAMPLE, _MEMORY_SAMPLE, _SAMPLE_PARTS = 1 << 16, 1 << 21, 64  # characters
 
 
 @dataclass(frozen=True)
-class Recipe:
-    tokenizer: TokenizerKind | None
-    vocab_size: int | None
-    smoothing: Smoothing
+class Result:
+    runtime: Runtime
+    model: Ngrams
+    tokens: int  # of the corpus, with each sentence's end
+    valid: Score | None
+
+
+@dataclass
+class _Text:
+    name: str
+    blocks: list[str]  # runs of whole lines, each ending in a line feed
 
     @property
-    def order(self) -> int:
-        return len(self.smoothing.thresholds)
+    def characters(self) -> int:
+        return sum(map(len, self.blocks))
 
-    def follow(self, corpus: Corpus, announce: Callable[[str], None]) -> tuple[Ngrams, int]:
-        """The model, and how many tokens it learned to predict. Empties the corpus."""
-        kind = choose_kind(corpus.sample(_TELLING_CHARACTERS), self.tokenizer)
-        self._require_room(corpus, kind)
-        announce("Learning the vocabulary")
-        tokenizer = NgramTokenizer(learn_vocab(kind, NGRAM, corpus.lines(), self.vocab_size))
-        if "<UNK>" in tokenizer.tokens:
-            notices.warning(
-                "<UNK> in the corpus is trained as an ordinary word, though KenLM reads it as the "
-                "unknown one; if that is what it stands for, write <unk>."
-            )
-        announce("Counting n-grams")
-        text, strays = _sentences(corpus, tokenizer)
-        if len(text) > MOST_NGRAMS:
-            raise _too_long(len(text))
-        if strays:
-            notices.warning(
-                "Left out %d <s> and </s> that stand inside a line; each line is one sentence.",
-                strays,
-            )
-        counted = count_ngrams(text, tokenizer.size, self.order)
-        tokens = int(counted[0].occurrences.sum())
-        del text
-        if (longest := sum(len(level.tokens) > 0 for level in counted)) < self.order:
-            notices.warning(
-                "The longest sentence has %d tokens with its start and end, so there are no "
-                "%d-grams.",
-                longest,
-                self.order,
-            )
-        announce("Estimating probabilities")
-        return Ngrams(estimate(counted, self.smoothing), tokenizer), tokens
-
-    def _require_room(self, corpus: Corpus, kind: TokenizerKind) -> None:
-        """Where there is any doubt, count a sample. The whole will repeat itself more."""
-        most_tokens = corpus.characters * (4 if kind == "bpe" else 2)
-        most_bytes = most_tokens * (BYTES_PER_TOKEN + BYTES_PER_NGRAM * self.order)
-        if most_bytes < available_bytes() and most_tokens < MOST_NGRAMS:
-            return
-        sample = corpus.sample(min(_TRIAL_CHARACTERS, corpus.characters // 8)) + "\n"
-        trial, scale = Corpus([sample], len(sample)), corpus.characters / len(sample)
-        tokenizer = NgramTokenizer(learn_vocab(kind, NGRAM, trial.lines(), self.vocab_size))
-        text, _ = _sentences(trial, tokenizer)
-        ngrams = sum(len(level.tokens) for level in count_ngrams(text, tokenizer.size, self.order))
-        if (tokens := round(len(text) * scale)) > MOST_NGRAMS:
-            raise _too_long(tokens)
-        require_memory(
-            tokens * BYTES_PER_TOKEN
-            + ngrams * scale * BYTES_PER_NGRAM
-            + tokenizer.size * (scale if kind == "word" else 1) * BYTES_PER_WORD,
-            f"Counting the {self.order}-grams of about {tokens:,} tokens",
-            "use less text or a lower order",
-        )
+    def sample(self, characters: int) -> str:
+        """About so much text from all over, or the whole of a shorter one."""
+        length = characters // _SAMPLE_PARTS + 1
+        step = max(self.characters // _SAMPLE_PARTS + 1, length)
+        parts, start = [], 0
+        for block in self.blocks:
+            while start < len(block):
+                parts.append(block[start : start + length])
+                start += step
+            start -= len(block)
+        return "".join(parts)
 
 
-def _too_long(tokens: int) -> NextokError:
-    return NextokError(
-        f"The corpus has about {tokens:,} tokens, and the limit is {MOST_NGRAMS:,}; use less text."
+def train_ngram(
+    corpus: object,
+    out: str,
+    given: Mapping[str, object],
+    announce: Callable[[str], None] = lambda stage: None,
+) -> Result:
+    """An `out` that ends in .arpa or .arpa.gz is an ARPA file, and any other a folder."""
+    smoothing = _checked_smoothing(given)
+    kind, vocab_size = checked_choices(given.get("tokenizer"), given.get("vocab_size"))
+    paths = checked_paths("The corpus", corpus)
+    valid = optional(checked_paths, "valid", given.get("valid")) or []
+    encoding, column = given.get("encoding"), given.get("column")
+    if not isinstance(encoding, str | None):
+        refuse("encoding", encoding, "a name such as utf-8 or gb18030")
+    if not isinstance(column, str | None):
+        refuse("column", column, "the name of a column or key")
+    threads = optional(integer(1, MOST_THREADS), "threads", given.get("threads"))
+    is_arpa = out.lower().endswith(ARPA_ENDINGS)
+    destination = Destination(out, not is_arpa, flag("overwrite", given.get("overwrite", False)))
+    if [*paths, *valid].count("-") > 1:
+        raise NextokError("Standard input can be read only once; put the held-out text in a file.")
+    destination.refuse_inputs(paths + valid)
+    try:
+        announce("Reading")
+        held_out = _read(Files(valid, column=column, encoding=encoding)) if valid else None
+        with at_most(threads):
+            text = _read(Files(paths, column=column, encoding=encoding))
+            model, tokens = _estimate(text, held_out, kind, vocab_size, smoothing, announce)
+            announce("Saving")
+            destination.save(partial(write_arpa if is_arpa else write_folder, model))
+    except MemoryError:
+        raise NextokError("Training ran out of memory; use less text or a lower order.") from None
+    runtime = ngram_runtime(destination.path, model)  # loading would give these arrays again
+    if held_out is None:
+        return Result(runtime, model, tokens, None)
+    parts = runtime.scorer().parts(iter(held_out.blocks))
+    return Result(runtime, model, tokens, joined(parts, detail=False))
+
+
+def held_out_summary(score: Score) -> str:
+    return (
+        f"Held-out perplexity {score.perplexity:,.2f} over {score.count:,} tokens "
+        f"({score.unknown:,} unknown), {score.bits_per_char:.3f} bits a character."
     )
 
 
-def checked_recipe(
-    order: object,
-    tokenizer: object,
-    vocab_size: object,
-    smoothing: object,
-    add_k: object,
-    prune: object,
-) -> Recipe:
-    order = integer(1, MOST_ORDER)("order", DEFAULT_ORDER if order is None else order)
-    if smoothing is None:
-        smoothing = "kneser-ney" if add_k is None else "add-k"
-    if not isinstance(smoothing, str) or smoothing not in METHODS:
-        refuse("smoothing", smoothing, '"kneser-ney", "mle" or "add-k"')
+def _checked_smoothing(given: Mapping[str, object]) -> Smoothing:
+    order = integer(1, MOST_ORDER)("order", given.get("order", DEFAULT_ORDER))
+    method = given.get("smoothing", "add-k" if "add_k" in given else "kneser-ney")
+    if not isinstance(method, str) or method not in METHODS:
+        refuse("smoothing", method, '"kneser-ney", "mle" or "add-k"')
     k = 0.0
-    if smoothing == "add-k":
+    if method == "add-k":
         check = number("a number from 1e-12 to 1e12", lambda value: 1e-12 <= value <= 1e12)
-        k = check("add_k", 1 if add_k is None else add_k)
-    elif add_k is not None:
-        raise NextokError(f"add_k belongs to add-k smoothing, not {smoothing}; leave one out.")
-    return Recipe(
-        *checked_choices(tokenizer, vocab_size), Smoothing(smoothing, k, _thresholds(prune, order))
-    )
+        k = check("add_k", given.get("add_k", 1))
+    elif "add_k" in given:
+        conflict = f" belongs to add-k smoothing, not {method}; leave one out."
+        raise NextokError(Option("add_k"), conflict)
+    return Smoothing(method, k, _thresholds(given.get("prune", 0), order))
 
 
 def _thresholds(prune: object, order: int) -> list[int]:
-    check = integer(0, MOST_NGRAMS)
+    check = partial(integer(0, MOST_NGRAMS), "prune")
     if isinstance(prune, str) or not isinstance(prune, Sequence):
-        return [0] + [check("prune", 0 if prune is None else prune)] * (order - 1)
-    counts = [check("Each count in prune", count) for count in prune]
+        return [0] + [check(prune)] * (order - 1)
+    counts = [check(count) for count in prune]
     # A pruned n-gram must not be the context or the suffix of one that is kept.
     if not 0 < len(counts) <= order or any(low > high for low, high in pairwise(counts)):
         refuse("prune", prune, f"a count, or from 1 to {order} counts that never fall")
     if counts[0]:
-        raise NextokError(
-            "The first count in prune is for unigrams, and must be 0; use vocab_size to drop "
-            "rare words."
-        )
+        cause = "The first count in ", Option("prune"), " is for unigrams, and must be 0"
+        raise NextokError(*cause, "; use ", Option("vocab_size"), " to drop rare words.")
     return counts + counts[-1:] * (order - len(counts))
 
 
-def _sentences(corpus: Corpus, tokenizer: NgramTokenizer) -> tuple[Ids, int]:
-    """Every line between START and END, and how many others were dropped. Empties the corpus."""
+def _read(files: Files) -> _Text:
+    def require_room(size: int) -> None:
+        purpose = f"Merely preparing {size:,} bytes of text"
+        require_memory(_LEAST_GROWTH * size, purpose, "train on a part of it")
+
+    with suppress(OSError, ValueError):  # the reader reports these
+        plain = (path for path in files.paths if not (files.column or named_format(path)))
+        require_room(sum(Path(path).stat().st_size for path in plain if path != "-"))
+    blocks, held, room = [], 0, available_bytes() / _LEAST_GROWTH
+    for batch in read_batches(files, ("text",)):
+        if block := "".join(example.value for example in batch):
+            blocks.append(block)
+        if (held := held + sys.getsizeof(block)) > room:  # its size was unknown
+            require_room(held)
+    if all(block.isspace() for block in blocks):
+        lines = sum(block.count("\n") for block in blocks)
+        raise NextokError(
+            f"There is no text in {files} (0 words on {lines:,} line{'s' * (lines != 1)}); name a "
+            "file that has some."
+        )
+    return _Text(str(files), blocks)
+
+
+def _estimate(
+    text: _Text,
+    held_out: _Text | None,
+    asked: TokenizerKind | None,
+    vocab_size: int | None,
+    smoothing: Smoothing,
+    announce: Callable[[str], None],
+) -> tuple[Ngrams, int]:
+    """The model, and how many tokens it learned to predict. Empties `text`."""
+    order, kind = len(smoothing.thresholds), choose_kind(text.sample(_SPACING_SAMPLE), asked)
+    _require_room_to_count(text, kind, vocab_size, order)
+    announce("Learning the vocabulary")
+    tokenizer = _learn_tokenizer(text.blocks, kind, vocab_size)
+    if "<UNK>" in tokenizer.tokens:
+        notices.warning(
+            "<UNK> in the corpus is trained as an ordinary word, though KenLM reads it as the "
+            "unknown one; if that is what it stands for, write <unk>."
+        )
+    announce("Counting n-grams")
+    ids, strays = _sentences(text.blocks, tokenizer)
+    _require_countable(len(ids))
+    if strays:
+        notices.warning(
+            "Left out %d <s> and </s> that stand inside a line; each line is one sentence.", strays
+        )
+    unknown = _count_unknown(ids, tokenizer)
+    if vocab_size:  # or else the corpus itself spells them <unk>
+        refuse_mostly_unknown(*unknown, f"the text of {text.name}")
+    if held_out:
+        held_out_ids, _ = _sentences(held_out.blocks.copy(), tokenizer)
+        place = f"the text of {held_out.name}"
+        refuse_mostly_unknown(*_count_unknown(held_out_ids, tokenizer), place)
+    report_unknown(*unknown, f"the text of {text.name}")
+    counts = count_ngrams(ids, tokenizer.size, order)
+    tokens = int(counts[0].occurrences.sum())
+    del ids
+    if (longest := sum(len(level.tokens) > 0 for level in counts)) < order:
+        notices.warning(
+            "The longest sentence has %d tokens with its start and end, so there are no %d-grams.",
+            longest,
+            order,
+        )
+    announce("Estimating probabilities")
+    return Ngrams(estimate(counts, smoothing), tokenizer), tokens
+
+
+def _learn_tokenizer(blocks: list[str], kind: TokenizerKind, size: int | None) -> NgramTokenizer:
+    lines = chain.from_iterable(map(split_lines, blocks))
+    return NgramTokenizer(learn_vocab(kind, NGRAM, lines, size))
+
+
+def _sentences(blocks: list[str], tokenizer: NgramTokenizer) -> tuple[Ids, int]:
+    """Every line between START and END, and how many others were dropped. Empties `blocks`."""
     parts, strays = [], 0
-    corpus.blocks.reverse()
-    while corpus.blocks:
-        ids, ends = tokenizer.encode_lines(corpus.blocks.pop())
+    blocks.reverse()
+    while blocks:
+        ids, ends = tokenizer.encode_lines(blocks.pop())
         # Some corpora spell out the markers, which are about to be added.
         markers = np.flatnonzero((ids == START) | (ids == END))
         opens = (ids[markers] == START) & np.isin(markers, np.append(0, ends))
@@ -167,56 +248,36 @@ def _sentences(corpus: Corpus, tokenizer: NgramTokenizer) -> tuple[Ids, int]:
     return np.concatenate(parts), strays
 
 
-_RECIPE = "order", "tokenizer", "vocab_size", "smoothing", "add_k", "prune"
-OPTIONS = (*_RECIPE, "valid", "encoding", "column", "threads", "overwrite")
+def _count_unknown(ids: Ids, tokenizer: NgramTokenizer) -> tuple[int, int]:
+    """The unknown tokens, and all but markers and spaces, which are known in any language."""
+    blanks = {START, END, *tokenizer.encode(" ", add_special_tokens=False)} - {UNKNOWN}
+    unknown, *left_out = (int(np.count_nonzero(ids == token)) for token in (UNKNOWN, *blanks))
+    return unknown, len(ids) - sum(left_out)
 
 
-@dataclass(frozen=True)
-class Outcome:
-    runtime: Runtime
-    tokens: int  # of the corpus, with each sentence's end
-    valid: Score | None
-
-
-def run_training(
-    corpus: object,
-    out: str,
-    given: Mapping[str, object],
-    announce: Callable[[str], None] = lambda stage: None,
-) -> Outcome:
-    """An `out` that ends in .arpa or .arpa.gz is an ARPA file, and any other a folder."""
-    recipe = checked_recipe(**{name: given.get(name) for name in _RECIPE})
-    paths, valid = checked_paths("The corpus", corpus), given.get("valid")
-    encoding, column = given.get("encoding"), given.get("column")
-    if not isinstance(encoding, str | None):
-        refuse("encoding", encoding, "a name such as utf-8 or gb18030")
-    if not isinstance(column, str | None):
-        refuse("column", column, "the name of a column or key")
-    threads = optional(integer(1, MOST_THREADS), "threads", given.get("threads"))
-    is_arpa = out.lower().endswith(ARPA_ENDINGS)
-    destination = Destination(out, not is_arpa, flag("overwrite", given.get("overwrite", False)))
-    valid_paths = [] if valid is None else checked_paths("valid", valid)
-    if [*paths, *valid_paths].count("-") > 1:
-        raise NextokError("Standard input can be read only once; put the held-out text in a file.")
-    destination.spare(paths + valid_paths)
-    try:
-        announce("Reading")
-        held_out = read_corpus(valid_paths, encoding, column) if valid_paths else None
-        with at_most(threads):
-            estimated, tokens = recipe.follow(read_corpus(paths, encoding, column), announce)
-            announce("Saving")
-            destination.save(partial(write_arpa if is_arpa else write_folder, estimated))
-    except MemoryError:
-        raise NextokError("Training ran out of memory; use less text or a lower order.") from None
-    runtime = ngram_runtime(destination.path, estimated)  # loading would give these arrays again
-    if held_out is None:
-        return Outcome(runtime, tokens, None)
-    parts = runtime.scorer().parts(iter(held_out.blocks))
-    return Outcome(runtime, tokens, joined(parts, detail=False))
-
-
-def held_out_summary(score: Score) -> str:
-    return (
-        f"Held-out perplexity {score.perplexity:,.2f} over {score.count:,} tokens "
-        f"({score.unknown:,} unknown), {score.bits_per_char:.3f} bits a character."
+def _require_room_to_count(text: _Text, kind: TokenizerKind, size: int | None, order: int) -> None:
+    """Where there is any doubt, counts a sample. The whole will repeat itself more."""
+    most_tokens = text.characters * (4 if kind == "bpe" else 2)
+    most_bytes = most_tokens * (_BYTES_PER_TOKEN + _BYTES_PER_NGRAM * order)
+    if most_bytes < available_bytes() and most_tokens < MOST_NGRAMS:
+        return
+    sample = text.sample(min(_MEMORY_SAMPLE, text.characters // 8)) + "\n"
+    tokenizer, scale = _learn_tokenizer([sample], kind, size), text.characters / len(sample)
+    ids, _ = _sentences([sample], tokenizer)
+    ngrams = sum(len(level.tokens) for level in count_ngrams(ids, tokenizer.size, order))
+    _require_countable(tokens := round(len(ids) * scale))
+    require_memory(
+        tokens * _BYTES_PER_TOKEN
+        + ngrams * scale * _BYTES_PER_NGRAM
+        + tokenizer.size * (scale if kind == "word" else 1) * _BYTES_PER_WORD,
+        f"Counting the {order}-grams of about {tokens:,} tokens",
+        "use less text or a lower order",
     )
+
+
+def _require_countable(tokens: int) -> None:
+    if tokens > MOST_NGRAMS:
+        raise NextokError(
+            f"The corpus has about {tokens:,} tokens, and the limit is {MOST_NGRAMS:,}; use less "
+            "text."
+        )

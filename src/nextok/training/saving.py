@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from nextok.errors import NextokError
+from nextok.errors import NextokError, Option
 from nextok.files import saving
 from nextok.ngram import storage
 
@@ -30,7 +30,9 @@ class Destination:
             if resume and not self.resumed and (self.path / "config.json").exists():
                 raise NextokError(
                     f"{out} holds a model without {RUN_RECORD}, so there is no run to resume; go "
-                    "on from the model with --from, into another folder."
+                    "on from the model with ",
+                    Option("from_model"),
+                    ", into another folder.",
                 )
             self._check()
             ancestor = next(parent for parent in self.path.parents if parent.exists())
@@ -64,12 +66,12 @@ class Destination:
 
     def unlink_corpus(self) -> None:
         """A mapped file that is cut short kills its reader. One without a name cannot be."""
-        for pattern in "*.ids", "*.flags":
+        for pattern in "*.ids", "*.mask":
             for path in self.path.parent.glob(f"{self._prefix}*/corpus/{pattern}"):
                 with suppress(OSError):  # Windows guards a mapped file itself
                     path.unlink()
 
-    def spare(self, inputs: Sequence[str]) -> None:
+    def refuse_inputs(self, inputs: Sequence[str]) -> None:
         for name in inputs:
             with suppress(OSError, ValueError):  # one of the two is not there
                 if self.path.is_file() and self.path.samefile(name):
@@ -119,11 +121,9 @@ class Destination:
         elif not path.stat().st_size:
             return
         if not self._overwrite:
-            resume = "go on with --resume, " if (path / RUN_RECORD).exists() else ""
-            raise NextokError(
-                f"{name} exists already; choose another path, {resume}or replace it with "
-                "--overwrite (overwrite=True in Python)."
-            )
+            resume = ("go on with ", Option("resume", True), ", ") * (path / RUN_RECORD).exists()
+            replace = "or replace it with ", Option("overwrite", True), "."
+            raise NextokError(f"{name} exists already; choose another path, ", *resume, *replace)
 
     @contextmanager
     def reporting(self) -> Iterator[None]:

@@ -7,16 +7,16 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from nextok.checks import optional, refuse, suggestion
-from nextok.errors import NextokError, notices
+from nextok.errors import NextokError, Option, notices
 from nextok.files.reading import StrPath, read_text
 from nextok.loading import load
 from nextok.model import Model
 from nextok.training import ngram
 from nextok.training.neural import job
-from nextok.training.neural.settings import one_of
+from nextok.training.settings import one_of
 
 if TYPE_CHECKING:
-    from nextok.training.neural.session import Outcome
+    from nextok.training.trainer import Result
 
 ARCHITECTURES = ("ngram", *job.KINDS)
 
@@ -35,15 +35,15 @@ def train(
     flags of `nextok train`, such as `minutes=2`, `valid="held-out.txt"` or `from_model="gpt2"`,
     and prevail over those in `config`, a TOML file. See docs/training.md and docs/ngram.md.
     """
-    path, arch, settings = gathered(out, arch, config, settings)
+    path, arch, settings = gather_settings(out, arch, config, settings)
     if arch == "ngram":
-        estimated = ngram.run_training(corpus, path, settings)
+        estimated = ngram.train_ngram(corpus, path, settings)
         if estimated.valid:
             notices.warning("%s", ngram.held_out_summary(estimated.valid))
         return Model(estimated.runtime)
-    outcome = train_neural(corpus, path, arch, settings)
+    result = train_neural(corpus, path, arch, settings)
     folder = os.path.abspath(os.path.expanduser(path))  # noqa: PTH100, PTH111
-    if settings.get("device") == "cuda" and outcome.leads:  # the others would crowd its GPU
+    if settings.get("device") == "cuda" and result.is_main:  # the others would crowd its GPU
         try:
             return load(folder, device="cuda")
         except NextokError as error:  # training needs no Triton, for one
@@ -51,7 +51,7 @@ def train(
     return load(folder, threads=settings.get("threads"))
 
 
-def gathered(
+def gather_settings(
     out: object, arch: object, config: object, settings: Mapping[str, Any]
 ) -> tuple[str, str | None, dict[str, Any]]:
     """The path, the architecture and the settings, of which none is None or of another kind's."""
@@ -68,18 +68,18 @@ def gathered(
     )
     for name in given:
         if name not in own:
-            raise NextokError(_misplaced(name, chosen, own, others))
+            raise _misplaced(name, chosen, own, others)
     return path, chosen, given
 
 
 def train_neural(
     corpus: object, out: str, arch: str | None, settings: Mapping[str, Any]
-) -> "Outcome":
+) -> "Result":
     called_at = monotonic()
     checked = job.checked_job(corpus, out, arch, settings)
-    from nextok.training.neural.session import run_job  # PyTorch takes seconds to import
+    from nextok.training.trainer import run  # PyTorch takes seconds to import
 
-    return run_job(checked, called_at)
+    return run(checked, called_at)
 
 
 def _read_config(path: object) -> dict[str, Any]:
@@ -102,9 +102,13 @@ def _read_config(path: object) -> dict[str, Any]:
     return {name: stored[key] for name, key in keys.items()}
 
 
-def _misplaced(name: str, arch: str | None, own: Collection[str], others: Collection[str]) -> str:
+def _misplaced(
+    name: str, arch: str | None, own: Collection[str], others: Collection[str]
+) -> NextokError:
     if name not in others:
-        return f"Training has no setting {name}; {suggestion(name, own) or 'leave it out.'}"
+        remedy = suggestion(name, own) or "leave it out."
+        return NextokError(f"Training has no setting {name}; {remedy}")
     if arch == "ngram":
-        return f"An n-gram model has no setting {name}; leave it out."
-    return f"Only an n-gram model has the setting {name}; pass --arch ngram, or leave it out."
+        return NextokError("An n-gram model has no setting ", Option(name), "; leave it out.")
+    choice = "; pass ", Option("arch", "ngram"), ", or leave it out."
+    return NextokError("Only an n-gram model has the setting ", Option(name), *choice)

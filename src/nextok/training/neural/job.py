@@ -15,9 +15,9 @@ from nextok.spec import Recurrent
 from nextok.text.tokenizers.trained import TokenizerKind, checked_choices
 from nextok.threads import MOST_THREADS
 from nextok.training.corpus import checked_paths
-from nextok.training.data.prepare import Kind
-from nextok.training.neural.settings import DECLARATIONS, Settings, checked_settings, one_of
+from nextok.training.dataset import Kind
 from nextok.training.saving import Destination
+from nextok.training.settings import DECLARATIONS, Settings, checked_settings, one_of
 
 KINDS: dict[str, Kind] = {
     "gpt": "decoder",

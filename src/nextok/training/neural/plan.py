@@ -17,8 +17,8 @@ from nextok.training.neural.costs import (
     hidden_parameters,
     tokens_a_second,
 )
-from nextok.training.neural.settings import DEFAULT_MINUTES, Settings
 from nextok.training.neural.shapes import Sizes, make_spec
+from nextok.training.settings import DEFAULT_MINUTES, Settings
 
 # (layers, width), from small to large
 _TRANSFORMERS = [

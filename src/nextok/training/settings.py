@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, fields
 from typing import Any
 
 from nextok.checks import Check, flag, integer, number, refuse
-from nextok.errors import NextokError
+from nextok.errors import NextokError, Option
 
 DEFAULT_MINUTES = 5.0
 
@@ -72,7 +72,7 @@ class Settings:
     def refuse(self, names: Sequence[str], reason: str) -> None:
         for name in names:
             if getattr(self, name) is not None:
-                raise NextokError(f"{reason}; leave {name} out.")
+                raise NextokError(f"{reason}; leave ", Option(name), " out.")
 
 
 DECLARATIONS = {each.name: each for each in fields(Settings)}
@@ -87,5 +87,6 @@ def checked_settings(values: Mapping[str, object]) -> Settings:
         }
     )
     if settings.minutes and settings.steps:
-        raise NextokError("A run's length is given by minutes or by steps; leave one of them out.")
+        either = Option("minutes"), " or by ", Option("steps")
+        raise NextokError("A run's length is given by ", *either, "; leave one of them out.")
     return settings

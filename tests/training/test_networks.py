@@ -68,14 +68,14 @@ def test_gradients_equal_those_of_transformers(tiny_folder):
     from transformers import AutoModelForCausalLM
 
     from nextok.checkpoints.families import FAMILIES
-    from nextok.training.neural.batches import Batch
-    from nextok.training.neural.loss import Objective
+    from nextok.training.batches import Batch
+    from nextok.training.loss import ModelWithLoss
 
     spec, network = network_of(tiny_folder("qwen3"))
     theirs = AutoModelForCausalLM.from_pretrained(tiny_folder("qwen3"))
     ids = torch.randint(spec.vocab_size, (3, 21), generator=torch.manual_seed(0))
     theirs(ids, labels=ids).loss.backward()
-    (Objective(network, 0).train()(Batch(ids[:, :-1], ids[:, 1:]), None)[0] / 60).backward()
+    (ModelWithLoss(network).train()(Batch(ids[:, :-1], ids[:, 1:]), None)[0] / 60).backward()
     for name, tensor in parameters(network).items():
         expected = theirs.get_parameter(FAMILIES["qwen3"].source(spec, name).name).grad
         assert (tensor.grad - expected).abs().max() < 1e-3 * expected.abs().max(), name

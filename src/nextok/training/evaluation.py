@@ -1,38 +1,70 @@
-"""Tries a saved model as its user will, on the native engine: a sample, and BLEU and chrF."""
+"""How good a model is: its held-out loss, a sample, and for pairs BLEU and chrF.
+
+The last two come from the saved model on the native engine, as its user will run it.
+"""
 
 from collections import Counter
 from collections.abc import Callable
 from contextlib import closing, suppress
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 
 from nextok.errors import NextokError
+from nextok.loading import load_runtime
 from nextok.model import Model
-from nextok.runtime import Runtime
 from nextok.text.words import is_chinese, is_word_character
-from nextok.training.data.examples import Prepared, Records, Text
+from nextok.training.batches import Batch, Batches
+from nextok.training.dataset import Dataset, Records, Text
+from nextok.training.device import to_device
+from nextok.training.distributed import World
+from nextok.training.loss import ModelWithLoss
+from nextok.training.neural.plan import Plan
 
 _SAMPLE_TOKENS, _MASKED_TOKENS = 60, 24
 _MOST_PAIRS = 1000
 _STRAY_SHARE = 0.1  # of the letters: names and quotations in another script
 
 
-def sample(runtime: Runtime, data: Prepared) -> str | None:
+@torch.no_grad()
+def mean_loss(
+    model: ModelWithLoss, batches: Batches, plan: Plan, world: World
+) -> tuple[float, int]:
+    """The loss without dropout, smoothing or sampling, and how many targets it is over."""
+    model.eval()
+    total, count, state = torch.zeros((), dtype=torch.float64, device=world.device), 0, None
+    for batch in batches.for_evaluation(plan.survey_tokens):
+        count, rows = count + batch.target_count, len(batch.inputs)
+        carries = batch.continues is not None  # a state from batch to batch, so it stays whole
+        size = rows if carries else -(-rows // (world.size * plan.accumulate))
+        for start in range(0, rows, size):
+            part = Batch._make(to_device(batch.select(slice(start, start + size)), world.device))
+            if state is None or not carries:
+                state = model.initial_state(len(part.inputs))
+            _, plain, state = model(part, state)
+            total += plain
+    model.train()
+    return total.item() / count, count
+
+
+def sample(folder: Path, dataset: Dataset) -> str | None:
     """Always from the same held-out input and seed, so that samples show the progress."""
+    runtime = load_runtime(folder, threads=torch.get_num_threads())
     model = Model(runtime)
     decode = model.tokenizer.decode
     with suppress(NextokError):  # the context may be too short for it
-        if isinstance(data.valid, Records):
-            prompt = _prompt(data.valid, 0)
+        if isinstance(dataset.valid, Records):
+            prompt = _prompt(dataset.valid, 0)
             answer = model.generate(
                 prompt, max_new_tokens=_SAMPLE_TOKENS, do_sample=False, truncate=True
             )
             asked = decode(prompt)
             return f"{'...' * (len(asked) > 80)}{asked[-80:]} -> {answer}"
         if runtime.kind == "masked":
-            return _filled(model, data.valid)
-        prompt = data.valid.tokens[:4].tolist()
+            return _filled(model, dataset.valid)
+        prompt = dataset.valid.tokens[:4].tolist()
         rest = model.generate(prompt, max_new_tokens=_SAMPLE_TOKENS, temperature=0.8, seed=0)
         return decode(prompt + rest.token_ids)
     return None
@@ -47,10 +79,11 @@ def _filled(model: Model, text: Text) -> str:
 
 
 def translation_scores(
-    runtime: Runtime, data: Prepared, hurry: Callable[[], bool]
+    folder: Path, dataset: Dataset, should_stop: Callable[[], bool]
 ) -> dict[str, Any]:
-    """Of greedy answers to the held-out pairs, or to as many as are done when it must `hurry`."""
-    pairs = data.valid
+    """Of greedy answers to the held-out pairs, or to those done before it `should_stop`."""
+    runtime = load_runtime(folder, threads=torch.get_num_threads())
+    pairs = dataset.valid
     assert isinstance(pairs, Records)
     order = np.random.default_rng(0).permutation(len(pairs))[:_MOST_PAIRS]
     options = {
@@ -63,8 +96,8 @@ def translation_scores(
     with closing(runtime.generate_each((_prompt(pairs, i) for i in order), options)) as results:
         for index, result in zip(order, results, strict=True):
             answers.append("" if isinstance(result, NextokError) else result.text)
-            references.append(data.references[index])
-            if hurry():
+            references.append(dataset.references[index])
+            if should_stop():
                 break
     return corpus_scores(answers, references)
 
@@ -96,6 +129,6 @@ def _bleu_tokenizer(text: str) -> str:
 
 
 def _prompt(records: Records, index: int) -> list[int]:
-    source, tokens, trained = records[index]
-    ids: list[int] = (source if len(source) else tokens[: trained.argmax()]).tolist()
+    source, tokens, loss_mask = records[index]
+    ids: list[int] = (source if len(source) else tokens[: loss_mask.argmax()]).tolist()
     return ids

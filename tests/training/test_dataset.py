@@ -16,8 +16,7 @@ from hypothesis import strategies as st
 
 from nextok.errors import NextokError
 from nextok.files.datasets import read_examples
-from nextok.training.data.prepare import prepare
-from nextok.training.data.storing import held_out_records
+from nextok.training.dataset import hold_out_records, prepare
 
 PAIRS = [
     ("Well, yes, I think so; maybe.", "嗯，我想是吧。"),
@@ -234,8 +233,8 @@ def test_standard_input(run, write, monkeypatch):
         ("a.txt", " \n\n", {}, "0 words in 3 characters"),
         ("a.txt", "tiny", {}, "5 tokens, and at least 16"),
         ("a.txt", b"ok\n\xff\n", {"encoding": "utf-8"}, "line 2 is not valid UTF-8"),
-        ("a.txt", PROSE, {"kind": "encoder-decoder"}, "holds plain text.*--target"),
-        ("a.txt", PROSE, {"valid_target": ["b"]}, "--valid-target has no sources"),
+        ("a.txt", PROSE, {"kind": "encoder-decoder"}, "holds plain text.*with target,"),
+        ("a.txt", PROSE, {"valid_target": ["b"]}, "valid_target has no sources"),
         ("a.txt", PROSE, {"valid": ["-"], "target": ["-"]}, "only once"),
         ("a.txt", PROSE, {"target": ["b", "c"]}, "number 1, the target files 2"),
         ("a.txt", "北京是中国的首都，我住在北京。\n" * 9, {"tokenizer": "word"}, "char or bpe"),
@@ -269,7 +268,7 @@ def test_parallel_files_must_match(run, write):
     source, target = write("a.en", "a\nb\nc\n"), write("a.de", "x\ny\n")
     with pytest.raises(NextokError, match=r"a\.en has 3 lines and .*a\.de has 2"):
         run(source, target=[target])
-    with pytest.raises(NextokError, match=r"holds plain text.*--valid-target"):
+    with pytest.raises(NextokError, match=r"holds plain text.*with valid_target,"):
         run(source, target=[source], valid=[source])
 
 
@@ -303,7 +302,7 @@ def test_held_out_pairs_are_scattered_and_share_no_source(run, write):
 @given(st.lists(st.sampled_from([1, 1, 2, 30, 900, 30_000]), min_size=2, max_size=30))
 def test_both_parts_get_records_however_the_sources_repeat(counts):
     hashes = np.arange(len(counts), dtype=np.uint64).repeat(counts)
-    chosen = held_out_records(hashes, "corpus")
+    chosen = hold_out_records(hashes, "corpus")
     assert 0 < chosen.sum() <= max(min(len(hashes) // 20, 1000), min(counts))
     assert not np.isin(hashes[~chosen], hashes[chosen]).any()
     assert not chosen.all()
@@ -315,7 +314,7 @@ def test_the_fingerprint_follows_the_data(run, write, tokenizer):
     first = run(path, tokenizer=tokenizer)
     again, resumed = run(path, tokenizer=tokenizer), run(path, tokenizer=first.tokenizer_folder)
     assert first.fingerprint == again.fingerprint == resumed.fingerprint
-    assert (resumed.tokenizer_folder, resumed.generation) == (None, {})
+    assert (resumed.tokenizer_folder, resumed.generation) == (first.tokenizer_folder, {})
     other = write("b.txt", PROSE.replace("Line 7", "Line 8"))
     assert run(other, tokenizer=first.tokenizer_folder).fingerprint != first.fingerprint
 

@@ -17,21 +17,21 @@ import torch
 
 import nextok
 from nextok import NextokError
-from nextok.training.neural import clock, folder, keeper, loop, trials
+from nextok.training import checkpointing, evaluation, progress, trainer
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 
 
 @pytest.fixture
 def saving_always(monkeypatch):
-    monkeypatch.setattr(loop, "_SAVING_SHARE", np.inf)
+    monkeypatch.setattr(trainer, "_SAVING_SHARE", np.inf)
 
 
 @pytest.mark.parametrize("arch", ["gpt", "lstm", "seq2seq", "bert"])
 def test_a_resumed_run_equals_an_uninterrupted_one(arch, train, at_step):
     given = {"steps": 30, "dropout": 0.2, "seed": 7, "shortlist": 5}
     train(arch, out="whole", **given)
-    for step in 0, 13:  # before the first review, and between two
+    for step in 0, 13:  # before the first evaluation, and between two
         at_step(step)
         with pytest.raises(KeyboardInterrupt):
             train(arch, **given, resume=True)
@@ -93,11 +93,77 @@ def test_a_checkpoint_of_each_format_version_resumes(version, tmp_path):
     assert losses == pytest.approx(json.loads((fixture / "losses.json").read_bytes()), abs=2e-3)
 
 
+PAIRS = [(f"the cat {number}", f"a mat {number}") for number in range(30)]
+TEXT = "".join(f"{source} {target}\n" for source, target in PAIRS)
+
+
+def alpaca(has_input):
+    records = ({"instruction": a, "input": "a dog" * has_input, "output": b} for a, b in PAIRS)
+    return "".join(json.dumps(record) + "\n" for record in records)
+
+
+# A file's name, what the nextok of format version 1 made of it, and what it holds.
+READ_OTHERWISE = {
+    "alpaca": ("a.jsonl", alpaca(False), alpaca(True), {}),
+    "unnamed": ("a", alpaca(False), alpaca(True), {}),
+    "return": ("a.txt", TEXT.replace("7 ", "7\n"), TEXT.replace("7 ", "7\r"), {}),
+    "mark": ("a.txt", TEXT + "?" + TEXT, TEXT + "\ufeff" + TEXT, {}),
+    "encoding": ("a.txt", TEXT + "caf? cr?me\n" * 3, (TEXT + "café crème\n" * 3).encode("l1"), {}),
+    "table": ("a.csv", "text\n" + TEXT.replace("\n", "?\n"), "text\n" + TEXT, {}),
+    "column": ("a", "x\n" + TEXT.replace("\n", "?\n"), "x\n" + TEXT, {"column": "x"}),
+    "tokenizer": ("a.txt", TEXT.replace(" 1", "1"), TEXT, {"from_model": "base"}),
+}
+
+
+@pytest.mark.parametrize("case", READ_OTHERWISE)
+def test_format_version_1_resumes_on_files_that_are_now_read_otherwise(case, train, caplog):
+    name, earlier, content, given = READ_OTHERWISE[case]
+    Path(name).write_bytes(earlier.encode())
+    if "from_model" in given:
+        train(out="base", corpus=name, steps=1)
+    given = given | {"corpus": name, "resume": True}
+    train(steps=1, **given)
+    Path(name).write_bytes(content if isinstance(content, bytes) else content.encode())
+    with pytest.raises(NextokError, match="on other text"):
+        train(steps=2, **given)
+    runs.downgrade()
+    train(steps=1, **given)  # which has finished
+    assert "other tokens" not in caplog.text
+    for steps in 2, 3:
+        train(steps=steps, **given)
+        assert (runs.record()["step"], caplog.text.count("give other tokens")) == (steps, 1)
+
+
+def test_the_best_weights_are_evaluated_again_on_other_held_out_tokens(train):
+    train(out="base", steps=20)
+    given = {"from_model": "base", "valid": "valid.txt", "resume": True}
+    Path("valid.txt").write_text("猫吃鱼，猫吃鱼。\n", encoding="utf-8")
+    best = train(steps=2, **given)
+    runs.downgrade()
+    best_step, text = runs.record()["best_step"], "鸟会飞，鸟会飞。\n"
+    Path("valid.txt").write_text(text, encoding="utf-8")
+    train(steps=4, learning_rate=5, **given)  # which only makes the model worse
+    score = best.score(text, bos=False)
+    assert runs.record()["best_step"] == best_step
+    assert runs.record()["best_loss"] == pytest.approx(-score.logprob / score.count, rel=1e-4)
+
+
+@pytest.mark.parametrize("arch", ["gpt", "seq2seq"])
+def test_format_version_1_refuses_changed_files_wherever_it_can_tell(arch, train):
+    given = {"corpus": "a.txt", "resume": True} | ({"target": "a.txt"} if arch != "gpt" else {})
+    Path("a.txt").write_bytes(TEXT.encode())
+    train(arch, steps=1, **given)
+    runs.downgrade()
+    Path("a.txt").write_bytes(TEXT.replace("7", "8").replace("\n", "\r\n").encode("utf-8-sig"))
+    with pytest.raises(NextokError, match="on other text"):
+        train(arch, steps=2, **given)
+
+
 def test_a_model_is_replaced_only_when_asked_and_users_files_never(train, at_step, saving_always):
     train()
-    with pytest.raises(NextokError, match=r"exists already.*--resume.*--overwrite"):
+    with pytest.raises(NextokError, match=r"exists already.*resume=True.*overwrite=True"):
         train()
-    at_step(3, lambda learner: Path("model/notes.txt").write_text("mine"))
+    at_step(3, lambda running: Path("model/notes.txt").write_text("mine"))
     train("lstm", overwrite=True)
     assert runs.record()["choices"]["arch"] == "lstm"
     Path("model/training/log").write_text("mine too")
@@ -146,7 +212,7 @@ def test_a_broken_line_of_metrics_is_left_out(broken, train, caplog):
 
 @pytest.mark.parametrize("arch", ["gpt", "seq2seq"])
 def test_the_mapped_corpus_cannot_be_cut_short(arch, train, at_step):
-    def look(learner):
+    def look(running):
         look.left = [path.name for path in Path().glob(".nextok-*/corpus/*")]
 
     at_step(1, look)
@@ -155,7 +221,7 @@ def test_the_mapped_corpus_cannot_be_cut_short(arch, train, at_step):
 
 
 def test_two_runs_cannot_share_a_folder(train, at_step):
-    def second(learner):
+    def second(running):
         with pytest.raises(NextokError, match="Another run"):
             train(out="new/model", resume=True)
 
@@ -165,12 +231,12 @@ def test_two_runs_cannot_share_a_folder(train, at_step):
 
 
 def test_ctrl_c_while_translating_keeps_the_model_and_no_partial_score(train, monkeypatch):
-    def interrupted(*given, translate=trials.translation_scores, **more):
+    def interrupted(*given, translate=evaluation.translation_scores, **more):
         assert runs.record()["finished"]
         os.kill(os.getpid(), signal.SIGINT)
         return translate(*given, **more)
 
-    monkeypatch.setattr(trials, "translation_scores", interrupted)
+    monkeypatch.setattr(evaluation, "translation_scores", interrupted)
     with pytest.raises(KeyboardInterrupt):
         train("seq2seq")
     assert (runs.record()["step"], "bleu" in runs.metrics()[-1]) == (4, False)
@@ -193,7 +259,7 @@ def test_a_rank_without_a_launcher_is_refused(train, monkeypatch):
 
 
 def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(train, at_step, saving_always):
-    at_step(13, lambda learner: learner._tensors["tokens"].data.fill_(torch.inf))
+    at_step(13, lambda running: running.parameters["tokens"].data.fill_(torch.inf))
     with pytest.raises(NextokError, match=r"not finite after 13 steps.*step 12 is kept"):
         train(steps=20)
     assert all(np.isfinite(each).all() for each in runs.state().values())
@@ -202,9 +268,9 @@ def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(train, at_step
 
 
 def test_a_full_disk_leaves_the_last_whole_checkpoint(train, at_step, monkeypatch, saving_always):
-    def fill(learner):
+    def fill(running):
         fill.before = runs.contents()
-        monkeypatch.setattr(folder, "draw_curve", fail)
+        monkeypatch.setattr(checkpointing, "plot_losses", fail)
 
     def fail(*_):
         raise OSError(errno.ENOSPC, "No space left on device")
@@ -218,17 +284,16 @@ def test_a_full_disk_leaves_the_last_whole_checkpoint(train, at_step, monkeypatc
 
 def test_minutes_are_kept_to_and_the_rate_falls_with_them(train, monkeypatch):
     from nextok.training import train as entry
-    from nextok.training.neural.learner import Learner
 
-    now, learn, places = [0.0], Learner.learn, []
+    now, take_step, places = [0.0], trainer.Trainer.step, []
 
-    def slow(self, batch, step, progress):
+    def slow(self, batch, step, place):
         now[0] += 1.5
-        places.append(progress)
-        return learn(self, batch, step, progress)
+        places.append(place)
+        return take_step(self, batch, step, place)
 
-    monkeypatch.setattr(Learner, "learn", slow)
-    for module in entry, clock, loop, keeper:
+    monkeypatch.setattr(trainer.Trainer, "step", slow)
+    for module in entry, progress, trainer:
         monkeypatch.setattr(module, "monotonic", lambda: now[0])
     train(minutes=1)
     assert 55 <= now[0] <= 60

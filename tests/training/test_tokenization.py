@@ -19,8 +19,8 @@ from transformers import AutoTokenizer
 import nextok
 from nextok.checkpoints.writer import write_checkpoint
 from nextok.text.tokenizers.loading import load_tokenizer
-from nextok.training.data import cutting, vocabulary
-from nextok.training.data.prepare import prepare
+from nextok.training import tokenization
+from nextok.training.dataset import prepare
 
 KINDS = ["char", "word", "bpe"]
 FAMILIES = ["gpt2", "llama", "qwen2", "t5", "bart", "marian", "bert"]
@@ -144,7 +144,7 @@ def test_default_tokenizers(run, monkeypatch):
 
     english, chinese = "\n".join(SENTENCES[:5]), "\n".join(SENTENCES[5:])
     assert (chosen(english), chosen(as_records(PAIRS), "encoder-decoder")) == ("char", "bpe")
-    monkeypatch.setattr(vocabulary, "_BPE_FROM", 10)
+    monkeypatch.setattr(tokenization, "_BPE_FROM", 10)
     assert (chosen(english), chosen(chinese)) == ("bpe", "char")
 
 
@@ -172,23 +172,23 @@ def test_fill_with_a_learned_tokenizer(run, tmp_path):
 
 
 @pytest.mark.parametrize("name", KINDS + FAMILIES)
-def test_cutting_changes_no_id(learned, family, monkeypatch, name):
+def test_chunking_changes_no_id(learned, family, monkeypatch, name):
     own = learned["masked", name].tokenizer if name in KINDS else load_tokenizer(family[name][0])
-    monkeypatch.setattr(cutting, "PART", 200)
-    monkeypatch.setattr(cutting, "MARGIN", 48)
+    monkeypatch.setattr(tokenization, "_CHUNK", 200)
+    monkeypatch.setattr(tokenization, "_OVERLAP", 48)
     parts = [*FRAGMENTS, *SENTENCES, "<|im_end|>", "<mask>", "<extra_id_1>", "哈" * 300, " " * 90]
     for seed in range(5):
         text = "".join(random.Random(seed).choices(parts, k=300))
-        blocks = list(cutting.encode_stream(own, [text[:77], text[77:]]))
+        blocks = list(tokenization.encode_text(own, [text[:77], text[77:]]))
         assert len(blocks) > 10
         assert np.concatenate(blocks).tolist() == own.encode(text, add_special_tokens=False)
 
 
 def test_an_endless_word_loses_nothing(learned, monkeypatch):
-    monkeypatch.setattr(cutting, "PART", 600)
-    monkeypatch.setattr(cutting, "LONGEST_PART", 1000)
+    monkeypatch.setattr(tokenization, "_CHUNK", 600)
+    monkeypatch.setattr(tokenization, "_LONGEST_CHUNK", 1000)
     own, text = learned["decoder", "bpe"].tokenizer, "the" * 2000
-    blocks = list(cutting.encode_stream(own, [text]))
+    blocks = list(tokenization.encode_text(own, [text]))
     assert len(blocks) > 1
     assert own.decode(np.concatenate(blocks)) == text
 
@@ -201,7 +201,7 @@ def test_pairs_match_transformers(run, family, name):
         expected = theirs(source, text_target=target)
         assert record.source.tolist() == expected["input_ids"]
         assert record.tokens.tolist() == expected["labels"]
-        assert record.trained.all()
+        assert record.loss_mask.all()
         assert lengths.tolist() == [len(record.source), len(record.tokens)]
 
 
@@ -214,7 +214,7 @@ def shown(prepared):
     """Each record's text, with what is predicted in braces."""
 
     def stretches(record):
-        pairs = zip(record.tokens, record.trained, strict=True)
+        pairs = zip(record.tokens, record.loss_mask, strict=True)
         for trained, group in groupby(pairs, key=lambda pair: pair[1]):
             text = prepared.tokenizer.decode([i for i, _ in group], skip_special_tokens=False)
             yield "{" + text + "}" if trained else text

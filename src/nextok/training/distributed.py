@@ -1,4 +1,4 @@
-"""The processes that `torchrun` started, or this one alone."""
+"""The processes that `torchrun` started, or this one alone, and the device that each one uses."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -17,71 +17,71 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Team:
+class World:
     device: torch.device
     on_gpu: bool = False
-    dtype: torch.dtype = torch.float32  # of the products
+    dtype: torch.dtype = torch.float32  # of matmuls
     rank: int = 0
     size: int = 1
     local_rank: int = 0  # among the processes of this machine
     local_size: int = 1
 
     @property
-    def leads(self) -> bool:
+    def is_main(self) -> bool:
         return self.rank == 0
 
-    def turn(self) -> AbstractContextManager[object]:
+    def gpu_lock(self) -> AbstractContextManager[object]:
         """Other threads may be using the GPU, to generate or to train."""
         return gpu.lock.turn() if self.on_gpu else nullcontext()
 
-    def sum(self, values: Tensor) -> Tensor:
+    def all_reduce(self, values: Tensor) -> Tensor:
         if self.size > 1:
             distributed.all_reduce(values := values.to(self.device, copy=True))
         return values
 
-    def gather(self, own: T) -> list[T]:
+    def all_gather(self, own: T) -> list[T]:
         values = [own] * self.size
         if self.size > 1:
             distributed.all_gather_object(values, own)
         return values
 
-    def from_leader(self, work: Callable[[], T], each_machine: bool = False) -> T:
-        """One process does the work, or one on each machine. All get its result, or its error."""
+    def on_main(self, work: Callable[[], T], each_machine: bool = False) -> T:
+        """Rank 0 does the work, or each machine's first. All get its result, or its error."""
         if self.size == 1:
             return work()
-        doer = self.rank - self.local_rank if each_machine else 0
+        worker = self.rank - self.local_rank if each_machine else 0
+        own: T | NextokError | None
         try:
-            own = work() if self.rank == doer else None
+            own = work() if self.rank == worker else None
         except NextokError as error:
-            own = error  # type: ignore[assignment]
-        results: list[Any] = self.gather(own)
+            own = error
+        results: list[Any] = self.all_gather(own)
         for result in results:
             if isinstance(result, NextokError):
                 raise result
-        return results[doer]  # type: ignore[no-any-return]
+        return results[worker]  # type: ignore[no-any-return]
 
 
 @contextmanager
-def joining(device: str) -> Iterator[Team]:
+def join_world(device: str) -> Iterator[World]:
     launched = "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
     local_rank = int(os.environ.get("LOCAL_RANK", 0)) if launched else 0
-    alone = _on_gpu(local_rank) if device == "cuda" else Team(torch.device(device))
+    if device == "cuda":
+        found = gpu.find_gpu(local_rank)
+        alone = World(found, True, torch.bfloat16 if gpu.has_bfloat16(found) else torch.float32)
+    else:
+        alone = World(torch.device(device))
     with (
         torch.accelerator.device_index(alone.device.index),
-        _with_the_others(alone, local_rank) if launched else nullcontext(alone) as team,
+        _process_group(alone, local_rank) if launched else nullcontext(alone) as world,
     ):
-        yield team
-
-
-def _on_gpu(index: int) -> Team:
-    device = gpu.find_gpu(index)
-    return Team(device, True, torch.bfloat16 if gpu.has_bfloat16(device) else torch.float32)
+        yield world
 
 
 @contextmanager
-def _with_the_others(alone: Team, local_rank: int) -> Iterator[Team]:
+def _process_group(alone: World, local_rank: int) -> Iterator[World]:
     if ours := not distributed.is_initialized():
-        # The others wait while one process tokenises, however large the corpus is.
+        # The others wait while one process tokenizes, however large the corpus is.
         backend = "nccl" if alone.on_gpu else "gloo"
         try:
             distributed.init_process_group(backend, timeout=timedelta(days=1))

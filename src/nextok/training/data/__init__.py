@@ -1,1 +1,0 @@
-"""From the files that a user names to token ids on disk."""
