@@ -51,8 +51,14 @@ def test_every_form_of_prompt(tiny_model, tiny_folder):
     ids=lambda prompt: ascii(prompt)[:20],
 )  # fmt: skip
 def test_a_bad_prompt_is_refused(prompt, tiny_model):
-    with pytest.raises(NextokError):
+    with pytest.raises(NextokError, match=r"must be|has no|limit is|surrogate"):
         tiny_model("gpt2").generate(prompt)
+
+
+@pytest.mark.parametrize("call", ["stream", "predict", "logits", "embed", "explain", "fill"])
+def test_a_call_for_one_prompt_refuses_many(call, tiny_model):
+    with pytest.raises(NextokError, match=f"^{call} takes one prompt"):
+        getattr(tiny_model("bert" if call == "fill" else "gpt2"), call)(["a", "b"])
 
 
 def test_bos_is_added_once_where_the_tokenizer_adds_it(tiny_model):

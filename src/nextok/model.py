@@ -8,25 +8,24 @@ from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
-from nextok.checks import flag, integer, optional
-from nextok.decoding.params import PROMPT_OPTIONS, checked
+from nextok.checks import integer
+from nextok.decoding.params import PROMPT_OPTIONS, DecodingParams, checked
 from nextok.decoding.request import Candidate, Generation, Piece
 from nextok.engines.protocol import NOT_FINITE, Feed, Floats, Logits, chunks
 from nextok.engines.protocol import top as top_ids
-from nextok.errors import ModelFault, NextokError
-from nextok.runtime import Runtime, raising
+from nextok.engines.sampler import check_finite
+from nextok.errors import ModelFault, NextokError, Option
+from nextok.runtime import Runtime, raising, require_one
 from nextok.scoring.results import Score
-from nextok.text.prompts import Prompt, TokenIds, is_ids, is_many
+from nextok.text.prompts import Prompt, TokenIds, is_many
 
 if TYPE_CHECKING:  # most programs never explain, and need not wait for these imports
     from nextok.explain.explanation import Explanation
-    from nextok.explain.focus import Focus
-    from nextok.explain.inquiry import Inquiry
-    from nextok.explain.subject import Subject
 
 Indices = Iterable[int] | int | None
 
 MAX_LOGITS = 1 << 30  # in one result of `logits`: 4 GiB
+_INPUT_OPTIONS = "bos", "continue_final_message", "chat_template_kwargs"
 
 
 class Model:
@@ -65,31 +64,27 @@ class Model:
 
     def stream(self, prompt: Prompt, **options: Any) -> Generator[Piece, None, None]:
         """`generate`, piece by piece. A beam search yields what all its beams have settled on."""
-        self._runtime.require("stream")
-        if is_many(prompt) and not is_ids(prompt):
-            raise NextokError("stream takes one prompt; pass an iterator of many to generate.")
-        request = self._runtime.request(prompt, checked({"num_return_sequences": 1} | options))
+        runtime = self._require("stream", prompt)
+        request = runtime.request(prompt, checked({"num_return_sequences": 1} | options))
         if request.options.num_return_sequences > 1:
-            raise NextokError("stream yields one sequence; use generate for num_return_sequences.")
-        return self._runtime.stream(request)
+            wanted = Option("num_return_sequences")
+            raise NextokError("stream yields one sequence; use generate for ", wanted, ".")
+        return runtime.stream(request)
 
     def predict(self, prompt: Prompt, top: int = 5, **options: Any) -> list[Candidate]:
         """The likeliest next tokens, with the model's own probabilities.
 
         It takes the options that concern the prompt, such as `bos` and `truncate`.
         """
-        self._runtime.require("predict")
-        top = integer(1)("top", top)
-        logits, healed = self._runtime.next_logits(prompt, checked(options, PROMPT_OPTIONS))
+        runtime, top = self._require("predict", prompt), integer(1)("top", top)
+        logits, healed = runtime.next_logits(prompt, checked(options, PROMPT_OPTIONS))
         return self._candidates(logits, top, healed)
 
     def fill(self, text: str | TokenIds, top: int = 5) -> list[list[Candidate]]:
         """The likeliest tokens for each mask in a text."""
-        self._runtime.require("fill")
-        top, ids = integer(1)("top", top), self._runtime.prompts.encode(text, truncate=None)
-        rows = self._runtime.engine.step(
-            [Feed(self._runtime.engine.open(), ids, self._masks_in(ids))]
-        )
+        runtime, top = self._require("fill", text), integer(1)("top", top)
+        ids = runtime.prompts.encode(text, truncate=None)
+        rows = runtime.engine.step([Feed(runtime.engine.open(), ids, runtime.mask_positions(ids))])
         return [self._candidates(row, top) for row in rows]
 
     def explain(
@@ -106,45 +101,31 @@ class Model:
         Each step lists its `top` candidates. `layers` and `steps`, which count from 0, say where
         to look inside the network; by default, at as many as keep the result small.
         """
-        if self._runtime.can("generate"):
-            inquiry = self._inquiry(prompt, options, top, layers, steps)
-            if inquiry.request.paragraph:
-                from nextok.explain.paragraph import explain_paragraph
+        from nextok.explain.explainer import explain
 
-                return explain_paragraph(inquiry, self._runtime.run)
-            return inquiry.explanation(self._runtime.run(inquiry.request, inquiry.recorder))
-        from nextok.explain.inquiry import explain_text
+        return explain(self._runtime, prompt, options, top, layers, steps)
 
-        subject, focus = self._to_explain(prompt, top, layers, steps)
-        if name := next(iter(checked(options)), None):
-            raise NextokError(f"{name} must be left out: {self._runtime.name} does not generate.")
-        ids = self._runtime.prompts.encode(prompt, truncate=None)
-        masks = self._masks_in(ids) if self._runtime.kind == "masked" else []
-        return explain_text(subject, focus, ids, masks, self._runtime.token_config.missing)
+    def logits(self, prompt: Prompt, **options: Any) -> Floats:
+        """positions x vocabulary. After a source there is one position: the decoder's first.
 
-    def logits(self, prompt: Prompt, *, bos: bool | None = None) -> Floats:
-        """positions x vocabulary. After a source there is one position: the decoder's first."""
-        self._runtime.require("logits")
-        ids = self._inspected(prompt, bos)
-        start = self._runtime.token_config.decoder_start
-        state, ids = (
-            (self._runtime.engine.open(), ids)
-            if start is None
-            else (self._runtime.engine.open(ids), [start])
-        )
-        logits = _room_for_logits(len(ids), self._runtime.engine.vocab_size)
-        for part in chunks(len(ids), causal=self._runtime.kind != "masked"):
-            rows = self._runtime.engine.step(
-                [Feed(state, ids[part], range(part.stop - part.start))]
-            )
-            np.stack([_finite(row).values for row in rows], out=logits[part])
+        The options are `bos`, `continue_final_message` and `chat_template_kwargs`.
+        """
+        runtime = self._require("logits", prompt)
+        engine, start = runtime.engine, runtime.token_config.decoder_start
+        ids = self._input_ids(prompt, options)
+        state, ids = (engine.open(), ids) if start is None else (engine.open(ids), [start])
+        logits = _allocate_logits(len(ids), engine.vocab_size)
+        for part in chunks(len(ids), causal=runtime.kind != "masked"):
+            rows = engine.step([Feed(state, ids[part], range(part.stop - part.start))])
+            np.stack([check_finite(row).values for row in rows], out=logits[part])
         return logits
 
-    def embed(self, text: Prompt, *, bos: bool | None = None) -> Floats:
-        """The final hidden vectors, positions x width: the encoder's, where there is one."""
-        self._runtime.require("embed")
-        ids = self._inspected(text, bos)
-        vectors = self._runtime.engine.embed(ids)
+    def embed(self, text: Prompt, **options: Any) -> Floats:
+        """The final hidden vectors, positions x width: the encoder's, where there is one.
+
+        It takes the options of `logits`.
+        """
+        vectors = self._require("embed", text).engine.embed(self._input_ids(text, options))
         if not np.isfinite(vectors).all():
             raise ModelFault(NOT_FINITE)
         return vectors
@@ -177,51 +158,21 @@ class Model:
         scores = raising(call.each(pairs), "Text")
         return scores if isinstance(text, Iterator) else list(scores)
 
-    def _inquiry(
-        self,
-        prompt: object,
-        options: Mapping[str, object],
-        top: int = 10,
-        layers: Indices = None,
-        steps: Indices = None,
-    ) -> "Inquiry":
-        """An observed request, for a caller that runs it itself."""
-        from nextok.explain.inquiry import Inquiry
+    def _require(self, call: str, prompt: object) -> Runtime:
+        """The runtime, if it can serve a call that takes one prompt."""
+        self._runtime.require(call)
+        require_one(call, prompt)
+        return self._runtime
 
-        self._runtime.require("generate")
-        subject, focus = self._to_explain(prompt, top, layers, steps)
-        given = checked(options)
-        request = self._runtime.request(prompt, given)
-        origins = self._runtime.generation_config.origins(given, len(request.prompt))
-        return Inquiry(subject, focus, request, origins)
-
-    def _to_explain(
-        self, prompt: object, top: int, layers: Indices, steps: Indices
-    ) -> tuple["Subject", "Focus"]:
-        from nextok.explain.focus import checked_focus
-        from nextok.explain.subject import Subject
-
-        if is_many(prompt) and not is_ids(prompt):
-            raise NextokError("explain takes one prompt; call it once for each.")
-        subject = Subject(
-            self._runtime.name, self._runtime.kind, self._runtime.engine, self.tokenizer
-        )
-        return subject, checked_focus(top, layers, steps, subject.depth)
-
-    def _inspected(self, prompt: object, bos: object) -> list[int]:
+    def _input_ids(self, prompt: object, options: Mapping[str, object]) -> list[int]:
         """The ids of a text whose every token gets a row, an unknown one too."""
-        prompts, ids = self._runtime.prompts, self._runtime.prompts.body(prompt)
+        prompts, params = self._runtime.prompts, DecodingParams(**checked(options, _INPUT_OPTIONS))
+        ids = prompts.body(prompt, params.continue_final_message, params.chat_template_kwargs)
         prompts.note_unknown(prompt, ids)
-        return prompts.framed(prompt, ids, optional(flag, "bos", bos), truncate=None)
-
-    def _masks_in(self, ids: list[int]) -> list[int]:
-        mask = self._runtime.mask()
-        if masks := [index for index, token in enumerate(ids) if token == mask]:
-            return masks
-        raise NextokError(f"The text has no mask to fill; put {self.tokenizer.label(mask)} in it.")
+        return prompts.framed(prompt, ids, params.bos, truncate=None)
 
     def _candidates(self, logits: Logits, count: int, start: bytes = b"") -> list[Candidate]:
-        scores = _finite(logits).values.copy()
+        scores = check_finite(logits).values.copy()
         scores[list(self._runtime.token_config.missing)] = -np.inf
         if start:
             pieces = self.tokenizer.pieces[: len(scores)]
@@ -232,13 +183,7 @@ class Model:
         ]
 
 
-def _finite(logits: Logits) -> Logits:
-    if math.isnan(logits.normaliser):
-        raise ModelFault(NOT_FINITE)
-    return logits
-
-
-def _room_for_logits(positions: int, vocab_size: int) -> Floats:
+def _allocate_logits(positions: int, vocab_size: int) -> Floats:
     problem = f"the limit is {MAX_LOGITS * 4 / 2**30:g} GiB"
     if positions * vocab_size <= MAX_LOGITS:
         with suppress(MemoryError):

@@ -22,7 +22,7 @@ from nextok.decoding.task import Streamer, Task
 from nextok.engines.protocol import Engine, Logits
 from nextok.errors import NextokError, Option, notices
 from nextok.scoring.scorer import Scorer, WindowScorer
-from nextok.text.prompts import PromptEncoder, SentenceEncoder
+from nextok.text.prompts import PromptEncoder, SentenceEncoder, is_ids, is_many
 from nextok.text.tokenizers.base import Tokenizer
 
 # Results wait for earlier ones so as to come in order. This bounds how many, and so the memory.
@@ -268,6 +268,12 @@ class Runtime:
             raise NextokError("The model's tokenizer has no mask token; only embed can be used.")
         return self.tokenizer.mask
 
+    def mask_positions(self, ids: list[int]) -> list[int]:
+        mask = self.mask()
+        if positions := [index for index, token in enumerate(ids) if token == mask]:
+            return positions
+        raise NextokError(f"The text has no mask to fill; put {self.tokenizer.label(mask)} in it.")
+
     def _refuse_misplaced(self, given: Mapping[str, Any]) -> None:
         has_source = self.token_config.decoder_start is not None
         if given.get("split_sentences") and not has_source:
@@ -319,6 +325,11 @@ def _outcome(task: Task | NextokError) -> Generation | NextokError:
     if isinstance(task, NextokError):
         return task
     return task.error if isinstance(task.error, NextokError) else task.result()
+
+
+def require_one(call: str, prompt: object) -> None:
+    if is_many(prompt) and not is_ids(prompt):  # an empty list is taken for ids
+        raise NextokError(f"{call} takes one prompt; call it once for each.")
 
 
 def raising(results: Iterator[T | NextokError], item: str | None = None) -> Iterator[T]:

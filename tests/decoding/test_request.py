@@ -1,4 +1,4 @@
-"""What a model reads of a prompt: unknown text, truncation, a last space, a chat, a collection."""
+"""From a prompt to its ids: unknown text, truncation, a last space, a chat, a collection."""
 
 import numpy as np
 import pandas as pd
@@ -19,7 +19,7 @@ def begun(content):
     return [QUESTION, {"role": "assistant", "content": content}]
 
 
-def read(model, prompt, **options):
+def ids_of(model, prompt, **options):
     return model._runtime.request(prompt, options).prompt
 
 
@@ -112,13 +112,16 @@ def test_a_chat_has_transformers_ids(tiny_model, tiny_folder):
 
     assert model.tokenizer.leading  # which its template does not write
     asked = expected([QUESTION], add_generation_prompt=True)
-    assert read(model, [QUESTION]) == read(model, np.array([QUESTION])) == asked
-    assert read(model, [QUESTION], bos=True) == [*model.tokenizer.leading, *asked]
+    assert ids_of(model, [QUESTION]) == ids_of(model, np.array([QUESTION])) == asked
+    assert ids_of(model, [QUESTION], bos=True) == [*model.tokenizer.leading, *asked]
     assert len(model.logits([QUESTION])) == len(asked)
     going_on = expected(begun("It is"), continue_final_message=True)
-    assert read(model, begun("It is")) == read(model, begun("It is ")) == going_on
+    assert ids_of(model, begun("It is")) == ids_of(model, begun("It is ")) == going_on
     ended = expected(begun("It is "), add_generation_prompt=True)
-    assert read(model, begun("It is "), continue_final_message=False) == ended
+    assert ids_of(model, begun("It is "), continue_final_message=False) == ended
+    for call in model.logits, model.embed:
+        found = call(begun("It is "), continue_final_message=False)
+        assert np.array_equal(found, call(ended, bos=False))
 
 
 def test_template_variables_and_a_templates_own_start_token(altered):
@@ -128,8 +131,11 @@ def test_template_variables_and_a_templates_own_start_token(altered):
     model, theirs = nextok.load(folder), transformers.AutoTokenizer.from_pretrained(folder)
     for variables in {}, {"think": False}:
         expected = theirs.apply_chat_template([QUESTION], **variables)["input_ids"]
-        assert read(model, [QUESTION], chat_template_kwargs=variables) == expected
-    cut = read(model, [{"role": "user", "content": "龘" * CONTEXT}], truncate=True)
+        assert ids_of(model, [QUESTION], chat_template_kwargs=variables) == expected
+        for call in model.logits, model.embed:
+            found = call([QUESTION], chat_template_kwargs=variables)
+            assert np.array_equal(found, call(expected, bos=False))
+    cut = ids_of(model, [{"role": "user", "content": "龘" * CONTEXT}], truncate=True)
     assert (cut[0], len(cut)) == (expected[0], CONTEXT // 2)
 
 

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from toy import END, TrackedEngine, arbitrary_logits, tracked
 
-from nextok import NextokError
 from nextok.decoding import scheduler as module
 from nextok.decoding.scheduler import Job, Scheduler, Stats, cache_tokens
 from nextok.decoding.search import Observer
@@ -61,10 +60,13 @@ def test_prefill_is_chunked_by_the_token_budget_and_never_delays_a_decode():
 
 def test_a_source_counts_against_the_budget_and_stays_out_of_the_prefix_cache():
     loop = Loop(kind="encoder-decoder", step_tokens=8)
+    sources, open_state = [], loop.engine.open
+    loop.engine.open = lambda source=(): sources.append(source) or open_state()
     for _ in range(3):
         loop.add([1, 2, 3])
     assert loop.run() == [[[END], [END]], [[END]]]
     assert (loop.scheduler.stats.prompt_tokens, loop.engine.held) == (9, [])
+    assert sources == [[1, 2, 3]] * 3
 
 
 def test_jobs_wait_in_order_for_room_in_the_batch(monkeypatch):
@@ -105,6 +107,7 @@ def tight(monkeypatch):
 def test_the_youngest_job_is_preempted_and_goes_first_when_there_is_room(tight):
     jobs = [tight.add([token], 3) for token in (1, 2, 3, 4)]
     assert tight.run(3) == [[[1], [2], [3]]] * 2 + [[[1], [2]]]
+    assert tight.scheduler.stats.prompt_tokens == 3
     assert list(tight.scheduler.waiting) == jobs[2:] and jobs[2].search is None
     assert tight.run() == [[[3], [4]]] * 3
     assert [output(job) for job in jobs] == [[token] * 3 for token in (1, 2, 3, 4)]
@@ -144,6 +147,22 @@ def test_the_prefix_cache_gives_way_to_running_jobs(tight):
     assert [8, 8] not in tight.engine.held
 
 
+def test_the_cache_size_is_in_bytes_and_bounds_the_prefix_cache_too():
+    loop = Loop()
+    loop.engine.cache_bytes_per_token = 4
+    loop.scheduler.set_cache_size(4003, max_prefixes=1)
+    loop.add([1]), loop.add([2])
+    loop.run()
+    assert (loop.scheduler.cache_capacity, loop.engine.held) == (1000, [[2]])
+
+
+def test_all_of_a_blocked_sequence_is_cached():
+    loop = Loop(LOGITS)
+    job = loop.add([1], 20, no_repeat_ngram_size=1)
+    loop.run()
+    assert loop.add([1, *output(job), 1]) and loop.run() == [[[1]]]
+
+
 def test_a_conversation_prefills_only_what_is_new():
     loop = Loop(LOGITS)
     first = loop.add([1, 2, 3], 5)
@@ -173,13 +192,13 @@ def test_a_prompt_is_cached_as_soon_as_it_is_prefilled():
 @pytest.mark.parametrize("new", [0, 2])
 def test_prompt_logits_come_for_every_token_but_the_first(new, monkeypatch):
     monkeypatch.setattr(module, "STEP_TOKENS", 2)
-    loop, prompt, seen = Loop(LOGITS), [1, 2, 3, 4, 5], {}
+    loop, prompt, seen = Loop(LOGITS), [1, 2, 3, 4, 5, 6], {}
     cached = loop.add(prompt, 2)
     loop.run()
     job = loop.add(prompt, new, on_prompt_logits=lambda at, rows: seen.update(enumerate(rows, at)))
-    assert loop.run()[:3] == [[[1, 2]], [[3, 4]], [[5]]]
+    assert loop.run()[:3] == [[[1, 2]], [[3, 4]], [[5, 6]]]
     assert {at: row.values.tolist() for at, row in seen.items()} == {
-        at: LOGITS(prompt[:at]).astype(np.float32).tolist() for at in (1, 2, 3, 4)
+        at: LOGITS(prompt[:at]).astype(np.float32).tolist() for at in range(1, 6)
     }
     assert job.done and not job.error
     assert [each.token_ids[:] for each in job.search.ranked()] == [output(cached)] * bool(new)
@@ -255,11 +274,26 @@ def test_after_a_failed_step_the_running_jobs_start_over_in_order(error, held):
     assert loop.run() == [[[1], [2]]] * 3 and len(starts) == 2
 
 
+def test_ctrl_c_while_a_job_is_in_both_queues_runs_it_once():
+    class Interrupted(list):
+        def append(self, job):
+            super().append(job)
+            raise KeyboardInterrupt
+
+    loop = Loop()
+    loop.add([1], 2)
+    loop.scheduler.running = Interrupted()
+    with pytest.raises(KeyboardInterrupt):
+        loop.run()
+    loop.scheduler.running = list(loop.scheduler.running)
+    assert loop.run() == [[[1]], [[1]]]
+
+
 def test_a_step_cannot_start_within_a_step():
     loop = Loop()
     job = loop.add([1], logits_processor=lambda *_: loop.scheduler.step())
     loop.run()
-    assert isinstance(job.error, NextokError) and job.error.options == ["logits_processor"]
+    assert "cannot generate" in str(job.error) and job.error.options == ["logits_processor"]
 
 
 class SamplingEngine(TrackedEngine):

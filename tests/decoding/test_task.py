@@ -74,6 +74,18 @@ def test_who_splits(t5, tiny_model):
             model.generate(prompt, split_sentences=True)
 
 
+@pytest.mark.parametrize("search", SEARCHES, ids=str)
+@pytest.mark.parametrize(("name", "blank"), [("t5", PREFIX), ("t5", PREFIX + "\n"), ("marian", "")])
+def test_a_blank_source_has_an_empty_translation(name, blank, search, tiny_model):
+    model, options = tiny_model(name), {"min_new_tokens": 3, "max_new_tokens": 4, **search}
+    result, neighbour = model.generate([blank, blank + "Go."], **options)
+    assert (result.text, result.finish_reason) == ("", "stop")
+    assert result.token_ids == [model.tokenizer.eos] and len(neighbour.token_ids) == 4
+    assert [piece.text for piece in model.stream(blank, **options)] == [""]
+    assert model.explain(blank, **options).generation == result
+    assert len(model.generate(blank, split_sentences=False, **options).token_ids) == 4
+
+
 def test_a_random_seed_replays_the_whole(t5):
     result = t5.generate(PARAGRAPH, do_sample=True, max_new_tokens=5)
     assert t5.generate(PARAGRAPH, do_sample=True, max_new_tokens=5, seed=result.seed) == result

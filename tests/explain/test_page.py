@@ -6,7 +6,7 @@ import re
 import pytest
 from toy import END, ordinary_ids, scripted, toy
 
-from nextok.explain import page as sources
+from nextok.explain.explanation import page_file
 
 SAMPLING = {"temperature": 0.8, "top_k": 4, "top_p": 0.8, "repetition_penalty": 1.3, "seed": 1}
 SIX = {"min_new_tokens": 6, "max_new_tokens": 6}
@@ -228,9 +228,7 @@ def test_text_stays_text(visit):
 def test_both_languages_have_every_phrase(browser):
     page = browser.new_page()
     english, chinese = (
-        page.evaluate(
-            f"() => {{ {sources._read('scripts', f'{name}.js')}; return {name.upper()} }}"
-        )
+        page.evaluate(f"() => {{ {page_file('scripts', f'{name}.js')}; return {name.upper()} }}")
         for name in ("english", "chinese")
     )
     page.close()

@@ -18,7 +18,7 @@ from nextok.cli.messages import counted, remark
 from nextok.cli.parser import Parser, integer, text
 from nextok.cli.report import quoted
 from nextok.errors import NextokError
-from nextok.explain.focus import MOST_CHOSEN
+from nextok.explain.explanation import MAX_INDICES
 from nextok.files.output import Output, json_text
 from nextok.model import Model
 
@@ -113,9 +113,9 @@ def _numbers(word: str) -> list[int]:
         match = re.fullmatch(r"\s*([0-9]{1,9})(?:-([0-9]{1,9}))?\s*", part)
         if not match or not (span := range(int(match[1]), int(match[2] or match[1]) + 1)):
             raise ArgumentTypeError(f"must be numbers and ranges, such as 0,4-7, not {word!r:.60}")
-        numbers.update(span[: MOST_CHOSEN + 1])
-        if len(numbers) > MOST_CHOSEN:
-            raise ArgumentTypeError(f"names more than {MOST_CHOSEN}; choose fewer")
+        numbers.update(span[: MAX_INDICES + 1])
+        if len(numbers) > MAX_INDICES:
+            raise ArgumentTypeError(f"names more than {MAX_INDICES}; choose fewer")
     return sorted(numbers)
 
 

@@ -94,7 +94,7 @@ class Request:
 def preprocess(
     prompts: PromptEncoder,
     token_config: TokenConfig,
-    prompt: object,
+    prompt: Any,
     options: DecodingParams,
     room: int,
     body: list[int] | None = None,
@@ -104,8 +104,11 @@ def preprocess(
 
     Truncation leaves `room` for new tokens.
     """
-    start, noted = token_config.decoder_start, list[str]()
-    paragraph = None if start is None else _paragraph(prompts, prompt, options, noted.append)
+    start, noted, paragraph = token_config.decoder_start, list[str](), None
+    if start is not None and _goes_by_sentence(prompts, prompt, options):
+        paragraph = _paragraph(prompts, prompt, options, noted.append)
+        if sentences.is_blank(prompt):  # the model would invent a sentence
+            token_config = replace(token_config, forced_first=tuple(token_config.eos)[:1])
     if paragraph:
         ids = max(paragraph.sources, key=len)
     else:
@@ -141,20 +144,23 @@ def _continuing(
     return replace(request, prompt=ids, healed=healed, starts_text=starts_text)
 
 
-def _paragraph(
-    prompts: PromptEncoder, source: object, options: DecodingParams, note: Note
-) -> Paragraph | None:
+def _goes_by_sentence(prompts: PromptEncoder, source: object, options: DecodingParams) -> bool:
     if not isinstance(source, str):
         if options.split_sentences:
             raise NextokError(
                 Option("split_sentences"), " needs a source that is a string; leave it out."
             )
-        return None
+        return False
     check_size(len(checked_text(source)))
-    splits = options.split_sentences
-    if splits is None:
-        splits = prompts.translates or sentences.asks_for_translation(source)
-    if not (splits and (split := sentences.split(source, prompts.tokenizer.language))):
+    if options.split_sentences is None:
+        return prompts.translates or sentences.asks_for_translation(source)
+    return options.split_sentences
+
+
+def _paragraph(
+    prompts: PromptEncoder, source: str, options: DecodingParams, note: Note
+) -> Paragraph | None:
+    if not (split := sentences.split(source, prompts.tokenizer.language)):
         return None
     sources, unknown = [], []
     for number, sentence in enumerate(split.sources, 1):

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from nextok.engines.protocol import Floats, Observation
-from nextok.explain.focus import spread
+from nextok.explain.explanation import spread
 from nextok.explain.replay import Replay, labelled, rounded
 
 MOST_KEYS = 96

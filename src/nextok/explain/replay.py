@@ -13,8 +13,7 @@ import numpy as np
 
 from nextok.engines.protocol import NOT_FINITE, Floats, chunks
 from nextok.errors import ModelFault
-from nextok.explain.focus import Focus, Omissions
-from nextok.explain.steps import Step
+from nextok.explain.explanation import Focus, Omissions, Step
 from nextok.text.tokenizers.base import Tokenizer
 
 ROWS = 64  # positions: those of the chosen steps, made up to this many with the input's

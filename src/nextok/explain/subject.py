@@ -5,9 +5,9 @@ from pathlib import Path
 from typing import Any, cast
 
 from nextok.engines.protocol import Engine, ObservedRecurrent, ObservedTransformer
+from nextok.explain.explanation import Lookup, Step
 from nextok.explain.recurrent import look_into_recurrent
 from nextok.explain.replay import Replay
-from nextok.explain.steps import Lookup, Step
 from nextok.explain.transformer import look_into_transformer
 from nextok.ngram.engine import NgramEngine
 from nextok.spec import Recurrent, Spec, Transformer

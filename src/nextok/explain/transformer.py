@@ -11,8 +11,8 @@ import numpy as np
 from nextok import spec
 from nextok.engines.protocol import Feed, Floats, Logits, Observation, ObservedTransformer
 from nextok.explain.attention import describe_attention
+from nextok.explain.explanation import Guess, Step
 from nextok.explain.replay import ROWS, Replay, labelled, station
-from nextok.explain.steps import Guess, Step
 
 SAMPLES = 8  # values of each vector
 _GUESSES_AT_ONCE = 120  # each needs a vocabulary of logits

@@ -9,7 +9,7 @@ from fastapi import FastAPI, Request, Response
 
 from nextok.checks import flag, integer
 from nextok.errors import NextokError
-from nextok.explain import page
+from nextok.explain.explanation import page_script, page_style
 from nextok.model import Model
 from nextok.runtime import Runtime
 from nextok.server.fields import Fields, about, string, within
@@ -46,9 +46,9 @@ class Playground:
         self.workers = Workers(_WORKERS)
         self.files = {
             "/": (_read("index.html"), "text/html"),
-            "/playground.css": (page.style() + _read("playground.css"), "text/css"),
+            "/playground.css": (page_style() + _read("playground.css"), "text/css"),
             "/playground.js": (
-                page.script() + _read("words.js") + _read("playground.js"),
+                page_script() + _read("words.js") + _read("playground.js"),
                 "text/javascript",
             ),
         }

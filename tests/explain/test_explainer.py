@@ -13,11 +13,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from tiny import CONTEXT
-from toy import END, arbitrary_logits, ordinary_ids, scripted, toy
+from toy import END, arbitrary_logits, ordinary_ids, scripted, toy, tracked
 
 import nextok
 from nextok import NextokError
-from nextok.decoding.task import Task
+from nextok.decoding.scheduler import cache_tokens
+from nextok.model import Model
 
 SEARCHES = {
     "greedy": {},
@@ -253,25 +254,16 @@ def test_part_of_a_character_is_shown_as_bytes():
 
 
 @pytest.mark.parametrize("beams", [1, 3])
-def test_a_search_that_starts_over_is_explained_once(beams):
-    calls = iter(range(10**6))
-
-    def logits(tokens):
-        if next(calls) == 7:
-            raise KeyboardInterrupt
-        return arbitrary_logits(6)(tokens)
-
+def test_a_search_that_is_preempted_is_explained_once(beams, monkeypatch):
+    monkeypatch.setattr("nextok.decoding.scheduler.FIRST_RESERVE", 4)
     options = {"min_new_tokens": 8, "max_new_tokens": 8, "num_beams": beams}
-    model = toy("abcde", logits)
-    inquiry = model._inquiry([END], options)
-    ours = Task(model._runtime.scheduler, inquiry.request, inquiry.recorder)
-    ours.step()
-    with pytest.raises(KeyboardInterrupt):  # in another caller's turn
-        model.generate([1], **options)
-    while not ours.done:
-        ours.step()
-    expected = model.explain([END], **options)
-    assert inquiry.explanation(expected.generation).to_dict() == expected.to_dict()
+    model = Model(runtime := tracked("abcde", arbitrary_logits(6)))
+    expected = model.explain([END], **options).to_dict()
+    size = sum(cache_tokens(runtime.request([END], {"num_beams": n}), 4) for n in (1, beams))
+    runtime.scheduler.set_cache_size(size, 0)
+    next(older := model.stream([1], **options | {"num_beams": 1}))
+    assert model.explain([END], **options).to_dict() == expected
+    assert list(older) and runtime.scheduler.stats.generated_tokens > 8 + 2 * 8 * beams
 
 
 def test_threads_explain_at_once_and_leave_no_cache(tiny_model):
