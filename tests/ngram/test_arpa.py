@@ -130,6 +130,12 @@ def test_an_edited_file_is_refused_or_usable(loaded, start, length, inserted):
         ("ngram 1=4", "ngram 1=3", "line 11: the 1-grams end after 4, but line 2 counts 3"),
         ("ngram 1=4", "ngram 1=" + "9" * 18, "line 11: the 1-grams end after 4"),
         ("ngram 2=2", "ngram 3=2", "line 3: expected the count of 2-grams"),
+        pytest.param(
+            "ngram 2=2",
+            "\n".join(f"ngram {order}=2" for order in range(2, 34)),
+            "line 34: the order is above 32",
+            id="order 33",
+        ),
         ("ngram 2=2\n", "", r"line 10: expected \\end"),
         ("\\2-grams:", "\\3-grams:", r"line 11: expected \\2-grams"),
         ("\ta </s>", "\ta b", "line 13: 'b' is in a 2-gram, but not among the 1-grams"),
@@ -160,6 +166,17 @@ def test_no_entry_has_a_probability_above_one(loaded, caplog):
     assert "above 0 (1, from line 12)" in caplog.text
 
 
+def test_minus_99_is_zero_only_in_our_own_files(loaded):
+    content = SMALL.replace("-0.1\t", "-99\t")
+    assert log10(loaded(content), "a", eos=False) == pytest.approx(-99)
+    assert log10(loaded("# nextok tokenizer: word\n" + content), "a", eos=False) == -math.inf
+
+
+def test_an_empty_section_may_be_left_out(loaded):
+    model = loaded(SMALL.replace("ngram 2=2", "ngram 2=2\nngram 3=0"))
+    assert log10(model, "a") == pytest.approx(-0.1 - 0.2)
+
+
 def test_a_damaged_archive_is_refused(loaded):
     with pytest.raises(NextokError, match="truncated or damaged"):
         loaded(gzip.compress(SMALL.encode())[:-3])
@@ -178,6 +195,10 @@ def test_another_tools_character_model(loaded, caplog):
     assert 'tokenizer="char"' in caplog.text
     model = loaded(content, tokenizer="char")
     assert log10(model, "京京") == log10(model, "京 京") == pytest.approx(-0.1 - 0.375 - 0.2)
+    spaced = content.replace("1=4", "1=5").replace("-1\t<unk>", "-1\t<unk>\n-2\t<space>")
+    assert log10(loaded(spaced, tokenizer="char"), "京 京") == pytest.approx(
+        -0.1 - 2.125 - 0.25 - 0.2
+    )
     with pytest.raises(NextokError, match="no BPE merges"):
         loaded(content, tokenizer="bpe")
 

@@ -174,6 +174,21 @@ def test_the_engine_scores_as_it_predicts(model):
     assert scores[:, LOGPROB].tolist() == [rows[1, W1], rows[2, END], -math.inf]
 
 
+def test_entropy_and_rank_follow_the_counts(trained):
+    model = trained(SAM, order=2, smoothing="mle")
+    (token,) = model.score(" do", context="I", eos=False, entropy=True).tokens
+    assert (token.entropy, token.rank) == (pytest.approx(math.log2(3) - 2 / 3), 2)
+
+
+def test_lookups_back_off_from_the_sentence_s_start(trained):
+    model = trained(SAM, order=4)
+    i, ham = model.tokenizer.encode("I ham", add_special_tokens=False)
+    lookups = model._runtime.engine.observe([END, START, i], ham)
+    assert [each.context for each in lookups] == [[START, i], [i], []]
+    total = lookups[0].backoff + lookups[1].backoff + lookups[2].logprob
+    assert total == pytest.approx(model.logits("I")[-1, ham])
+
+
 def test_calls_that_it_cannot_serve(model):
     for call in model.embed, model.fill:
         with pytest.raises(NextokError, match="is an n-gram model, which cannot"):

@@ -58,6 +58,7 @@ def test_arrays_without_a_checksum_are_checked_as_they_are_used(folder):
         ("ngram.json", lambda data: data.replace(b"[13", b"[-1"), "lacks"),
         ("ngram.json", lambda data: data.replace(b"]", b", 4000000000]"), "truncated"),
         ("tokenizer.json", lambda data: data.replace(b'"I":3', b'"I":4'), "gaps or repeats"),
+        ("tokenizer.json", lambda data: data.replace(b'"</s>":2', b'"x":2'), "does not begin"),
         (
             "tokenizer.json",
             lambda data: data.replace(b'"I"', b'"\\ud800"'),
@@ -70,6 +71,16 @@ def test_arrays_without_a_checksum_are_checked_as_they_are_used(folder):
 def test_damaged_files_are_named(name, change, message, folder):
     (folder / name).write_bytes(change((folder / name).read_bytes()))
     with pytest.raises(NextokError, match=message):
+        nextok.load(folder)
+
+
+@pytest.mark.parametrize("name", ["ngram.bin", "tokenizer.json"])
+def test_a_flipped_bit_fails_its_checksum(name, tmp_path):
+    folder = shutil.copytree(FIXTURES / "ngram-v1-word-checksums", tmp_path / "model")
+    data = bytearray((folder / name).read_bytes())
+    data[data.index(b"eggs") if name == "tokenizer.json" else -1] ^= 1
+    (folder / name).write_bytes(data)
+    with pytest.raises(NextokError, match=f"{name} .*checksum"):
         nextok.load(folder)
 
 

@@ -9,7 +9,7 @@ from text.tokenizer_cases import CORPUS, TINY
 from toy import reciting
 
 from nextok.ngram.tokenizer import NgramTokenizer
-from nextok.text.detokenizer import detokenize
+from nextok.text.detokenizer import Detokenizer, PieceIndex, detokenize
 from nextok.text.tokenizers.loading import load_tokenizer
 from nextok.text.tokenizers.trained import MASKED, NGRAM, learn_vocab
 
@@ -61,6 +61,24 @@ def test_a_continuation_adds_to_the_text_before_it(tokenizer_of, name, data):
     assert spans == sorted(spans) and spans[0][0] == 0 and spans[-1][1] <= len(text)
     if not (start := tokenizer.decode(first)).endswith("\ufffd"):
         assert start + text == tokenizer.decode(first + second)
+
+
+@pytest.mark.parametrize("name", ["gpt2 files", "llama2", "bert file", "neural word"])
+@pytest.mark.parametrize("before", ["", "a", "(", "\n"])
+def test_the_index_finds_what_trying_every_token_does(tokenizer_of, name, before):
+    tokenizer = tokenizer_of(name)
+    ids = tokenizer.encode(before)
+    state = Detokenizer.continuing(tokenizer, ids) if before else Detokenizer(tokenizer)
+    pieces = [state.spelling(token) for token in range(tokenizer.size)]
+    for data in b"c", b" c", b"the", b" the", b".", b" .", "北".encode()[:1]:
+        longer = [token for token, piece in enumerate(pieces) if piece.startswith(data)]
+        assert sorted(tokenizer.index.writing(state, data)) == longer
+        equal = [token for token in longer if pieces[token] == data]
+        assert sorted(tokenizer.index.writing(state, data, exactly=True)) == equal
+
+
+def test_the_index_finds_overlapping_bytes_but_none_across_tokens():
+    assert list(PieceIndex([b"a", b"aaa", b"baa"], {}).holding(b"aa")) == [(1, 0), (1, 1), (2, 1)]
 
 
 def test_a_quote_that_opened_long_before_is_closed(tmp_path):

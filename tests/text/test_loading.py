@@ -86,7 +86,13 @@ def test_an_absent_file_is_named(folder_of, tmp_path, name, file, message):
 
 @pytest.mark.parametrize(
     "settings",
-    [{"added_tokens_decoder": [1]}, {"eos_token": {}}, {"chat_template": 5}, {"bos_token": 5}],
+    [
+        {"added_tokens_decoder": [1]},
+        {"eos_token": {}},
+        {"chat_template": 5},
+        {"bos_token": 5},
+        {"tokenizer_class": "T5Tokenizer", "extra_ids": 100_001},
+    ],
 )
 def test_a_setting_of_the_wrong_shape(tmp_path, settings):
     gpt2_files(tmp_path, **settings)
@@ -133,6 +139,22 @@ def test_an_unknown_class_of_a_bare_vocabulary_follows_the_model(folder_of, ours
     shutil.copytree(folder_of("bart files"), tmp_path, dirs_exist_ok=True)
     write(tmp_path, tokenizer_config={"tokenizer_class": "NoSuchTokenizer"})
     assert load_tokenizer(tmp_path).encode("a cat") == ours("bart files").encode("a cat")
+
+
+def test_qwen2_s_type_outranks_the_class_that_it_names(folder_of, ours, tmp_path):
+    shutil.copytree(folder_of("qwen files"), tmp_path, dirs_exist_ok=True)
+    config = json.loads((tmp_path / "tokenizer_config.json").read_bytes())
+    config["tokenizer_class"] = "GPT2Tokenizer"
+    write(tmp_path, config={"model_type": "qwen2"}, tokenizer_config=config)
+    assert load_tokenizer(tmp_path).encode("in 2024") == ours("qwen files").encode("in 2024")
+
+
+def test_dropout_is_ignored(tmp_path):
+    backend = byte_level()
+    expected = backend.encode("the cat sat").ids
+    backend.model.dropout = 1.0
+    backend.save(str(tmp_path / "tokenizer.json"))
+    assert load_tokenizer(tmp_path).encode("the cat sat") == expected
 
 
 def adding(content, offset=0, **flags):

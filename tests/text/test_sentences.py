@@ -78,6 +78,10 @@ def test_hard_wrapped_chinese_gains_no_space(width):
     assert sentences("\n".join(textwrap.wrap("".join(CHINESE), width))) == CHINESE
 
 
+def test_a_line_that_ends_in_a_hyphen_gains_no_space():
+    assert sentences("Go.\n\nThe old man was well-\nknown.")[1] == "The old man was well-known."
+
+
 @pytest.mark.parametrize("end", [".", ""])
 def test_narrow_lines_that_run_on_are_one_sentence(end):
     lines = ["The old man walked slowly to the", "market on the other side,", f"Ann says{end}"]
@@ -96,6 +100,7 @@ def test_narrow_lines_that_run_on_are_one_sentence(end):
         ["the old man walked slowly to the market in town .", "he bought some bread there ."],
         ["The Old Man Who Walked Slowly to the Market", "The Woman Who Sold Bread to the Old Man"],
         [ENGLISH[0], ENGLISH[1][:-1], *ENGLISH],
+        ["The Old Man Who Walked Slowly to the Market", ENGLISH[0]],
         [PREFIX + "The old man walked slowly to the market", PREFIX + "He bought bread."],
     ],
 )

@@ -88,6 +88,32 @@ def test_vocab_size_keeps_the_commonest():
     assert for_ngrams("bpe", SAM, 261).size == 261
 
 
+@pytest.mark.parametrize(
+    ("kind", "model", "least"),
+    [("word", "NGRAM", 4), ("char", "MASKED", 7), ("bpe", "MASKED", 260)],
+)
+def test_vocab_size_must_hold_the_reserved_tokens(kind, model, least):
+    assert len(learn_vocab(kind, getattr(trained, model), SAM, least).tokens) == least
+    with pytest.raises(NextokError, match=f"vocab_size must be .* {least}"):
+        learn_vocab(kind, getattr(trained, model), SAM, least - 1)
+
+
+def test_neural_bpe_merges_characters_within_lines(tmp_path):
+    learn_vocab("bpe", trained.DECODER, ["北京 \n\n"] * 3 + ["沪"]).save(tmp_path)
+    tokenizer = load_tokenizer(tmp_path)
+    labels = map(tokenizer.label, tokenizer.encode("北京 \n\n京沪"))
+    assert list(labels) == ["北京", " ", "\n", "\n", "京", r"\xe6", r"\xb2", r"\xaa"]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_only_a_mask_can_be_typed(both, kind):
+    masked, pairs = both(kind, "MASKED")[0], both(kind, "DECODER_PAIRS")[0]
+    (ids,) = masked.encode_batch(["York [MASK]York"])
+    assert ids.tolist() == masked.encode("York [MASK]York", add_special_tokens=False)
+    assert masked.mask in ids and pairs.eos not in pairs.encode("York</s>")
+    assert (masked.encode(" [MASK]") == masked.encode("[MASK]")) == (kind != "char")
+
+
 def test_bpe_on_a_long_run():
     tokenizer = for_ngrams("bpe", ["哈" * 100_000, " " * 100_000])
     assert len(tokenizer.encode("哈" * 100_000)) == 1 + 100_000 // 32
