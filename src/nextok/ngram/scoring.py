@@ -60,13 +60,13 @@ class SentenceScorer:
                     if (size := size + len(pair[0]) + 1) >= GROUP_CHARACTERS:
                         break
             except Exception:  # of the input: what was read before it still gets its score
-                yield from self._plain(plain)
+                yield from self._score_plain(plain)
                 raise
             if other is None and not plain:
                 return
-            yield from self._plain(plain)
+            yield from self._score_plain(plain)
             if other is not None:
-                yield other if isinstance(other, NextokError) else self._attempt(*other)
+                yield other if isinstance(other, NextokError) else self._score_or_error(*other)
 
     def at_once(self, texts: list[Any]) -> list[Score] | None:
         if set(map(type, texts)) != {str}:
@@ -74,7 +74,7 @@ class SentenceScorer:
         size = 1 + GROUP_CHARACTERS * len(texts) // (sum(map(len, texts)) + len(texts))
         groups = (texts[start : start + size] for start in range(0, len(texts), size))
         try:
-            return list(chain.from_iterable(map(self._totals, groups)))
+            return list(chain.from_iterable(map(self._score_batch, groups)))
         except (UnicodeEncodeError, NextokError):  # `each` will say which text it was
             return None
 
@@ -86,30 +86,30 @@ class SentenceScorer:
             yield self._score(line, context)
             blocks = chain(filter(None, [first[len(line) :]]), blocks)
         for block in blocks:
-            yield from self._totals([checked_text(block)])
+            yield from self._score_batch([checked_text(block)])
 
-    def _plain(self, texts: list[str]) -> Iterable[Score | NextokError]:
+    def _score_plain(self, texts: list[str]) -> Iterable[Score | NextokError]:
         try:
-            return self._totals(texts) if texts else ()
+            return self._score_batch(texts) if texts else ()
         except (UnicodeEncodeError, NextokError):  # find out which text it was
-            return map(self._attempt, texts, repeat(None))
+            return map(self._score_or_error, texts, repeat(None))
 
-    def _totals(self, texts: list[str]) -> Iterator[Score]:
+    def _score_batch(self, texts: list[str]) -> Iterator[Score]:
         block, lines = "\n".join(texts) + "\n", None
         if "\r" in block or block.count("\n") > len(texts):
             whole = [LINE_END.sub("\n", text).removesuffix("\n") + "\n" for text in texts]
             block, lines = "".join(whole), [text.count("\n") for text in whole]
-        figures: tuple[list[Any], ...] = self._engine.score_sentences(
+        columns: tuple[list[Any], ...] = self._engine.score_sentences(
             self._tokenizer.encode_lines(block), self._bos, self._eos
         )
         if lines:
-            figures = tuple([sum(islice(each, n)) for n in lines] for each in map(iter, figures))
-        if 0 in figures[1]:
-            totals = [total if count else None for total, count, _ in zip(*figures, strict=True)]
-            figures = totals, *figures[1:]
+            columns = tuple([sum(islice(each, n)) for n in lines] for each in map(iter, columns))
+        if 0 in columns[1]:
+            totals = [total if count else None for total, count, _ in zip(*columns, strict=True)]
+            columns = totals, *columns[1:]
         sizes = map(len, texts), map(len, texts if block.isascii() else map(str.encode, texts))
         on_demand = repeat(self._detail), repeat(self._unknown_bytes)
-        return map(Score, *figures, repeat(False), *sizes, *on_demand, texts)
+        return map(Score, *columns, repeat(False), *sizes, *on_demand, texts)
 
     def _detail(self, text: str) -> Detail:
         return detail_of(self._score(text, None))
@@ -119,7 +119,7 @@ class SentenceScorer:
         passages = (Passage(line, *tokenizer.spans(line), []) for line in lines)
         return sum(passage.unknown_bytes(tokenizer) for passage in passages)
 
-    def _attempt(self, text: object, context: object) -> Score | NextokError:
+    def _score_or_error(self, text: object, context: object) -> Score | NextokError:
         try:
             return self._score(text, context)
         except NextokError as error:
@@ -131,7 +131,7 @@ class SentenceScorer:
         if is_ids(text):
             ids = self._prompts.body(text)
             text, spans = detokenize(self._tokenizer, ids, before)
-            return self._sentence(Passage(text, ids, spans, before), len(text))
+            return self._score_line(Passage(text, ids, spans, before), len(text))
         if not isinstance(text, str):
             refuse("A text to score", text, "a string or a list of token ids")
         behind = LINE_END.split(checked_text(context))[-1] if joins else ""
@@ -146,11 +146,11 @@ class SentenceScorer:
                 own = bisect_right(spans, shift, key=lambda span: span[1]) if behind else 0
                 spans = [(max(0, start - shift), end - shift) for start, end in spans[own:]]
                 line = Passage(match[0], ids[own:], spans, before + ids[:own], unseen)
-                scores.append(self._sentence(line, len(match[1])))
+                scores.append(self._score_line(line, len(match[1])))
                 before, behind, unseen = [], "", max(0, unseen - len(match[0]))
         return scores[0] if len(scores) == 1 else joined(scores)
 
-    def _sentence(self, line: Passage, end: int) -> Score:
+    def _score_line(self, line: Passage, end: int) -> Score:
         """`end` is where the sentence ends in the line's text, which may go on to a line end."""
         if self._eos and line.ids[-1:] != [END]:
             line.ids, line.spans = [*line.ids, END], [*line.spans, (end, end)]

@@ -86,7 +86,7 @@ class Detokenizer(NamedTuple):
 def detokenize(
     tokenizer: Vocab, ids: Iterable[int], after: Sequence[int] = ()
 ) -> tuple[str, list[tuple[int, int]]]:
-    """The text of ids, and each one's span in it. They go on from any text that `after` has."""
+    """The text of ids, and each one's span in it. They continue any text that `after` has."""
     if tokenizer.special.issuperset(after):
         return Detokenizer(tokenizer).spell(ids)
     return Detokenizer.continuing(tokenizer, after).spell(ids)

@@ -9,9 +9,9 @@ from nextok.text.prompts import shared_length
 Message = dict[str, str]
 
 # A template may do anything, such as number the turns. So a short conversation is also encoded
-# whole, as is a long one each time it doubles, and one difference ends the short cut.
+# whole, as is a long one each time it doubles, and one difference ends the shortcut.
 _SHORT = 16  # exchanges
-# Forgetting moves every token, and the model must read them all again. To keep that rare, a long
+# Forgetting moves every token, so all are prefilled again. To keep that rare, a long
 # conversation forgets at least this share of its exchanges.
 _SHARE = 1 / 4
 

@@ -73,7 +73,7 @@ class PromptEncoder:
         continue_final_message: bool | None = None,
         variables: Mapping[str, object] | None = None,
     ) -> list[int]:
-        """A prompt's own tokens."""
+        """A prompt's own tokens, without the special ones around it."""
         if isinstance(prompt, str):
             check_size(len(prompt))
             ids = self._text_ids(prompt)
@@ -127,7 +127,7 @@ class PromptEncoder:
     def encode(
         self, prompt: object, bos: bool | None = None, truncate: bool | None = False
     ) -> list[int]:
-        """A whole input, for a call that answers it."""
+        """Tokenize a prompt, check it and add its special tokens."""
         ids = self.body(prompt)
         self.refuse_unknown(prompt, ids)
         self.note_unknown(prompt, ids)
@@ -142,10 +142,10 @@ class PromptEncoder:
         room: int = 0,
         note: Note = notices.warning,
     ) -> list[int]:
-        """A prompt's `body` in its special tokens. Truncating leaves `room` for new tokens."""
+        """A prompt's `ids` between its special tokens. Truncating leaves `room` for new tokens."""
         leading = self.leading(bos, prompt)
         trailing = list(self.tokenizer.trailing) if self.has_encoder else []
-        if is_messages(prompt):  # what the template wrote of the frame outlasts a cut
+        if is_messages(prompt):  # special tokens that the template wrote survive truncation
             own = list(self.tokenizer.leading)
             leading = leading or (own if ids[: len(own)] == own else [])
             trailing = trailing if ids[-len(trailing) :] == trailing else []
@@ -175,12 +175,12 @@ class PromptEncoder:
             )
             if truncate is None:  # the call has no such option
                 raise NextokError(f"{fault}.")
-            raise NextokError(f"{fault} or set ", Option("truncate"), ".")
+            raise NextokError(f"{fault} or set ", Option("truncate", True), ".")
         return [*leading, *ids, *trailing]
 
     def refuse_unknown(self, prompt: object, ids: list[int]) -> None:
-        """Of a chat it is the last question that counts, and of a source all but a task's name."""
-        for text in self._with_unknown(prompt, ids, questions=True)[-1:]:
+        """Judges a chat by the user's last message, and a source without its task prefix."""
+        for text in self._with_unknown(prompt, ids, user_only=True)[-1:]:
             text = without_prefix(text) if self.has_encoder else text
             subject = "The text" if self.has_encoder else "The prompt"
             _refuse_mostly_unknown(self.tokenizer, text, subject)
@@ -190,7 +190,7 @@ class PromptEncoder:
             note(notice)
 
     def healed(self, ids: list[int], bos: bool | None, spaced: bool) -> tuple[list[int], bytes]:
-        """A prompt less its last token, and the bytes that the next one must then begin with.
+        """Token healing: a prompt less its last token, and the bytes that the next must begin with.
 
         Most tokens carry the space before a word, so a space alone says that no such word follows.
         `spaced` says that the prompt's text ends in one.
@@ -204,14 +204,14 @@ class PromptEncoder:
         longer = (each != piece and each.startswith(piece) for each in tokenizer.pieces)
         return (rest, piece) if rest and piece and any(longer) else (ids, b"")
 
-    def _with_unknown(self, prompt: Any, ids: list[int], questions: bool = False) -> list[str]:
+    def _with_unknown(self, prompt: Any, ids: list[int], user_only: bool = False) -> list[str]:
         """A prompt's texts, if there is any unknown token to look for in them."""
         if self.tokenizer.unknown is None or is_ids(prompt) or self.tokenizer.unknown not in ids:
             return []
         if isinstance(prompt, str):
             return [prompt]
         messages = checked_messages(list(prompt))
-        return [each["content"] for each in messages if each["role"] == "user" or not questions]
+        return [each["content"] for each in messages if each["role"] == "user" or not user_only]
 
     def _text_ids(self, text: str) -> list[int]:
         return self.tokenizer.encode(text, add_special_tokens=False)
@@ -313,7 +313,7 @@ def without_frame(ids: list[int], leading: list[int], trailing: list[int]) -> li
 
 
 def shared_length(sequences: Sequence[Any]) -> int:
-    """How far some strings, or lists of ids, begin alike."""
+    """The length of the common prefix of some strings, or lists of ids."""
     if len(sequences) <= 1:
         return sum(map(len, sequences))
     first, last = min(sequences), max(sequences)  # any other lies between these two

@@ -1,4 +1,4 @@
-"""A source cut into the sentences that a translator was trained on, and their answers joined."""
+"""Splitting a source into sentences, as translation models expect, and joining the results."""
 
 import re
 from itertools import groupby, pairwise
