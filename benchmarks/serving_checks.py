@@ -22,7 +22,7 @@ from benchmarks.report import Row, figure, verdict
 from benchmarks.serving_processes import HOST, nextok_server
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
-CLIENTS, PLACES = 24, 20  # more clients than places, so that some are turned away
+CLIENTS, MAX_REQUESTS = 24, 20  # so that some are turned away
 _PROBE = {"prompt": "A man", "seed": 1, "max_tokens": 24, "logprobs": 2}
 _BAD = [
     {"temperature": -1},
@@ -101,18 +101,16 @@ class _Observed:
     """The real server, in a process whose cache can be looked into."""
 
     def __init__(self, folder: Path) -> None:
-        from nextok.server import listening
+        from nextok.server import ServerConfig, launcher
         from nextok.server.app import create_app
-        from nextok.server.running import Server
-        from nextok.server.settings import Settings
 
-        self._model, self._listener = nextok.load(folder, threads=1), listening.bind(HOST, 0)
-        self._url = listening.url(self._listener)
-        cache = 4000 * self._model._runtime.engine.cache_bytes_per_token  # often full
+        self._runtime, listener = nextok.load(folder, threads=1)._runtime, launcher.bind(HOST, 0)
+        self._url = launcher.url(listener)
+        cache = 4000 * self._runtime.engine.cache_bytes_per_token  # often full
         app = create_app(
-            self._model._runtime, Settings("toy", max_requests=PLACES, cache_bytes=cache)
+            self._runtime, ServerConfig("toy", max_requests=MAX_REQUESTS, cache_bytes=cache)
         )
-        threading.Thread(target=Server(app).run, args=[[self._listener]], daemon=True).start()
+        threading.Thread(target=launcher.Server(app).run, args=[[listener]], daemon=True).start()
 
     def url(self) -> str:
         return self._url
@@ -122,10 +120,10 @@ class _Observed:
         return psutil.Process().memory_info().rss
 
     def leaked_bytes(self) -> int:
-        scheduler = self._model._runtime.scheduler
+        scheduler = self._runtime.scheduler
         with scheduler.lock.turn():
             scheduler.prefix_cache.evict(0)
-            return self._model._runtime.engine.cache_bytes_in_use
+            return self._runtime.engine.cache_bytes_in_use
 
 
 class _Load:
@@ -166,8 +164,12 @@ class _Load:
         text = " ".join(self._lines[first : first + pick([1, 1, 3, 30])])
         short = self._lines[first]
         search = pick([{}, {"temperature": 0}, {"top_p": 0.9, "n": 3}, {"num_beams": 3}])
-        rules = pick([{}, {}, {"stop": ["e "]}, {"bad_words": ["man"], "repetition_penalty": 1.2}])
-        fields = search | rules | {"max_tokens": pick([1, 8, 32]), "stream": pick([False, True])}
+        constraints = pick(
+            [{}, {}, {"stop": ["e "]}, {"bad_words": ["man"], "repetition_penalty": 1.2}]
+        )
+        fields = (
+            search | constraints | {"max_tokens": pick([1, 8, 32]), "stream": pick([False, True])}
+        )
         chat = {"messages": [{"role": "user", "content": text}], **fields}
         endless = {"prompt": text, "max_tokens": 400, "min_new_tokens": 400}
         patience = pick([0.002, 0.02, 0.1, 0.5])

@@ -53,9 +53,9 @@ def serve(folder):
     """A server of a test's own, for a model or the name of one."""
     started = []
 
-    def start(model="gpt2", **settings):
+    def start(model="gpt2", **config):
         model = nextok.load(folder(model), threads=1) if isinstance(model, str) else model
-        started.append(Served(model, **settings))
+        started.append(Served(model, **config))
         return started[-1]
 
     yield start

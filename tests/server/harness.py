@@ -10,13 +10,21 @@ import httpx2
 import openai
 from prometheus_client.parser import text_string_to_metric_families
 
-from nextok.server import listening
+from nextok.server import ServerConfig, launcher
 from nextok.server.app import create_app
-from nextok.server.running import Server
-from nextok.server.settings import Settings
 
 NAME = "maker/tiny"
 HELLO = [{"role": "user", "content": "Hello 北京"}]
+COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
+GOOD = {COMPLETIONS: {"prompt": "a", "max_tokens": 2}, CHAT: {"messages": HELLO, "max_tokens": 2}}
+
+
+def refusal(response, status=400):
+    assert response.status_code == status, response.text
+    error = response.json()["error"]
+    assert set(error) == {"message", "type", "param", "code"}
+    assert error["type"] == "invalid_request_error"
+    return error
 
 
 def eventually(condition):
@@ -34,12 +42,14 @@ def raw_request(path, **fields):
 
 
 class Served:
-    def __init__(self, model, **settings):
-        self.model, self.scheduler = model, model._runtime.scheduler
-        listener = listening.bind("127.0.0.1", 0)
-        self.url, self.address = listening.url(listener), listener.getsockname()
+    def __init__(self, model, **config):
+        self.runtime, self.scheduler = model._runtime, model._runtime.scheduler
+        listener = launcher.bind("127.0.0.1", 0)
+        self.url, self.address = launcher.url(listener), listener.getsockname()
         self.http = httpx2.Client(base_url=self.url, timeout=60, trust_env=False, verify=False)
-        self._server = Server(create_app(model._runtime, Settings(NAME, **settings)))
+        self._server = launcher.Server(
+            create_app(self.runtime, ServerConfig(**{"model_name": NAME} | config))
+        )
         self._thread = threading.Thread(target=self._server.run, args=[[listener]], daemon=True)
         self._thread.start()
 
@@ -66,7 +76,7 @@ class Served:
         create = self.client.chat.completions.create
         return create(model=NAME, messages=messages, extra_body=extra, **fields)
 
-    def post(self, path="/v1/completions", **fields):
+    def post(self, path=COMPLETIONS, **fields):
         return self.http.post(path, content=json.dumps(fields))
 
     def choices(self, **fields):
@@ -74,6 +84,11 @@ class Served:
         response = self.post(**fields)
         assert response.status_code == 200, response.text
         return response.json()["choices"]
+
+    def chunks(self, path=COMPLETIONS, **fields):
+        *events, done, rest = self.post(path, stream=True, **fields).text.split("\n\n")
+        assert (done, rest) == ("data: [DONE]", "")
+        return [json.loads(event.removeprefix("data: ")) for event in events]
 
     def connect(self, request):
         """A client that has sent these bytes, and does nothing more until it is closed."""

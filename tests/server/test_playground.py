@@ -3,10 +3,11 @@
 import numpy as np
 import pytest
 import specs
-from server.harness import NAME, Turnstile, raw_request
+from server.harness import NAME, Turnstile, raw_request, refusal
 
 import nextok
 from nextok.checkpoints.writer import write_checkpoint
+from nextok.decoding.params import DECLARATIONS
 
 EXPLAIN, SCORE = "/playground/explain", "/playground/score"
 SHOWN = {"temperature": 0.8, "top_k": 40, "top_p": 0.95, "max_new_tokens": 24, "seed": 1}
@@ -18,13 +19,13 @@ def visit(browser):
     """Opens a server's page, which may raise no error and ask nothing of any other server."""
     contexts, faults = [], []
 
-    def open_page(server):
+    def open_page(server, path=""):
         contexts.append(browser.new_context(locale="en-US"))
         page = contexts[-1].new_page()
         page.on("pageerror", lambda error: faults.append(error))
         page.on("console", lambda line: "status of 4" in line.text or faults.append(line.text))
         page.on("request", lambda each: each.url.startswith(server.url) or faults.append(each.url))
-        page.goto(server.url)
+        page.goto(server.url + path)
         return page
 
     yield open_page
@@ -105,16 +106,32 @@ def test_the_page_asks_for_the_key(visit, serve):
     assert settled(page).is_visible("[data-panel=text]") and not page.is_visible("#key")
 
 
-def test_its_routes_have_limits(served):
-    for path, fields in [
-        (EXPLAIN, {"prompt": "a", "max_new_tokens": 257}),
-        (EXPLAIN, {"prompt": "a", "min_new_tokens": 10**6}),
-        (EXPLAIN, {"prompt": "a", "num_beams": 100}),
-        (SCORE, {"text": "a" * 20_001}),
-        (SCORE, {"text": "\ud800"}),
-        (SCORE, {}),
+def test_the_reference_lists_every_field_and_runs_no_script(visit, served):
+    server = served("gpt2")
+    page = visit(server, "/docs")
+    assert page.locator("script").count() == 0
+    for path in "/", "/docs":
+        assert "default-src 'self'" in server.http.get(path).headers["Content-Security-Policy"]
+    page.click("section:has-text('POST /v1/chat/completions') a")
+    row = page.inner_text(":target tr:has(code:text-is('num_beams'))")
+    assert "integer (≤ 128)" in row and DECLARATIONS["num_beams"].metadata["summary"][1:] in row
+    for name, model in server.http.get("/openapi.json").json()["components"]["schemas"].items():
+        assert page.locator(f"#{name} th code").all_inner_texts() == [*model["properties"]]
+        assert all(page.locator(f"#{name} td code").all_inner_texts())
+
+
+def test_its_routes_have_limits(served, serve):
+    for path, fields, words in [
+        (EXPLAIN, {"prompt": "the", "max_new_tokens": 257}, "max_new_tokens must be"),
+        (EXPLAIN, {"prompt": "the", "min_new_tokens": 10**6}, "exceeds max_"),
+        (EXPLAIN, {"prompt": "the", "num_beams": 100}, "beams"),
+        (SCORE, {"text": "a" * 20_001}, "at most 20000"),
+        (SCORE, {"text": "\ud800"}, "unicode"),
+        (SCORE, {}, "no text"),
     ]:
-        assert served("ngram").post(path, **fields).status_code == 400
+        assert words in refusal(served("ngram").post(path, **fields))["message"]
+    small = serve(cache_bytes=200 * served("gpt2").runtime.engine.cache_bytes_per_token)
+    assert "has room for" in refusal(small.post(EXPLAIN, prompt="a", max_new_tokens=256))["message"]
 
 
 @pytest.mark.parametrize("spec", [specs.qwen3(), specs.bert()], ids=["decoder", "masked"])
@@ -123,7 +140,7 @@ def test_a_fault_of_the_model_is_not_the_clients(spec, serve, tmp_path, caplog):
     tensors["tokens"][:] = np.nan
     write_checkpoint(tmp_path, spec, tensors, {})
     server = serve(nextok.load(tmp_path, threads=1))
-    prompt = "a [MASK]" if server.model._runtime.kind == "masked" else "a fox"
+    prompt = "a [MASK]" if server.runtime.kind == "masked" else "a fox"
     assert server.post(EXPLAIN, prompt=prompt).status_code == 500
     assert server.post(SCORE, text="a fox").status_code == 500
     assert caplog.text.count("not finite") == 2
@@ -132,7 +149,7 @@ def test_a_fault_of_the_model_is_not_the_clients(spec, serve, tmp_path, caplog):
 
 def test_a_stream_flows_while_a_text_is_scored(serve):
     server = serve()
-    engine = server.model._runtime.engine
+    engine = server.runtime.engine
     steps, scores = Turnstile(engine), Turnstile(engine, "score")
     stream = {"prompt": "a", "max_tokens": 20, "min_new_tokens": 20, "stream": True}
     with (
@@ -159,10 +176,10 @@ def test_a_stream_flows_while_a_text_is_scored(serve):
 )
 def test_work_stops_when_its_client_leaves(path, fields, method, serve):
     server = serve()
-    turnstile = Turnstile(server.model._runtime.engine, method)
+    turnstile = Turnstile(server.runtime.engine, method)
     with server.connect(raw_request(path, **fields)):
         turnstile.reach(3)
     server.wait_for_requests(0)
     turnstile.open()
     server.close()  # which waits for the workers
-    assert len(turnstile.calls) == 3 and server.model._runtime.engine.cache_bytes_in_use == 0
+    assert len(turnstile.calls) == 3 and server.runtime.engine.cache_bytes_in_use == 0

@@ -11,32 +11,31 @@ from nextok.cli.messages import remark
 from nextok.cli.parser import Parser, integer, text
 from nextok.errors import NextokError, notices
 from nextok.loading import DEFAULT_MODEL
-from nextok.server import listening
-from nextok.server.settings import Settings
+from nextok.server import ServerConfig
 
 KEY_VARIABLE = "NEXTOK_API_KEY"
-_EXTRA = "fastapi", "prometheus_client", "uvicorn"
+_EXTRA = "fastapi", "prometheus_client", "pydantic", "uvicorn"
 _MEBIBYTE = 1 << 20
 
 
 def add_arguments(parser: Parser) -> None:
     add = parser.add_argument
-    add("--host", type=text, default=Settings.host, help="to listen on (default: %(default)s)")
+    add("--host", type=text, default=ServerConfig.host, help="to listen on (default: %(default)s)")
     add("--port", type=integer, default=8000, help="default: %(default)s; 0 takes a free one")
     add("--api-key", metavar="KEY", help=f"that clients must send (default: ${KEY_VARIABLE})")
     add(
         "--max-requests",
         type=integer,
-        default=Settings.max_requests,
+        default=ServerConfig.max_requests,
         metavar="N",
         help="running or waiting; any more are told to try again (default: %(default)s)",
     )
     add(
         "--cache-size",
         type=integer,
-        default=Settings.cache_bytes // _MEBIBYTE,
+        default=ServerConfig.cache_bytes // _MEBIBYTE,
         metavar="MIB",
-        help="for the keys and values of all requests and kept prefixes (default: %(default)s)",
+        help="for the KV cache, with the prefix cache in it (default: %(default)s)",
     )
     add_model_flags(parser)
 
@@ -51,17 +50,19 @@ def run(arguments: Namespace) -> None:
     max_requests = checks.integer(1)("max_requests", arguments.max_requests)
     cache_bytes = checks.integer(1, 1 << 30)("cache_size", arguments.cache_size) * _MEBIBYTE
     name, key = arguments.model or DEFAULT_MODEL, _api_key(arguments)
-    with listening.bind(arguments.host, port) as listener:
-        model, url = load_model(arguments), listening.url(listener)
-        is_loopback = listening.is_loopback(listener)
+    from nextok.server import launcher
+
+    # Bound before the model loads, so that a taken port fails at once.
+    with launcher.bind(arguments.host, port) as listener:
+        runtime, url = load_model(arguments), launcher.url(listener)
+        is_loopback = launcher.is_loopback(listener)
         if not (is_loopback or key):
             notices.warning("Anyone who can reach %s can use the model; set --api-key.", url)
         from nextok.server.app import create_app
-        from nextok.server.running import Server
 
-        settings = Settings(name, arguments.host, is_loopback, key, max_requests, cache_bytes)
-        server = Server(
-            create_app(model, settings),
+        config = ServerConfig(name, arguments.host, is_loopback, key, max_requests, cache_bytes)
+        server = launcher.Server(
+            create_app(runtime, config),
             announce=lambda: remark(f"Serving {name} at {url} (the API is under /v1)"),
         )
         server.run([listener])

@@ -1,122 +1,136 @@
-"""The routes."""
+"""The routes, and their OpenAPI schema."""
 
 import time
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Collection
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager
-from pathlib import PurePath
+from functools import cache
+from typing import Any
 
 from fastapi import FastAPI, Request, Response
-from prometheus_client.exposition import choose_encoder
+from fastapi.responses import JSONResponse, StreamingResponse
+from pydantic import BaseModel
+from pydantic.json_schema import models_json_schema
 from starlette.exceptions import HTTPException
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
+from nextok import __version__
 from nextok.runtime import Runtime
-from nextok.server.answers import Answer, ChatAnswer, CompletionAnswer
-from nextok.server.driver import Driver
-from nextok.server.guard import Guard
+from nextok.server import ServerConfig
+from nextok.server.async_runtime import AsyncRuntime, Workers
 from nextok.server.metrics import Metrics
-from nextok.server.orders import Order
-from nextok.server.playground import Playground
-from nextok.server.questions import Question, check_model, read_chat, read_completion
-from nextok.server.settings import Settings
-from nextok.server.wire import SERVER_FAULT, ApiError, EventStream, Json, event
-from nextok.server.workers import Workers
+from nextok.server.middleware import Guard
+from nextok.server.playground import Playground, reference_page
+from nextok.server.protocol import (
+    INTERNAL_ERROR,
+    ApiError,
+    ErrorResponse,
+    ModelCard,
+    ModelList,
+    escaped,
+)
+from nextok.server.serving import ChatHandler, CompletionHandler, Handler, check_model, event
 
-_PREFIXES = 64
-_WORKERS = 4  # that check and tokenise requests, and write large answers
+_HANDLERS = CompletionHandler, ChatHandler
+_MAX_PREFIXES = 64
+_WORKERS = 4  # that validate and tokenize requests, and write large responses
+_SCHEMAS = "#/components/schemas/{model}"
 
 
-def create_app(model: Runtime, settings: Settings) -> ASGIApp:
-    model.scheduler.set_cache_size(settings.cache_bytes, _PREFIXES)
-    metrics = Metrics(model)
-    api, playground = _Api(model, settings.name, metrics), Playground(model, settings.name)
+def create_app(runtime: Runtime, config: ServerConfig) -> ASGIApp:
+    runtime.scheduler.set_cache_size(config.cache_bytes, _MAX_PREFIXES)
+    name = escaped(config.model_name)
+    card = ModelCard(id=name, object="model", created=int(time.time()), owned_by="nextok")
+    async_runtime, workers = AsyncRuntime(runtime.scheduler), Workers(_WORKERS)
+    metrics, playground = Metrics(runtime), Playground(runtime, name)
+
+    async def respond(kind: type[Handler[Any]], request: Request) -> Response:
+        # FastAPI would parse a declared body on the event loop, so the routes take it raw.
+        handler = await workers.run(kind, runtime, name, await request.body())
+        if handler.body.stream:
+            return _EventStream(stream(handler, request.scope))
+        async with aclosing(async_runtime.generate(handler.prompts)) as batches:
+            outputs = [output async for batch in batches for output in batch]
+        return Response(await workers.run(handler.response, outputs), media_type="application/json")
+
+    async def stream(handler: Handler[Any], scope: Scope) -> AsyncGenerator[str, None]:
+        is_first = True
+        try:
+            async with aclosing(async_runtime.generate(handler.prompts)) as batches:
+                async for outputs in batches:
+                    if is_first:
+                        metrics.first_token_seconds.observe(time.monotonic() - scope["arrival"])
+                    is_first = False
+                    if handler.body.num_logprobs is None:
+                        yield handler.events(outputs)
+                    else:  # a long prompt's log-probabilities take a while to write out
+                        yield await workers.run(handler.events, outputs)
+        except ApiError as error:
+            scope["failure"] = error.status
+            yield event(error.body)
+        else:
+            yield handler.last_events()
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        api.driver = Driver(model.scheduler)
-        with api.workers, playground.workers:
+        with async_runtime, workers, playground.workers:
             yield
-        api.driver.close()
 
-    # FastAPI's documentation pages would load their scripts from another site.
-    app = FastAPI(openapi_url=None, lifespan=lifespan, redirect_slashes=False)
-    app.post("/v1/completions")(api.completions)
-    app.post("/v1/chat/completions")(api.chat)
-    app.get("/v1/models")(api.models)
-    app.get("/v1/models/{name:path}")(api.model)
-    app.api_route("/health", methods=["GET", "HEAD"])(api.health)
-    app.get("/metrics")(api.metrics)
+    app = FastAPI(
+        title="nextok",
+        version=__version__,
+        description="OpenAI's API. A field that is null counts as absent.",
+        openapi_url=None,  # with it come pages that run scripts from another site
+        responses={"default": {"model": ErrorResponse, "description": "An error"}},
+        lifespan=lifespan,
+        redirect_slashes=False,
+    )
+
+    @app.post("/v1/completions", openapi_extra=_operation(CompletionHandler))
+    async def create_completion(request: Request) -> Response:
+        return await respond(CompletionHandler, request)
+
+    @app.post("/v1/chat/completions", openapi_extra=_operation(ChatHandler))
+    async def create_chat_completion(request: Request) -> Response:
+        return await respond(ChatHandler, request)
+
+    @app.get("/v1/models")
+    async def list_models() -> ModelList:
+        return ModelList(object="list", data=[card])
+
+    @app.get("/v1/models/{model:path}")
+    async def retrieve_model(model: str) -> ModelCard:
+        check_model(model, name)
+        return card
+
+    @app.head("/health", include_in_schema=False)
+    @app.get("/health", openapi_extra={"security": []})
+    async def health() -> dict[str, str]:
+        return {"status": "ok"}
+
+    schema = cache(lambda: _openapi(app, needs_key=bool(config.api_key)))
+    app.get("/openapi.json", include_in_schema=False)(lambda: JSONResponse(schema()))
+    app.get("/docs", include_in_schema=False)(lambda: reference_page(schema()))
+    text = {"responses": {"200": {"content": {"text/plain": {"schema": {"type": "string"}}}}}}
+    app.get("/metrics", name="metrics", response_class=Response, openapi_extra=text)(metrics.scrape)
     playground.add_routes(app)
     for kind in ApiError, HTTPException, Exception:
         app.add_exception_handler(kind, _error_response)
-    return Guard(app, settings, metrics, public={"/health", *playground.files})
+    return Guard(app, config, metrics, public={"/health", *playground.files})
 
 
-class _Api:
-    driver: Driver  # while the server runs
+class _EventStream(StreamingResponse):
+    """Closes its generator however the response ends. The guard watches for a client that left."""
 
-    def __init__(self, model: Runtime, name: str, metrics: Metrics) -> None:
-        self._model, self._name, self._metrics = model, name, metrics
-        self._names = name, PurePath(name).name
-        created = int(time.time())
-        self._card = {"id": name, "object": "model", "created": created, "owned_by": "nextok"}
-        self.workers = Workers(_WORKERS)
+    media_type = "text/event-stream"
 
-    async def completions(self, request: Request) -> Response:
-        return await self._answer(request, read_completion, CompletionAnswer)
+    def __init__(self, events: AsyncGenerator[str, None]) -> None:
+        # The second header stops nginx from holding events back.
+        super().__init__(events, headers={"Cache-Control": "no-cache", "X-Accel-Buffering": "no"})
+        self._events = events
 
-    async def chat(self, request: Request) -> Response:
-        return await self._answer(request, read_chat, ChatAnswer)
-
-    async def models(self) -> Response:
-        return Json({"object": "list", "data": [self._card]})
-
-    async def model(self, name: str) -> Response:
-        check_model(name, self._names)
-        return Json(self._card)
-
-    async def health(self) -> Response:
-        return Json({"status": "ok"})
-
-    async def metrics(self, request: Request) -> Response:
-        encode, media_type = choose_encoder(request.headers.get("accept", ""))
-        return Response(encode(self._metrics.registry), media_type=media_type)
-
-    async def _answer(
-        self,
-        request: Request,
-        read: Callable[[bytes, Collection[str]], Question],
-        shape: type[ChatAnswer | CompletionAnswer],
-    ) -> Response:
-        body = await request.body()
-        order = await self.workers.run(lambda: Order(self._model, read(body, self._names)))
-        answer = shape(order, self._name, self._model.tokenizer)
-        if order.question.stream:
-            return EventStream(self._events(request, order, answer))
-        async with aclosing(self.driver.updates(order)) as batches:
-            updates = [update async for batch in batches for update in batch]
-        return await self.workers.run(lambda: Json(answer.whole(updates)))
-
-    async def _events(
-        self, request: Request, order: Order, answer: Answer
-    ) -> AsyncGenerator[bytes, None]:
-        is_first = True
-        try:
-            async with aclosing(self.driver.updates(order)) as batches:
-                async for updates in batches:
-                    if is_first:
-                        waited = time.monotonic() - request.scope["arrival"]
-                        self._metrics.first_token.observe(waited)
-                    is_first = False
-                    if order.question.alternatives is None:
-                        yield answer.events(updates)
-                    else:  # a long prompt's log-probabilities take a while to write out
-                        yield await self.workers.run(answer.events, updates)
-        except ApiError as error:
-            request.scope["failure"] = error.status  # the 200 has been sent
-            yield event(error.body)
-        else:
-            yield answer.last_events()
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        async with aclosing(self._events):
+            await self.stream_response(send)
 
 
 async def _error_response(request: Request, error: Exception) -> Response:
@@ -127,5 +141,29 @@ async def _error_response(request: Request, error: Exception) -> Response:
         )
         error = ApiError(error.status_code, message, headers=error.headers)
     elif not isinstance(error, ApiError):  # it is raised again after this, and so logged
-        error = ApiError(500, SERVER_FAULT)
+        error = ApiError(500, INTERNAL_ERROR)
     return error.response()
+
+
+def _operation(kind: type[Handler[Any]]) -> dict[str, Any]:
+    def of(model: type[BaseModel]) -> object:
+        return {"schema": {"$ref": _SCHEMAS.format(model=model.__name__)}}
+
+    content = {"application/json": of(kind.RESPONSE), "text/event-stream": of(kind.CHUNK)}
+    summary = "In a stream, each event's data is a chunk or an error, or at last [DONE]."
+    return {
+        "requestBody": {"required": True, "content": {"application/json": of(kind.BODY)}},
+        "responses": {"200": {"description": summary, "content": content}},
+    }
+
+
+def _openapi(app: FastAPI, needs_key: bool) -> dict[str, Any]:
+    """FastAPI's schema, with the models that `_operation` refers to."""
+    models = [model for kind in _HANDLERS for model in (kind.BODY, kind.RESPONSE, kind.CHUNK)]
+    _, found = models_json_schema([(each, "validation") for each in models], ref_template=_SCHEMAS)
+    schema = app.openapi()
+    schema["components"]["schemas"] |= found["$defs"]
+    if needs_key:
+        schema["components"]["securitySchemes"] = {"key": {"type": "http", "scheme": "bearer"}}
+        schema["security"] = [{"key": []}]
+    return schema

@@ -1,27 +1,26 @@
-"""The page at `/`, and the routes that only it uses."""
+"""The pages: the playground at `/` with the routes that only it uses, and the API's reference."""
 
 from collections.abc import Callable
 from dataclasses import asdict
 from importlib.resources import files
-from typing import Any
+from typing import Annotated, Any
 
 from fastapi import FastAPI, Request, Response
+from pydantic import Field
 
-from nextok.checks import flag, integer
+from nextok.checks import integer
 from nextok.errors import NextokError
 from nextok.explain.explanation import page_script, page_style
+from nextok.files.output import encode, json_text
 from nextok.model import Model
 from nextok.runtime import Runtime
-from nextok.server.fields import Fields, about, string, within
-from nextok.server.orders import fitted
-from nextok.server.wire import Json
-from nextok.server.workers import Workers
+from nextok.server.async_runtime import Workers
+from nextok.server.protocol import DecodingRequest, RequestBody, api_errors, with_decoding_options
+from nextok.server.serving import fit
 
-MOST_CHARACTERS = 20_000
-MOST_NEW_TOKENS = 256
+MAX_NEW_TOKENS = 256
 _NEW_TOKENS = 32
 _WORKERS = 2  # each holds a whole explanation in memory
-
 _HEADERS = {
     "Cache-Control": "no-cache",
     "Content-Security-Policy": "default-src 'self'; img-src data:; base-uri 'none'; "
@@ -30,18 +29,30 @@ _HEADERS = {
 }
 _FIGURES = "logprob", "count", "perplexity", "bits_per_char", "unknown", "pseudo"
 
+_Text = Annotated[str, Field(max_length=20_000)]
+
+
+@with_decoding_options
+class ExplainRequest(DecodingRequest):
+    prompt: _Text
+    chat: bool = False
+
+
+class ScoreRequest(RequestBody):
+    text: _Text
+    context: _Text = ""
+
 
 class Playground:
-    def __init__(self, model: Runtime, name: str) -> None:
-        self._model, self._name = model, name
-        self._generates = model.kind not in ("masked", "encoder")
-        mask = model.tokenizer.mask
+    def __init__(self, runtime: Runtime, name: str) -> None:
+        self._runtime, self._name = runtime, name
+        mask = runtime.tokenizer.mask
         self._description = {
             "name": name,
-            "kind": model.kind,
-            "generates": self._generates,
-            "chats": _chats(model),
-            "mask": None if mask is None else model.tokenizer.label(mask),
+            "kind": runtime.kind,
+            "generates": runtime.can("generate"),
+            "chats": _chats(runtime),
+            "mask": None if mask is None else runtime.tokenizer.label(mask),
         }
         self.workers = Workers(_WORKERS)
         self.files = {
@@ -59,63 +70,61 @@ class Playground:
             return Response(content, headers=_HEADERS, media_type=media_type)
 
         async def describe() -> Response:
-            return Json(self._description)
+            return _json(self._description)
+
+        def in_worker(respond: Callable[[bytes], Response]) -> Callable[[Request], Any]:
+            """The work takes the model a step at a time, in turn with the streams."""
+
+            async def route(request: Request) -> Response:
+                return await self.workers.run(respond, await request.body())
+
+            return route
 
         for path in self.files:
-            app.get(path)(file)
-        app.get("/playground/model")(describe)
-        app.post("/playground/explain")(self._route(self._explain))
-        app.post("/playground/score")(self._route(self._score))
+            app.get(path, include_in_schema=False)(file)
+        app.get("/playground/model", include_in_schema=False)(describe)
+        app.post("/playground/explain", include_in_schema=False)(in_worker(self._explain))
+        app.post("/playground/score", include_in_schema=False)(in_worker(self._score))
 
-    def _route(self, answer: Callable[[bytes], object]) -> Callable[[Request], Any]:
-        """The work takes the model a step at a time, in turn with the streams."""
-
-        def respond(body: bytes) -> Response:
-            with about(None):
-                return Json(answer(body))
-
-        async def route(request: Request) -> Response:
-            return await self.workers.run(respond, await request.body())
-
-        return route
-
-    def _explain(self, body: bytes) -> object:
-        fields = Fields(body)
-        prompt: Any = fields.require("prompt", _text)
-        if fields.take("chat", flag):
-            prompt = [{"role": "user", "content": prompt}]
-        options = fields.options()
-        fields.finish()
-        if self._generates:
-            length = options.setdefault("max_new_tokens", _NEW_TOKENS)
-            integer(1, MOST_NEW_TOKENS)("max_new_tokens", length)
-            fitted(self._model, self._model.request(prompt, options))
-        explanation = Model(self._model).explain(prompt, **options).to_dict()
+    def _explain(self, content: bytes) -> Response:
+        body = ExplainRequest.parse(content)
+        prompt: Any = [{"role": "user", "content": body.prompt}] if body.chat else body.prompt
+        options = body.options()
+        with api_errors(sent=body.sent):
+            if self._runtime.can("generate"):
+                length = options.setdefault("max_new_tokens", _NEW_TOKENS)
+                integer(1, MAX_NEW_TOKENS)("max_new_tokens", length)
+                fit(self._runtime, self._runtime.request(prompt, options))
+            explanation = Model(self._runtime).explain(prompt, **options).to_dict()
         explanation["model"]["name"] = self._name
-        return explanation
+        return _json(explanation)
 
-    def _score(self, body: bytes) -> object:
-        fields = Fields(body)
-        text, context = fields.require("text", _text), fields.take("context", _text)
-        fields.finish()
-        score = Model(self._model).score(text, context or None)
-        return {name: getattr(score, name) for name in _FIGURES} | {
-            "tokens": list(map(asdict, score.tokens))
-        }
+    def _score(self, content: bytes) -> Response:
+        body = ScoreRequest.parse(content)
+        with api_errors():
+            score = Model(self._runtime).score(body.text, body.context or None)
+            tokens = list(map(asdict, score.tokens))
+        return _json({name: getattr(score, name) for name in _FIGURES} | {"tokens": tokens})
 
 
-def _chats(model: Runtime) -> bool:
+def reference_page(schema: dict[str, Any]) -> Response:
+    """An OpenAPI schema as a page that has no script, and needs no network."""
+    from jinja2 import Template
+
+    content = Template(_read("reference.html"), autoescape=True).render(schema)
+    return Response(content, headers=_HEADERS, media_type="text/html")
+
+
+def _chats(runtime: Runtime) -> bool:
     """Finding out also compiles the template, which the first chat would otherwise wait for."""
     try:
-        return bool(model.tokenizer.encode_chat([{"role": "user", "content": "Hello"}]))
+        return bool(runtime.tokenizer.encode_chat([{"role": "user", "content": "Hello"}]))
     except NextokError:
         return False
 
 
-def _text(name: str, value: object) -> str:
-    text = string(name, value)
-    within(name, len(text), "characters", MOST_CHARACTERS)
-    return text
+def _json(content: object) -> Response:
+    return Response(encode(json_text(content)), media_type="application/json")
 
 
 def _read(name: str) -> str:

@@ -1,6 +1,8 @@
-"""Listening on a socket, with uvicorn, until a signal comes."""
+"""The server's socket, and uvicorn on it until a signal comes."""
 
 import asyncio
+import ipaddress
+import os
 import signal
 import socket
 from collections.abc import Callable
@@ -10,13 +12,48 @@ import uvicorn
 from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
+from nextok.errors import NextokError
+
 STALLED_SECONDS = 60.0
 # Longer than clients keep an idle connection, so that none sends into one that is being closed.
 _KEEP_ALIVE_SECONDS = 120
 
 
+def bind(host: str, port: int) -> socket.socket:
+    """Connections wait in its backlog until the server is ready."""
+    try:
+        # asyncio turns Nagle's delay off only for a socket that names TCP as its protocol.
+        found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM, proto=socket.IPPROTO_TCP)
+        family, kind, protocol, _, address = min(found, key=lambda each: each[0] != socket.AF_INET)
+        listener = socket.socket(family, kind, protocol)
+        try:
+            if os.name == "posix":  # elsewhere this would let two servers share the port
+                listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+            listener.bind(address)
+            listener.listen()
+        except OSError:
+            listener.close()
+            raise
+    except (OSError, UnicodeError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise NextokError(
+            f"Cannot listen on {host!r:.60}, port {port} ({cause}); choose another --host or "
+            "--port."
+        ) from None
+    return listener
+
+
+def is_loopback(listener: socket.socket) -> bool:
+    return ipaddress.ip_address(listener.getsockname()[0]).is_loopback
+
+
+def url(listener: socket.socket) -> str:
+    address, port, *_ = listener.getsockname()
+    return f"http://[{address}]:{port}" if ":" in address else f"http://{address}:{port}"
+
+
 class Server(uvicorn.Server):
-    """SIGTERM lets the requests in hand finish. Ctrl-C drops them."""
+    """SIGTERM lets running and waiting requests finish. Ctrl-C drops them."""
 
     def __init__(self, app: ASGIApp, announce: Callable[[], object] = lambda: None) -> None:
         config = uvicorn.Config(
@@ -55,7 +92,7 @@ class Server(uvicorn.Server):
 class _Connection(H11Protocol):
     """Drops a client that has stopped reading. It would keep its place, and hold up SIGTERM."""
 
-    _patience: asyncio.TimerHandle | None = None
+    _stall_timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -77,8 +114,8 @@ class _Connection(H11Protocol):
         if (unsent := self.transport.get_write_buffer_size()) == unsent_before:
             self.transport.abort()
         else:
-            self._patience = self.loop.call_later(STALLED_SECONDS, self._wait_for_reader, unsent)
+            self._stall_timer = self.loop.call_later(STALLED_SECONDS, self._wait_for_reader, unsent)
 
     def _stop_waiting(self) -> None:
-        if self._patience:
-            self._patience.cancel()
+        if self._stall_timer:
+            self._stall_timer.cancel()

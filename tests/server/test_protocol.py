@@ -1,33 +1,24 @@
-"""Bad requests, and callers who may not ask."""
+"""What a request may hold, and how a bad one is refused."""
 
 import json
-import socket
+import threading
 
-import openai
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from openai.types import completion_create_params
 from openai.types.chat import completion_create_params as chat_create_params
-from server.harness import HELLO, NAME
+from pydantic import ValidationError
+from server.harness import CHAT, COMPLETIONS, GOOD, HELLO, raw_request, refusal
 from toy import scripted
 
 from nextok.decoding.params import DECLARATIONS
-from nextok.server import guard
+from nextok.server import protocol
 
-COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
-GOOD = {COMPLETIONS: {"prompt": "a", "max_tokens": 2}, CHAT: {"messages": HELLO, "max_tokens": 2}}
 OPENAI_FIELDS = {
     COMPLETIONS: completion_create_params.CompletionCreateParamsStreaming.__annotations__,
     CHAT: chat_create_params.CompletionCreateParamsStreaming.__annotations__,
 }
-
-
-def refusal(response, status=400):
-    assert response.status_code == status, response.text
-    error = response.json()["error"]
-    assert set(error) == {"message", "type", "param", "code"}
-    return error
 
 
 def user(**message):
@@ -44,7 +35,9 @@ def test_every_field_of_openais_is_checked_by_name(path, served):
 @pytest.mark.parametrize("path", GOOD)
 def test_fields_that_ask_for_nothing_are_accepted(path, served):
     fields = dict.fromkeys(OPENAI_FIELDS[path]) | GOOD[path] | {"user": "me", "stop": []}
+    fields |= {"unheard_of": None, "max_new_tokens": 2, "typical_p": 1.0}
     if path == CHAT:
+        fields |= user(name="", refusal=None, tool_calls=[])
         fields |= {"tools": [], "response_format": {"type": "text"}, "store": False}
     assert served("gpt2").post(path, **fields).status_code == 200
 
@@ -64,7 +57,7 @@ def test_fields_that_ask_for_nothing_are_accepted(path, served):
         (COMPLETIONS, {"best_of": 2, "num_beams": 2}, "best_of", "beam search"),
         (COMPLETIONS, {"stop": ["a"] * 65}, "stop", "limit is 64"),
         (COMPLETIONS, {"logit_bias": {"99999": 1}}, "logit_bias", "token 99999"),
-        (COMPLETIONS, {"logprobs": 21}, "logprobs", "0 to 20"),
+        (COMPLETIONS, {"logprobs": 21}, "logprobs", "less than or equal to 20"),
         (COMPLETIONS, {"stream_options": {}}, "stream_options", "needs stream"),
         (COMPLETIONS, {"suffix": "end"}, "suffix", "does not support"),
         (COMPLETIONS, {"temprature": 1}, "temprature", "did you mean temperature"),
@@ -76,9 +69,37 @@ def test_fields_that_ask_for_nothing_are_accepted(path, served):
         (COMPLETIONS, {"prompt": [7] * 321, "stream": True}, "prompt", "321 tokens"),
         (COMPLETIONS, {"prompt": "a" * 500_001}, "prompt", "limit is 500,000"),
         (COMPLETIONS, {"prompt": ["a"] * 2049}, "prompt", "limit is 2,048"),
-        (COMPLETIONS, {"prompt": ["a"] * 2000, "n": 128}, "max_tokens", "room for 1;"),
+        (COMPLETIONS, {"prompt": ["a"] * 2000, "n": 128}, "max_tokens", "for 1; lower max_tokens"),
+        (COMPLETIONS, {"prompt": ["a"] * 99, "n": 128, "logprobs": 20}, "max_tokens", "for 1;"),
+        (COMPLETIONS, {"prompt": [[7] * 300] * 14, "n": 128, "echo": True}, "max_tokens", "large"),
         (COMPLETIONS, {"seed": 2**64}, "seed", "18,446,744,073,709,551,615"),
         (COMPLETIONS, {"prompt": "a" * 50_000, "echo": True, "n": 101}, "echo", "5,000,000"),
+        (COMPLETIONS, {"max_tokens": True}, "max_tokens", "must be an integer"),
+        (COMPLETIONS, {"max_tokens": 2.0}, "max_tokens", "must be an integer"),
+        (COMPLETIONS, {"best_of": "2"}, "best_of", "cannot be '2'"),
+        (COMPLETIONS, {"logprobs": True}, "logprobs", "valid integer"),
+        (COMPLETIONS, {"stream": 1}, "stream", "valid boolean"),
+        (COMPLETIONS, {"prompt": [True]}, "prompt", "array of token ids"),
+        (COMPLETIONS, {"ignore_eos": False}, "ignore_eos", "no field"),
+        (COMPLETIONS, {"max_completion_tokens": 2}, "max_completion_tokens", "no field"),
+        (COMPLETIONS, {"\ud800" * 99: 1}, "\\ud800" * 60, "no field"),
+        (COMPLETIONS, {"typical_p": 0.5}, "typical_p", "does not support"),
+        (COMPLETIONS, {"best_of": 129}, "best_of", "128"),
+        (COMPLETIONS, {"num_beams": 129}, "num_beams", "1 to 128"),
+        (COMPLETIONS, {"split_sentences": True}, "split_sentences", "encoder-decoder"),
+        (COMPLETIONS, {"num_return_sequences": 3, "num_beams": 2}, "num_return_sequences", "s=3"),
+        (
+            CHAT,
+            {"max_tokens": None, "max_completion_tokens": 2, "min_new_tokens": 9},
+            "min_new_tokens",
+            "exceeds max_completion_tokens",
+        ),
+        (CHAT, {"stream": True, "stream_options": {"a": 1}}, "stream_options", "stream_options.a"),
+        (CHAT, {"chat_template_kwargs": {"a": "a" * 500_000}}, "chat_template_kwargs", "500,000"),
+        (CHAT, {"messages": []}, "messages", "at least 1"),
+        (CHAT, {"messages": HELLO * 2049}, "messages", "at most 2048"),
+        (CHAT, user(content="a" * 300_000, name="a" * 200_000), "messages", "limit is 500,000"),
+        (CHAT, user(content=[{"type": "text", "text": 5}]), "messages", "content[0].text"),
         (CHAT, {"messages": None}, "messages", "no messages"),
         (CHAT, {"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
         (CHAT, {"response_format": {"type": "json_object"}}, "response_format", "not support"),
@@ -93,7 +114,40 @@ def test_a_bad_field_is_named_and_costs_no_work(path, fields, param, words, serv
     before = served("gpt2").scheduler.stats.prompt_tokens
     error = refusal(served("gpt2").post(path, **GOOD[path] | fields))
     assert error["param"] == param and words in error["message"]
+    assert error["code"] == ("unknown_parameter" if "no field" in error["message"] else None)
     assert served("gpt2").scheduler.stats.prompt_tokens == before
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        dict.fromkeys(map(str, range(20_000)), 1),
+        user(**dict.fromkeys(map(str, range(20_000)), 1)),
+        user(content=[1] * 20_000),
+        {"messages": [1] * 2000},
+    ],
+    ids=["fields", "fields of a message", "parts", "messages"],
+)
+def test_validation_stops_at_the_first_of_many_faults(fields):
+    with pytest.raises(ValidationError) as raised:
+        protocol.ChatCompletionRequest.model_validate(GOOD[CHAT] | fields)
+    assert raised.value.error_count() == 1
+
+
+def test_a_body_is_parsed_off_the_event_loop(serve, monkeypatch):
+    server, loads, is_parsing, may_parse = serve(), json.loads, threading.Event(), threading.Event()
+
+    def held(text):
+        is_parsing.set()
+        assert may_parse.wait(60)
+        return loads(text)
+
+    monkeypatch.setattr(json, "loads", held)
+    with server.connect(raw_request(CHAT, **GOOD[CHAT])) as connection:
+        assert is_parsing.wait(60)
+        assert server.http.get("/health", timeout=30).status_code == 200
+        may_parse.set()
+        assert connection.recv(12) == b"HTTP/1.1 200"
 
 
 def test_what_a_kind_of_model_cannot_do(served):
@@ -127,11 +181,15 @@ JSON = st.recursive(
 @given(data=st.data())
 def test_no_field_makes_the_server_fail(path, served, data):
     names = st.sampled_from([*DECLARATIONS, *OPENAI_FIELDS[path], "\ud800"])
-    response = served("gpt2").post(
-        path, **GOOD[path] | data.draw(st.dictionaries(names, JSON, max_size=2))
-    )
-    assert response.status_code in (200, 400, 404)
-    assert ('"error":' in response.text) == (response.status_code != 200)
+    drawn = data.draw(st.dictionaries(names, JSON, max_size=2))
+    response = served("gpt2").post(path, **GOOD[path] | drawn)
+    if response.status_code == 200:
+        assert '"finish_reason":"' in response.text and '"error":' not in response.text
+    else:  # the rest of the request is good, so a field that was drawn must be named
+        error = refusal(response, 404 if response.status_code == 404 else 400)
+        assert any(
+            protocol.escaped(name) in f"{error['param']} {error['message']}" for name in drawn
+        )
 
 
 @pytest.mark.parametrize(
@@ -141,79 +199,3 @@ def test_no_field_makes_the_server_fail(path, served, data):
 )
 def test_a_body_that_is_no_json_object(body, served):
     assert "JSON" in refusal(served("gpt2").http.post(COMPLETIONS, content=body))["message"]
-
-
-def test_an_oversized_body_is_refused_declared_or_not(served):
-    server, size = served("gpt2"), guard.MOST_BODY_BYTES + 1
-    refusal(server.http.post(COMPLETIONS, content=b" " * size), 413)
-    refusal(server.http.post(COMPLETIONS, content=iter([b" " * size])), 413)
-    head = f"POST {COMPLETIONS} HTTP/1.1\r\nHost: localhost\r\nContent-Length: {size}\r\n\r\n"
-    with server.connect(head.encode()) as connection:  # before any of it is sent
-        assert connection.recv(12) == b"HTTP/1.1 413"
-
-
-def test_a_body_that_never_comes_loses_its_place(served, monkeypatch):
-    monkeypatch.setattr(guard, "BODY_SECONDS", 0.05)
-    head = f"POST {COMPLETIONS} HTTP/1.1\r\nHost: localhost\r\nContent-Length: 9\r\n\r\n"
-    with served("gpt2").connect(head.encode()) as connection:
-        assert connection.recv(12, socket.MSG_WAITALL) == b"HTTP/1.1 408"
-
-
-def test_unknown_routes_have_openais_error_shape(served):
-    refusal(served("gpt2").post("/v1/embeddings"), 404)
-    refusal(served("gpt2").http.get("/docs"), 404)
-    refusal(served("gpt2").http.get(COMPLETIONS), 405)
-
-
-def test_a_key_guards_all_but_health_and_the_page(serve):
-    server = serve(api_key="secret")
-    for wrong in [b"", b"Bearer", b"Bearer secre", b"Basic secret", b"secret", b"Bearer \xe4\xff"]:
-        for method, path in [
-            ("POST", COMPLETIONS),
-            ("POST", CHAT),
-            ("POST", "/playground/explain"),
-            ("POST", "/health"),
-            ("GET", "/playground/model"),
-            ("GET", "/v1/models"),
-            ("GET", "/metrics"),
-            ("GET", "/nothing"),
-        ]:
-            response = server.http.request(method, path, headers={"Authorization": wrong})
-            assert refusal(response, 401)["code"] == "invalid_api_key"
-    assert server.http.get("/health").json() == {"status": "ok"}
-    assert server.http.get("/").status_code == 200
-    with pytest.raises(openai.AuthenticationError):
-        server.complete("a")
-    assert server.client_with("secret").completions.create(model=NAME, prompt="a").choices
-    behind_a_proxy = {"Authorization": "bearer secret", "Host": "models.example"}
-    assert server.http.get("/v1/models", headers=behind_a_proxy).status_code == 200
-
-
-@pytest.mark.parametrize(
-    ("headers", "status"),
-    [
-        ({"Origin": "https://pages.example"}, 403),
-        ({"Origin": "null"}, 403),
-        ({"Origin": "http://localhost:3000", "Host": "localhost:8000"}, 403),
-        ({"Origin": "http://rebound.example:8000", "Host": "rebound.example:8000"}, 403),
-        ({"Host": "127.0.0.1.rebound.example"}, 403),
-        ({"Host": "localhost.rebound.example"}, 403),
-        ({"Content-Type": "text/plain"}, 400),
-        ({"Content-Type": "application/x-www-form-urlencoded"}, 400),
-        ({"Origin": "http://localhost:8000", "Host": "localhost:8000"}, 200),
-        ({"Host": "[::1]:8000", "Content-Type": "application/json; charset=utf-8"}, 200),
-    ],
-    ids=str,
-)
-def test_without_a_key_other_sites_cannot_post(headers, status, served):
-    body = json.dumps(GOOD[COMPLETIONS])
-    assert (
-        served("gpt2").http.post(COMPLETIONS, content=body, headers=headers).status_code == status
-    )
-
-
-def test_a_preflight_grants_nothing(served):
-    headers = {"Origin": "https://pages.example", "Access-Control-Request-Method": "POST"}
-    response = served("gpt2").http.options(COMPLETIONS, headers=headers)
-    assert response.status_code == 403
-    assert not any(name.startswith("access-control") for name in response.headers)

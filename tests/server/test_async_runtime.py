@@ -4,6 +4,7 @@ import socket
 import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from itertools import takewhile
 
 import numpy as np
 import openai
@@ -12,7 +13,7 @@ from server.harness import Turnstile, eventually, raw_request
 from toy import ordinary_ids, toy
 
 from nextok.errors import NextokError
-from nextok.server import running
+from nextok.server import async_runtime, launcher
 
 LONG = {"max_tokens": 25, "min_new_tokens": 25}
 
@@ -28,7 +29,7 @@ def varied(index):
 
 
 def all_at_once(server, requests):
-    turnstile = Turnstile(server.model._runtime.engine)
+    turnstile = Turnstile(server.runtime.engine)
     with ThreadPoolExecutor(len(requests)) as clients:
         answers = clients.map(lambda fields: server.choices(**fields), requests)
         server.wait_for_requests(len(requests))
@@ -46,7 +47,7 @@ def test_a_seeded_request_is_the_same_among_15_others_as_alone(serve, served):
 def test_when_the_cache_is_full_requests_wait(serve, served, library):
     budget = 700 * library("gpt2")._runtime.engine.cache_bytes_per_token
     server, requests = serve(cache_bytes=budget), list(map(varied, range(16)))
-    engine, step, peaks = server.model._runtime.engine, server.model._runtime.engine.step, []
+    engine, step, peaks = server.runtime.engine, server.runtime.engine.step, []
     engine.step = lambda feeds: (step(feeds), peaks.append(engine.cache_bytes_in_use))[0]
     answers, steps = all_at_once(server, requests)
     assert answers == [served("gpt2").choices(**fields) for fields in requests]
@@ -56,7 +57,7 @@ def test_when_the_cache_is_full_requests_wait(serve, served, library):
     assert server.chat(n=4, extra={"min_new_tokens": 100}).usage.total_tokens < 700
 
 
-def test_a_stream_that_gives_up_its_cache_goes_on_unchanged(serve, served, library):
+def test_a_preempted_stream_goes_on_unchanged(serve, served, library):
     server = serve(cache_bytes=680 * library("gpt2")._runtime.engine.cache_bytes_per_token)
     fields = {"max_tokens": 300, "seed": 1, "logprobs": 1, "extra": {"min_new_tokens": 300}}
     chunks = [each.choices[0] for each in server.complete(["a", "b"], stream=True, **fields)]
@@ -69,9 +70,9 @@ def test_a_stream_that_gives_up_its_cache_goes_on_unchanged(serve, served, libra
 
 
 @pytest.mark.parametrize("fields", [{}, {"echo": True, "logprobs": 1, "max_tokens": 0}], ids=str)
-def test_a_stream_flows_while_a_long_prompt_is_read(fields, serve):
+def test_a_stream_flows_while_a_long_prompt_is_prefilled(fields, serve):
     server = serve("ngram")
-    turnstile = Turnstile(server.model._runtime.engine)
+    turnstile = Turnstile(server.runtime.engine)
     with ask(server, prompt="the", max_tokens=9000, min_new_tokens=9000, stream=True):
         turnstile.reach(2)
         with ask(server, prompt="fox " * 999, **fields):
@@ -83,9 +84,26 @@ def test_a_stream_flows_while_a_long_prompt_is_read(fields, serve):
             turnstile.open()
 
 
+@pytest.mark.parametrize(("interval", "early"), [(0, 4), (1e12, 1)])
+def test_only_a_first_token_and_an_ending_never_wait(interval, early, serve, monkeypatch):
+    monkeypatch.setattr(async_runtime, "_FLUSH_SECONDS", interval)
+    monkeypatch.setattr(async_runtime, "_FLUSH_SECONDS_PER_PROMPT", 0)
+    server = serve(toy(["a"], lambda tokens: [-np.inf, 0]))
+    turnstile = Turnstile(server.runtime.engine)
+    with ask(server, prompt=[1], max_tokens=6, stream=True) as connection:
+        turnstile.reach(5)
+        lines = iter(connection.makefile("rb"))
+        for _ in range(early):
+            assert any(b'"text":"a"' in line for line in lines)
+        turnstile.open()
+        rest = b"".join(takewhile(lambda line: line != b"data: [DONE]\n", lines))
+    assert rest.count(b'"text":"a"') == 6 - early
+    assert rest.count(b"\r\ndata: {") == (1 if interval else 2)  # HTTP's chunks
+
+
 def test_a_list_of_prompts_leaves_room_for_others(serve):
     server = serve()
-    turnstile = Turnstile(server.model._runtime.engine)
+    turnstile = Turnstile(server.runtime.engine)
     with ask(server, prompt=[[7]] * 2000, max_tokens=2, min_new_tokens=2):
         turnstile.reach(2)
         with ask(server, prompt=ordinary_ids(9)):
@@ -98,7 +116,7 @@ def test_a_list_of_prompts_leaves_room_for_others(serve):
 
 def test_two_lists_of_prompts_share_the_room(serve):
     server = serve(toy(["a", "b"], lambda tokens: [0, -1, -1] if len(tokens) > 16 else [-1, 0, -1]))
-    engine, step, shares = server.model._runtime.engine, server.model._runtime.engine.step, []
+    engine, step, shares = server.runtime.engine, server.runtime.engine.step, []
 
     def counted(feeds):
         shares.append(Counter((feed.state.tokens or feed.tokens)[0] for feed in feeds))
@@ -113,16 +131,16 @@ def test_two_lists_of_prompts_share_the_room(serve):
     assert {1: 32, 2: 32} in shares
 
 
-def test_a_client_that_leaves_has_no_more_prompts_tokenised(serve):
+def test_a_client_that_leaves_has_no_more_prompts_tokenized(serve):
     server, prompts, has_left = serve(), [], threading.Event()
-    request = server.model._runtime.request
+    request = server.runtime.request
 
     def held(prompt, *others, **named):
         prompts.append(prompt)
         assert has_left.wait(60)
         return request(prompt, *others, **named)
 
-    server.model._runtime.request = held
+    server.runtime.request = held
     with ask(server, prompt=["first", "second"]):
         eventually(lambda: prompts)
     server.wait_for_requests(0)
@@ -135,7 +153,7 @@ def test_a_client_that_leaves_has_no_more_prompts_tokenised(serve):
 @pytest.mark.parametrize("step", [1, 4], ids=["in its prompt", "generating"])
 def test_a_client_that_leaves_costs_no_further_step(stream, step, serve):
     server = serve()
-    turnstile = Turnstile(server.model._runtime.engine)
+    turnstile = Turnstile(server.runtime.engine)
     with ask(server, prompt=ordinary_ids(280), n=2, stream=stream, **LONG):
         turnstile.reach(step)
     server.wait_for_requests(0)
@@ -147,7 +165,7 @@ def test_a_client_that_leaves_costs_no_further_step(stream, step, serve):
 
 def test_a_client_that_leaves_the_queue_never_runs(serve):
     server = serve()
-    turnstile = Turnstile(server.model._runtime.engine)
+    turnstile = Turnstile(server.runtime.engine)
     with ask(server, prompt=[7], n=64, max_tokens=300, min_new_tokens=300):
         with ask(server, prompt=ordinary_ids(9)):
             while not server.metric("prompts_waiting"):
@@ -162,12 +180,13 @@ def test_a_client_that_leaves_the_queue_never_runs(serve):
 
 def test_a_full_queue_says_when_to_try_again(serve):
     server = serve(max_requests=2)
-    turnstile = Turnstile(server.model._runtime.engine)
+    turnstile = Turnstile(server.runtime.engine)
     with ask(server, prompt="a"), ask(server, prompt="b"):
         server.wait_for_requests(2)
         with pytest.raises(openai.RateLimitError) as refusal:
             server.complete("c")
         assert refusal.value.response.headers["Retry-After"] == "1"
+        assert (refusal.value.type, refusal.value.code) == ("rate_limit_error", "queue_full")
         assert server.http.get("/health").status_code == 200
         turnstile.open()
         server.wait_for_requests(0)
@@ -175,7 +194,7 @@ def test_a_full_queue_says_when_to_try_again(serve):
 
 
 def test_a_reader_that_stalls_holds_up_nobody_and_is_dropped(serve, monkeypatch):
-    monkeypatch.setattr(running, "STALLED_SECONDS", 0.2)
+    monkeypatch.setattr(launcher, "STALLED_SECONDS", 0.2)
     server = serve(toy(["a" * 100_000], lambda tokens: [-np.inf, 0]))
     with socket.socket() as stalled:
         stalled.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
@@ -194,8 +213,9 @@ def test_a_fault_of_the_model_fails_one_request(serve, caplog):
         return [-np.inf, np.nan if tokens[0] == 3 else 0, -np.inf, -np.inf]
 
     server = serve(toy(["a", "b", "c"], logits))
-    with pytest.raises(openai.InternalServerError):
+    with pytest.raises(openai.InternalServerError) as failure:
         server.complete([2])
+    assert failure.value.type == "server_error" and "memory" not in failure.value.message
     with pytest.raises(openai.APIError, match="its log says why"):
         list(server.complete([3], stream=True))
     assert server.complete([1], max_tokens=3).choices[0].text == "aaa"

@@ -1,7 +1,8 @@
 """What the API answers, against the library and transformers, through the official client."""
 
-import json
+import shutil
 from collections import defaultdict
+from dataclasses import replace
 
 import numpy as np
 import openai
@@ -20,12 +21,6 @@ SEARCHES = [
     {"num_beams": 3},
     {"num_beams": 3, "temperature": 1.3, "seed": 5},
 ]
-
-
-def streamed(server, path="/v1/completions", **fields):
-    *events, done, rest = server.post(path, stream=True, **fields).text.split("\n\n")
-    assert (done, rest) == ("data: [DONE]", "")
-    return [json.loads(event.removeprefix("data: ")) for event in events]
 
 
 @pytest.mark.parametrize("name", KINDS)
@@ -48,7 +43,7 @@ def test_a_completion_is_the_librarys(name, search, served, library):
 def test_a_joined_stream_is_the_whole_answer(name, search, n, served):
     fields = {"prompt": ["the fox", "a"], "n": n, "logprobs": 2, "echo": name != "t5", **search}
     whole = served(name).post(**fields).json()
-    *chunks, last = streamed(served(name), stream_options={"include_usage": True}, **fields)
+    *chunks, last = served(name).chunks(stream_options={"include_usage": True}, **fields)
     parts = defaultdict(list)
     for chunk in chunks:
         assert chunk["usage"] is None and chunk["id"] == last["id"]
@@ -74,10 +69,9 @@ def test_the_defaults_are_openais(serve, altered, library):
     options = {"temperature": 1, "repetition_penalty": 1.5, "seed": choice.seed}
     assert choice.text == library("gpt2").generate("a", max_new_tokens=16, **options).text
     assert len({server.complete("a").choices[0].text for _ in range(5)}) > 1
-    endless = {str(token): -100 for token in server.model._runtime.token_config.eos}
+    endless = {str(token): -100 for token in server.runtime.token_config.eos}
     assert (
-        server.chat(logit_bias=endless).usage.total_tokens
-        == server.model._runtime.engine.context_length
+        server.chat(logit_bias=endless).usage.total_tokens == server.runtime.engine.context_length
     )
 
 
@@ -287,6 +281,15 @@ def test_a_chat_is_the_librarys(served, library):
     assert [token for each in middle for token in each.logprobs.content] == tokens
 
 
+def test_a_messages_name_goes_to_the_template(serve, folder, tmp_path):
+    copy = shutil.copytree(folder("gpt2"), tmp_path / "named")
+    (copy / "chat_template.jinja").write_text("{{ messages[0].name }}: {{ messages[0].content }}")
+    server = serve(nextok.load(copy, threads=1))
+    chat = server.chat([{"role": "user", "name": "Ann", "content": "the fox"}], max_tokens=1)
+    assert chat.usage.prompt_tokens == server.complete("Ann: the fox").usage.prompt_tokens
+    assert chat.choices[0].logprobs is None
+
+
 def test_the_clients_stream_helper_and_a_returned_message(served):
     server, fields = served("gpt2"), {"n": 2, "seed": 1, "max_tokens": 9}
     whole = server.chat(**fields)
@@ -309,6 +312,12 @@ def test_models(served, folder):
     assert (refusal.value.code, refusal.value.param) == ("model_not_found", "model")
 
 
+def test_a_name_that_is_not_unicode_is_served_escaped(serve):
+    server = serve(model_name="runs/\udcff")  # as Python reads a path that is not UTF-8
+    (card,) = server.client.models.list()
+    assert card.id == server.post(model=card.id).json()["model"] == "runs/\\udcff"
+
+
 PARAGRAPH = "translate this to German: The cat sat. Is it Paris?\nThey went home!"
 
 
@@ -318,7 +327,7 @@ def test_a_paragraph_is_answered_as_the_library_does(search, served, library):
     options = {"max_new_tokens": 5, "num_return_sequences": count, **search}
     expected = library("t5").generate(PARAGRAPH, **options).hypotheses
     fields = {"prompt": PARAGRAPH, "max_tokens": 5, "n": 2, "logprobs": 2, **search}
-    whole, chunks = served("t5").post(**fields).json(), streamed(served("t5"), **fields)
+    whole, chunks = served("t5").post(**fields).json(), served("t5").chunks(**fields)
     for choice, hypothesis in zip(whole["choices"], expected * (2 // count), strict=True):
         listed = choice["logprobs"]
         assert (choice["text"], listed["token_logprobs"]) == (hypothesis.text, hypothesis.logprobs)
@@ -352,6 +361,25 @@ def test_a_paragraphs_sentences_are_not_cut_at_openais_default(served, library):
     assert [choice["text"] for choice in choices] == texts
 
 
+def test_nor_is_a_translation_of_one_sentence(served, serve, library):
+    server, asked = served("t5"), "translate this to German: The cat sat."
+    endless = {"temperature": 0, "logit_bias": {"9": 100}}
+    expected = library("t5").generate(asked, **endless).token_ids
+    assert len(expected) > 16
+
+    def lengths(server, prompt, **fields):
+        choices = server.choices(prompt=prompt, logprobs=0, **endless, **fields)
+        return [len(choice["logprobs"]["tokens"]) for choice in choices]
+
+    assert lengths(server, [asked, "The cat sat."]) == [len(expected), 16]
+    assert lengths(server, "The cat sat.", split_sentences=True) == [len(expected)]
+    assert lengths(server, asked, max_tokens=3) == [3]
+    assert lengths(served("gpt2"), asked) == [16]
+    translator = serve("t5")
+    translator.runtime.prompts = replace(translator.runtime.prompts, translates=True)
+    assert lengths(translator, "The cat sat.") == lengths(translator, [7, 8]) == [len(expected)]
+
+
 @pytest.mark.parametrize("name", ["gpt2", "llama"])
 @pytest.mark.parametrize("prompt", ["the fox ", " "])
 def test_a_healed_prompt_is_echoed_whole(name, prompt, served, library):
@@ -380,7 +408,7 @@ def test_notices_go_to_the_client(served):
     server, fields = served("t5"), {"prompt": "Ж " + "the cat " * 400, "truncate": True}
     unknown, cut = server.post(**fields).json()["notices"]
     assert "'Ж'" in unknown and cut.startswith("Truncated")
-    first, *others = streamed(server, **fields)
+    first, *others = server.chunks(**fields)
     assert first["notices"] == [unknown, cut] and not any("notices" in each for each in others)
     assert "notices" not in server.post(prompt="the cat").json()
     error = server.post(prompt="Привет").json()["error"]

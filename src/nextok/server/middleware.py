@@ -1,4 +1,4 @@
-"""Before every route: who may ask, how much at once, and whether they are still there."""
+"""Before every route: authentication, limits on size and load, and clients that disconnect."""
 
 import asyncio
 import hmac
@@ -11,11 +11,11 @@ from starlette.datastructures import Headers
 from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
+from nextok.server import ServerConfig
 from nextok.server.metrics import Metrics
-from nextok.server.settings import Settings
-from nextok.server.wire import ApiError
+from nextok.server.protocol import ApiError
 
-MOST_BODY_BYTES = 4 << 20
+MAX_BODY_BYTES = 4 << 20
 BODY_SECONDS = 60
 _CLIENT_LEFT = 499  # as nginx logs it
 # An address cannot be rebound to another machine, and browsers keep these names on this one.
@@ -23,11 +23,13 @@ _LOCAL_HOST = re.compile(r"([\d.]+|\[[\da-f:.]+\]|([\w-]+\.)*localhost\.?)(:\d+)
 
 
 class Guard:
+    """It sets `scope["arrival"]`. A stream that fails after its 200 sets `scope["failure"]`."""
+
     def __init__(
-        self, app: FastAPI, settings: Settings, metrics: Metrics, public: Collection[str]
+        self, app: FastAPI, config: ServerConfig, metrics: Metrics, public: Collection[str]
     ) -> None:
         self._routes = {route.path for route in app.routes if isinstance(route, Route)}
-        self._app, self._settings, self._metrics, self._public = app, settings, metrics, public
+        self._app, self._config, self._metrics, self._public = app, config, metrics, public
         self._in_progress = 0
         metrics.in_progress.set_function(lambda: self._in_progress)
 
@@ -44,9 +46,9 @@ class Guard:
 
         try:
             if scope["method"] == "POST" or scope["path"] not in self._public:
-                self._check_caller(Headers(scope=scope))
+                self._authorize(Headers(scope=scope))
             if scope["method"] == "POST":
-                await self._run_work(scope, receive, sending)
+                await self._admit(scope, receive, sending)
             else:
                 await self._app(scope, receive, sending)
         except ApiError as error:
@@ -55,10 +57,10 @@ class Guard:
             # If any path could be a label, callers could add series without end.
             route = scope["path"] if scope["path"] in self._routes else "other"
             status = scope.get("failure", status if is_whole else _CLIENT_LEFT)
-            self._metrics.responses.labels(route, status).inc()
+            self._metrics.requests.labels(route, status).inc()
 
-    def _check_caller(self, headers: Headers) -> None:
-        if key := self._settings.api_key:
+    def _authorize(self, headers: Headers) -> None:
+        if key := self._config.api_key:
             scheme, _, given = headers.get("authorization", "").partition(" ")
             matches = hmac.compare_digest(given.strip().encode("latin-1"), key.encode())
             if not matches or scheme.lower() != "bearer":
@@ -71,22 +73,24 @@ class Guard:
         host, origin = headers.get("host", "localhost"), headers.get("origin")
         if origin is not None and origin.partition("://")[2].lower() != host.lower():
             raise ApiError(403, "Pages of other origins may not use this server; use its own page.")
-        known = _LOCAL_HOST.fullmatch(host) or host.partition(":")[0] == self._settings.host
-        if self._settings.is_loopback and not known:
+        known = _LOCAL_HOST.fullmatch(host) or host.partition(":")[0] == self._config.host
+        if self._config.is_loopback and not known:
             message = (
                 f"This server does not answer to the name {host!r:.60}; use localhost or its "
                 "address, or start it with --api-key."
             )
             raise ApiError(403, message)
 
-    async def _run_work(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         headers = Headers(scope=scope)
         _check_size(int(headers.get("content-length", 0)))
         media_type = headers.get("content-type", "application/json").partition(";")[0]
         if media_type.strip().lower() != "application/json":
             raise ApiError(400, "The body must be JSON; send `Content-Type: application/json`.")
-        if self._in_progress >= self._settings.max_requests:
-            message = f"The server has {self._in_progress:,} requests in hand; try again shortly."
+        if self._in_progress >= self._config.max_requests:
+            message = (
+                f"The server has {self._in_progress:,} requests in progress; try again shortly."
+            )
             raise ApiError(429, message, code="queue_full", headers={"Retry-After": "1"})
         self._in_progress += 1
         try:
@@ -94,7 +98,7 @@ class Guard:
                 await self._run_while_connected(scope, body, receive, send)
         finally:
             self._in_progress -= 1
-            self._metrics.seconds.observe(time.monotonic() - scope["arrival"])
+            self._metrics.request_seconds.observe(time.monotonic() - scope["arrival"])
 
     async def _run_while_connected(
         self, scope: Scope, body: bytes, receive: Receive, send: Send
@@ -135,6 +139,6 @@ async def _read_body(receive: Receive) -> bytes | None:
 
 
 def _check_size(size: int) -> None:
-    if size > MOST_BODY_BYTES:
-        message = f"The body is over the limit of {MOST_BODY_BYTES:,} bytes; send less at once."
+    if size > MAX_BODY_BYTES:
+        message = f"The body is over the limit of {MAX_BODY_BYTES:,} bytes; send less at once."
         raise ApiError(413, message, code="request_too_large")
