@@ -99,23 +99,24 @@ void bind_layers(nb::module_& m) {
                                   [](Norm* self, Floats weight, Floats bias, float epsilon) {
                                     new (self) Norm{copy(weight), copy(bias), epsilon};
                                   });
-  nb::class_<Positions>(m, "Positions")
-      .def("__init__", [](Positions* self, Floats added, Floats frequencies, Floats bias) {
-        new (self) Positions{copy(added), copy(frequencies), copy(bias)};
-      });
+  nb::class_<Table>(m, "Table").def("__init__", [](Table* self, Floats values) {
+    new (self) Table{std::make_shared<const std::vector<float>>(copy(values))};
+  });
   using MaybeNorm = std::optional<Norm>;
   using MaybeMatrix = std::optional<Matrix>;
-  nb::class_<Attention>(m, "Attention")
-      .def(nb::init<Matrix, MaybeMatrix, Matrix, MaybeNorm, MaybeNorm>(), "input"_a,
-           "across"_a.none(), "output"_a, "query_norm"_a.none(), "key_norm"_a.none());
+  nb::class_<Heads>(m, "Heads")
+      .def(nb::init<int, int, int, float, MaybeNorm, MaybeNorm>(), "queries"_a, "kv"_a, "width"_a,
+           "scale"_a, "query_norm"_a.none(), "key_norm"_a.none());
+  nb::class_<Attention>(m, "Attention").def(nb::init<Heads, Matrix, Matrix, Table, Table>());
+  nb::class_<CrossAttention>(m, "CrossAttention").def(nb::init<Heads, Matrix, Matrix, Matrix>());
   nb::class_<FeedForward>(m, "FeedForward").def(nb::init<Matrix, Matrix, Activation, bool>());
   nb::class_<Sublayer>(m, "Sublayer")
-      .def(nb::init<Norm, Attention>())
-      .def(nb::init<Norm, FeedForward>());
-  nb::class_<Heads>(m, "Heads").def(nb::init<int, int, int, float>());
+      .def(nb::init<Body, MaybeNorm, MaybeNorm, MaybeNorm, float>(), "body"_a, "pre_norm"_a.none(),
+           "output_norm"_a.none(), "post_norm"_a.none(), "residual_scale"_a);
+  nb::class_<Embedding>(m, "Embedding")
+      .def(nb::init<float, Table, MaybeNorm>(), "scale"_a, "positions"_a, "norm"_a.none());
   nb::class_<Stack>(m, "Stack")
-      .def(nb::init<float, Positions, MaybeNorm, Heads, std::vector<Sublayer>, MaybeNorm>(),
-           "embedding_scale"_a, "positions"_a, "embedding_norm"_a.none(), "heads"_a, "sublayers"_a,
+      .def(nb::init<Embedding, std::vector<Sublayer>, MaybeNorm>(), "embedding"_a, "sublayers"_a,
            "final_norm"_a.none());
   nb::class_<Head>(m, "Head").def(nb::init<Matrix, float, MaybeMatrix, Activation, MaybeNorm>(),
                                   "output"_a, "scale"_a, "transform"_a.none(), "activation"_a,
@@ -127,7 +128,7 @@ void bind_transformer(nb::module_& m) {
       .def(
           "fork",
           [](Sequence copy, std::optional<int> length) {
-            copy.history.truncate(length.value_or(copy.history.length));
+            copy.kv_cache.truncate(length.value_or(copy.kv_cache.length));
             return copy;
           },
           "length"_a = nb::none())
@@ -169,7 +170,7 @@ void bind_transformer(nb::module_& m) {
           },
           Unlocked())
       .def(
-          "read_out",
+          "logit_lens",
           [](Transformer& self, const Array<const float, 2>& vectors,
              const Array<float, 2>& logits) {
             size_t count = vectors.shape(0), width = self.width();
@@ -177,8 +178,8 @@ void bind_transformer(nb::module_& m) {
             require(count < INT_MAX && vectors.shape(1) == width && logits.shape(0) == count &&
                         logits.shape(1) == padded,
                     "an array has the wrong shape");
-            return self.read_out({vectors.data(), width}, static_cast<int>(count),
-                                 {logits.data(), padded});
+            return self.logit_lens({vectors.data(), width}, static_cast<int>(count),
+                                   {logits.data(), padded});
           },
           Unlocked())
       .def(

@@ -12,242 +12,263 @@ namespace {
 
 constexpr int kQueriesPerTask = 4 * kMostTileRows;
 
-// A history's pages as the kernels take them.
+// A KV cache's pages as the kernels take them.
 class PageTable {
  public:
-  explicit PageTable(const History* history) {
-    if (!history) return;
-    pool_ = history->pool.get();
-    for (const Memory& page : history->pages) pages_.push_back(page.get());
+  explicit PageTable(const KVCache* cache) {
+    if (!cache) return;
+    half_ = cache->pool->half;
+    for (const Memory& page : cache->pages) pages_.push_back(page.get());
   }
 
-  HeadCache head(int index) const {
-    return {pages_.data(), index * pool_->head_bytes, pool_->head_width, pool_->half};
+  HeadCache head(const Heads& heads, int index) const {
+    size_t offset = heads.kv_offset + index * kv_head_bytes(heads.width, half_);
+    return {pages_.data(), offset, heads.width, half_};
   }
 
  private:
-  const PagePool* pool_ = nullptr;
   std::vector<std::byte*> pages_;
+  bool half_ = false;
 };
 
 }  // namespace
 
-void Forward::store_source_kv(const Stack& decoder, Rows<float> encoded,
-                              std::span<const Segment> sources) {
-  std::vector<PageTable> tables;
-  std::vector<int> first_rows{0};
-  for (const Segment& source : sources) {
-    tables.emplace_back(source.history);
-    first_rows.push_back(first_rows.back() + static_cast<int>(source.tokens.size()));
-  }
-  int heads = decoder.heads.keys, width = decoder.heads.width, first_head = 0;
-  for (const Sublayer& sublayer : decoder.sublayers) {
-    const auto* attention = std::get_if<Attention>(&sublayer.body);
-    if (!attention || !attention->across) continue;
-    Rows<float> projected = projected_.rows(first_rows.back(), attention->across->outputs());
-    space_.matmul(*attention->across, nullptr, encoded, first_rows.back(), projected);
-    space_.pool().for_each(static_cast<int>(sources.size()) * heads, [&](int task, int) {
-      int source = task / heads, head = task % heads;
-      for (int row = first_rows[source]; row < first_rows[source + 1]; row++) {
-        float* key = projected[row] + head * width;
-        if (attention->key_norm) apply(*attention->key_norm, key, key);
-        kernels().store_kv(tables[source].head(first_head + head), row - first_rows[source], key,
-                           key + heads * width);
-      }
-    });
-    first_head += heads;
-  }
-}
-
 class Forward::Pass {
  public:
-  Pass(Forward& owner, const Stack& stack, int width, bool causal,
-       std::span<const Segment> segments, Trace* trace)
-      : owner_(owner),
-        space_(owner.space_),
-        stack_(stack),
-        heads_(stack.heads),
-        width_(width),
-        causal_(causal),
-        trace_(trace) {
-    int group = heads_.queries / heads_.keys;
-    for (const Segment& segment : segments) {
-      int count = static_cast<int>(segment.tokens.size()), start = segment.history->length;
-      int source_length = segment.source ? segment.source->length : 0;
-      for (int head = 0; head < heads_.keys; head++) {
-        for (int first = 0; first < count * group; first += kQueriesPerTask) {
-          tasks_.push_back({static_cast<int>(runs_.size()), head, first,
-                            std::min(kQueriesPerTask, count * group - first)});
-        }
-      }
-      runs_.push_back({segment.tokens, rows_, count, start, source_length,
-                       PageTable(segment.history), PageTable(segment.source)});
-      for (int i = 0; i < count; i++) positions_.push_back(start + i);
+  Pass(Forward& owner, int width, bool causal, std::span<const Chunk> chunks, Trace* trace)
+      : owner_(owner), space_(owner.space_), width_(width), causal_(causal), trace_(trace) {
+    for (const auto& [tokens, cache, cross_cache] : chunks) {
+      int count = static_cast<int>(tokens.size()), cached = cache->length;
+      int source_length = cross_cache ? cross_cache->length : 0;
+      sequences_.push_back(
+          {rows_, count, cached, source_length, PageTable(cache), PageTable(cross_cache)});
+      tokens_.insert(tokens_.end(), tokens.begin(), tokens.end());
+      for (int i = 0; i < count; i++) positions_.push_back(cached + i);
       rows_ += count;
-      most_keys_ = std::max({most_keys_, start + count, source_length});
+      most_keys_ = std::max({most_keys_, cached + count, source_length});
     }
     x_ = owner_.residual_.rows(rows_, width);
   }
 
-  Rows<float> run(const Matrix& tokens, std::span<const int> wanted) {
-    embed(tokens);
-    report();
-    for (const Sublayer& sublayer : stack_.sublayers) {
-      const Norm* before = stack_.final_norm ? &sublayer.norm : nullptr;
-      if (before) note("norm", x_, width_, before);
-      if (const auto* attention = std::get_if<Attention>(&sublayer.body)) {
-        attend(*attention, before);
-      } else {
-        // Nothing looks at the other rows after the last attention.
-        if (&sublayer == &stack_.sublayers.back() && !trace_) keep(wanted);
-        feed_forward(std::get<FeedForward>(sublayer.body), before);
-      }
-      note("sum", x_, width_);
-      if (!before) normalise(sublayer.norm);
-      report();
+  Rows<float> run(const Stack& stack, const Matrix& tokens, std::span<const int> wanted) {
+    embed(stack.embedding, tokens);
+    for (const Sublayer& sublayer : stack.sublayers) {
+      // A feed-forward looks at no other row, so the last one can skip those that nobody wants.
+      bool last = &sublayer == &stack.sublayers.back();
+      if (last && std::holds_alternative<FeedForward>(sublayer.body) && !trace_) keep(wanted);
+      run_sublayer(sublayer);
     }
-    if (stack_.final_norm) {
-      note("norm", x_, width_, &*stack_.final_norm);
-      report();
+    if (stack.final_norm) {
+      record("norm", x_, width_, &*stack.final_norm);
+      finish_observation();
     }
     keep(wanted);
-    if (stack_.final_norm) space_.normalise(*stack_.final_norm, x_, rows_);
+    if (stack.final_norm) space_.normalise(*stack.final_norm, x_, rows_);
     return x_;
   }
 
  private:
-  struct Run {
-    std::span<const int> tokens;
-    int first_row, count, start, source_length;
-    PageTable history, source;
+  struct SequenceRows {
+    int first_row, count, cached, source_length;
+    PageTable pages, cross_pages;
   };
-  // Queries that share a key head, counted by row and then by head within the group.
+  // A body's last matmul is left to `run_sublayer`, which can then fuse the residual sum into it.
+  struct OutputProjection {
+    const Matrix& matrix;
+    Rows<float> input;
+    bool after_relu = false;
+  };
+  // What self-attention and cross-attention tell `attend`.
+  struct AttentionInputs {
+    const Heads& heads;
+    bool cross;
+    Rows<float> projected;       // the queries and then, in self-attention, the keys and values
+    Rows<float> rotations = {};  // the cosines and then the sines; no data if nothing is rotated
+    const Table* bias = nullptr;
+  };
+  // Queries that share a KV head, counted by row and then by head within the group.
   struct Task {
-    int run, key_head, first, count;
+    const SequenceRows* sequence;
+    int kv_head, first, count;
   };
 
-  void embed(const Matrix& table) {
-    std::vector<int> tokens;
-    for (const Run& run : runs_) tokens.insert(tokens.end(), run.tokens.begin(), run.tokens.end());
-    const Positions& positions = stack_.positions;
-    size_t pairs = positions.frequencies.size();
-    rotations_ = owner_.rotations_.rows(rows_, 2 * pairs);
+  void embed(const Embedding& embedding, const Matrix& table) {
     space_.for_each_row(rows_, [&](int row) {
-      float* x = x_[row];
-      kernels().unpack(table.panels(), tokens[row], x);
-      for (int i = 0; i < width_; i++) x[i] *= stack_.embedding_scale;
-      for (size_t i = 0; i < pairs; i++) {
-        float angle = static_cast<float>(positions_[row]) * positions.frequencies[i];
-        rotations_[row][i] = std::cos(angle), rotations_[row][pairs + i] = std::sin(angle);
-      }
+      kernels().unpack(table.panels(), tokens_[row], x_[row]);
+      for (float& value : std::span(x_[row], width_)) value *= embedding.scale;
     });
-    note("token", x_, width_);
-    if (!positions.added.empty()) {
-      Rows<const float> added{positions.added.data(), static_cast<size_t>(width_)};
+    record("token", x_, width_);
+    if (embedding.positions.size()) {
+      Rows<const float> added{embedding.positions.data(), static_cast<size_t>(width_)};
       space_.for_each_row(rows_, [&](int row) {
         for (int i = 0; i < width_; i++) x_[row][i] += added[positions_[row]][i];
       });
-      if (trace_) note("position", Rows{added[positions_[0]], added.stride}, width_);
-      note("sum", x_, width_);
+      if (trace_) record("position", Rows{added[positions_[0]], added.stride}, width_);
+      record("sum", x_, width_);
     }
-    if (stack_.embedding_norm) normalise(*stack_.embedding_norm);
+    if (embedding.norm) {
+      space_.normalise(*embedding.norm, x_, rows_);
+      record("norm", x_, width_);
+    }
+    finish_observation();
   }
 
-  void normalise(const Norm& norm) {
-    space_.normalise(norm, x_, rows_);
-    note("norm", x_, width_);
+  void run_sublayer(const Sublayer& sublayer) {
+    // The body's first matmul applies this norm.
+    const Norm* pre_norm = sublayer.pre_norm ? &*sublayer.pre_norm : nullptr;
+    if (pre_norm) record("norm", x_, width_, pre_norm);
+
+    OutputProjection output =
+        std::visit([&](const auto& body) { return run_body(body, pre_norm); }, sublayer.body);
+
+    bool fused = !sublayer.output_norm && sublayer.residual_scale == 1;
+    Rows<float> update = fused ? x_ : owner_.update_.rows(rows_, width_);
+    space_.matmul(output.matrix, nullptr, output.input, rows_, update,
+                  {.accumulate = fused, .after_relu = output.after_relu});
+    if (!fused) {
+      space_.for_each_row(rows_, [&](int row) {
+        if (sublayer.output_norm) apply(*sublayer.output_norm, update[row], update[row]);
+        for (int i = 0; i < width_; i++) x_[row][i] += sublayer.residual_scale * update[row][i];
+      });
+    }
+    record("sum", x_, width_);
+
+    if (sublayer.post_norm) {
+      space_.normalise(*sublayer.post_norm, x_, rows_);
+      record(pre_norm ? "post_norm" : "norm", x_, width_);
+    }
+    finish_observation();
   }
 
-  void feed_forward(const FeedForward& layer, const Norm* norm) {
-    Rows<float> inner = owner_.projected_.rows(rows_, layer.down.inputs());
-    space_.matmul(layer.up, norm, x_, rows_, inner, {layer.activation, layer.gated});
-    note("hidden", inner, layer.down.inputs());
-    bool relu =
-        layer.activation == Activation::relu || layer.activation == Activation::relu_squared;
-    space_.matmul(layer.down, nullptr, inner, rows_, x_, {.accumulate = true, .after_relu = relu});
+  OutputProjection run_body(const FeedForward& body, const Norm* pre_norm) {
+    Rows<float> hidden = owner_.projected_.rows(rows_, body.down.inputs());
+    space_.matmul(body.up, pre_norm, x_, rows_, hidden, {body.activation, body.gated});
+    record("hidden", hidden, body.down.inputs());
+    bool relu = body.activation == Activation::relu || body.activation == Activation::relu_squared;
+    return {body.down, hidden, relu};
   }
 
-  void attend(const Attention& layer, const Norm* norm) {
-    bool cross = layer.across.has_value();
-    projected_ = owner_.projected_.rows(rows_, layer.input.outputs());
-    mixed_ = owner_.mixed_.rows(rows_, layer.output.inputs());
-    space_.matmul(layer.input, norm, x_, rows_, projected_);
+  OutputProjection run_body(const Attention& body, const Norm* pre_norm) {
+    Rows<float> qkv = owner_.projected_.rows(rows_, body.qkv.outputs());
+    space_.matmul(body.qkv, pre_norm, x_, rows_, qkv);
+    const Table* bias = body.relative_bias.size() ? &body.relative_bias : nullptr;
+    return {body.output, attend({body.heads, false, qkv, rotations(body.frequencies), bias})};
+  }
 
-    // When each task needs only keys of its own, one parallel loop serves for both.
-    int key_tasks = static_cast<int>(runs_.size()) * heads_.keys;
-    bool together = key_tasks == std::ssize(tasks_);
-    if (!cross && !together) {
-      space_.pool().for_each(key_tasks, [&](int task, int) {
-        store_kv(layer, runs_[task / heads_.keys], task % heads_.keys);
+  OutputProjection run_body(const CrossAttention& body, const Norm* pre_norm) {
+    Rows<float> queries = owner_.projected_.rows(rows_, body.query.outputs());
+    space_.matmul(body.query, pre_norm, x_, rows_, queries);
+    return {body.output, attend({body.heads, true, queries})};
+  }
+
+  // Computed once a pass, for all the layers that share the frequencies.
+  Rows<float> rotations(const Table& table) {
+    size_t pairs = table.size();
+    if (!pairs) return {};
+    const float* frequencies = table.data();
+    Rows<float>& found = rotations_[frequencies];
+    if (found.data) return found;
+    found = owner_.rotations_[frequencies].rows(rows_, 2 * pairs);
+    space_.for_each_row(rows_, [&](int row) {
+      for (size_t i = 0; i < pairs; i++) {
+        float angle = static_cast<float>(positions_[row]) * frequencies[i];
+        found[row][i] = std::cos(angle), found[row][pairs + i] = std::sin(angle);
+      }
+    });
+    return found;
+  }
+
+  // Stores the new keys and values, and returns rows x heads x head width.
+  Rows<float> attend(const AttentionInputs& in) {
+    const Heads& heads = in.heads;
+    Rows<float> attended = owner_.attended_.rows(rows_, heads.queries * heads.width);
+    tasks_.clear();
+    for (const SequenceRows& sequence : sequences_) {
+      int queries = sequence.count * (heads.queries / heads.kv);
+      for (int head = 0; head < heads.kv; head++) {
+        for (int first = 0; first < queries; first += kQueriesPerTask) {
+          tasks_.push_back({&sequence, head, first, std::min(kQueriesPerTask, queries - first)});
+        }
+      }
+    }
+
+    // When each task needs only keys that it stores itself, one parallel loop serves for both.
+    int kv_tasks = static_cast<int>(sequences_.size()) * heads.kv;
+    bool together = kv_tasks == std::ssize(tasks_);
+    if (!in.cross && !together) {
+      space_.pool().for_each(kv_tasks, [&](int task, int) {
+        store_kv(in, sequences_[task / heads.kv], task % heads.kv);
       });
     }
     if (trace_) {
-      seen_.keys = cross ? runs_[0].source_length : runs_[0].start + rows_;
-      seen_.weights.resize(size_t{1} * heads_.queries * trace_->rows.size() * seen_.keys);
+      seen_.keys = in.cross ? sequences_[0].source_length : sequences_[0].cached + rows_;
+      seen_.weights.resize(size_t{1} * heads.queries * trace_->rows.size() * seen_.keys);
     }
     Rows<float> scores =
         owner_.scores_.rows(space_.pool().threads(), kMostTileRows * round_up(most_keys_, kPanel));
     space_.pool().for_each(static_cast<int>(tasks_.size()), [&](int index, int thread) {
       const Task& task = tasks_[index];
-      if (index + 1 < std::ssize(tasks_)) prefetch(tasks_[index + 1], cross);
-      if (!cross && together) store_kv(layer, runs_[task.run], task.key_head);
-      mix(layer, task, scores[thread]);
+      if (index + 1 < std::ssize(tasks_)) prefetch(in, tasks_[index + 1]);
+      if (!in.cross && together) store_kv(in, *task.sequence, task.kv_head);
+      attend_queries(in, task, attended, scores[thread]);
     });
-    if (trace_) note_attention(cross);
-    if (cross || causal_) (cross ? source_head_ : history_head_) += heads_.keys;
-    space_.matmul(layer.output, nullptr, mixed_, rows_, x_, {.accumulate = true});
+    if (trace_) record_attention(in, attended);
+    return attended;
   }
 
-  void store_kv(const Attention& layer, const Run& run, int head) {
-    for (int row = run.first_row; row < run.first_row + run.count; row++) {
-      float* key = projected_[row] + (heads_.queries + head) * heads_.width;
-      if (layer.key_norm) apply(*layer.key_norm, key, key);
-      rotate(key, row);
-      kernels().store_kv(run.history.head(history_head_ + head), positions_[row], key,
-                         key + heads_.keys * heads_.width);
+  void store_kv(const AttentionInputs& in, const SequenceRows& sequence, int head) {
+    const Heads& heads = in.heads;
+    HeadCache cache = sequence.pages.head(heads, head);
+    for (int row = sequence.first_row; row < sequence.first_row + sequence.count; row++) {
+      float* key = in.projected[row] + (heads.queries + head) * heads.width;
+      if (heads.key_norm) apply(*heads.key_norm, key, key);
+      rotate(in, key, row);
+      kernels().store_kv(cache, positions_[row], key, key + heads.kv * heads.width);
     }
   }
 
-  void mix(const Attention& layer, const Task& task, float* scores) {
-    const Run& run = runs_[task.run];
-    bool cross = layer.across.has_value();
-    const std::vector<float>& bias = stack_.positions.bias;
-    int group = heads_.queries / heads_.keys;
-    int distances = cross ? 0 : static_cast<int>(bias.size()) / heads_.queries;
+  void attend_queries(const AttentionInputs& in, const Task& task, Rows<float> attended,
+                      float* scores) {
+    const Heads& heads = in.heads;
+    const SequenceRows& sequence = *task.sequence;
+    int group = heads.queries / heads.kv;
+    int distances = in.bias ? static_cast<int>(in.bias->size() / heads.queries) : 0;
     Query queries[kQueriesPerTask];
     for (int i = 0; i < task.count; i++) {
-      int row = run.first_row + (task.first + i) / group, position = positions_[row];
-      int head = task.key_head * group + (task.first + i) % group;
-      float* vector = projected_[row] + head * heads_.width;
-      if (layer.query_norm) apply(*layer.query_norm, vector, vector);
-      if (!cross) rotate(vector, row);
-      queries[i] = {.vector = vector,
-                    .output = mixed_[row] + head * heads_.width,
-                    .position = position,
-                    .visible = cross ? run.source_length : (causal_ ? position + 1 : run.count),
-                    .bias = distances ? &bias[head * distances + distances / 2] : nullptr,
-                    .reach = distances / 2,
-                    .weights = trace_ ? place_for_weights(head, row) : nullptr};
+      int row = sequence.first_row + (task.first + i) / group, position = positions_[row];
+      int head = task.kv_head * group + (task.first + i) % group;
+      float* vector = in.projected[row] + head * heads.width;
+      if (heads.query_norm) apply(*heads.query_norm, vector, vector);
+      rotate(in, vector, row);
+      queries[i] = {
+          .vector = vector,
+          .output = attended[row] + head * heads.width,
+          .position = position,
+          .visible = in.cross ? sequence.source_length : (causal_ ? position + 1 : sequence.count),
+          .bias = in.bias ? in.bias->data() + head * distances + distances / 2 : nullptr,
+          .reach = distances / 2,
+          .weights = trace_ ? place_for_weights(head, row) : nullptr};
     }
-    kernels().attend(cache(task, cross), queries, task.count, heads_.scale, scores);
+    kernels().attend(head_cache(in, task), queries, task.count, heads.scale, scores);
   }
 
-  HeadCache cache(const Task& task, bool cross) const {
-    const Run& run = runs_[task.run];
-    return cross ? run.source.head(source_head_ + task.key_head)
-                 : run.history.head(history_head_ + task.key_head);
+  static HeadCache head_cache(const AttentionInputs& in, const Task& task) {
+    const SequenceRows& sequence = *task.sequence;
+    return (in.cross ? sequence.cross_pages : sequence.pages).head(in.heads, task.kv_head);
   }
 
   // A task fetches ahead within its own pages, which leaves the first and the one it writes.
-  void prefetch(const Task& task, bool cross) const {
-    const Run& run = runs_[task.run];
-    kernels().prefetch(cache(task, cross), 0);
-    if (!cross && run.start >= kPanel) kernels().prefetch(cache(task, cross), run.start / kPanel);
+  static void prefetch(const AttentionInputs& in, const Task& task) {
+    HeadCache cache = head_cache(in, task);
+    int written = task.sequence->cached / kPanel;
+    kernels().prefetch(cache, 0);
+    if (!in.cross && written > 0) kernels().prefetch(cache, written);
   }
 
-  void rotate(float* vector, int row) const {
-    int pairs = static_cast<int>(stack_.positions.frequencies.size());
-    if (pairs) kernels().rotate(vector, pairs, rotations_[row], rotations_[row] + pairs);
+  static void rotate(const AttentionInputs& in, float* vector, int row) {
+    if (!in.rotations.data) return;
+    int pairs = in.heads.width / 2;
+    kernels().rotate(vector, pairs, in.rotations[row], in.rotations[row] + pairs);
   }
 
   void keep(std::span<const int> wanted) {
@@ -260,7 +281,7 @@ class Forward::Pass {
 
   // Copies the observed rows. `norm` is one that the pass applies only inside a matmul, or later.
   template <class Float>
-  void note(const char* name, Rows<Float> values, int width, const Norm* norm = nullptr) {
+  void record(const char* name, Rows<Float> values, int width, const Norm* norm = nullptr) {
     if (!trace_) return;
     std::vector<float>& copy = seen_.parts.emplace_back(name, std::vector<float>()).second;
     for (int row : trace_->rows) {
@@ -269,14 +290,15 @@ class Forward::Pass {
     }
   }
 
-  void note_attention(bool cross) {
-    int queries = heads_.queries * heads_.width, keys = heads_.keys * heads_.width;
-    note("query", projected_, queries);
-    if (!cross) {
-      note("key", Rows{projected_.data + queries, projected_.stride}, keys);
-      note("value", Rows{projected_.data + queries + keys, projected_.stride}, keys);
+  void record_attention(const AttentionInputs& in, Rows<float> attended) {
+    int queries = in.heads.queries * in.heads.width, keys = in.heads.kv * in.heads.width;
+    auto [data, stride] = in.projected;
+    record("query", in.projected, queries);
+    if (!in.cross) {
+      record("key", Rows{data + queries, stride}, keys);
+      record("value", Rows{data + queries + keys, stride}, keys);
     }
-    note("mixed", mixed_, queries);
+    record("mixed", attended, queries);
   }
 
   float* place_for_weights(int head, int row) {
@@ -286,39 +308,60 @@ class Forward::Pass {
     return &seen_.weights[(head * rows.size() + (found - rows.begin())) * seen_.keys];
   }
 
-  void report() {
+  void finish_observation() {
     if (trace_) trace_->observations.push_back(std::exchange(seen_, {}));
   }
 
   Forward& owner_;
   Workspace& space_;
-  const Stack& stack_;
-  const Heads& heads_;
   const int width_;
   const bool causal_;
   Trace* const trace_;
 
-  std::vector<Run> runs_;
-  std::vector<Task> tasks_;
-  std::vector<int> positions_;  // of each row
+  std::vector<SequenceRows> sequences_;
+  std::vector<int> tokens_, positions_;  // of each row
   int rows_ = 0, most_keys_ = 0;
-  int history_head_ = 0, source_head_ = 0;  // where the current layer's heads lie in a page
-  Rows<float> x_{}, projected_{}, mixed_{}, rotations_{};
+  Rows<float> x_{};  // the residual stream
+  std::map<const float*, Rows<float>> rotations_;
+  std::vector<Task> tasks_;
   Observation seen_{};
 };
 
 Rows<float> Forward::run(const Stack& stack, const Matrix& tokens, bool causal,
-                         std::span<const Segment> segments, std::span<const int> wanted,
-                         Trace* trace) {
-  for (const Segment& segment : segments) {
-    segment.history->reserve(static_cast<int>(segment.tokens.size()));
-  }
+                         std::span<const Chunk> chunks, std::span<const int> wanted, Trace* trace) {
+  for (const Chunk& chunk : chunks) chunk.kv_cache->reserve(static_cast<int>(chunk.tokens.size()));
   Rows<float> result =
-      Pass(*this, stack, tokens.inputs(), causal, segments, trace).run(tokens, wanted);
-  for (const Segment& segment : segments) {
-    if (causal) segment.history->length += static_cast<int>(segment.tokens.size());
+      Pass(*this, tokens.inputs(), causal, chunks, trace).run(stack, tokens, wanted);
+  for (const Chunk& chunk : chunks) {
+    if (causal) chunk.kv_cache->length += static_cast<int>(chunk.tokens.size());
   }
   return result;
+}
+
+void Forward::store_cross_kv(const Stack& decoder, Rows<float> encoded,
+                             std::span<const Chunk> sources) {
+  std::vector<PageTable> tables;
+  std::vector<int> first_rows{0};
+  for (const Chunk& source : sources) {
+    tables.emplace_back(source.kv_cache);
+    first_rows.push_back(first_rows.back() + static_cast<int>(source.tokens.size()));
+  }
+  for (const Sublayer& sublayer : decoder.sublayers) {
+    const auto* body = std::get_if<CrossAttention>(&sublayer.body);
+    if (!body) continue;
+    const Heads& heads = body->heads;
+    Rows<float> kv = projected_.rows(first_rows.back(), body->kv.outputs());
+    space_.matmul(body->kv, nullptr, encoded, first_rows.back(), kv);
+    space_.pool().for_each(static_cast<int>(sources.size()) * heads.kv, [&](int task, int) {
+      int source = task / heads.kv, head = task % heads.kv;
+      for (int row = first_rows[source]; row < first_rows[source + 1]; row++) {
+        float* key = kv[row] + head * heads.width;
+        if (heads.key_norm) apply(*heads.key_norm, key, key);
+        kernels().store_kv(tables[source].head(heads, head), row - first_rows[source], key,
+                           key + heads.kv * heads.width);
+      }
+    });
+  }
 }
 
 }  // namespace nextok

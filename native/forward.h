@@ -1,6 +1,7 @@
 // The forward pass of a flat batch of tokens through a stack.
 #pragma once
 
+#include <map>
 #include <span>
 #include <utility>
 #include <vector>
@@ -10,11 +11,11 @@
 
 namespace nextok {
 
-// The rows of a batch that continue one sequence.
-struct Segment {
+// The tokens of a batch that continue one sequence: a piece of a prefill, or one token to decode.
+struct Chunk {
   std::span<const int> tokens;
-  History* history;
-  const History* source;  // for cross-attention
+  KVCache* kv_cache;
+  const KVCache* cross_kv_cache;  // may be null without cross-attention
 };
 
 // What the embedding, a sublayer or the final norm computed for the observed rows.
@@ -25,7 +26,7 @@ struct Observation {
   std::vector<float> weights;  // heads x rows x keys, for attention
 };
 
-// What a pass over one segment shows an observer.
+// What a pass over one chunk shows an observer.
 struct Trace {
   std::vector<int> rows;  // to observe, ascending
   std::vector<Observation> observations;
@@ -37,18 +38,19 @@ class Forward {
   explicit Forward(Workspace& space) : space_(space) {}
 
   // Returns the final vectors of the `wanted` rows, which ascend, valid until the next pass.
-  // A causal stack extends each history. Any other overwrites it in every layer.
+  // A causal stack extends each KV cache. Any other overwrites it in every layer.
   Rows<float> run(const Stack& stack, const Matrix& tokens, bool causal,
-                  std::span<const Segment> segments, std::span<const int> wanted, Trace* trace);
+                  std::span<const Chunk> chunks, std::span<const int> wanted, Trace* trace);
 
-  // Fills the cross-attention keys and values of `sources` from their encoder's output.
-  void store_source_kv(const Stack& decoder, Rows<float> encoded, std::span<const Segment> sources);
+  // Fills the KV caches of `sources` for a decoder's cross-attention, from the encoder's output.
+  void store_cross_kv(const Stack& decoder, Rows<float> encoded, std::span<const Chunk> sources);
 
  private:
   class Pass;
 
   Workspace& space_;
-  Scratch<float> residual_, projected_, mixed_, rotations_, scores_;
+  Scratch<float> residual_, update_, projected_, attended_, scores_;
+  std::map<const float*, Scratch<float>> rotations_;  // for each table of frequencies
 };
 
 }  // namespace nextok

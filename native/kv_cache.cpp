@@ -18,11 +18,13 @@ constexpr size_t kSpareBytes = 32 << 20;  // free pages kept for the next reques
 
 }  // namespace
 
-PagePool::PagePool(size_t heads, int head_width, bool half)
-    : head_width(head_width),
+size_t kv_head_bytes(int width, bool half) {
+  return size_t{kPanel} * (width + round_up(width, kPanel)) * (half ? 2 : 4);
+}
+
+PagePool::PagePool(size_t bytes, bool half)
+    : page_bytes(std::max<size_t>(bytes, 64)),  // a stack may have no attention
       half(half),
-      head_bytes((head_width + round_up(head_width, kPanel)) * kPanel * (half ? 2 : 4)),
-      page_bytes(std::max<size_t>(1, heads) * head_bytes),
       pages_per_slab_(std::max<size_t>(1, kSlabBytes / page_bytes)) {}
 
 Memory PagePool::take() {
@@ -55,7 +57,7 @@ size_t PagePool::bytes_in_use() {
   return in_use_ * page_bytes;
 }
 
-void History::reserve(int count) {
+void KVCache::reserve(int count) {
   if (length % kPanel && pages[length / kPanel].use_count() > 1) {
     Memory copy = pool->take();
     std::memcpy(copy.get(), pages[length / kPanel].get(), pool->page_bytes);
@@ -64,7 +66,7 @@ void History::reserve(int count) {
   while (std::ssize(pages) * kPanel < length + count) pages.push_back(pool->take());
 }
 
-void History::truncate(int new_length) {
+void KVCache::truncate(int new_length) {
   require(new_length >= 0 && new_length <= length, "a sequence cannot be cut to that length");
   length = new_length;
   pages.resize(divide_up(length, kPanel));

@@ -1,4 +1,4 @@
-// The key-value cache: pages of 16 positions, shared between sequences and copied on write.
+// The paged KV cache: pages of 16 positions, shared between sequences and copied on write.
 #pragma once
 
 #include <list>
@@ -10,18 +10,20 @@
 
 namespace nextok {
 
+// The room that one head's keys and values take in a page; HeadCache has their layout.
+size_t kv_head_bytes(int width, bool half);
+
 // Hands out pages of one size. A page returns when its last holder lets go, on any thread.
 class PagePool : public std::enable_shared_from_this<PagePool> {
  public:
-  // A page holds `heads` heads, counting every layer's.
-  PagePool(size_t heads, int head_width, bool half);
+  // A page holds the heads of every layer, each at its own offset.
+  PagePool(size_t page_bytes, bool half);
 
   Memory take();
   size_t bytes_in_use();
 
-  const int head_width;
-  const bool half;
-  const size_t head_bytes, page_bytes;
+  const size_t page_bytes;
+  const bool half;  // float16 rather than float32
 
  private:
   struct Slab {
@@ -37,8 +39,8 @@ class PagePool : public std::enable_shared_from_this<PagePool> {
   size_t in_use_ = 0;
 };
 
-// The keys and values of a run of positions. A copy shares the pages.
-struct History {
+// The keys and values of one sequence. A copy shares the pages.
+struct KVCache {
   std::shared_ptr<PagePool> pool;
   std::vector<Memory> pages = {};
   int length = 0;
@@ -48,14 +50,15 @@ struct History {
   void truncate(int new_length);
 };
 
-// What a decoder attends to across: encoded on first use, and shared by all forks.
+// An encoder's input, and the keys and values of cross-attention to it. It is encoded
+// on first use, and shared by all forks.
 struct Source {
   std::vector<int> tokens;
-  History keys;
+  KVCache kv_cache;
 };
 
 struct Sequence {
-  History history;
+  KVCache kv_cache;
   std::shared_ptr<Source> source;
 };
 

@@ -1,6 +1,7 @@
-// The weights of a Transformer, as Python assembles them from a spec.
+// The weights of a Transformer, as Python assembles them from a spec. spec.py describes each field.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <variant>
 #include <vector>
@@ -15,11 +16,31 @@ struct Norm {
   float epsilon;
 };
 
-struct Attention {
-  Matrix input;                  // queries, keys and values; for cross-attention, queries alone
-  std::optional<Matrix> across;  // for cross-attention, the keys and values of the source
-  Matrix output;
+// Values that copies share. Empty when unused.
+struct Table {
+  std::shared_ptr<const std::vector<float>> values;
+
+  const float* data() const { return values->data(); }
+  int64_t size() const { return std::ssize(*values); }
+};
+
+struct Heads {
+  int queries, kv, width;
+  float scale;
   std::optional<Norm> query_norm, key_norm;
+  size_t kv_offset = 0;  // where the first lies in a page of the KV cache; the model sets it
+};
+
+struct Attention {
+  Heads heads;
+  Matrix qkv, output;
+  Table frequencies;    // of rotary positions, one for each pair in a head
+  Table relative_bias;  // heads x distances, from -reach to reach
+};
+
+struct CrossAttention {
+  Heads heads;
+  Matrix query, kv, output;  // `kv` projects the encoder's output
 };
 
 struct FeedForward {
@@ -29,32 +50,28 @@ struct FeedForward {
   bool gated;
 };
 
+using Body = std::variant<Attention, CrossAttention, FeedForward>;
+
+// post_norm(x + residual_scale * output_norm(body(pre_norm(x))))
 struct Sublayer {
-  Norm norm;
-  std::variant<Attention, FeedForward> body;
+  Body body;
+  std::optional<Norm> pre_norm, output_norm, post_norm;
+  float residual_scale;
 };
 
-struct Heads {
-  int queries, keys, width;
+struct Embedding {
   float scale;
-};
-
-// Each kind of position is a table that is empty when unused.
-struct Positions {
-  std::vector<float> added;        // positions x width
-  std::vector<float> frequencies;  // of rotation, one for each pair in a head
-  std::vector<float> bias;         // heads x distances, from -reach to reach
+  Table positions;  // positions x width, to add
+  std::optional<Norm> norm;
 };
 
 struct Stack {
-  float embedding_scale;
-  Positions positions;
-  std::optional<Norm> embedding_norm;
-  Heads heads;
+  Embedding embedding;
   std::vector<Sublayer> sublayers;
-  std::optional<Norm> final_norm;  // its presence puts each sublayer's norm first
+  std::optional<Norm> final_norm;
 };
 
+// output(scale * norm(activation(transform(x))))
 struct Head {
   Matrix output;
   float scale;

@@ -38,7 +38,7 @@ Recurrent::Recurrent(Matrix tokens, std::vector<Cell> cells, Matrix head, bool l
     : tokens_(std::move(tokens)),
       cells_(std::move(cells)),
       lstm_(lstm),
-      readout_({head, 1, std::nullopt, Activation::none, std::nullopt}),
+      lm_head_({head, 1, std::nullopt, Activation::none, std::nullopt}),
       workspace_(threads) {
   require(fits(head, vocab_size(), width()), kMisfit);
   int64_t sums = int64_t{lstm ? 4 : 1} * width();
@@ -96,12 +96,12 @@ void Recurrent::embed(const RecurrentBatch& batch, Rows<float> vectors) {
 }
 
 std::vector<Summary> Recurrent::predict(const RecurrentBatch& batch, Rows<float> logits) {
-  return readout_.predict(workspace_, run(batch), static_cast<int>(batch.wanted.size()), logits);
+  return lm_head_.predict(workspace_, run(batch), static_cast<int>(batch.wanted.size()), logits);
 }
 
 void Recurrent::score(const RecurrentBatch& batch, const Scoring& scoring) {
   scoring.check(batch.wanted.size(), vocab_size());
-  readout_.score(workspace_, run(batch), scoring);
+  lm_head_.score(workspace_, run(batch), scoring);
 }
 
 }  // namespace nextok

@@ -3,7 +3,7 @@
 #include <span>
 #include <vector>
 
-#include "readout.h"
+#include "lm_head.h"
 
 namespace nextok {
 
@@ -42,7 +42,7 @@ class Recurrent {
   Matrix tokens_;
   std::vector<Cell> cells_;
   bool lstm_;
-  Readout readout_;
+  LMHead lm_head_;
   Workspace workspace_;
   Scratch<float> outputs_, sums_, previous_, vectors_;
 };

@@ -8,17 +8,53 @@
 namespace nextok {
 namespace {
 
-bool fits(const Norm& norm, int width) {
-  return std::ssize(norm.weight) == width && (norm.bias.empty() || std::ssize(norm.bias) == width);
+bool fits(const std::optional<Norm>& norm, int width) {
+  if (!norm) return true;
+  return std::ssize(norm->weight) == width &&
+         (norm->bias.empty() || std::ssize(norm->bias) == width);
 }
 
-bool fits(const std::optional<Norm>& norm, int width) { return !norm || fits(*norm, width); }
+bool is_valid(const Heads& heads) {
+  return heads.kv > 0 && heads.queries >= heads.kv && heads.queries % heads.kv == 0 &&
+         heads.queries <= 1 << 12 && heads.width > 0 && heads.width <= 1 << 14 &&
+         fits(heads.query_norm, heads.width) && fits(heads.key_norm, heads.width);
+}
 
-size_t count_attention(const Stack& stack, bool cross) {
-  return std::ranges::count_if(stack.sublayers, [&](const Sublayer& sublayer) {
-    const auto* attention = std::get_if<Attention>(&sublayer.body);
-    return attention && attention->across.has_value() == cross;
-  });
+bool fits(const Attention& body, int width) {
+  const Heads& heads = body.heads;
+  int64_t pairs = body.frequencies.size(), biases = body.relative_bias.size();
+  return is_valid(heads) && fits(body.qkv, (heads.queries + 2 * heads.kv) * heads.width, width) &&
+         fits(body.output, width, heads.queries * heads.width) &&
+         (!pairs || 2 * pairs == heads.width) &&
+         (!biases || (biases % heads.queries == 0 && biases / heads.queries % 2 == 1));
+}
+
+bool fits(const CrossAttention& body, int width) {
+  const Heads& heads = body.heads;
+  return is_valid(heads) && fits(body.query, heads.queries * heads.width, width) &&
+         fits(body.kv, 2 * heads.kv * heads.width, width) &&
+         fits(body.output, width, heads.queries * heads.width);
+}
+
+bool fits(const FeedForward& body, int width) {
+  int hidden = body.down.inputs();
+  return fits(body.up, body.gated ? 2 * round_up(hidden, kLanes) : hidden, width) &&
+         body.down.outputs() == width;
+}
+
+// Gives each body of one kind its place in a page, and returns a pool of such pages. Nothing of an
+// encoder's layer is needed after it, so without `kept` they all take the same place.
+template <class Kind>
+std::shared_ptr<PagePool> lay_out_pages(Stack& stack, bool half, bool kept) {
+  size_t end = 0;
+  for (Sublayer& sublayer : stack.sublayers) {
+    if (auto* body = std::get_if<Kind>(&sublayer.body)) {
+      Heads& heads = body->heads;
+      heads.kv_offset = kept ? end : 0;
+      end = std::max(end, heads.kv_offset + heads.kv * kv_head_bytes(heads.width, half));
+    }
+  }
+  return std::make_shared<PagePool>(end, half);
 }
 
 }  // namespace
@@ -34,48 +70,33 @@ Transformer::Transformer(Matrix tokens, std::optional<Stack> encoder, std::optio
   require(encoder_ || decoder_, "a model needs an encoder or a decoder");
   require(context_length > 0 && context_length <= 1 << 26, "the context length is out of range");
   require(kv_format == Format::float32 || kv_format == Format::float16, "no such KV cache");
-  auto pages = [&](const Stack& stack, size_t layers) {
-    return std::make_shared<PagePool>(layers * stack.heads.keys, stack.heads.width,
-                                      kv_format == Format::float16);
-  };
+  bool half = kv_format == Format::float16;
   if (encoder_) {
     check(*encoder_, false);
-    history_pages_ = encoder_pages_ = pages(*encoder_, 1);
+    kv_pages_ = encoder_pages_ = lay_out_pages<Attention>(*encoder_, half, false);
   }
   if (decoder_) {
     check(*decoder_, encoder_.has_value());
-    history_pages_ = pages(*decoder_, count_attention(*decoder_, false));
-    if (encoder_) source_pages_ = pages(*decoder_, count_attention(*decoder_, true));
+    kv_pages_ = lay_out_pages<Attention>(*decoder_, half, true);
+    if (encoder_) cross_kv_pages_ = lay_out_pages<CrossAttention>(*decoder_, half, true);
   }
   if (head) {
     check(*head);
-    readout_.emplace(std::move(*head));
+    lm_head_.emplace(std::move(*head));
   }
 }
 
-void Transformer::check(const Stack& stack, bool may_cross) const {
-  auto [queries, keys, head_width, scale] = stack.heads;
-  require(keys > 0 && queries >= keys && queries % keys == 0 && queries <= 1 << 12, kMisfit);
-  require(head_width > 0 && head_width <= 1 << 14, kMisfit);
-  const auto& [added, frequencies, bias] = stack.positions;
-  require(added.empty() || std::ssize(added) == int64_t{context_length_} * width(), kMisfit);
-  require(frequencies.empty() || 2 * std::ssize(frequencies) == head_width, kMisfit);
-  require(bias.empty() || (bias.size() % queries == 0 && bias.size() / queries % 2 == 1), kMisfit);
-  require(fits(stack.embedding_norm, width()) && fits(stack.final_norm, width()), kMisfit);
-  int query_width = queries * head_width, cached_width = 2 * keys * head_width;
+void Transformer::check(const Stack& stack, bool has_source) const {
+  int64_t added = stack.embedding.positions.size();
+  require(!added || added == int64_t{context_length_} * width(), kMisfit);
+  require(fits(stack.embedding.norm, width()) && fits(stack.final_norm, width()), kMisfit);
   for (const Sublayer& sublayer : stack.sublayers) {
-    require(fits(sublayer.norm, width()), kMisfit);
-    if (const auto* layer = std::get_if<Attention>(&sublayer.body)) {
-      require(fits(layer->input, query_width + (layer->across ? 0 : cached_width), width()) &&
-                  (!layer->across || (may_cross && fits(*layer->across, cached_width, width()))) &&
-                  fits(layer->output, width(), query_width) &&
-                  fits(layer->query_norm, head_width) && fits(layer->key_norm, head_width),
-              kMisfit);
-    } else {
-      const auto& [up, down, activation, gated] = std::get<FeedForward>(sublayer.body);
-      int inner = gated ? 2 * round_up(down.inputs(), kLanes) : down.inputs();
-      require(fits(up, inner, width()) && down.outputs() == width(), kMisfit);
-    }
+    require(has_source || !std::holds_alternative<CrossAttention>(sublayer.body),
+            "cross-attention belongs in a decoder that has an encoder");
+    require(std::visit([&](const auto& body) { return fits(body, width()); }, sublayer.body) &&
+                fits(sublayer.pre_norm, width()) && fits(sublayer.output_norm, width()) &&
+                fits(sublayer.post_norm, width()),
+            kMisfit);
   }
 }
 
@@ -90,9 +111,9 @@ void Transformer::check(const Batch& batch) const {
   check_batch(batch.tokens, batch.wanted, vocab_size());
   for (size_t i = 0; i < batch.tokens.size(); i++) {
     const Sequence* sequence = batch.sequences[i];
-    require(sequence && sequence->history.pool == history_pages_,
+    require(sequence && sequence->kv_cache.pool == kv_pages_,
             "a sequence is closed or belongs to another model");
-    require(sequence->history.length + std::ssize(batch.tokens[i]) <= context_length_,
+    require(sequence->kv_cache.length + std::ssize(batch.tokens[i]) <= context_length_,
             "a sequence has more tokens than the context holds");
   }
   std::vector<Sequence*> sorted = batch.sequences;
@@ -101,50 +122,50 @@ void Transformer::check(const Batch& batch) const {
 }
 
 Sequence Transformer::open(std::vector<int> source) const {
-  require(source.empty() == !source_pages_, "a source goes with an encoder-decoder model");
+  require(source.empty() == !cross_kv_pages_, "a source goes with an encoder-decoder model");
   require(std::ssize(source) <= context_length_, "a source is longer than the context");
   check_tokens(source, vocab_size());
-  Sequence sequence{{history_pages_}, nullptr};
-  if (source_pages_) {
-    sequence.source = std::make_shared<Source>(Source{std::move(source), {source_pages_}});
+  Sequence sequence{{kv_pages_}, nullptr};
+  if (cross_kv_pages_) {
+    sequence.source = std::make_shared<Source>(Source{std::move(source), {cross_kv_pages_}});
   }
   return sequence;
 }
 
 void Transformer::encode(std::span<Source* const> sources, Trace* trace) {
-  std::vector<History> passing(sources.size(), {encoder_pages_});
-  std::vector<Segment> segments;
+  std::vector<KVCache> temporary(sources.size(), {encoder_pages_});
+  std::vector<Chunk> chunks;
   size_t rows = 0;
   for (size_t i = 0; i < sources.size(); i++) {
-    segments.push_back({sources[i]->tokens, &passing[i], nullptr});
+    chunks.push_back({sources[i]->tokens, &temporary[i], nullptr});
     rows += sources[i]->tokens.size();
   }
   require(rows <= kMostRows, "a batch is too large");
   if (trace) check_rows(trace->rows, static_cast<int64_t>(rows));
   std::vector<int> all(rows);
   std::iota(all.begin(), all.end(), 0);
-  Rows<float> encoded = forward_.run(*encoder_, tokens_, false, segments, all, trace);
+  Rows<float> encoded = forward_.run(*encoder_, tokens_, false, chunks, all, trace);
   for (size_t i = 0; i < sources.size(); i++) {
-    segments[i].history = &sources[i]->keys;
-    sources[i]->keys.reserve(static_cast<int>(sources[i]->tokens.size()));
+    chunks[i].kv_cache = &sources[i]->kv_cache;
+    sources[i]->kv_cache.reserve(static_cast<int>(sources[i]->tokens.size()));
   }
-  forward_.store_source_kv(*decoder_, encoded, segments);
-  for (Source* source : sources) source->keys.length = static_cast<int>(source->tokens.size());
+  forward_.store_cross_kv(*decoder_, encoded, chunks);
+  for (Source* source : sources) source->kv_cache.length = static_cast<int>(source->tokens.size());
 }
 
 Rows<float> Transformer::run(const Batch& batch, Trace* trace, Trace* source_trace) {
   check(batch);
-  std::vector<Segment> segments;
+  std::vector<Chunk> chunks;
   std::vector<Source*> fresh;
   for (size_t i = 0; i < batch.sequences.size(); i++) {
-    auto& [history, source] = *batch.sequences[i];
-    segments.push_back({batch.tokens[i], &history, source ? &source->keys : nullptr});
-    if (source && source->keys.length == 0 && std::ranges::count(fresh, source.get()) == 0) {
+    auto& [kv_cache, source] = *batch.sequences[i];
+    chunks.push_back({batch.tokens[i], &kv_cache, source ? &source->kv_cache : nullptr});
+    if (source && source->kv_cache.length == 0 && std::ranges::count(fresh, source.get()) == 0) {
       fresh.push_back(source.get());
     }
   }
   if (!fresh.empty()) encode(fresh, source_trace);
-  return forward_.run(decoder_ ? *decoder_ : *encoder_, tokens_, decoder_.has_value(), segments,
+  return forward_.run(decoder_ ? *decoder_ : *encoder_, tokens_, decoder_.has_value(), chunks,
                       batch.wanted, trace);
 }
 
@@ -156,15 +177,15 @@ void Transformer::embed(const Batch& batch, Rows<float> vectors) {
 }
 
 std::vector<Summary> Transformer::predict(const Batch& batch, Rows<float> logits) {
-  require(readout_.has_value(), "the model has no head");
+  require(lm_head_.has_value(), "the model has no head");
   int count = static_cast<int>(batch.wanted.size());
-  return readout_->predict(workspace_, run(batch, nullptr), count, logits);
+  return lm_head_->predict(workspace_, run(batch, nullptr), count, logits);
 }
 
 void Transformer::score(const Batch& batch, const Scoring& scoring) {
-  require(readout_.has_value(), "the model has no head");
+  require(lm_head_.has_value(), "the model has no head");
   scoring.check(batch.wanted.size(), vocab_size());
-  readout_->score(workspace_, run(batch, nullptr), scoring);
+  lm_head_->score(workspace_, run(batch, nullptr), scoring);
 }
 
 void Transformer::observe(const Batch& batch, Trace& trace, Trace& source) {
@@ -173,18 +194,18 @@ void Transformer::observe(const Batch& batch, Trace& trace, Trace& source) {
   run(batch, &trace, &source);
 }
 
-std::vector<Summary> Transformer::read_out(Rows<const float> vectors, int count,
-                                           Rows<float> logits) {
-  require(readout_.has_value(), "the model has no head");
+std::vector<Summary> Transformer::logit_lens(Rows<const float> vectors, int count,
+                                             Rows<float> logits) {
+  require(lm_head_.has_value(), "the model has no head");
   Rows<float> given = given_.rows(count, width());
   for (int row = 0; row < count; row++) std::copy_n(vectors[row], width(), given[row]);
   const std::optional<Norm>& norm = (decoder_ ? decoder_ : encoder_)->final_norm;
   if (norm) workspace_.normalise(*norm, given, count);
-  return readout_->predict(workspace_, given, count, logits);
+  return lm_head_->predict(workspace_, given, count, logits);
 }
 
 size_t Transformer::cache_bytes_in_use() const {
-  return history_pages_->bytes_in_use() + (source_pages_ ? source_pages_->bytes_in_use() : 0);
+  return kv_pages_->bytes_in_use() + (cross_kv_pages_ ? cross_kv_pages_->bytes_in_use() : 0);
 }
 
 }  // namespace nextok

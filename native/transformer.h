@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "forward.h"
-#include "readout.h"
+#include "lm_head.h"
 
 namespace nextok {
 
@@ -35,15 +35,15 @@ class Transformer {
   // Runs a batch of one sequence. `source` is filled only if this is what makes the encoder run.
   void observe(const Batch& batch, Trace& trace, Trace& source);
   // The logits that `count` vectors would give, were they the last sublayer's output.
-  std::vector<Summary> read_out(Rows<const float> vectors, int count, Rows<float> logits);
+  std::vector<Summary> logit_lens(Rows<const float> vectors, int count, Rows<float> logits);
 
   int width() const { return tokens_.inputs(); }
   int vocab_size() const { return tokens_.outputs(); }
   size_t cache_bytes_in_use() const;
-  size_t cache_bytes_per_token() const { return history_pages_->page_bytes / kPanel; }
+  size_t cache_bytes_per_token() const { return kv_pages_->page_bytes / kPanel; }
 
  private:
-  void check(const Stack& stack, bool may_cross) const;
+  void check(const Stack& stack, bool has_source) const;
   void check(const Head& head) const;
   void check(const Batch& batch) const;
 
@@ -52,10 +52,10 @@ class Transformer {
 
   Matrix tokens_;
   std::optional<Stack> encoder_, decoder_;
-  std::optional<Readout> readout_;
+  std::optional<LMHead> lm_head_;
   int context_length_;
   // An encoder's pages hold one layer at a time.
-  std::shared_ptr<PagePool> encoder_pages_, source_pages_, history_pages_;
+  std::shared_ptr<PagePool> encoder_pages_, cross_kv_pages_, kv_pages_;
   Workspace workspace_;
   Forward forward_{workspace_};
   Scratch<float> given_;

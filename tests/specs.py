@@ -1,14 +1,17 @@
 """Tiny specs of the kinds that nextok trains, and random weights for them."""
 
-from dataclasses import replace
+from dataclasses import is_dataclass, replace
 
 import numpy as np
 
 from nextok.checkpoints.writer import write_checkpoint
 from nextok.spec import (
     Attention,
+    CrossAttention,
+    Embedding,
     FeedForward,
     Head,
+    HeadTransform,
     LearnedPositions,
     Norm,
     Recurrent,
@@ -17,6 +20,7 @@ from nextok.spec import (
     SinusoidalPositions,
     Stack,
     Transformer,
+    make_sublayers,
     tensor_shapes,
 )
 from nextok.text.tokenizers import trained
@@ -25,41 +29,66 @@ VOCAB, WIDTH, CONTEXT = 37, 12, 48
 ALPHABET = " ,.abcdefghijklmnopqrstuvwxyz京住北在我是"
 
 
-def _transformer(encoder, decoder, head):
+RMS, LAYER_NORM = Norm("rms", 1e-5), Norm("layer", 1e-5)
+
+
+def transformer(encoder, decoder, head):
     return Transformer(VOCAB, WIDTH, CONTEXT, encoder, decoder, head)
 
 
+def stack(name, layers, norm, norm_first, /, **embedding):
+    before, after = (norm, None) if norm_first else (None, norm)
+    sublayers = make_sublayers(name, layers, pre_norm=before, post_norm=after)
+    return Stack(Embedding(**embedding), sublayers, before)
+
+
 def qwen3(activation="silu", tied=True):
-    attention = Attention(4, 2, 6, 6**-0.5, False, False, qk_norm=True)
-    layer = FeedForward(20, activation, gated=True, bias=False)
-    stack = Stack(2, attention, layer, RotaryPositions(500.0), Norm("rms", 1e-5), True)
-    return _transformer(None, stack, Head(tied))
+    attention = Attention(4, 2, 6, 6**-0.5, qk_norm=RMS, positions=RotaryPositions(500.0))
+    layer = attention, FeedForward(20, activation, gated=True, bias=False)
+    return transformer(None, stack("decoder", [layer] * 2, RMS, True), Head(tied))
 
 
-def t5(activation="relu", gated=False, tied=True, scaled=True):
-    attention = Attention(2, 2, 5, 1.0, False, False)
-    layer = FeedForward(20, activation, gated, bias=False)
-    stack = Stack(2, attention, layer, RelativePositions(8, 20), Norm("rms", 1e-5), True)
+def t5(activation="relu", gated=False, tied=True, scaled=True, source=True):
+    attention = Attention(2, 2, 5, 1.0, positions=RelativePositions(8, 20))
+    feed_forward = FeedForward(20, activation, gated, bias=False)
+    encoder = stack("encoder", [(attention, feed_forward)] * 2, RMS, True) if source else None
+    layer = attention, *[CrossAttention.like(attention)] * source, feed_forward
     head = Head(tied, scale=WIDTH**-0.5 if scaled else 1.0)
-    return _transformer(stack, replace(stack, layers=1), head)
+    return transformer(encoder, stack("decoder", [layer], RMS, True), head)
 
 
-def _textbook_stack(activation, positions, **settings):
-    attention = Attention(3, 3, 4, 0.5, True, True)
-    layer = FeedForward(20, activation, gated=False, bias=True)
-    return Stack(2, attention, layer, positions, Norm("layer", 1e-5), False, **settings)
+def _textbook_stack(name, activation, cross=False, **embedding):
+    attention = Attention(3, 3, 4, 0.5, qkv_bias=True, output_bias=True)
+    feed_forward = FeedForward(20, activation, gated=False, bias=True)
+    layer = attention, *[CrossAttention.like(attention)] * cross, feed_forward
+    return stack(name, [layer] * 2, LAYER_NORM, False, **embedding)
 
 
 def bert(token_types=2, tied=True):
-    stack = _textbook_stack(
-        "gelu", LearnedPositions(), embedding_norm=True, token_types=token_types
-    )
-    return _transformer(stack, None, Head(tied, bias=True, transform="gelu"))
+    embedding = {"positions": LearnedPositions(), "token_types": token_types, "norm": LAYER_NORM}
+    head = Head(tied, bias=True, transform=HeadTransform("gelu", LAYER_NORM))
+    return transformer(_textbook_stack("encoder", "gelu", **embedding), None, head)
 
 
 def classic(source=False, tied=True):
-    stack = _textbook_stack("relu", SinusoidalPositions(True), embedding_scale=WIDTH**0.5)
-    return _transformer(stack if source else None, stack, Head(tied, bias=True))
+    embedding = {"scale": WIDTH**0.5, "positions": SinusoidalPositions(interleaved=True)}
+    encoder = _textbook_stack("encoder", "relu", **embedding) if source else None
+    decoder = _textbook_stack("decoder", "relu", source, **embedding)
+    return transformer(encoder, decoder, Head(tied, bias=True))
+
+
+def vary(model, kind, **changes):
+    """The model with some fields changed in every value of one kind, such as `Attention`."""
+
+    def varied(value):
+        if isinstance(value, tuple):
+            return tuple(map(varied, value))
+        if not is_dataclass(value):
+            return value
+        inner = {name: varied(each) for name, each in vars(value).items()}
+        return replace(value, **inner | (changes if isinstance(value, kind) else {}))
+
+    return varied(model)
 
 
 def recurrent(cell="lstm", tied=True, width=WIDTH, layers=2, vocab_size=VOCAB):

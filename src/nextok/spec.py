@@ -1,15 +1,16 @@
 """The shape of a neural model, apart from any checkpoint family or engine.
 
-A Transformer's stack is an embedding followed by residual sublayers. `sublayers` lists them,
-and `tensor_shapes` names every weight that a spec needs.
+A Transformer's stack is an embedding, a list of residual sublayers and perhaps a final norm. A
+family builds that list from a config, and an engine runs it. `tensor_shapes` names every weight.
 """
 
-from collections.abc import Iterator
-from dataclasses import dataclass
-from typing import Literal
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, fields
+from typing import ClassVar, Literal, TypeVar
 
 Activation = Literal["relu", "relu_squared", "gelu", "gelu_tanh", "silu"]
 Shape = tuple[int, ...]
+Shapes = Iterator[tuple[str, Shape]]  # by tensor name; matrices are outputs x inputs
 
 
 @dataclass(frozen=True)
@@ -45,59 +46,167 @@ class RotaryPositions:
 
 @dataclass(frozen=True)
 class RelativePositions:
-    """A learned bias on self-attention scores, by head and bucket of distance."""
+    """A learned bias on attention scores, by head and bucket of distance."""
 
     buckets: int
     max_distance: int
-
-
-Positions = LearnedPositions | SinusoidalPositions | RotaryPositions | RelativePositions
+    table: str = "relative_bias"  # a tensor of the stack, shared by the layers that name it
 
 
 @dataclass(frozen=True)
-class Attention:
+class MultiHead:
+    """What self-attention and cross-attention have in common."""
+
     heads: int
     kv_heads: int
     head_width: int
     scale: float  # multiplies the scores
-    qkv_bias: bool
-    output_bias: bool
-    qk_norm: bool = False  # the stack's norm on each head's query and key
+    qkv_bias: bool = False
+    output_bias: bool = False
+    qk_norm: Norm | None = None  # on each head's query and key
+
+    def tensor_shapes(self, name: str, width: int) -> Shapes:
+        queries, keys = self.heads * self.head_width, self.kv_heads * self.head_width
+        for part, outputs in ("query", queries), ("key", keys), ("value", keys):
+            yield from _linear(f"{name}.{part}", outputs, width, self.qkv_bias)
+        yield from _linear(f"{name}.output", width, queries, self.output_bias)
+        yield from _norm(f"{name}.query_norm", self.qk_norm, self.head_width)
+        yield from _norm(f"{name}.key_norm", self.qk_norm, self.head_width)
+
+
+@dataclass(frozen=True)
+class Attention(MultiHead):
+    """Self-attention: causal in a decoder, and both ways in an encoder."""
+
+    kind: ClassVar[str] = "attention"
+    positions: RotaryPositions | RelativePositions | None = None
+
+
+@dataclass(frozen=True)
+class CrossAttention(MultiHead):
+    """A decoder's attention to the encoder's output."""
+
+    kind: ClassVar[str] = "cross_attention"
+
+    @classmethod
+    def like(cls, attention: Attention) -> "CrossAttention":
+        return cls(*(getattr(attention, field.name) for field in fields(cls)))
 
 
 @dataclass(frozen=True)
 class FeedForward:
+    kind: ClassVar[str] = "feed_forward"
     width: int
     activation: Activation
     gated: bool  # down(activation(gate(x)) * up(x)); otherwise down(activation(up(x)))
     bias: bool
 
+    def tensor_shapes(self, name: str, width: int) -> Shapes:
+        if self.gated:
+            yield from _linear(f"{name}.gate", self.width, width, self.bias)
+        yield from _linear(f"{name}.up", self.width, width, self.bias)
+        yield from _linear(f"{name}.down", width, self.width, self.bias)
+
+
+Body = Attention | CrossAttention | FeedForward
+B = TypeVar("B")
+
+
+@dataclass(frozen=True)
+class Sublayer:
+    """post_norm(x + residual_scale * output_norm(body(pre_norm(x))))"""
+
+    name: str  # the prefix of its tensors: stack, layer and kind, as in "decoder.3.attention"
+    body: Body
+    pre_norm: Norm | None = None
+    output_norm: Norm | None = None
+    post_norm: Norm | None = None
+    residual_scale: float = 1.0
+
+    @property
+    def layer(self) -> int:
+        return int(self.name.split(".")[1])
+
+    @property
+    def norms(self) -> tuple[tuple[str, Norm | None], ...]:
+        """The three in order, with their tensors' prefixes. A lone post-norm is a plain `norm`."""
+        return (
+            (f"{self.name}.norm", self.pre_norm),
+            (f"{self.name}.output_norm", self.output_norm),
+            (f"{self.name}.{'post_norm' if self.pre_norm else 'norm'}", self.post_norm),
+        )
+
+
+def make_sublayers(
+    stack: str,
+    layers: Iterable[Sequence[Body]],
+    *,
+    pre_norm: Norm | None = None,
+    output_norm: Norm | None = None,
+    post_norm: Norm | None = None,
+    residual_scale: float = 1.0,
+) -> tuple[Sublayer, ...]:
+    """From each layer's bodies. The usual stack has `[(attention, feed_forward)] * count`."""
+    settings = pre_norm, output_norm, post_norm, residual_scale
+    return tuple(
+        Sublayer(f"{stack}.{layer}.{body.kind}", body, *settings)
+        for layer, bodies in enumerate(layers)
+        for body in bodies
+    )
+
+
+@dataclass(frozen=True)
+class Embedding:
+    """norm(token * scale + position + token type)"""
+
+    scale: float = 1.0
+    positions: LearnedPositions | SinusoidalPositions | None = None
+    token_types: int = 0  # rows of a segment table, of which the first is added to every token
+    norm: Norm | None = None
+
 
 @dataclass(frozen=True)
 class Stack:
-    layers: int
-    attention: Attention
-    feed_forward: FeedForward
-    positions: Positions
+    embedding: Embedding
+    sublayers: tuple[Sublayer, ...]
+    final_norm: Norm | None = None
+
+    @property
+    def layers(self) -> int:
+        return self.sublayers[-1].layer + 1
+
+    def bodies(self, kind: type[B]) -> list[B]:
+        """The distinct bodies of one kind, in order. Most stacks have one of each."""
+        bodies = (each.body for each in self.sublayers)
+        return list(dict.fromkeys(body for body in bodies if isinstance(body, kind)))
+
+    @property
+    def relative_tables(self) -> dict[str, Shape]:
+        return {
+            body.positions.table: (body.positions.buckets, body.heads)
+            for body in self.bodies(Attention)
+            if isinstance(body.positions, RelativePositions)
+        }
+
+
+@dataclass(frozen=True)
+class HeadTransform:
+    """A dense layer, an activation and a norm, which BERT puts before its logits."""
+
+    activation: Activation
     norm: Norm
-    norm_first: bool  # x + f(norm(x)) and a final norm; otherwise norm(x + f(x))
-    embedding_scale: float = 1.0
-    embedding_norm: bool = False
-    token_types: int = 0  # rows of a segment table, of which the first is added to every token
 
 
 @dataclass(frozen=True)
 class Head:
     tied: bool  # the token table serves as the weight
     bias: bool = False
-    scale: float = 1.0  # multiplies the head's input
-    transform: Activation | None = None  # a dense layer, this activation and a norm come first
+    scale: float = 1.0  # multiplies what the weight is applied to
+    transform: HeadTransform | None = None
 
 
 @dataclass(frozen=True)
 class Transformer:
-    """An encoder attends both ways. A decoder attends backwards, and to the encoder if any."""
-
     vocab_size: int
     width: int
     context_length: int
@@ -110,13 +219,24 @@ class Transformer:
         stacks = {"encoder": self.encoder, "decoder": self.decoder}
         return {name: stack for name, stack in stacks.items() if stack}
 
+    @property
+    def last_norm(self) -> str | None:
+        """The prefix of the norm whose output the head's weight is applied to, if there is one."""
+        if self.head and self.head.transform:
+            return "head.norm"
+        *_, (name, stack) = self.stacks.items()
+        if stack.final_norm:
+            return f"{name}.final_norm"
+        name, post_norm = stack.sublayers[-1].norms[-1]
+        return name if post_norm else None
+
 
 @dataclass(frozen=True)
 class Recurrent:
     """An embedding, `layers` cells as wide as it, and a head with a bias.
 
-    A cell adds a product of its input to one of its own last output. An RNN's output is the tanh of
-    that sum. An LSTM's sum has four parts: input gate, forget gate, candidate and output gate.
+    A cell sums a linear map of its input and one of its own last output. An RNN's output is the
+    tanh of that sum. An LSTM's has four parts: input gate, forget gate, candidate and output gate.
     """
 
     vocab_size: int
@@ -129,29 +249,8 @@ class Recurrent:
 Spec = Transformer | Recurrent
 
 
-@dataclass(frozen=True)
-class Sublayer:
-    name: str  # the prefix of its tensors, such as "decoder.3.cross_attention"
-    body: Attention | FeedForward
-    cross: bool = False
-
-
-def sublayers(spec: Transformer, stack_name: str) -> Iterator[Sublayer]:
-    """The residual sublayers of "encoder" or "decoder", in the order they run."""
-    stack = spec.stacks[stack_name]
-    for layer in range(stack.layers):
-        block = f"{stack_name}.{layer}"
-        yield Sublayer(f"{block}.attention", stack.attention)
-        if stack_name == "decoder" and spec.encoder:
-            yield Sublayer(f"{block}.cross_attention", stack.attention, cross=True)
-        yield Sublayer(f"{block}.feed_forward", stack.feed_forward)
-
-
-def tensor_shapes(spec: Spec) -> Iterator[tuple[str, Shape]]:
-    """Every tensor's name and shape. Matrices are outputs x inputs.
-
-    Lazy, so that a config that claims a billion layers fails at its first missing tensor.
-    """
+def tensor_shapes(spec: Spec) -> Shapes:
+    """Every tensor's name and shape. Training initialises them in this order."""
     width = spec.width
     yield "tokens", (spec.vocab_size, width)
     if isinstance(spec, Recurrent):
@@ -159,58 +258,44 @@ def tensor_shapes(spec: Spec) -> Iterator[tuple[str, Shape]]:
         for layer in range(spec.layers):
             yield from _linear(f"cells.{layer}.input", sums, width, bias=True)
             yield from _linear(f"cells.{layer}.state", sums, width, bias=False)
-        if not spec.tied:
-            yield "head.weight", (spec.vocab_size, width)
+        head: Head | None = Head(spec.tied, bias=True)
+    else:
+        for name, stack in spec.stacks.items():
+            yield from _stack(name, stack, width, spec.context_length)
+        head = spec.head
+    if head and head.transform:
+        yield from _linear("head.transform", width, width, bias=True)
+        yield from _norm("head.norm", head.transform.norm, width)
+    if head and not head.tied:
+        yield "head.weight", (spec.vocab_size, width)
+    if head and head.bias:
         yield "head.bias", (spec.vocab_size,)
-        return
-    for name, stack in spec.stacks.items():
-        match stack.positions:
-            case LearnedPositions(offset):
-                yield f"{name}.positions", (offset + spec.context_length, width)
-            case RelativePositions(buckets):
-                yield f"{name}.relative_bias", (buckets, stack.attention.heads)
-        if stack.token_types:
-            yield f"{name}.token_types", (stack.token_types, width)
-        if stack.embedding_norm:
-            yield from _norm(f"{name}.embedding_norm", stack.norm, width)
-        for sublayer in sublayers(spec, name):
-            yield from _sublayer(sublayer, stack.norm, width)
-        if stack.norm_first:
-            yield from _norm(f"{name}.final_norm", stack.norm, width)
-    if head := spec.head:
-        if head.transform:
-            yield from _linear("head.transform", width, width, bias=True)
-            yield from _norm("head.norm", stack.norm, width)
-        if not head.tied:
-            yield "head.weight", (spec.vocab_size, width)
-        if head.bias:
-            yield "head.bias", (spec.vocab_size,)
 
 
-def _sublayer(sublayer: Sublayer, norm: Norm, width: int) -> Iterator[tuple[str, Shape]]:
-    name, body = sublayer.name, sublayer.body
-    yield from _norm(f"{name}.norm", norm, width)
-    if isinstance(body, FeedForward):
-        if body.gated:
-            yield from _linear(f"{name}.gate", body.width, width, body.bias)
-        yield from _linear(f"{name}.up", body.width, width, body.bias)
-        yield from _linear(f"{name}.down", width, body.width, body.bias)
-        return
-    for part, heads in ("query", body.heads), ("key", body.kv_heads), ("value", body.kv_heads):
-        yield from _linear(f"{name}.{part}", heads * body.head_width, width, body.qkv_bias)
-    yield from _linear(f"{name}.output", width, body.heads * body.head_width, body.output_bias)
-    if body.qk_norm:
-        yield from _norm(f"{name}.query_norm", norm, body.head_width)
-        yield from _norm(f"{name}.key_norm", norm, body.head_width)
+def _stack(name: str, stack: Stack, width: int, context_length: int) -> Shapes:
+    embedding = stack.embedding
+    if isinstance(embedding.positions, LearnedPositions):
+        yield f"{name}.positions", (embedding.positions.offset + context_length, width)
+    for table, shape in stack.relative_tables.items():
+        yield f"{name}.{table}", shape
+    if embedding.token_types:
+        yield f"{name}.token_types", (embedding.token_types, width)
+    yield from _norm(f"{name}.embedding_norm", embedding.norm, width)
+    for sublayer in stack.sublayers:
+        for prefix, norm in sublayer.norms:
+            yield from _norm(prefix, norm, width)
+        yield from sublayer.body.tensor_shapes(sublayer.name, width)
+    yield from _norm(f"{name}.final_norm", stack.final_norm, width)
 
 
-def _linear(name: str, outputs: int, inputs: int, bias: bool) -> Iterator[tuple[str, Shape]]:
+def _linear(name: str, outputs: int, inputs: int, bias: bool) -> Shapes:
     yield f"{name}.weight", (outputs, inputs)
     if bias:
         yield f"{name}.bias", (outputs,)
 
 
-def _norm(name: str, norm: Norm, width: int) -> Iterator[tuple[str, Shape]]:
-    yield f"{name}.weight", (width,)
-    if norm.kind == "layer":
+def _norm(name: str, norm: Norm | None, width: int) -> Shapes:
+    if norm:
+        yield f"{name}.weight", (width,)
+    if norm and norm.kind == "layer":
         yield f"{name}.bias", (width,)

@@ -106,10 +106,24 @@ def test_defaults_are_those_of_transformers(name, tmp_path):
     assert family.read_spec(bare, stored) == family.read_spec(spelt_out, stored)
 
 
+@pytest.mark.parametrize("name", STOCK_FAMILIES)
+def test_a_billion_layers_are_refused_before_they_are_listed(name, tmp_path):
+    keys = [key for key in FAMILIES[name].defaults if key.endswith(("_layer", "_layers"))]
+    assert keys
+    for key in set(keys) - {"max_window_layers"} | (
+        {"num_decoder_layers"} if name == "t5" else set()
+    ):
+        tiny.write_json(tmp_path / "config.json", {"model_type": name, key: 10**9})
+        family, config = read_config(tmp_path)
+        with pytest.raises(NextokError, match=f"{key} is 1000000000.*at most 4,096"):
+            family.read_spec(config, ())
+
+
 def test_both_spellings_of_rotary_scaling_agree(built):
     old, new = (open_checkpoint(built(name)).spec for name in ("llama3-old-rotary", "llama3"))
     expected = spec.RotaryPositions(900.0, spec.RotaryScaling(8.0, (16.0, 64.0)))
-    assert old.decoder.positions == new.decoder.positions == expected
+    for model in old, new:
+        assert [each.positions for each in model.decoder.bodies(spec.Attention)] == [expected]
 
 
 @pytest.mark.parametrize("layout", [name for name in tiny.LAYOUTS if "t5" in name])
@@ -132,7 +146,7 @@ def test_t5_scales_its_output_when_transformers_does(layout, built):
         ("gpt2", {"n_head": True}, "n_head is true"),
         ("gpt2", {"n_embd": "40"}, 'n_embd is "40"'),
         ("gpt2", {"layer_norm_epsilon": float("nan")}, "layer_norm_epsilon is NaN"),
-        ("gpt2", {"n_layer": 10**9}, r"lacks the tensor transformer\.h\.2\."),
+        ("gpt2", {"n_layer": 4096}, r"lacks the tensor transformer\.h\.2\."),
         ("gpt2", {"n_layer": 1}, r"holds transformer\.h\.1\..* and 9 more"),
         ("gpt2", {"vocab_size": 10**9}, r"wte.weight has the shape \[300, 40\]"),
         ("llama", {"quantization_config": {"bits": 4}}, "quantization_config"),

@@ -61,7 +61,7 @@ def textbook_logits(model, tensors, ids, source):
                         parts = [own[f"{ours}.{part}"] for part in ("query", "key", "value")]
                         state[f"{theirs}.in_proj_{leaf}"] = torch.cat(parts)
                         state[f"{theirs}.out_proj.{leaf}"] = own[f"{ours}.output"]
-            layer = kind(width, stack.attention.heads, stack.feed_forward.width, dropout=0)
+            layer = kind(width, 3, 20, dropout=0)
             layer.requires_grad_(False).load_state_dict(state)
             x = layer(x, *memory, mask)
         return x
@@ -97,18 +97,21 @@ def test_version_1_is_still_read_and_written(name, tmp_path):
     assert (tmp_path / "config.json").read_text() == (folder / "config.json").read_text()
 
 
+_ROTARY = spec.RotaryPositions(50.0, spec.RotaryScaling(2.0, (4.0, 16.0)))
+_ODD_LAYER = (
+    spec.Attention(4, 2, 6, 0.4, qk_norm=specs.RMS, positions=_ROTARY),
+    spec.CrossAttention(4, 2, 6, 0.4, qk_norm=specs.RMS),
+    spec.FeedForward(20, "silu", gated=True, bias=False),
+)
 ODD = replace(
-    specs.bert(),
-    decoder=replace(
-        specs.qwen3().decoder,
-        positions=spec.RotaryPositions(50.0, spec.RotaryScaling(2.0, (4.0, 16.0))),
-    ),
+    specs.vary(specs.bert(), spec.HeadTransform, norm=specs.RMS),
+    decoder=specs.stack("decoder", [_ODD_LAYER] * 2, specs.RMS, True),
 )
 VARIED = {
     "lstm": specs.recurrent(),
     "classic": specs.classic(source=True),
     "odd": ODD,
-    "relative": replace(specs.t5(), encoder=None),
+    "relative": specs.t5(source=False),
 }
 
 
@@ -173,7 +176,8 @@ def changed(folder, copy, changes):
         ("lstm", {"spec.cell": "rnn"}, "cells.0.input.weight has the shape"),
         ("lstm", {"spec.tied": ...}, "spec.tied is missing"),
         ("lstm", {"spec.tied": False}, "lacks the tensor head.weight"),
-        ("lstm", {"spec.layers": 2**31 - 1}, "lacks the tensor cells.2"),
+        ("lstm", {"spec.layers": 4096}, "lacks the tensor cells.2"),
+        ("classic", {"spec.decoder.layers": 10**9}, "spec.decoder.layers is 1000000000.*4,096"),
         ("lstm", {"spec.layers": 1}, "holds cells.1"),
         ("lstm", {"spec.peepholes": True}, "spec.peepholes is true, but it must be left out"),
         ("classic", {"spec.head": None}, "spec.head is null"),
@@ -197,9 +201,8 @@ def test_a_wrong_config_is_named(name, changes, message, saved, tmp_path):
 
 
 def test_more_heads_than_the_engine_runs_are_refused(tmp_path):
-    model = specs.classic()
-    attention = replace(model.decoder.attention, heads=4097, kv_heads=1, head_width=1)
-    specs.save(tmp_path, replace(model, decoder=replace(model.decoder, attention=attention)))
+    model = specs.vary(specs.classic(), spec.Attention, heads=4097, kv_heads=1, head_width=1)
+    specs.save(tmp_path, model)
     with pytest.raises(NextokError, match="number of heads is 4,097"):
         nextok.load(tmp_path)
 

@@ -19,7 +19,16 @@ from nextok.checkpoints.checkpoint import open_checkpoint
 from nextok.checkpoints.weights import read_weights
 from nextok.checkpoints.writer import write_checkpoint, write_like
 from nextok.engines.protocol import Feed
-from nextok.spec import Head, RotaryPositions, RotaryScaling
+from nextok.spec import (
+    Attention,
+    Embedding,
+    Head,
+    HeadTransform,
+    RotaryPositions,
+    RotaryScaling,
+    Stack,
+    Sublayer,
+)
 
 IDS = np.random.default_rng(0).integers(5, specs.VOCAB, 30).tolist()
 STOCK = {
@@ -72,8 +81,10 @@ def test_transformers_opens_a_stock_model(name, tmp_path):
     assert not any(report.values())
     assert_same_output(tmp_path, model)
     if spec.decoder:
-        expected = model.generate(torch.tensor([IDS]), max_new_tokens=8)[0].tolist()
-        generated = nextok.load(tmp_path).generate(IDS, max_new_tokens=8).token_ids
+        ours, options = nextok.load(tmp_path), {"max_new_tokens": 8}
+        never = [ours._runtime.tokenizer.unknown]
+        expected = model.generate(torch.tensor([IDS]), suppress_tokens=never, **options)[0].tolist()
+        generated = ours.generate(IDS, **options).token_ids
         assert generated == expected[1 if spec.encoder else len(IDS) :]
 
 
@@ -88,21 +99,22 @@ def test_absent_token_ids_stay_absent(name, tmp_path):
     assert (tmp_path / "generation_config.json").exists() == bool(spec.decoder)
 
 
-def _with_stack(spec, name, **changes):
-    return replace(spec, **{name: replace(getattr(spec, name), **changes)})
-
-
 @pytest.mark.parametrize(
     "spec",
     [
         replace(STOCK["qwen3"], head=Head(True, bias=True)),
         replace(STOCK["qwen3"], head=Head(True, scale=0.5)),
-        _with_stack(STOCK["qwen3"], "decoder", embedding_scale=2.0),
-        _with_stack(STOCK["qwen3"], "decoder", positions=RotaryPositions(9.0, RotaryScaling(2.0))),
+        specs.vary(STOCK["qwen3"], Embedding, scale=2.0),
+        specs.vary(STOCK["qwen3"], RotaryPositions, scaling=RotaryScaling(2.0)),
         replace(STOCK["t5"], head=Head(True, scale=0.3)),
-        _with_stack(STOCK["t5"], "decoder", norm_first=False),
-        _with_stack(STOCK["bert"], "encoder", token_types=0),
-        replace(STOCK["bert"], head=Head(True, bias=True, transform="relu")),
+        specs.vary(
+            specs.vary(STOCK["t5"], Stack, final_norm=None),
+            Sublayer,
+            pre_norm=None,
+            post_norm=specs.RMS,
+        ),
+        specs.vary(STOCK["bert"], Embedding, token_types=0),
+        specs.vary(STOCK["bert"], HeadTransform, activation="relu"),
     ],
 )
 def test_a_model_that_is_nearly_stock_is_saved_in_the_own_family(spec, tmp_path):
@@ -184,6 +196,19 @@ def test_the_own_family_is_fine_tuned_beside_a_trainers_files(spec, tmp_path):
     assert read_weights(second).keys() == tensors.keys()
     assert (second / "config.json").read_text() == (first / "config.json").read_text()
     assert nextok.load(second).generate("a fox", max_new_tokens=1).token_ids
+
+
+@pytest.mark.parametrize(
+    "spec",
+    [
+        specs.vary(STOCK["qwen3"], Sublayer, residual_scale=0.5),
+        specs.vary(STOCK["qwen3"], Attention, positions=None),
+    ],
+)
+def test_a_model_that_no_family_expresses_is_not_saved_as_another(spec, tmp_path):
+    with pytest.raises(ValueError, match="no family"):
+        write_checkpoint(tmp_path, spec, specs.random_tensors(spec), {})
+    assert not list(tmp_path.iterdir())
 
 
 def test_tensors_must_fit_the_spec(tmp_path):

@@ -40,34 +40,25 @@ SHARED_BYTES = {
 def resized(model, vocab_size, width, heads, kv_heads, head_width, ff, **attention):
     """One layer of a tiny model's kind, at a real model's sizes."""
     sizes = {"heads": heads, "kv_heads": kv_heads, "head_width": head_width}
+    model = specs.vary(model, spec.MultiHead, **sizes, **attention)
+    model = specs.vary(model, spec.FeedForward, width=ff)
     stacks = {
-        name: replace(
-            stack,
-            layers=1,
-            attention=replace(stack.attention, **sizes, **attention),
-            feed_forward=replace(stack.feed_forward, width=ff),
-        )
+        name: replace(stack, sublayers=tuple(each for each in stack.sublayers if each.layer == 0))
         for name, stack in model.stacks.items()
     }
     return replace(model, vocab_size=vocab_size, width=width, context_length=1024, **stacks)
 
 
-_gpt2 = specs.classic()
-_gpt2 = replace(
-    _gpt2,
-    decoder=replace(
-        _gpt2.decoder,
-        norm_first=True,
-        feed_forward=replace(_gpt2.decoder.feed_forward, activation="gelu_tanh"),
-    ),
-)
+_gpt2 = specs.vary(specs.classic(), spec.FeedForward, activation="gelu_tanh")
+_gpt2 = specs.vary(_gpt2, spec.Sublayer, pre_norm=specs.LAYER_NORM, post_norm=None)
+_gpt2 = specs.vary(_gpt2, spec.Stack, final_norm=specs.LAYER_NORM)
 SHAPES = {
-    "smollm2": resized(specs.qwen3(), 49152, 576, 9, 3, 64, 1536, qk_norm=False),
-    "llama-3.2": resized(specs.qwen3(), 128256, 2048, 32, 8, 64, 8192, qk_norm=False),
+    "smollm2": resized(specs.qwen3(), 49152, 576, 9, 3, 64, 1536, qk_norm=None),
+    "llama-3.2": resized(specs.qwen3(), 128256, 2048, 32, 8, 64, 8192, qk_norm=None),
     "qwen3": resized(specs.qwen3(), 151936, 1024, 16, 8, 128, 3072),
     "gpt2": resized(_gpt2, 50257, 768, 12, 12, 64, 3072),
     "flan-t5": resized(specs.t5("gelu", gated=True), 32128, 512, 6, 6, 64, 1024),
-    "awkward": resized(specs.classic(source=True), 37, 12, 3, 3, 5, 21, qk_norm=True),
+    "awkward": resized(specs.classic(source=True), 37, 12, 3, 3, 5, 21, qk_norm=specs.LAYER_NORM),
     "lstm": specs.recurrent(width=200, vocab_size=10000),
 }
 

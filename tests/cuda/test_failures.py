@@ -13,9 +13,12 @@ import torch
 import triton
 
 import nextok
-from nextok import NextokError
+from nextok import NextokError, spec
+from nextok.checkpoints.tensors import Tensor
 from nextok.checkpoints.writer import write_checkpoint
 from nextok.engines.cuda import cache, layers, reading, stepper
+from nextok.engines.cuda.device import Device
+from nextok.engines.cuda.engine import CudaEngine
 from nextok.engines.pytorch.gpu import find_gpu
 
 PROMPT = [7, 9, 11]
@@ -89,9 +92,9 @@ def test_a_forked_process_is_told_to_spawn(on_gpu, monkeypatch):
 
 
 def test_weights_that_are_not_finite(device, tmp_path):
-    tensors = specs.save(tmp_path, spec := specs.classic())
+    tensors = specs.save(tmp_path, classic := specs.classic())
     tensors["decoder.1.feed_forward.up.bias"][3] = float("nan")
-    write_checkpoint(tmp_path, spec, tensors, {})
+    write_checkpoint(tmp_path, classic, tensors, {})
     model = nextok.load(tmp_path, device="cuda")
     for call in model.generate, model.score, model.embed, lambda ids: model.generate(ids[:1]):
         with pytest.raises(NextokError, match="not finite"):
@@ -216,3 +219,18 @@ def test_a_full_card(folder_of, on_cpu):
         torch.cuda.set_per_process_memory_fraction(1.0)
     ours, theirs = (each.generate(PROMPT, max_new_tokens=9) for each in (model, on_cpu("llama")))
     assert ours.token_ids == theirs.token_ids
+
+
+@pytest.mark.parametrize(
+    ("kind", "changes", "named"),
+    [
+        (spec.Sublayer, {"residual_scale": 0.5}, "a residual scale"),
+        (spec.Sublayer, {"output_norm": specs.RMS}, "a norm on a sublayer's output"),
+        (spec.CrossAttention, {"kv_heads": 1}, "cross-attention whose heads differ"),
+    ],
+)
+def test_a_feature_that_the_engine_lacks_is_named(device, kind, changes, named):
+    model = specs.vary(specs.t5(), kind, **changes)
+    tensors = {name: Tensor.of(values) for name, values in specs.random_tensors(model).items()}
+    with pytest.raises(NextokError, match=f'{named}.*; use device="cpu"'):
+        CudaEngine(model, tensors, Device("full"))

@@ -1,7 +1,5 @@
 """Both passes, the fused step and the reading of many tokens, against the PyTorch modules."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 import specs
@@ -14,7 +12,7 @@ from nextok.checkpoints.checkpoint import open_checkpoint
 from nextok.engines.cuda import cache
 from nextok.engines.protocol import Feed
 from nextok.engines.pytorch.network import build, load_weights
-from nextok.spec import Recurrent
+from nextok.spec import MultiHead, Recurrent
 
 DECODING = [
     *("gpt2", "gpt2-untied", "gpt2-unscaled", "llama-biases", "llama3", "qwen2", "qwen3"),
@@ -103,9 +101,9 @@ def test_an_encoder_sees_no_padding(name, on_gpu, folder_of):
 
 
 def test_heads_with_a_layer_norm(device, tmp_path):
-    spec = specs.classic(source=True)
-    stack = replace(spec.decoder, attention=replace(spec.decoder.attention, qk_norm=True))
-    specs.save(tmp_path, replace(spec, encoder=stack, decoder=stack))
+    specs.save(
+        tmp_path, specs.vary(specs.classic(source=True), MultiHead, qk_norm=specs.LAYER_NORM)
+    )
     reference = Reference(tmp_path)
     engine = nextok.load(tmp_path, device="cuda", precision="full")._runtime.engine
     source, ids = reference.source(5), reference.ids(4)

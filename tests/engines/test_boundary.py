@@ -100,12 +100,12 @@ def test_misshapen_weights_are_refused(tmp_path):
         loader.add([stored(path, (3, 4))], False, native.Format.int8, [1.0])
     matrix = loader.add([stored(path, (3, 4))], False, None, [])
     narrow = native.Norm(np.ones(3, np.float32), NONE, 1e-5)
-    positions, heads = native.Positions(NONE, NONE, NONE), native.Heads(1, 1, 4, 1.0)
+    embedding = native.Embedding(1.0, native.Table(NONE), narrow)
     with pytest.raises(ValueError, match="do not fit"):
         native.Transformer(
             matrix,
             None,
-            native.Stack(1.0, positions, narrow, heads, [], None),
+            native.Stack(embedding, [], None),
             None,
             8,
             native.Format.float32,

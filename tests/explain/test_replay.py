@@ -267,4 +267,4 @@ def test_the_engine_refuses_rows_that_are_not_there(rows, tiny_model):
         with pytest.raises(ValueError, match="rows"):
             engine.observe(engine.open([7, 8, 9]), [7, 8, 9], ours, of_source)
     with pytest.raises(ValueError, match="shape"):
-        engine.read_out(np.zeros((len(rows), 3), np.float32))
+        engine.logit_lens(np.zeros((len(rows), 3), np.float32))

@@ -153,14 +153,14 @@ void check_matmul(const Kernels& k, Format format, int rows, int outputs, int in
 }
 
 void check_attention(const Kernels& k, int width, int length, int count, bool half) {
-  History history{std::make_shared<PagePool>(2, width, half)};
+  KVCache history{std::make_shared<PagePool>(2 * kv_head_bytes(width, half), half)};
   history.reserve(length);
   std::vector<std::byte*> pages;
   for (const Memory& page : history.pages) {
     std::memset(page.get(), 0xff, history.pool->page_bytes);  // NaN wherever nothing is stored
     pages.push_back(page.get());
   }
-  HeadCache cache{pages.data(), history.pool->head_bytes, width, half};
+  HeadCache cache{pages.data(), kv_head_bytes(width, half), width, half};
   std::vector<float> keys = normal(length * width), values = normal(length * width);
   for (int p = 0; p < length; p++) k.store_kv(cache, p, &keys[p * width], &values[p * width]);
 

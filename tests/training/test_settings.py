@@ -119,7 +119,8 @@ def test_minutes_never_change_a_given_shape_or_the_classic_depth(minutes, materi
     settings = Settings(minutes, layers=5, width=40, heads=2, ff=7, context_length=9)
     _, spec = make_plan("gpt", settings, material, LAPTOP, None)
     stack = spec.decoder
-    shape = stack.layers, spec.width, stack.attention.heads, stack.feed_forward.width
+    attention, feed_forward = stack.sublayers[:2]
+    shape = stack.layers, spec.width, attention.body.heads, feed_forward.body.width
     assert (*shape, spec.context_length) == (5, 40, 2, 7, 9)
     _, classic = make_plan("seq2seq", Settings(minutes, preset="classic"), material, LAPTOP, None)
     assert classic.encoder.layers == classic.decoder.layers == 6

@@ -27,6 +27,7 @@ ACTIVATIONS: dict[str, Activation] = {
 # The usual name of each activation, which is the first above.
 ACTIVATION_NAMES = {activation: name for name, activation in reversed(ACTIVATIONS.items())}
 _MAX_SIZE = 2**31 - 1
+_MAX_LAYERS = 4096
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,12 @@ class Config:
         if type(value) is not int or not least <= value <= _MAX_SIZE:
             raise self.invalid(key, f"a whole number from {least} to {_MAX_SIZE:,}")
         return value
+
+    def layers(self, key: str, default: int | None = None) -> int:
+        """A spec lists every layer, so this limit cannot wait until the spec is built."""
+        if (count := self.size(key, default)) > _MAX_LAYERS:
+            raise self.unsupported(key, f"at most {_MAX_LAYERS:,}")
+        return count
 
     def number(self, key: str, default: float | None = None) -> float:
         value = self.get(key, default)

@@ -5,7 +5,10 @@ from pathlib import Path
 
 from nextok.errors import NextokError
 from nextok.spec import (
+    Attention,
+    FeedForward,
     LearnedPositions,
+    MultiHead,
     RelativePositions,
     SinusoidalPositions,
     Spec,
@@ -34,16 +37,18 @@ def _sizes(spec: Spec) -> Iterator[tuple[str, int, int]]:
     if not isinstance(spec, Transformer):
         return
     for stack in spec.stacks.values():
-        heads, head_width = stack.attention.heads, stack.attention.head_width
-        yield "number of heads", heads, 1 << 12
-        yield "width of a head", head_width, min(1 << 14, _MOST_INPUTS // heads)
-        yield "feed-forward width", stack.feed_forward.width, _MOST_INPUTS
-        match stack.positions:
+        for each in stack.bodies(MultiHead):
+            yield "number of heads", each.heads, 1 << 12
+            yield "width of a head", each.head_width, min(1 << 14, _MOST_INPUTS // each.heads)
+        for feed_forward in stack.bodies(FeedForward):
+            yield "feed-forward width", feed_forward.width, _MOST_INPUTS
+        for attention in stack.bodies(Attention):
+            if isinstance(attention.positions, RelativePositions):
+                reach = min(attention.positions.max_distance, spec.context_length)
+                yield "reach of the relative positions", reach, _MOST_DISTANCES // attention.heads
+        match stack.embedding.positions:
             case LearnedPositions():
                 yield "context length", spec.context_length, _MOST_ROWS
             case SinusoidalPositions():
                 most = min(_MOST_ROWS, _MOST_SINUSOIDS // spec.width)
                 yield "context length", spec.context_length, most
-            case RelativePositions(_, max_distance):
-                reach = min(max_distance, spec.context_length)
-                yield "reach of the relative positions", reach, _MOST_DISTANCES // heads

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -76,16 +76,16 @@ def write_like(folder: Path, original: Checkpoint, tensors: Arrays) -> None:
 def _describe(spec: Spec) -> tuple[Family, dict[str, Any]]:
     """The first family whose config for the spec reads back as that very spec."""
     for family in FAMILIES.values():
-        if not (isinstance(spec, Transformer) and family.write_config):
+        if family is not own.FAMILY and not (isinstance(spec, Transformer) and family.write_config):
             continue
-        # A family may lack a name for a tensor, or refuse a setting.
-        with suppress(KeyError, NextokError):
-            settings = family.write_config(spec)
+        # A family may lack a stack, a body or a tensor's name, or refuse a setting.
+        with suppress(LookupError, NextokError):
+            settings = (family.write_config or own.write_config)(cast(Transformer, spec))
             names = {family.source(spec, name).name for name, _ in tensor_shapes(spec)}
             config = Config(Path(), settings).with_defaults(family.defaults)
             if family.read_spec(config, names) == spec:
                 return family, settings
-    return own.FAMILY, own.write_config(spec)
+    raise ValueError("no family's config can express this spec")
 
 
 def _stored(family: Family, spec: Spec, tensors: Arrays) -> dict[str, NDArray[np.float32]]:

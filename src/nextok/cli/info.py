@@ -17,7 +17,7 @@ from nextok.engines.cpu.weights import instruction_set
 from nextok.errors import NextokError
 from nextok.files.output import json_text
 from nextok.loading import DEFAULT_MODEL, kind_of, read_ngrams
-from nextok.spec import Recurrent, Spec, Stack, tensor_shapes
+from nextok.spec import Attention, FeedForward, Recurrent, Spec, Stack, tensor_shapes
 from nextok.text.tokenizers.loading import load_tokenizer
 from nextok.threads import default_threads
 
@@ -98,12 +98,13 @@ def _structure(spec: Spec) -> dict[str, Any]:
 
 
 def _shape(stack: Stack) -> dict[str, int]:
+    attention, feed_forward = stack.bodies(Attention)[0], stack.bodies(FeedForward)[0]
     return {
         "layers": stack.layers,
-        "heads": stack.attention.heads,
-        "kv_heads": stack.attention.kv_heads,
-        "head_width": stack.attention.head_width,
-        "feed_forward_width": stack.feed_forward.width,
+        "heads": attention.heads,
+        "kv_heads": attention.kv_heads,
+        "head_width": attention.head_width,
+        "feed_forward_width": feed_forward.width,
     }
 
 

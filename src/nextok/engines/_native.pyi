@@ -53,18 +53,27 @@ class Loader:
 class Norm:
     def __init__(self, weight: _Floats, bias: _Floats, epsilon: float, /) -> None: ...
 
-class Positions:
-    def __init__(self, added: _Floats, frequencies: _Floats, bias: _Floats, /) -> None: ...
+class Table:
+    def __init__(self, values: _Floats, /) -> None: ...
 
-class Attention:
+class Heads:
     def __init__(
         self,
-        input: Matrix,
-        across: Matrix | None,
-        output: Matrix,
+        queries: int,
+        kv: int,
+        width: int,
+        scale: float,
         query_norm: Norm | None,
         key_norm: Norm | None,
     ) -> None: ...
+
+class Attention:
+    def __init__(
+        self, heads: Heads, qkv: Matrix, output: Matrix, frequencies: Table, relative_bias: Table, /
+    ) -> None: ...
+
+class CrossAttention:
+    def __init__(self, heads: Heads, query: Matrix, kv: Matrix, output: Matrix, /) -> None: ...
 
 class FeedForward:
     def __init__(
@@ -72,20 +81,21 @@ class FeedForward:
     ) -> None: ...
 
 class Sublayer:
-    def __init__(self, norm: Norm, body: Attention | FeedForward, /) -> None: ...
+    def __init__(
+        self,
+        body: Attention | CrossAttention | FeedForward,
+        pre_norm: Norm | None,
+        output_norm: Norm | None,
+        post_norm: Norm | None,
+        residual_scale: float,
+    ) -> None: ...
 
-class Heads:
-    def __init__(self, queries: int, keys: int, width: int, scale: float, /) -> None: ...
+class Embedding:
+    def __init__(self, scale: float, positions: Table, norm: Norm | None) -> None: ...
 
 class Stack:
     def __init__(
-        self,
-        embedding_scale: float,
-        positions: Positions,
-        embedding_norm: Norm | None,
-        heads: Heads,
-        sublayers: Items[Sublayer],
-        final_norm: Norm | None,
+        self, embedding: Embedding, sublayers: Items[Sublayer], final_norm: Norm | None
     ) -> None: ...
 
 class Head:
@@ -135,7 +145,7 @@ class Transformer:
         self, sequence: object, tokens: Items[int], rows: Items[int], source_rows: Items[int], /
     ) -> tuple[list[Observation], list[Observation]]:
         """The observations of the source, if the encoder ran, and those of the tokens."""
-    def read_out(self, vectors: _Floats, logits: _Floats, /) -> list[Summary]: ...
+    def logit_lens(self, vectors: _Floats, logits: _Floats, /) -> list[Summary]: ...
     def predict(
         self,
         sequences: Items[object],

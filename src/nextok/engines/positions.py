@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from nextok.checkpoints.tensors import Tensor
 from nextok.engines.protocol import Floats
 from nextok.spec import (
+    Attention,
     LearnedPositions,
     RelativePositions,
     RotaryPositions,
@@ -18,32 +19,38 @@ from nextok.spec import (
 )
 
 
-class PositionTables(NamedTuple):
-    """None where a stack has no such thing."""
-
-    added: Floats | None  # to the embeddings: positions x width
-    frequencies: Floats | None  # of rotary positions
-    bias: Floats | None  # heads x offsets of a key from its query, with 0 in the middle
-
-
-def position_tables(model: Transformer, name: str, tensors: Mapping[str, Tensor]) -> PositionTables:
-    """What an engine needs of a stack's positions. The first segment's vector is in `added`."""
-    stack, length = model.stacks[name], model.context_length
-    added = frequencies = bias = None
-    match positions := stack.positions:
+def embedding_positions(
+    model: Transformer, stack: str, tensors: Mapping[str, Tensor]
+) -> Floats | None:
+    """What is added to the token at each position, with the first token type: positions x width."""
+    embedding, length, added = model.stacks[stack].embedding, model.context_length, None
+    match positions := embedding.positions:
         case LearnedPositions(offset):
-            added = tensors[f"{name}.positions"].values()[offset:]
+            added = tensors[f"{stack}.positions"].values()[offset:]
         case SinusoidalPositions():
             added = sinusoids(positions, length, model.width)
+    if not embedding.token_types:
+        return added
+    token_type = tensors[f"{stack}.token_types"].values()[0]
+    return np.tile(token_type, (length, 1)) if added is None else added + token_type
+
+
+class AttentionPositions(NamedTuple):
+    frequencies: Floats | None = None  # of rotary positions
+    bias: Floats | None = None  # heads x offsets of a key from its query, with 0 in the middle
+
+
+def attention_positions(
+    model: Transformer, stack: str, attention: Attention, tensors: Mapping[str, Tensor]
+) -> AttentionPositions:
+    match positions := attention.positions:
         case RotaryPositions():
-            frequencies = rotary_frequencies(positions, stack.attention.head_width)
-        case RelativePositions(_, max_distance):
-            buckets = relative_buckets(positions, min(length, max_distance), name == "decoder")
-            bias = tensors[f"{name}.relative_bias"].values()[buckets].T
-    if stack.token_types:
-        segment = tensors[f"{name}.token_types"].values()[0]
-        added = np.tile(segment, (length, 1)) if added is None else added + segment
-    return PositionTables(added, frequencies, bias)
+            return AttentionPositions(rotary_frequencies(positions, attention.head_width))
+        case RelativePositions(_, max_distance, table):
+            reach = min(model.context_length, max_distance)
+            buckets = relative_buckets(positions, reach, causal=stack == "decoder")
+            return AttentionPositions(bias=tensors[f"{stack}.{table}"].values()[buckets].T)
+    return AttentionPositions()
 
 
 def sinusoids(positions: SinusoidalPositions, length: int, width: int) -> Floats:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nextok.engines._native import highest_indices
+from nextok.errors import NextokError, Option
 from nextok.spec import Recurrent, Transformer
 
 Tokens = Sequence[int]
@@ -27,6 +28,14 @@ NOT_FINITE = (
     "The model's output is not finite: its weights hold NaN or infinity, or they overflow; "
     "use another copy of the checkpoint."
 )
+
+
+def unsupported(engine: str, feature: str, *remedy: str | Option) -> NextokError:
+    """The refusal of an engine that is given a body or a feature which it does not implement."""
+    advice = remedy or ("choose another model",)
+    return NextokError(
+        f"nextok's {engine} engine cannot run a model with {feature}; ", *advice, "."
+    )
 
 
 class State(Protocol):
@@ -127,7 +136,7 @@ class ObservedTransformer(Engine, Protocol):
         The encoder's observations of `source_rows` come first, if this call makes it run.
         """
 
-    def read_out(self, vectors: Floats) -> list[Logits]:
+    def logit_lens(self, vectors: Floats) -> list[Logits]:
         """What the model would predict if these were the outputs of its last sublayer."""
 
 

@@ -77,18 +77,22 @@ def _joined(calls: list[Observation]) -> Observation:
 
 
 def _shape(name: str, stack: spec.Stack) -> dict[str, Any]:
+    """The page describes a stack by its first layer."""
+    attention, feed_forward = stack.bodies(spec.Attention)[0], stack.bodies(spec.FeedForward)[0]
+    embedding, first = stack.embedding, stack.sublayers[0]
+    positions, norm = embedding.positions or attention.positions, first.pre_norm or first.post_norm
     return {
         "name": name,
         "layers": stack.layers,
-        "heads": stack.attention.heads,
-        "head_width": stack.attention.head_width,
-        "positions": _POSITIONS[type(stack.positions)],
-        "embedding_scale": stack.embedding_scale,
-        "segments": bool(stack.token_types),
-        "norm": stack.norm.kind,
-        "norm_first": stack.norm_first,
-        "activation": stack.feed_forward.activation,
-        "gated": stack.feed_forward.gated,
+        "heads": attention.heads,
+        "head_width": attention.head_width,
+        "positions": positions and _POSITIONS[type(positions)],
+        "embedding_scale": embedding.scale,
+        "segments": bool(embedding.token_types),
+        "norm": norm and norm.kind,
+        "norm_first": bool(first.pre_norm),
+        "activation": feed_forward.activation,
+        "gated": feed_forward.gated,
     }
 
 
@@ -113,7 +117,7 @@ def _with_guesses(
     for start in range(0, len(asked), _GUESSES_AT_ONCE):
         batch = asked[start : start + _GUESSES_AT_ONCE]
         vectors = np.stack([outputs[layer][row_of[step.position]] for step, layer in batch])
-        for (step, layer), logits in zip(batch, engine.read_out(vectors), strict=True):
+        for (step, layer), logits in zip(batch, engine.logit_lens(vectors), strict=True):
             if not math.isnan(logits.normaliser):
                 guesses[step.index].append(_guess(layer, logits, step.token_id, replay))
     return [replace(step, guesses=guesses[step.index]) for step in replay.steps]

@@ -1,19 +1,10 @@
 """BART."""
 
-from collections.abc import Container
+from collections.abc import Callable, Container
 
+from nextok import spec
 from nextok.checkpoints.config import ACTIVATIONS, Config
 from nextok.checkpoints.families.family import Family, Source, nested
-from nextok.spec import (
-    Attention,
-    FeedForward,
-    Head,
-    LearnedPositions,
-    Norm,
-    Positions,
-    Stack,
-    Transformer,
-)
 
 _PROJECTIONS = {"query": "q_proj", "key": "k_proj", "value": "v_proj", "output": "out_proj"}
 _LAYER = {
@@ -32,50 +23,52 @@ _STACK = {
 }
 
 
-def read_spec(config: Config, stored: Container[str]) -> Transformer:
-    positions = LearnedPositions(offset=2)
-    return bart_like(config, stored, positions, positions, embedding_norm=True)
+Positions = spec.LearnedPositions | spec.SinusoidalPositions
+
+
+def read_spec(config: Config, stored: Container[str]) -> spec.Transformer:
+    return bart_like(config, stored, lambda stack: spec.LearnedPositions(2), embedding_norm=True)
 
 
 def bart_like(
     config: Config,
     stored: Container[str],
-    encoder_positions: Positions,
-    decoder_positions: Positions,
+    positions: Callable[[str], Positions],
     *,
     embedding_norm: bool,
-) -> Transformer:
+) -> spec.Transformer:
     config.require(is_encoder_decoder=True, normalize_before=False)
-    width = config.size("d_model")
+    width, norm = config.size("d_model"), spec.Norm("layer", 1e-5)
 
-    def stack(name: str, positions: Positions) -> Stack:
+    def stack(name: str) -> spec.Stack:
         heads = config.size(f"{name}_attention_heads")
         head_width = config.quotient("d_model", f"{name}_attention_heads")
-        return Stack(
-            layers=config.size(f"{name}_layers"),
-            attention=Attention(
-                heads, heads, head_width, head_width**-0.5, qkv_bias=True, output_bias=True
-            ),
-            feed_forward=FeedForward(
-                width=config.size(f"{name}_ffn_dim"),
-                activation=config.choice("activation_function", ACTIVATIONS),
-                gated=False,
-                bias=True,
-            ),
-            positions=positions,
-            norm=Norm("layer", 1e-5),
-            norm_first=False,
-            embedding_scale=width**0.5 if config.flag("scale_embedding") else 1.0,
-            embedding_norm=embedding_norm,
+        attention = spec.Attention(
+            heads, heads, head_width, head_width**-0.5, qkv_bias=True, output_bias=True
         )
+        cross = [spec.CrossAttention.like(attention)] if name == "decoder" else []
+        feed_forward = spec.FeedForward(
+            width=config.size(f"{name}_ffn_dim"),
+            activation=config.choice("activation_function", ACTIVATIONS),
+            gated=False,
+            bias=True,
+        )
+        embedding = spec.Embedding(
+            scale=width**0.5 if config.flag("scale_embedding") else 1.0,
+            positions=positions(name),
+            norm=norm if embedding_norm else None,
+        )
+        layer: list[spec.Body] = [attention, *cross, feed_forward]
+        layers = [layer] * config.layers(f"{name}_layers")
+        return spec.Stack(embedding, spec.make_sublayers(name, layers, post_norm=norm))
 
-    return Transformer(
+    return spec.Transformer(
         vocab_size=config.size("vocab_size"),
         width=width,
         context_length=config.size("max_position_embeddings"),
-        encoder=stack("encoder", encoder_positions),
-        decoder=stack("decoder", decoder_positions),
-        head=Head(tied=config.flag("tie_word_embeddings"), bias="final_logits_bias" in stored),
+        encoder=stack("encoder"),
+        decoder=stack("decoder"),
+        head=spec.Head(tied=config.flag("tie_word_embeddings"), bias="final_logits_bias" in stored),
     )
 
 

@@ -3,9 +3,9 @@
 from collections.abc import Container
 from typing import Any
 
+from nextok import spec
 from nextok.checkpoints.config import ACTIVATION_NAMES, ACTIVATIONS, Config
 from nextok.checkpoints.families.family import Family, nested, tying
-from nextok.spec import Attention, FeedForward, Head, LearnedPositions, Norm, Stack, Transformer
 
 _LAYER = {
     "attention.query": "attention.self.query",
@@ -19,27 +19,24 @@ _LAYER = {
 }
 
 
-def read_spec(config: Config, stored: Container[str]) -> Transformer:
+def read_spec(config: Config, stored: Container[str]) -> spec.Transformer:
     config.require(position_embedding_type="absolute", is_decoder=False, add_cross_attention=False)
     heads = config.size("num_attention_heads")
     head_width = config.quotient("hidden_size", "num_attention_heads")
     activation = config.choice("hidden_act", ACTIVATIONS)
-    encoder = Stack(
-        layers=config.size("num_hidden_layers"),
-        attention=Attention(
-            heads, heads, head_width, head_width**-0.5, qkv_bias=True, output_bias=True
-        ),
-        feed_forward=FeedForward(
-            config.size("intermediate_size"), activation, gated=False, bias=True
-        ),
-        positions=LearnedPositions(),
-        norm=Norm("layer", config.number("layer_norm_eps")),
-        norm_first=False,
-        embedding_norm=True,
-        token_types=config.size("type_vocab_size"),
+    norm = spec.Norm("layer", config.number("layer_norm_eps"))
+    layer = (
+        spec.Attention(heads, heads, head_width, head_width**-0.5, qkv_bias=True, output_bias=True),
+        spec.FeedForward(config.size("intermediate_size"), activation, gated=False, bias=True),
     )
-    head = Head(tied=config.flag("tie_word_embeddings"), bias=True, transform=activation)
-    return Transformer(
+    layers = [layer] * config.layers("num_hidden_layers")
+    embedding = spec.Embedding(
+        positions=spec.LearnedPositions(), token_types=config.size("type_vocab_size"), norm=norm
+    )
+    encoder = spec.Stack(embedding, spec.make_sublayers("encoder", layers, post_norm=norm))
+    transform = spec.HeadTransform(activation, norm)
+    head = spec.Head(tied=config.flag("tie_word_embeddings"), bias=True, transform=transform)
+    return spec.Transformer(
         vocab_size=config.size("vocab_size"),
         width=config.size("hidden_size"),
         context_length=config.size("max_position_embeddings"),
@@ -49,20 +46,21 @@ def read_spec(config: Config, stored: Container[str]) -> Transformer:
     )
 
 
-def write_config(spec: Transformer) -> dict[str, Any]:
-    encoder = spec.stacks["encoder"]
+def write_config(model: spec.Transformer) -> dict[str, Any]:
+    encoder = model.stacks["encoder"]
+    feed_forward, norm = encoder.bodies(spec.FeedForward)[0], encoder.embedding.norm
     return {
-        "architectures": ["BertForMaskedLM" if spec.head else "BertModel"],
-        "vocab_size": spec.vocab_size,
-        "hidden_size": spec.width,
-        "max_position_embeddings": spec.context_length,
+        "architectures": ["BertForMaskedLM" if model.head else "BertModel"],
+        "vocab_size": model.vocab_size,
+        "hidden_size": model.width,
+        "max_position_embeddings": model.context_length,
         "num_hidden_layers": encoder.layers,
-        "num_attention_heads": encoder.attention.heads,
-        "intermediate_size": encoder.feed_forward.width,
-        "hidden_act": ACTIVATION_NAMES[encoder.feed_forward.activation],
-        "layer_norm_eps": encoder.norm.epsilon,
-        "type_vocab_size": encoder.token_types,
-        **(tying(spec.head) if spec.head else {}),
+        "num_attention_heads": encoder.bodies(spec.Attention)[0].heads,
+        "intermediate_size": feed_forward.width,
+        "hidden_act": ACTIVATION_NAMES[feed_forward.activation],
+        "layer_norm_eps": norm and norm.epsilon,
+        "type_vocab_size": encoder.embedding.token_types,
+        **(tying(model.head) if model.head else {}),
     }
 
 

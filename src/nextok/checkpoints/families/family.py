@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from nextok.checkpoints.config import Config
 from nextok.checkpoints.tensors import Tensor
-from nextok.spec import Head, Shape, Spec, Transformer
+from nextok.spec import FeedForward, Head, Shape, Spec, Transformer
 
 
 @dataclass(frozen=True)
@@ -73,8 +73,9 @@ class Family:
         """Where the tensor that `tensor_shapes(spec)` calls `name` is stored."""
         if not self.names or not isinstance(spec, Transformer):
             return Source(name)
-        gated = any(stack.feed_forward.gated for stack in spec.stacks.values())
-        names = {**self.names, **self.gated_names} if gated else self.names
+        names = self.names
+        if self.gated_names and next(iter(spec.stacks.values())).bodies(FeedForward)[0].gated:
+            names = {**names, **self.gated_names}
         key, suffix = re.sub(r"\d+", "{}", name), ""
         if key not in names:
             key, _, leaf = key.rpartition(".")

@@ -2,9 +2,9 @@
 
 from collections.abc import Container
 
+from nextok import spec
 from nextok.checkpoints.config import ACTIVATIONS, Config
 from nextok.checkpoints.families.family import Family, Names, Source, nested
-from nextok.spec import Attention, FeedForward, Head, LearnedPositions, Norm, Stack, Transformer
 
 _LAYER: Names = {
     "attention.norm": "ln_1",
@@ -18,31 +18,32 @@ _LAYER: Names = {
 }
 
 
-def read_spec(config: Config, stored: Container[str]) -> Transformer:
+def read_spec(config: Config, stored: Container[str]) -> spec.Transformer:
     config.require(scale_attn_by_inverse_layer_idx=False, add_cross_attention=False, is_causal=True)
     width, heads = config.size("n_embd"), config.size("n_head")
     head_width = config.quotient("n_embd", "n_head")
     scale = head_width**-0.5 if config.flag("scale_attn_weights") else 1.0
-    decoder = Stack(
-        layers=config.size("n_layer"),
-        attention=Attention(heads, heads, head_width, scale, qkv_bias=True, output_bias=True),
-        feed_forward=FeedForward(
-            width=config.size("n_inner", 4 * width),
-            activation=config.choice("activation_function", ACTIVATIONS),
-            gated=False,
-            bias=True,
-        ),
-        positions=LearnedPositions(),
-        norm=Norm("layer", config.number("layer_norm_epsilon")),
-        norm_first=True,
+    attention = spec.Attention(heads, heads, head_width, scale, qkv_bias=True, output_bias=True)
+    feed_forward = spec.FeedForward(
+        width=config.size("n_inner", 4 * width),
+        activation=config.choice("activation_function", ACTIVATIONS),
+        gated=False,
+        bias=True,
     )
-    return Transformer(
+    norm = spec.Norm("layer", config.number("layer_norm_epsilon"))
+    layers = [(attention, feed_forward)] * config.layers("n_layer")
+    decoder = spec.Stack(
+        spec.Embedding(positions=spec.LearnedPositions()),
+        spec.make_sublayers("decoder", layers, pre_norm=norm),
+        final_norm=norm,
+    )
+    return spec.Transformer(
         vocab_size=config.size("vocab_size"),
         width=width,
         context_length=config.size("n_positions"),
         encoder=None,
         decoder=decoder,
-        head=Head(tied=config.flag("tie_word_embeddings")),
+        head=spec.Head(tied=config.flag("tie_word_embeddings")),
     )
 
 

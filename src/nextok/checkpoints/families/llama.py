@@ -1,11 +1,12 @@
 """Llama, and the many models that share its model_type, such as SmolLM2."""
 
 from collections.abc import Container
+from dataclasses import replace
 
+from nextok import spec
 from nextok.checkpoints.config import ACTIVATIONS, Config
 from nextok.checkpoints.families.family import Family, nested
 from nextok.checkpoints.families.rotary import read_rotary
-from nextok.spec import Attention, FeedForward, Head, Norm, Stack, Transformer
 
 _LAYER = {
     "attention.norm": "input_layernorm",
@@ -22,54 +23,53 @@ _LAYER = {
 }
 
 
-def read_spec(config: Config, stored: Container[str]) -> Transformer:
+def read_spec(config: Config, stored: Container[str]) -> spec.Transformer:
     bias = config.flag("attention_bias")
-    return llama_like(config, qkv_bias=bias, output_bias=bias, mlp_bias=config.flag("mlp_bias"))
+    attention = replace(read_attention(config), qkv_bias=bias, output_bias=bias)
+    return llama_like(config, attention, mlp_bias=config.flag("mlp_bias"))
 
 
-def llama_like(
-    config: Config,
-    *,
-    qkv_bias: bool,
-    output_bias: bool,
-    mlp_bias: bool = False,
-    qk_norm: bool = False,
-) -> Transformer:
+def read_attention(config: Config) -> spec.Attention:
+    """Grouped-query attention with rotary positions and no biases, for a family to vary."""
     config.require(is_causal=True)
     heads = config.size("num_attention_heads")
     kv_heads = config.size("num_key_value_heads", heads)
     if heads % kv_heads:
         raise config.invalid("num_key_value_heads", f"a divisor of num_attention_heads ({heads})")
     if config.get("head_dim") is None:
-        head_width = config.quotient("hidden_size", "num_attention_heads")
-        if head_width % 2:
+        width = config.quotient("hidden_size", "num_attention_heads")
+        if width % 2:
             raise config.invalid(
                 "hidden_size", f"an even multiple of num_attention_heads ({heads})"
             )
-    elif (head_width := config.size("head_dim")) % 2:
+    elif (width := config.size("head_dim")) % 2:
         raise config.invalid("head_dim", "even, as rotary positions turn pairs of numbers")
-    decoder = Stack(
-        layers=config.size("num_hidden_layers"),
-        attention=Attention(
-            heads, kv_heads, head_width, head_width**-0.5, qkv_bias, output_bias, qk_norm
-        ),
-        feed_forward=FeedForward(
-            width=config.size("intermediate_size"),
-            activation=config.choice("hidden_act", ACTIVATIONS),
-            gated=True,
-            bias=mlp_bias,
-        ),
-        positions=read_rotary(config),
-        norm=Norm("rms", config.number("rms_norm_eps")),
-        norm_first=True,
+    return spec.Attention(heads, kv_heads, width, width**-0.5, positions=read_rotary(config))
+
+
+def read_norm(config: Config) -> spec.Norm:
+    return spec.Norm("rms", config.number("rms_norm_eps"))
+
+
+def llama_like(
+    config: Config, attention: spec.Attention, mlp_bias: bool = False
+) -> spec.Transformer:
+    feed_forward = spec.FeedForward(
+        width=config.size("intermediate_size"),
+        activation=config.choice("hidden_act", ACTIVATIONS),
+        gated=True,
+        bias=mlp_bias,
     )
-    return Transformer(
+    norm = read_norm(config)
+    layers = [(attention, feed_forward)] * config.layers("num_hidden_layers")
+    sublayers = spec.make_sublayers("decoder", layers, pre_norm=norm)
+    return spec.Transformer(
         vocab_size=config.size("vocab_size"),
         width=config.size("hidden_size"),
         context_length=config.size("max_position_embeddings"),
         encoder=None,
-        decoder=decoder,
-        head=Head(tied=config.flag("tie_word_embeddings")),
+        decoder=spec.Stack(spec.Embedding(), sublayers, final_norm=norm),
+        head=spec.Head(tied=config.flag("tie_word_embeddings")),
     )
 
 

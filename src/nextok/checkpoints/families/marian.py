@@ -3,25 +3,23 @@
 from collections.abc import Container
 from dataclasses import replace
 
+from nextok import spec
 from nextok.checkpoints.config import Config
 from nextok.checkpoints.families import bart
-from nextok.spec import LearnedPositions, Positions, SinusoidalPositions, Transformer
 
 
-def read_spec(config: Config, stored: Container[str]) -> Transformer:
+def read_spec(config: Config, stored: Container[str]) -> spec.Transformer:
     config.require(share_encoder_decoder_embeddings=True)
 
-    def positions(stack: str) -> Positions:
+    def positions(stack: str) -> bart.Positions:
         # A stored table may have been rounded to 16 bits, and transformers uses it as it is.
         if f"model.{stack}.embed_positions.weight" in stored:
-            return LearnedPositions()
+            return spec.LearnedPositions()
         if config.size("d_model") % 2:
             raise config.unsupported("d_model", "even")
-        return SinusoidalPositions(interleaved=False)
+        return spec.SinusoidalPositions(interleaved=False)
 
-    return bart.bart_like(
-        config, stored, positions("encoder"), positions("decoder"), embedding_norm=False
-    )
+    return bart.bart_like(config, stored, positions, embedding_norm=False)
 
 
 FAMILY = replace(

@@ -1,78 +1,54 @@
-"""nextok's own family, for models that no other can express: the spec as JSON, and its own names.
+"""nextok's own family, for models that no other can express. Tensors have the spec's names.
 
-The keys of a format version never change, because saved models are read for ever.
+Its config has a schema of its own, which `read_spec` and `write_config` spell out. The keys of a
+format version never change, because saved models are read for ever. In version 1, a stack is one
+layer repeated, with one kind of norm and one kind of positions.
 """
 
 from collections.abc import Callable, Container
-from dataclasses import fields, is_dataclass
-from typing import Any, Literal, TypeVar, get_args
+from dataclasses import replace
+from typing import Any, Literal
 
+from nextok import spec
 from nextok.checkpoints.config import Config
 from nextok.checkpoints.families.family import Family
 from nextok.checkpoints.families.t5 import relative_positions
 from nextok.errors import NextokError
-from nextok.spec import (
-    Activation,
-    Attention,
-    FeedForward,
-    Head,
-    LearnedPositions,
-    Norm,
-    Positions,
-    Recurrent,
-    RelativePositions,
-    RotaryPositions,
-    RotaryScaling,
-    SinusoidalPositions,
-    Spec,
-    Stack,
-    Transformer,
-)
-
-T = TypeVar("T")
 
 FORMAT_VERSION = 1
-_KINDS = {
-    Transformer: "transformer",
-    Recurrent: "recurrent",
-    LearnedPositions: "learned",
-    SinusoidalPositions: "sinusoidal",
-    RotaryPositions: "rotary",
-    RelativePositions: "relative",
+
+_Json = dict[str, Any]
+_Added = spec.LearnedPositions | spec.SinusoidalPositions
+_Positions = _Added | spec.RotaryPositions | spec.RelativePositions
+
+_ACTIVATIONS: dict[str, spec.Activation] = {
+    "relu": "relu",
+    "relu_squared": "relu_squared",
+    "gelu": "gelu",
+    "gelu_tanh": "gelu_tanh",
+    "silu": "silu",
 }
-_ACTIVATIONS: dict[str, Activation] = {name: name for name in get_args(Activation)}
 _CELLS: dict[str, Literal["rnn", "lstm"]] = {"rnn": "rnn", "lstm": "lstm"}
 _NORMS: dict[str, Literal["layer", "rms"]] = {"layer": "layer", "rms": "rms"}
 
 
-def write_config(spec: Spec) -> dict[str, Any]:
-    return {"format_version": FORMAT_VERSION, "spec": _plain(spec)}
-
-
-def _plain(value: Any) -> Any:
-    if not is_dataclass(value):
-        return value
-    kind = {"kind": _KINDS[type(value)]} if type(value) in _KINDS else {}
-    return kind | {field.name: _plain(getattr(value, field.name)) for field in fields(value)}
-
-
-def read_spec(config: Config, stored: Container[str]) -> Spec:
+def read_spec(config: Config, stored: Container[str]) -> spec.Spec:
     if (version := config.size("format_version")) > FORMAT_VERSION:
         raise NextokError(
             f"{config.path} has format_version {version}, and this nextok reads up to "
             f"{FORMAT_VERSION}; upgrade nextok."
         )
-    readers: dict[str, Callable[[Config], Spec]] = {
-        "transformer": _transformer,
-        "recurrent": _recurrent,
+    readers: dict[str, Callable[[Config], spec.Spec]] = {
+        "transformer": _read_transformer,
+        "recurrent": _read_recurrent,
     }
-    spec = config.part("spec")
-    read = spec.choice("kind", readers)(spec)
-    _refuse_other_keys(spec, _plain(read))
-    return read
+    section = config.part("spec")
+    model = section.choice("kind", readers)(section)
+    _refuse_other_keys(section, write_config(model)["spec"])
+    return model
 
 
-def _refuse_other_keys(config: Config, known: dict[str, Any]) -> None:
+def _refuse_other_keys(config: Config, known: _Json) -> None:
     """A setting that was passed over would give a model that is silently wrong."""
     for key in config.values:
         if key not in known:
@@ -81,104 +57,176 @@ def _refuse_other_keys(config: Config, known: dict[str, Any]) -> None:
             _refuse_other_keys(config.part(key), known[key])
 
 
-def _recurrent(spec: Config) -> Recurrent:
-    return Recurrent(
-        vocab_size=spec.size("vocab_size"),
-        width=spec.size("width"),
-        layers=spec.size("layers"),
-        cell=spec.choice("cell", _CELLS),
-        tied=spec.flag("tied", None),
+def _read_recurrent(config: Config) -> spec.Recurrent:
+    return spec.Recurrent(
+        vocab_size=config.size("vocab_size"),
+        width=config.size("width"),
+        layers=config.layers("layers"),
+        cell=config.choice("cell", _CELLS),
+        tied=config.flag("tied", None),
     )
 
 
-def _transformer(spec: Config) -> Transformer:
-    encoder = _optional(spec, "encoder", _stack)
-    decoder = _optional(spec, "decoder", _stack) if encoder else _stack(spec.part("decoder"))
-    return Transformer(
-        vocab_size=spec.size("vocab_size"),
-        width=spec.size("width"),
-        context_length=spec.size("context_length"),
-        encoder=encoder,
-        decoder=decoder,
-        head=_head(spec.part("head")) if decoder else _optional(spec, "head", _head),
+def _read_transformer(config: Config) -> spec.Transformer:
+    encoder = decoder = head = None
+    if config.get("encoder") is not None:
+        encoder = _read_stack(config.part("encoder"), "encoder", cross=False)
+    if config.get("decoder") is not None or not encoder:
+        decoder = _read_stack(config.part("decoder"), "decoder", cross=bool(encoder))
+    if config.get("head") is not None or decoder:
+        norm = _read_norm(config.part("decoder" if decoder else "encoder").part("norm"))
+        head = _read_head(config.part("head"), norm)
+    sizes = config.size("vocab_size"), config.size("width"), config.size("context_length")
+    return spec.Transformer(*sizes, encoder, decoder, head)
+
+
+def _read_stack(config: Config, name: str, cross: bool) -> spec.Stack:
+    norm, positions = _read_norm(config.part("norm")), _read_positions(config.part("positions"))
+    attention = _read_attention(config.part("attention"), norm)
+    embedding = spec.Embedding(
+        scale=config.number("embedding_scale"),
+        token_types=config.size("token_types", least=0),
+        norm=norm if config.flag("embedding_norm", None) else None,
+    )
+    if isinstance(positions, _Added):
+        embedding = replace(embedding, positions=positions)
+    elif embedding.token_types:
+        raise config.invalid("token_types", "0, unless positions are learned or sinusoidal")
+    elif isinstance(positions, spec.RotaryPositions) and attention.head_width % 2:
+        raise config.part("attention").invalid("head_width", "even, for rotary positions")
+    else:
+        attention = replace(attention, positions=positions)
+
+    feed_forward = _read_feed_forward(config.part("feed_forward"))
+    layer: list[spec.Body] = [attention, feed_forward]
+    if cross:
+        layer.insert(1, spec.CrossAttention.like(attention))
+    layers = [layer] * config.layers("layers")
+    if config.flag("norm_first", None):
+        return spec.Stack(embedding, spec.make_sublayers(name, layers, pre_norm=norm), norm)
+    return spec.Stack(embedding, spec.make_sublayers(name, layers, post_norm=norm))
+
+
+def _read_norm(config: Config) -> spec.Norm:
+    return spec.Norm(config.choice("kind", _NORMS), config.number("epsilon"))
+
+
+def _read_attention(config: Config, norm: spec.Norm) -> spec.Attention:
+    config.quotient("heads", "kv_heads")
+    return spec.Attention(
+        heads=config.size("heads"),
+        kv_heads=config.size("kv_heads"),
+        head_width=config.size("head_width"),
+        scale=config.number("scale"),
+        qkv_bias=config.flag("qkv_bias", None),
+        output_bias=config.flag("output_bias", None),
+        qk_norm=norm if config.flag("qk_norm", None) else None,
     )
 
 
-def _stack(stack: Config) -> Stack:
-    attention, positions = _attention(stack.part("attention")), _positions(stack.part("positions"))
-    if isinstance(positions, RotaryPositions) and attention.head_width % 2:
-        raise stack.part("attention").invalid("head_width", "even, for rotary positions")
-    token_types = stack.size("token_types", least=0)
-    if token_types and not isinstance(positions, LearnedPositions | SinusoidalPositions):
-        raise stack.invalid("token_types", "0, unless positions are learned or sinusoidal")
-    norm = stack.part("norm")
-    return Stack(
-        layers=stack.size("layers"),
-        attention=attention,
-        feed_forward=_feed_forward(stack.part("feed_forward")),
-        positions=positions,
-        norm=Norm(norm.choice("kind", _NORMS), norm.number("epsilon")),
-        norm_first=stack.flag("norm_first", None),
-        embedding_scale=stack.number("embedding_scale"),
-        embedding_norm=stack.flag("embedding_norm", None),
-        token_types=token_types,
+def _read_feed_forward(config: Config) -> spec.FeedForward:
+    return spec.FeedForward(
+        width=config.size("width"),
+        activation=config.choice("activation", _ACTIVATIONS),
+        gated=config.flag("gated", None),
+        bias=config.flag("bias", None),
     )
 
 
-def _attention(attention: Config) -> Attention:
-    attention.quotient("heads", "kv_heads")
-    return Attention(
-        heads=attention.size("heads"),
-        kv_heads=attention.size("kv_heads"),
-        head_width=attention.size("head_width"),
-        scale=attention.number("scale"),
-        qkv_bias=attention.flag("qkv_bias", None),
-        output_bias=attention.flag("output_bias", None),
-        qk_norm=attention.flag("qk_norm", None),
-    )
-
-
-def _feed_forward(layer: Config) -> FeedForward:
-    return FeedForward(
-        width=layer.size("width"),
-        activation=layer.choice("activation", _ACTIVATIONS),
-        gated=layer.flag("gated", None),
-        bias=layer.flag("bias", None),
-    )
-
-
-def _positions(positions: Config) -> Positions:
-    readers: dict[str, Callable[[], Positions]] = {
-        "learned": lambda: LearnedPositions(positions.size("offset", least=0)),
-        "sinusoidal": lambda: SinusoidalPositions(positions.flag("interleaved", None)),
-        "rotary": lambda: RotaryPositions(
-            positions.number("theta"), _optional(positions, "scaling", _scaling)
-        ),
-        "relative": lambda: relative_positions(positions, "buckets", "max_distance"),
+def _read_positions(config: Config) -> _Positions:
+    readers: dict[str, Callable[[], _Positions]] = {
+        "learned": lambda: spec.LearnedPositions(config.size("offset", least=0)),
+        "sinusoidal": lambda: spec.SinusoidalPositions(config.flag("interleaved", None)),
+        "rotary": lambda: spec.RotaryPositions(config.number("theta"), _read_scaling(config)),
+        "relative": lambda: relative_positions(config, "buckets", "max_distance"),
     }
-    return positions.choice("kind", readers)()
+    return config.choice("kind", readers)()
 
 
-def _scaling(scaling: Config) -> RotaryScaling:
-    match scaling.get("wavelengths"):
+def _read_scaling(rotary: Config) -> spec.RotaryScaling | None:
+    if rotary.get("scaling") is None:
+        return None
+    config = rotary.part("scaling")
+    match config.get("wavelengths"):
         case None:
-            return RotaryScaling(scaling.number("factor"))
+            return spec.RotaryScaling(config.number("factor"))
         case [int() | float() as short, int() | float() as long] if 1e-37 < short < long < 1e38:
-            return RotaryScaling(scaling.number("factor"), (float(short), float(long)))
-    raise scaling.invalid("wavelengths", "null, or two positive numbers of which the first is less")
+            return spec.RotaryScaling(config.number("factor"), (float(short), float(long)))
+    raise config.invalid("wavelengths", "null, or two positive numbers of which the first is less")
 
 
-def _head(head: Config) -> Head:
-    return Head(
-        tied=head.flag("tied", None),
-        bias=head.flag("bias", None),
-        scale=head.number("scale"),
-        transform=None if head.get("transform") is None else head.choice("transform", _ACTIVATIONS),
-    )
+def _read_head(config: Config, norm: spec.Norm) -> spec.Head:
+    transform = None
+    if config.get("transform") is not None:
+        transform = spec.HeadTransform(config.choice("transform", _ACTIVATIONS), norm)
+    tied, bias = config.flag("tied", None), config.flag("bias", None)
+    return spec.Head(tied, bias, config.number("scale"), transform)
 
 
-def _optional(config: Config, key: str, read: Callable[[Config], T]) -> T | None:
-    return None if config.get(key) is None else read(config.part(key))
+def write_config(model: spec.Spec) -> _Json:
+    """The nearest config. The writer checks that it reads back as the same spec."""
+    sizes = {"vocab_size": model.vocab_size, "width": model.width}
+    if isinstance(model, spec.Recurrent):
+        cells = {"layers": model.layers, "cell": model.cell, "tied": model.tied}
+        return {"format_version": FORMAT_VERSION, "spec": {"kind": "recurrent", **sizes, **cells}}
+    section = {
+        "kind": "transformer",
+        **sizes,
+        "context_length": model.context_length,
+        "encoder": model.encoder and _write_stack(model.encoder),
+        "decoder": model.decoder and _write_stack(model.decoder),
+        "head": model.head and _write_head(model.head),
+    }
+    return {"format_version": FORMAT_VERSION, "spec": section}
+
+
+def _write_stack(stack: spec.Stack) -> _Json:
+    embedding, first = stack.embedding, stack.sublayers[0]
+    attention, feed_forward = stack.bodies(spec.Attention)[0], stack.bodies(spec.FeedForward)[0]
+    norm = first.pre_norm or first.post_norm
+    return {
+        "layers": stack.layers,
+        "attention": {
+            "heads": attention.heads,
+            "kv_heads": attention.kv_heads,
+            "head_width": attention.head_width,
+            "scale": attention.scale,
+            "qkv_bias": attention.qkv_bias,
+            "output_bias": attention.output_bias,
+            "qk_norm": bool(attention.qk_norm),
+        },
+        "feed_forward": {
+            "width": feed_forward.width,
+            "activation": feed_forward.activation,
+            "gated": feed_forward.gated,
+            "bias": feed_forward.bias,
+        },
+        "positions": _write_positions(embedding.positions or attention.positions),
+        "norm": norm and {"kind": norm.kind, "epsilon": norm.epsilon},
+        "norm_first": bool(first.pre_norm),
+        "embedding_scale": embedding.scale,
+        "embedding_norm": bool(embedding.norm),
+        "token_types": embedding.token_types,
+    }
+
+
+def _write_positions(positions: _Positions | None) -> _Json | None:
+    match positions:
+        case spec.LearnedPositions(offset):
+            return {"kind": "learned", "offset": offset}
+        case spec.SinusoidalPositions(interleaved):
+            return {"kind": "sinusoidal", "interleaved": interleaved}
+        case spec.RotaryPositions(theta, scaling):
+            scaled = scaling and {"factor": scaling.factor, "wavelengths": scaling.wavelengths}
+            return {"kind": "rotary", "theta": theta, "scaling": scaled}
+        case spec.RelativePositions(buckets, max_distance):
+            return {"kind": "relative", "buckets": buckets, "max_distance": max_distance}
+    return None
+
+
+def _write_head(head: spec.Head) -> _Json:
+    transform = head.transform and head.transform.activation
+    return {"tied": head.tied, "bias": head.bias, "scale": head.scale, "transform": transform}
 
 
 FAMILY = Family(name="nextok", read_spec=read_spec, defaults={}, names={})

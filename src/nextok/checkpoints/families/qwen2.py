@@ -3,14 +3,14 @@
 from collections.abc import Container
 from dataclasses import replace
 
+from nextok import spec
 from nextok.checkpoints.config import Config
 from nextok.checkpoints.families import llama
-from nextok.spec import Transformer
 
 
-def read_spec(config: Config, stored: Container[str]) -> Transformer:
+def read_spec(config: Config, stored: Container[str]) -> spec.Transformer:
     refuse_sliding_window(config)
-    return llama.llama_like(config, qkv_bias=True, output_bias=False)
+    return llama.llama_like(config, replace(llama.read_attention(config), qkv_bias=True))
 
 
 def refuse_sliding_window(config: Config) -> None:

@@ -4,37 +4,39 @@ from collections.abc import Container
 from dataclasses import replace
 from typing import Any
 
+from nextok import spec
 from nextok.checkpoints.config import ACTIVATION_NAMES, Config
 from nextok.checkpoints.families import llama, qwen2
 from nextok.checkpoints.families.family import tying
-from nextok.spec import RotaryPositions, Transformer
 
 
-def read_spec(config: Config, stored: Container[str]) -> Transformer:
+def read_spec(config: Config, stored: Container[str]) -> spec.Transformer:
     qwen2.refuse_sliding_window(config)
-    bias = config.flag("attention_bias")
-    return llama.llama_like(config, qkv_bias=bias, output_bias=bias, qk_norm=True)
+    bias, norm = config.flag("attention_bias"), llama.read_norm(config)
+    attention = replace(llama.read_attention(config), qkv_bias=bias, output_bias=bias, qk_norm=norm)
+    return llama.llama_like(config, attention)
 
 
-def write_config(spec: Transformer) -> dict[str, Any]:
-    decoder = spec.stacks["decoder"]
-    positions = decoder.positions
+def write_config(model: spec.Transformer) -> dict[str, Any]:
+    decoder = model.stacks["decoder"]
+    attention, feed_forward = decoder.bodies(spec.Attention)[0], decoder.bodies(spec.FeedForward)[0]
+    positions = attention.positions
     return {
         "architectures": ["Qwen3ForCausalLM"],
-        "vocab_size": spec.vocab_size,
-        "hidden_size": spec.width,
-        "max_position_embeddings": spec.context_length,
+        "vocab_size": model.vocab_size,
+        "hidden_size": model.width,
+        "max_position_embeddings": model.context_length,
         "num_hidden_layers": decoder.layers,
-        "num_attention_heads": decoder.attention.heads,
-        "num_key_value_heads": decoder.attention.kv_heads,
-        "head_dim": decoder.attention.head_width,
-        "attention_bias": decoder.attention.qkv_bias,
-        "intermediate_size": decoder.feed_forward.width,
-        "hidden_act": ACTIVATION_NAMES[decoder.feed_forward.activation],
-        "rms_norm_eps": decoder.norm.epsilon,
+        "num_attention_heads": attention.heads,
+        "num_key_value_heads": attention.kv_heads,
+        "head_dim": attention.head_width,
+        "attention_bias": attention.qkv_bias,
+        "intermediate_size": feed_forward.width,
+        "hidden_act": ACTIVATION_NAMES[feed_forward.activation],
+        "rms_norm_eps": decoder.final_norm and decoder.final_norm.epsilon,
         # Both transformers 4 and 5 read this spelling.
-        "rope_theta": positions.theta if isinstance(positions, RotaryPositions) else None,
-        **(tying(spec.head) if spec.head else {}),
+        "rope_theta": positions.theta if isinstance(positions, spec.RotaryPositions) else None,
+        **(tying(model.head) if model.head else {}),
     }
 
 

@@ -1,12 +1,11 @@
 """T5, and T5 1.1 and Flan-T5, which have a gated feed-forward and a head of their own."""
 
 from collections.abc import Container
-from dataclasses import replace
 from typing import Any
 
+from nextok import spec
 from nextok.checkpoints.config import ACTIVATIONS, Config
 from nextok.checkpoints.families.family import Family, nested, tying
-from nextok.spec import Attention, FeedForward, Head, Norm, RelativePositions, Stack, Transformer
 
 _PROJECTIONS = {"query": "q", "key": "k", "value": "v", "output": "o"}
 _FEED_FORWARD = {"norm": "layer_norm", "up": "DenseReluDense.wi", "down": "DenseReluDense.wo"}
@@ -22,38 +21,39 @@ _FEED_FORWARD_KINDS = {
 }
 
 
-def read_spec(config: Config, stored: Container[str]) -> Transformer:
+def read_spec(config: Config, stored: Container[str]) -> spec.Transformer:
     width, heads = config.size("d_model"), config.size("num_heads")
-    encoder = Stack(
-        layers=config.size("num_layers"),
-        attention=Attention(
-            heads, heads, config.size("d_kv"), scale=1.0, qkv_bias=False, output_bias=False
-        ),
-        feed_forward=_feed_forward(config),
-        positions=relative_positions(config, _BUCKETS, _MAX_DISTANCE),
-        norm=Norm("rms", config.number("layer_norm_epsilon")),
-        norm_first=True,
-    )
+    positions = relative_positions(config, _BUCKETS, _MAX_DISTANCE)
+    attention = spec.Attention(heads, heads, config.size("d_kv"), scale=1.0, positions=positions)
+    cross, feed_forward = spec.CrossAttention.like(attention), _feed_forward(config)
+    norm, count = spec.Norm("rms", config.number("layer_norm_epsilon")), config.layers("num_layers")
+
+    def stack(name: str, count: int, *layer: spec.Body) -> spec.Stack:
+        sublayers = spec.make_sublayers(name, [layer] * count, pre_norm=norm)
+        return spec.Stack(spec.Embedding(), sublayers, final_norm=norm)
+
     # Before transformers 5, tie_word_embeddings also said whether to scale. Since then it is always
     # saved as true, and only the stored values tell whether the head is tied.
     tied = config.flag("tie_word_embeddings", True)
-    return Transformer(
+    return spec.Transformer(
         vocab_size=config.size("vocab_size"),
         width=width,
         context_length=config.size("n_positions", 512),
-        encoder=encoder,
-        decoder=replace(encoder, layers=config.size("num_decoder_layers", encoder.layers)),
-        head=Head(
+        encoder=stack("encoder", count, attention, feed_forward),
+        decoder=stack(
+            "decoder", config.layers("num_decoder_layers", count), attention, cross, feed_forward
+        ),
+        head=spec.Head(
             tied=tied or "lm_head.weight" not in stored,
             scale=width**-0.5 if config.flag("scale_decoder_outputs", tied) else 1.0,
         ),
     )
 
 
-def _feed_forward(config: Config) -> FeedForward:
+def _feed_forward(config: Config) -> spec.FeedForward:
     activation, gated = config.choice("feed_forward_proj", _FEED_FORWARD_KINDS)
     config = config.with_defaults({"dense_act_fn": activation})
-    return FeedForward(
+    return spec.FeedForward(
         width=config.size("d_ff"),
         activation=config.choice("dense_act_fn", ACTIVATIONS),
         gated=config.flag("is_gated_act", gated),
@@ -61,19 +61,21 @@ def _feed_forward(config: Config) -> FeedForward:
     )
 
 
-def relative_positions(config: Config, buckets_key: str, distance_key: str) -> RelativePositions:
+def relative_positions(
+    config: Config, buckets_key: str, distance_key: str
+) -> spec.RelativePositions:
     buckets, max_distance = config.size(buckets_key), config.size(distance_key)
     # Each direction needs exact buckets and logarithmic ones, which begin at half the count.
     if buckets < 4:
         raise config.invalid(buckets_key, "at least 4")
     if max_distance <= buckets // 2:
         raise config.invalid(distance_key, f"above {buckets // 2}")
-    return RelativePositions(buckets, max_distance)
+    return spec.RelativePositions(buckets, max_distance)
 
 
-def write_config(spec: Transformer) -> dict[str, Any]:
-    encoder, decoder = spec.stacks["encoder"], spec.stacks["decoder"]
-    layer, positions = encoder.feed_forward, encoder.positions
+def write_config(model: spec.Transformer) -> dict[str, Any]:
+    encoder, decoder = model.stacks["encoder"], model.stacks["decoder"]
+    attention, layer = encoder.bodies(spec.Attention)[0], encoder.bodies(spec.FeedForward)[0]
     kinds = {
         (ACTIVATIONS[activation], gated): kind
         for kind, (activation, gated) in reversed(_FEED_FORWARD_KINDS.items())
@@ -81,24 +83,24 @@ def write_config(spec: Transformer) -> dict[str, Any]:
     settings = {
         "architectures": ["T5ForConditionalGeneration"],
         "is_encoder_decoder": True,
-        "vocab_size": spec.vocab_size,
-        "d_model": spec.width,
-        "n_positions": spec.context_length,
+        "vocab_size": model.vocab_size,
+        "d_model": model.width,
+        "n_positions": model.context_length,
         "num_layers": encoder.layers,
         "num_decoder_layers": decoder.layers,
-        "num_heads": encoder.attention.heads,
-        "d_kv": encoder.attention.head_width,
+        "num_heads": attention.heads,
+        "d_kv": attention.head_width,
         "d_ff": layer.width,
         "feed_forward_proj": kinds[layer.activation, layer.gated],
-        "layer_norm_epsilon": encoder.norm.epsilon,
-        **(_head_settings(spec.head) if spec.head else {}),
+        "layer_norm_epsilon": encoder.final_norm and encoder.final_norm.epsilon,
+        **(_head_settings(model.head) if model.head else {}),
     }
-    if isinstance(positions, RelativePositions):
+    if isinstance(positions := attention.positions, spec.RelativePositions):
         settings |= {_BUCKETS: positions.buckets, _MAX_DISTANCE: positions.max_distance}
     return settings
 
 
-def _head_settings(head: Head) -> dict[str, Any]:
+def _head_settings(head: spec.Head) -> dict[str, Any]:
     return {**tying(head), "scale_decoder_outputs": head.scale != 1}
 
 

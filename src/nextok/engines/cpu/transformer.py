@@ -1,6 +1,6 @@
 """A Transformer's spec and tensors as native layers, and the engine protocol over them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -14,7 +14,7 @@ from nextok.engines.cpu.common import (
 )
 from nextok.engines.cpu.weights import Weights
 from nextok.engines.locks import Lock
-from nextok.engines.positions import position_tables
+from nextok.engines.positions import attention_positions, embedding_positions
 from nextok.engines.protocol import (
     LONGEST_CONTEXT,
     NO_BOUNDARY,
@@ -27,84 +27,98 @@ from nextok.engines.protocol import (
     Statistics,
     Tokens,
     chunks,
+    unsupported,
 )
-from nextok.spec import Transformer, sublayers
+from nextok.spec import Transformer
 
 _NONE = np.empty(0, np.float32)
 
 
-class Assembly:
+class _NativeLayers:
+    """A spec as the structs of native/layers.h. Their matrices fill up as the weights load."""
+
     def __init__(self, model: spec.Transformer, weights: Weights) -> None:
         self._model, self._weights, self._tensors = model, weights, weights.tensors
         tied = model.head is not None and model.head.tied
         self.tokens = self._head_matrix("tokens") if tied else weights.embedding("tokens")
-        self.encoder = self._stack("encoder") if model.encoder else None
-        self.decoder = self._stack("decoder") if model.decoder else None
+        self.encoder = self._stack("encoder", model.encoder) if model.encoder else None
+        self.decoder = self._stack("decoder", model.decoder) if model.decoder else None
         self.head = self._head(model.head) if model.head else None
 
-    def _stack(self, name: str) -> native.Stack:
-        stack = self._model.stacks[name]
-        attention = stack.attention
-        return native.Stack(
-            stack.embedding_scale,
-            self._positions(name),
-            self._norm(f"{name}.embedding_norm", stack) if stack.embedding_norm else None,
-            native.Heads(
-                attention.heads, attention.kv_heads, attention.head_width, attention.scale
-            ),
-            [self._sublayer(sublayer, stack) for sublayer in spec.sublayers(self._model, name)],
-            self._norm(f"{name}.final_norm", stack) if stack.norm_first else None,
+    def _stack(self, name: str, stack: spec.Stack) -> native.Stack:
+        model, tensors = self._model, self._tensors
+        embedding = native.Embedding(
+            stack.embedding.scale,
+            _table(embedding_positions(model, name, tensors)),
+            self._norm(f"{name}.embedding_norm", stack.embedding.norm),
         )
+        positions = {
+            body: [*map(_table, attention_positions(model, name, body, tensors))]
+            for body in stack.bodies(spec.Attention)
+        }
+        sublayers = []
+        for sublayer in stack.sublayers:
+            pre_norm, output_norm, post_norm = (self._norm(*each) for each in sublayer.norms)
+            body, scale = self._body(sublayer, positions), sublayer.residual_scale
+            sublayers.append(native.Sublayer(body, pre_norm, output_norm, post_norm, scale))
+        final_norm = self._norm(f"{name}.final_norm", stack.final_norm)
+        return native.Stack(embedding, sublayers, final_norm)
 
-    def _positions(self, name: str) -> native.Positions:
-        tables = position_tables(self._model, name, self._tensors)
-        return native.Positions(*(_NONE if each is None else each.ravel() for each in tables))
+    def _body(
+        self, sublayer: spec.Sublayer, positions: Mapping[spec.Attention, list[native.Table]]
+    ) -> native.Attention | native.CrossAttention | native.FeedForward:
+        name = sublayer.name
 
-    def _sublayer(self, sublayer: spec.Sublayer, stack: spec.Stack) -> native.Sublayer:
-        name, body = sublayer.name, sublayer.body
-        norm = self._norm(f"{name}.norm", stack)
-        if isinstance(body, spec.FeedForward):
-            parts = ("gate", "up") if body.gated else ("up",)
-            up, down = self._linear(name, *parts, gated=body.gated), self._linear(name, "down")
-            activation = native.Activation[body.activation]
-            return native.Sublayer(norm, native.FeedForward(up, down, activation, body.gated))
-        attention = native.Attention(
-            self._linear(name, "query", *(() if sublayer.cross else ("key", "value"))),
-            self._linear(name, "key", "value") if sublayer.cross else None,
-            self._linear(name, "output"),
-            self._norm(f"{name}.query_norm", stack) if body.qk_norm else None,
-            self._norm(f"{name}.key_norm", stack) if body.qk_norm else None,
-        )
-        return native.Sublayer(norm, attention)
+        def linear(*parts: str, gated: bool = False) -> native.Matrix:
+            return self._weights.linear(*(f"{name}.{part}" for part in parts), gated=gated)
+
+        match body := sublayer.body:
+            case spec.Attention():
+                qkv, output = linear("query", "key", "value"), linear("output")
+                return native.Attention(self._heads(name, body), qkv, output, *positions[body])
+            case spec.CrossAttention():
+                query, kv, output = linear("query"), linear("key", "value"), linear("output")
+                return native.CrossAttention(self._heads(name, body), query, kv, output)
+            case spec.FeedForward():
+                up = linear("gate", "up", gated=True) if body.gated else linear("up")
+                activation = native.Activation[body.activation]
+                return native.FeedForward(up, linear("down"), activation, body.gated)
+        raise unsupported("CPU", f"{body.kind} sublayers")
+
+    def _heads(self, name: str, body: spec.MultiHead) -> native.Heads:
+        norms = (self._norm(f"{name}.{part}_norm", body.qk_norm) for part in ("query", "key"))
+        return native.Heads(body.heads, body.kv_heads, body.head_width, body.scale, *norms)
 
     def _head(self, head: spec.Head) -> native.Head:
-        *_, stack = self._model.stacks.values()
+        weights, transform = self._weights, head.transform
         return native.Head(
             self.tokens if head.tied else self._head_matrix("head.weight"),
             head.scale,
-            self._linear("head", "transform") if head.transform else None,
-            native.Activation[head.transform or "none"],
-            self._norm("head.norm", stack) if head.transform else None,
+            weights.linear("head.transform") if transform else None,
+            native.Activation[transform.activation if transform else "none"],
+            self._norm("head.norm", transform.norm) if transform else None,
         )
 
-    def _norm(self, name: str, stack: spec.Stack) -> native.Norm:
-        bias = self._tensors[f"{name}.bias"].values() if stack.norm.kind == "layer" else _NONE
-        return native.Norm(self._tensors[f"{name}.weight"].values(), bias, stack.norm.epsilon)
+    def _head_matrix(self, name: str) -> native.Matrix:
+        norm = self._model.last_norm
+        return self._weights.head(name, norm and f"{norm}.weight")
 
-    def _linear(self, name: str, *parts: str, gated: bool = False) -> native.Matrix:
-        return self._weights.linear(*(f"{name}.{part}" for part in parts), gated=gated)
+    def _norm(self, name: str, norm: spec.Norm | None) -> native.Norm | None:
+        if not norm:
+            return None
+        bias = self._tensors[f"{name}.bias"].values() if norm.kind == "layer" else _NONE
+        return native.Norm(self._tensors[f"{name}.weight"].values(), bias, norm.epsilon)
 
-    def _head_matrix(self, weight: str) -> native.Matrix:
-        names = (name for name, _ in spec.tensor_shapes(self._model))
-        *_, last_norm = (name for name in names if name.endswith("norm.weight"))
-        return self._weights.head(weight, last_norm)
+
+def _table(values: Floats | None) -> native.Table:
+    return native.Table(_NONE if values is None else values.ravel())
 
 
 class TransformerEngine:
     step_tokens = STEP_TOKENS
 
     def __init__(self, spec: Transformer, weights: Weights) -> None:
-        self.spec, parts = spec, Assembly(spec, weights)
+        self.spec, parts = spec, _NativeLayers(spec, weights)
         self.context_length = min(spec.context_length, LONGEST_CONTEXT)
         shared = self.context_length, weights.kv_format, weights.threads
         self._model = self._embedder = native.Transformer(
@@ -168,10 +182,10 @@ class TransformerEngine:
             *self._named(last, of_tokens, len(rows)),
         ]
 
-    def read_out(self, vectors: Floats) -> list[Logits]:
+    def logit_lens(self, vectors: Floats) -> list[Logits]:
         logits = logits_room(len(vectors), self.vocab_size)
         with within_memory(), self._lock.turn():
-            summaries = self._model.read_out(np.ascontiguousarray(vectors), logits)
+            summaries = self._model.logit_lens(np.ascontiguousarray(vectors), logits)
         return predictions(logits, summaries, self.vocab_size)
 
     def _named(
@@ -179,7 +193,7 @@ class TransformerEngine:
     ) -> Iterator[Observation]:
         if not (seen and rows):
             return
-        middle = [sublayer.name for sublayer in sublayers(self.spec, stack)]
+        middle = [sublayer.name for sublayer in self.spec.stacks[stack].sublayers]
         names = [f"{stack}.embedding", *middle, f"{stack}.final_norm"]
         for name, each in zip(names, seen, strict=False):  # not every stack has a final norm
             parts = {part: values.reshape(rows, -1) for part, values in each.parts.items()}

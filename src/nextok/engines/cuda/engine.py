@@ -172,7 +172,7 @@ class CudaEngine:
         return seen
 
     @_on_card
-    def read_out(self, vectors: Floats) -> list[Logits]:
+    def logit_lens(self, vectors: Floats) -> list[Logits]:
         hidden = torch.tensor(vectors, device=self._card.device)
         return [row for some in self._logits(hidden) for row in fetch(some)]
 

@@ -91,6 +91,8 @@ class Loader:
         weight = self.matrix(*(f"{name}.{part}.weight" for part in parts))
         return weight, self.vector(*(f"{name}.{part}.bias" for part in parts))
 
-    def norm(self, name: str, stack: spec.Stack) -> Norm | None:
-        gain = self.vector(f"{name}.weight")
-        return None if gain is None else Norm(gain, self.vector(f"{name}.bias"), stack.norm.epsilon)
+    def norm(self, name: str, norm: spec.Norm | None) -> Norm | None:
+        if not norm:
+            return None
+        gain = self.floats(self.tensors[f"{name}.weight"].values())
+        return Norm(gain, self.vector(f"{name}.bias"), norm.epsilon)

@@ -42,9 +42,7 @@ class Reading:
         if histories is not None:
             self._written = self._upload([*map(np.take, slots, positions)])
 
-        first = stack.sublayers[0].attention
-        assert first
-        self._own = Rectangles(counts, slots, cache, histories is not None, first.bias)
+        self._own = Rectangles(counts, slots, cache, histories is not None, stack.bias)
         sources = [each.source.history for each in histories or () if each.source]
         self._across = (
             Rectangles(counts, [each.slots() for each in sources if each], cache)
@@ -70,7 +68,7 @@ class Reading:
                 trace.note("hidden", inner)
             x = trace.note("sum", x + sublayer.outward(inner))
             if sublayer.norm_after:
-                x = trace.note("norm", sublayer.norm_after(x))
+                x = trace.note("post_norm" if inward.norm else "norm", sublayer.norm_after(x))
             trace.report(sublayer.name)
         if trace and stack.final_norm:
             trace.note("norm", stack.final_norm(x))

@@ -1,12 +1,15 @@
 """An encoder's or a decoder's weights, as the two kinds of pass use them."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 from torch import Tensor
 
 from nextok import spec
 from nextok.engines.cuda.layers import Linear, Loader, Norm
-from nextok.engines.positions import position_tables
+from nextok.engines.positions import attention_positions, embedding_positions
+from nextok.engines.protocol import unsupported
+from nextok.errors import Option
 
 
 @dataclass(frozen=True)
@@ -19,8 +22,8 @@ class Embedding:
 
 @dataclass(frozen=True)
 class Attention:
-    shape: spec.Attention
-    layer: int
+    shape: spec.MultiHead
+    layer: int  # of the KV cache
     query_norm: Norm | None = None
     key_norm: Norm | None = None
     bias: Tensor | None = None  # heads x offsets of a key from its query, with 0 in the middle
@@ -40,32 +43,53 @@ class Sublayer:
 
 class Stack:
     def __init__(self, model: spec.Transformer, name: str, tokens: Tensor, loader: Loader) -> None:
-        self.name, self.shape = name, model.stacks[name]
-        stack, tables = self.shape, position_tables(model, name, loader.tensors)
-        added, frequencies, bias = (
-            each if each is None else loader.floats(each) for each in tables
+        self.name, stack = name, model.stacks[name]
+        if feature := next(_unsupported_features(stack), None):
+            raise unsupported("CUDA", feature, "use ", Option("device", "cpu"))
+        (self.attention,) = stack.bodies(spec.Attention)
+        added, frequencies, self.bias = (
+            None if table is None else loader.floats(table)
+            for table in (
+                embedding_positions(model, name, loader.tensors),
+                *attention_positions(model, name, self.attention, loader.tensors),
+            )
         )
-        self.embedding = Embedding(tokens, stack.embedding_scale, added, frequencies)
-        self.embedding_norm = loader.norm(f"{name}.embedding_norm", stack)
-        self.sublayers = [self._load(each, bias, loader) for each in spec.sublayers(model, name)]
-        self.final_norm = loader.norm(f"{name}.final_norm", stack)
+        self.embedding = Embedding(tokens, stack.embedding.scale, added, frequencies)
+        self.embedding_norm = loader.norm(f"{name}.embedding_norm", stack.embedding.norm)
+        self.layers = stack.layers
+        self.sublayers = [self._load(each, loader) for each in stack.sublayers]
+        self.final_norm = loader.norm(f"{name}.final_norm", stack.final_norm)
 
-    def _load(self, sublayer: spec.Sublayer, bias: Tensor | None, loader: Loader) -> Sublayer:
-        name, body, stack = sublayer.name, sublayer.body, self.shape
-        norm = loader.norm(f"{name}.norm", stack)
-        before, after = (norm, None) if stack.norm_first else (None, norm)
+    def _load(self, sublayer: spec.Sublayer, loader: Loader) -> Sublayer:
+        name, body = sublayer.name, sublayer.body
+        before, _, after = (loader.norm(*each) for each in sublayer.norms)
         if isinstance(body, spec.FeedForward):
             parts = ("gate", "up") if body.gated else ("up",)
             up = Linear(*loader.affine(name, *parts), before, body.activation, body.gated)
             return Sublayer(name, up, None, Linear(*loader.affine(name, "down")), after)
-        own = () if sublayer.cross else ("key", "value")
+        cross = isinstance(body, spec.CrossAttention)
         attention = Attention(
             body,
-            int(name.split(".")[1]),
-            loader.norm(f"{name}.query_norm", stack),
-            loader.norm(f"{name}.key_norm", stack),
-            None if sublayer.cross else bias,
-            Linear(*loader.affine(name, "key", "value")) if sublayer.cross else None,
+            sublayer.layer,
+            loader.norm(f"{name}.query_norm", body.qk_norm),
+            loader.norm(f"{name}.key_norm", body.qk_norm),
+            None if cross else self.bias,
+            Linear(*loader.affine(name, "key", "value")) if cross else None,
         )
-        inward = Linear(*loader.affine(name, "query", *own), before)
+        inward = Linear(*loader.affine(name, "query", *(() if cross else ("key", "value"))), before)
         return Sublayer(name, inward, attention, Linear(*loader.affine(name, "output")), after)
+
+
+def _unsupported_features(stack: spec.Stack) -> Iterator[str]:
+    for sublayer in stack.sublayers:
+        if type(sublayer.body) not in (spec.Attention, spec.CrossAttention, spec.FeedForward):
+            yield f"{sublayer.body.kind} sublayers"
+        if sublayer.output_norm:
+            yield "a norm on a sublayer's output"
+        if sublayer.residual_scale != 1:
+            yield "a residual scale"
+    # A pass makes its masks and rotations once, and a slot of the KV cache has one shape.
+    if len(stack.bodies(spec.Attention)) != 1:
+        yield "self-attention that differs between layers"
+    if len({(each.kv_heads, each.head_width) for each in stack.bodies(spec.MultiHead)}) > 1:
+        yield "cross-attention whose heads differ from those of self-attention"

@@ -24,16 +24,16 @@ class Transformer:
         self.head = self._load_head(model.head, tokens, loader) if model.head else []
         self.causal = model.decoder is not None
         self.context_length = min(model.context_length, LONGEST_CONTEXT)
-        attention, layers = self._last.shape.attention, self._last.shape.layers * self.causal
+        attention, layers = self._last.attention, self._last.layers * self.causal
         slot = 2, attention.kv_heads, attention.head_width
         self.cache = Cache(layers, slot, loader.dtype, loader.device)
         self.cache_bytes_per_token, self.heads = self.cache.slot_bytes, attention.heads
 
     def _load_head(self, head: spec.Head, tokens: Tensor, loader: Loader) -> list[Linear]:
         layers, norm = [], self._last.final_norm
-        if head.transform:
-            layers.append(Linear(*loader.affine("head", "transform"), norm, head.transform))
-            norm = loader.norm("head.norm", self._last.shape)
+        if transform := head.transform:
+            layers.append(Linear(*loader.affine("head", "transform"), norm, transform.activation))
+            norm = loader.norm("head.norm", transform.norm)
         weight = tokens if head.tied else loader.matrix("head.weight")
         return [*layers, Linear(weight, loader.vector("head.bias"), norm, scale=head.scale)]
 

@@ -1,13 +1,15 @@
-"""The two kinds of residual sublayer. Every `x` is batch x positions x width."""
+"""A module for each kind of residual sublayer. Every `x` is batch x positions x width."""
 
 from collections.abc import Callable
 from functools import partial
+from typing import Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from nextok import spec
+from nextok.engines.protocol import unsupported
 from nextok.engines.pytorch.shortcuts import Dropout, RMSNorm, for_products
 
 ACTIVATIONS: dict[spec.Activation, Callable[[Tensor], Tensor]] = {
@@ -18,90 +20,125 @@ ACTIVATIONS: dict[spec.Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
 }
 
+M = TypeVar("M", bound=spec.MultiHead)
 Rotation = tuple[Tensor, Tensor]  # cosines and sines, positions x 1 x head width
 
 
-def make_norm(norm: spec.Norm, width: int) -> nn.Module:
+class Context(NamedTuple):
+    """What a stack's sublayers need beside x, worked out once for all of them.
+
+    A mask is added to the scores, batch x heads x queries x keys: minus infinity hides a key.
+    """
+
+    causal: bool
+    masks: dict[spec.Attention, Tensor | None]
+    rotations: dict[spec.Attention, Rotation]
+    memory: Tensor | None  # the encoder's output
+    memory_mask: Tensor | None
+
+
+def make_norm(norm: spec.Norm | None, width: int) -> nn.Module:
+    if not norm:
+        return nn.Identity()
     return (nn.LayerNorm if norm.kind == "layer" else RMSNorm)(width, norm.epsilon)
 
 
+def make_sublayer(sublayer: spec.Sublayer, width: int, dropout: float) -> "Sublayer":
+    match body := sublayer.body:
+        case spec.Attention():
+            return Attention(sublayer, body, width, dropout)
+        case spec.CrossAttention():
+            return CrossAttention(sublayer, body, width, dropout)
+        case spec.FeedForward():
+            return FeedForward(sublayer, body, width, dropout)
+    raise unsupported("PyTorch", f"{body.kind} sublayers")
+
+
 class Sublayer(nn.Module):
-    """Add and norm, around the `body` of a subclass."""
+    """The norms and the residual sum, around the `body` of a subclass."""
 
     body: Callable[..., Tensor]
 
-    def __init__(self, stack: spec.Stack, width: int, dropout: float) -> None:
+    def __init__(self, sublayer: spec.Sublayer, width: int, dropout: float) -> None:
         super().__init__()
-        self.norm, self.norm_first = make_norm(stack.norm, width), stack.norm_first
-        self.dropout = Dropout(dropout)
+        self.norms = [make_norm(norm, width) for _, norm in sublayer.norms]
+        for (name, norm), module in zip(sublayer.norms, self.norms, strict=True):
+            if norm:
+                self.add_module(name.removeprefix(f"{sublayer.name}."), module)
+        self.residual_scale, self.dropout = sublayer.residual_scale, Dropout(dropout)
 
-    def forward(self, x: Tensor, **context: object) -> Tensor:
-        read = for_products(self.norm(x) if self.norm_first else x)
-        x = x + self.dropout(self.body(read, **context))
-        return x if self.norm_first else self.norm(x)
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        pre_norm, output_norm, post_norm = self.norms
+        update = output_norm(self.body(for_products(pre_norm(x)), context))
+        return post_norm(x.add(self.dropout(update), alpha=self.residual_scale))
 
 
 class FeedForward(Sublayer):
-    """Works on each position alone."""
+    def __init__(
+        self, sublayer: spec.Sublayer, body: spec.FeedForward, width: int, dropout: float
+    ) -> None:
+        super().__init__(sublayer, width, dropout)
+        self.gate = nn.Linear(width, body.width, body.bias) if body.gated else None
+        self.up = nn.Linear(width, body.width, body.bias)
+        self.down = nn.Linear(body.width, width, body.bias)
+        self.activation = ACTIVATIONS[body.activation]
 
-    def __init__(self, stack: spec.Stack, width: int, dropout: float) -> None:
-        super().__init__(stack, width, dropout)
-        shape = stack.feed_forward
-        self.gate = nn.Linear(width, shape.width, shape.bias) if shape.gated else None
-        self.up = nn.Linear(width, shape.width, shape.bias)
-        self.down = nn.Linear(shape.width, width, shape.bias)
-        self.activation = ACTIVATIONS[shape.activation]
-
-    def body(self, x: Tensor) -> Tensor:
+    def body(self, x: Tensor, context: Context) -> Tensor:
         if self.gate is None:
             return self.down(self.activation(self.up(x)))
         return self.down(self.activation(self.gate(x)) * self.up(x))
 
 
-class Attention(Sublayer):
+class _MultiHead(Sublayer, Generic[M]):
     """Each head gives each position softmax(query . keys * scale + mask) . values."""
 
-    def __init__(self, stack: spec.Stack, width: int, dropout: float) -> None:
-        super().__init__(stack, width, dropout)
-        self.shape = shape = stack.attention
-        self.query = nn.Linear(width, shape.heads * shape.head_width, shape.qkv_bias)
-        self.key = nn.Linear(width, shape.kv_heads * shape.head_width, shape.qkv_bias)
-        self.value = nn.Linear(width, shape.kv_heads * shape.head_width, shape.qkv_bias)
-        self.output = nn.Linear(shape.heads * shape.head_width, width, shape.output_bias)
-        self.query_norm, self.key_norm = (
-            make_norm(stack.norm, shape.head_width) if shape.qk_norm else nn.Identity()
-            for _ in range(2)
-        )
+    def __init__(self, sublayer: spec.Sublayer, body: M, width: int, dropout: float) -> None:
+        super().__init__(sublayer, width, dropout)
+        self.spec = body
+        self.query = nn.Linear(width, body.heads * body.head_width, body.qkv_bias)
+        self.key = nn.Linear(width, body.kv_heads * body.head_width, body.qkv_bias)
+        self.value = nn.Linear(width, body.kv_heads * body.head_width, body.qkv_bias)
+        self.output = nn.Linear(body.heads * body.head_width, width, body.output_bias)
+        self.query_norm = make_norm(body.qk_norm, body.head_width)
+        self.key_norm = make_norm(body.qk_norm, body.head_width)
 
-    def body(
+    def attend(
         self,
         x: Tensor,
+        attended: Tensor,
         mask: Tensor | None,
         causal: bool = False,
         rotation: Rotation | None = None,
-        memory: Tensor | None = None,
     ) -> Tensor:
-        """With `memory`, an encoder's output, this is cross-attention. Otherwise x attends to x.
-
-        `mask` is added to the scores: minus infinity hides a key. `causal` hides all later ones.
-        """
-        attended = x if memory is None else memory
-        by_head = -1, self.shape.head_width  # gives batch x positions x heads x head width
+        by_head = -1, self.spec.head_width  # gives batch x positions x heads x head width
         query = self.query_norm(self.query(x).unflatten(-1, by_head))
         key = self.key_norm(self.key(attended).unflatten(-1, by_head))
         value = self.value(attended).unflatten(-1, by_head)
         if rotation:
             query, key = rotate(query, rotation), rotate(key, rotation)
-        mixed = functional.scaled_dot_product_attention(
+        heads = functional.scaled_dot_product_attention(
             query.transpose(1, 2),
             key.transpose(1, 2),
             value.transpose(1, 2),
             mask,
             is_causal=causal,
-            scale=self.shape.scale,
-            enable_gqa=self.shape.kv_heads < self.shape.heads,
+            scale=self.spec.scale,
+            enable_gqa=self.spec.kv_heads < self.spec.heads,
         )
-        return self.output(mixed.transpose(1, 2).flatten(2))
+        return self.output(heads.transpose(1, 2).flatten(2))
+
+
+class Attention(_MultiHead[spec.Attention]):
+    def body(self, x: Tensor, context: Context) -> Tensor:
+        mask = context.masks[self.spec]
+        causal = context.causal and mask is None  # a decoder's mask hides the future itself
+        return self.attend(x, x, mask, causal, context.rotations.get(self.spec))
+
+
+class CrossAttention(_MultiHead[spec.CrossAttention]):
+    def body(self, x: Tensor, context: Context) -> Tensor:
+        assert context.memory is not None
+        return self.attend(x, context.memory, context.memory_mask)
 
 
 def rotate(x: Tensor, rotation: Rotation) -> Tensor:

@@ -1,7 +1,8 @@
 """A Transformer from its spec. The parameters have the names of `spec.tensor_shapes`."""
 
+from collections import defaultdict
+
 import torch
-from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -10,10 +11,10 @@ from nextok.engines.positions import relative_buckets, rotary_frequencies, sinus
 from nextok.engines.pytorch.shortcuts import Dropout, for_products
 from nextok.engines.pytorch.sublayers import (
     ACTIVATIONS,
-    Attention,
-    FeedForward,
+    Context,
     Rotation,
     make_norm,
+    make_sublayer,
 )
 
 
@@ -50,39 +51,39 @@ class Transformer(nn.Module):
 
 
 class Stack(nn.Module):
-    """An encoder or a decoder: positions, then blocks of sublayers."""
+    """An encoder or a decoder."""
 
-    table: Tensor  # what is fixed about the positions: sinusoids, frequencies or buckets
+    sinusoids: Tensor
 
     def __init__(self, model: spec.Transformer, name: str, dropout: float) -> None:
         super().__init__()
-        self.shape = stack = model.stacks[name]
-        self.causal, width = name == "decoder", model.width
-        match positions := stack.positions:
+        self.spec = stack = model.stacks[name]
+        self.causal, width, length = name == "decoder", model.width, model.context_length
+        match positions := stack.embedding.positions:
             case spec.LearnedPositions(offset):
-                self.positions = nn.Parameter(torch.empty(offset + model.context_length, width))
+                self.positions = nn.Parameter(torch.empty(offset + length, width))
             case spec.SinusoidalPositions():
-                self._keep_table(sinusoids(positions, model.context_length, width))
-            case spec.RotaryPositions():
-                self._keep_table(rotary_frequencies(positions, stack.attention.head_width))
-            case spec.RelativePositions(buckets, max_distance):
-                reach = min(max_distance, model.context_length)
-                self._keep_table(relative_buckets(positions, reach, self.causal))
-                self.relative_bias = nn.Parameter(torch.empty(buckets, stack.attention.heads))
-        if stack.token_types:
-            self.token_types = nn.Parameter(torch.empty(stack.token_types, width))
-        self.embedding_norm = (
-            make_norm(stack.norm, width) if stack.embedding_norm else nn.Identity()
-        )
+                table = torch.tensor(sinusoids(positions, length, width))
+                self.register_buffer("sinusoids", table, persistent=False)
+        for table_name, shape in stack.relative_tables.items():
+            self.register_parameter(table_name, nn.Parameter(torch.empty(shape)))
+        if stack.embedding.token_types:
+            self.token_types = nn.Parameter(torch.empty(stack.embedding.token_types, width))
+        self.embedding_norm = make_norm(stack.embedding.norm, width)
         self.dropout = Dropout(dropout)
-        self.blocks = [nn.ModuleDict() for _ in range(stack.layers)]
-        for layer, block in enumerate(self.blocks):
-            block["attention"] = Attention(stack, width, dropout)
-            if self.causal and model.encoder:
-                block["cross_attention"] = Attention(stack, width, dropout)
-            block["feed_forward"] = FeedForward(stack, width, dropout)
-            self.add_module(str(layer), block)
-        self.final_norm = make_norm(stack.norm, width) if stack.norm_first else nn.Identity()
+
+        self.attentions = stack.bodies(spec.Attention)
+        self.attention_positions = nn.ModuleList(
+            _AttentionPositions(each, length, self.causal) for each in self.attentions
+        )
+        self.sublayers = [make_sublayer(each, width, dropout) for each in stack.sublayers]
+        layers: dict[str, nn.ModuleDict] = defaultdict(nn.ModuleDict)
+        for sublayer, module in zip(stack.sublayers, self.sublayers, strict=True):
+            _, layer, kind = sublayer.name.split(".")
+            layers[layer][kind] = module
+        for layer, modules in layers.items():
+            self.add_module(layer, modules)
+        self.final_norm = make_norm(stack.final_norm, width)
 
     def forward(
         self,
@@ -91,45 +92,62 @@ class Stack(nn.Module):
         memory: Tensor | None = None,
         memory_mask: Tensor | None = None,
     ) -> Tensor:
-        if self.shape.embedding_scale != 1:
-            x = x * self.shape.embedding_scale
-        length, rotation = x.shape[1], None
-        match self.shape.positions:
+        x, length = self._embed(x), x.shape[1]
+        context = Context(
+            self.causal, dict.fromkeys(self.attentions, mask), {}, memory, memory_mask
+        )
+        for body, positions in zip(self.attentions, self.attention_positions, strict=True):
+            assert isinstance(positions, _AttentionPositions)
+            match body.positions:
+                case spec.RotaryPositions():
+                    context.rotations[body] = positions.rotation(length)
+                case spec.RelativePositions(table=table):
+                    bias = positions.bias(length, getattr(self, table))
+                    context.masks[body] = bias if mask is None else mask + bias
+        for sublayer in self.sublayers:
+            x = sublayer(x, context)
+        return self.final_norm(x)
+
+    def _embed(self, x: Tensor) -> Tensor:
+        embedding, length = self.spec.embedding, x.shape[1]
+        if embedding.scale != 1:
+            x = x * embedding.scale
+        match embedding.positions:
             case spec.LearnedPositions(offset):
                 x = x + self.positions[offset : offset + length]
             case spec.SinusoidalPositions():
-                x = x + self.table[:length]
-            case spec.RotaryPositions():
-                rotation = self._rotation(length)
-            case spec.RelativePositions():
-                bias = self._distance_bias(length)
-                mask = bias if mask is None else mask + bias
-        if self.shape.token_types:
+                x = x + self.sinusoids[:length]
+        if embedding.token_types:
             x = x + self.token_types[0]
-        x = self.dropout(self.embedding_norm(x))
-        for block in self.blocks:
-            causal = self.causal and mask is None  # a decoder's mask hides the future itself
-            x = block["attention"](x, mask=mask, causal=causal, rotation=rotation)
-            if memory is not None:
-                x = block["cross_attention"](x, mask=memory_mask, memory=memory)
-            x = block["feed_forward"](x)
-        return self.final_norm(x)
+        return self.dropout(self.embedding_norm(x))
 
-    def _keep_table(self, values: ArrayLike) -> None:
-        self.register_buffer("table", torch.tensor(values), persistent=False)
 
-    def _rotation(self, length: int) -> Rotation:
+class _AttentionPositions(nn.Module):
+    table: Tensor  # rotary frequencies, or the bucket of each distance
+
+    def __init__(self, attention: spec.Attention, context_length: int, causal: bool) -> None:
+        super().__init__()
+        self.causal, table = causal, None
+        match positions := attention.positions:
+            case spec.RotaryPositions():
+                table = torch.tensor(rotary_frequencies(positions, attention.head_width))
+            case spec.RelativePositions(_, max_distance):
+                reach = min(max_distance, context_length)
+                table = torch.tensor(relative_buckets(positions, reach, causal))
+        self.register_buffer("table", table, persistent=False)
+
+    def rotation(self, length: int) -> Rotation:
         angles = torch.arange(length, device=self.table.device)[:, None, None] * self.table
         cosines, sines = for_products(angles.cos()), for_products(angles.sin())
         return cosines.repeat(1, 1, 2), torch.cat([-sines, sines], -1)
 
-    def _distance_bias(self, length: int) -> Tensor:
+    def bias(self, length: int, by_bucket: Tensor) -> Tensor:
         """1 x heads x queries x keys"""
         places, reach = torch.arange(length, device=self.table.device), len(self.table) // 2
         offsets = places - places[:, None]
         buckets = self.table[offsets.clamp(-reach, reach) + reach]
         # A GPU's fused attention takes a mask only if its keys lie side by side.
-        bias = functional.embedding(buckets, self.relative_bias).movedim(-1, 0).contiguous()
+        bias = functional.embedding(buckets, by_bucket).movedim(-1, 0).contiguous()
         return (bias.masked_fill(offsets > 0, -torch.inf) if self.causal else bias)[None]
 
 
@@ -140,12 +158,12 @@ class Head(nn.Module):
         super().__init__()
         self.shape, width = head, model.width
         if head.transform:
-            *_, stack = model.stacks.values()
-            self.transform, self.norm = nn.Linear(width, width), make_norm(stack.norm, width)
+            self.transform = nn.Linear(width, width)
+            self.norm = make_norm(head.transform.norm, width)
         self.weight = None if head.tied else nn.Parameter(torch.empty(model.vocab_size, width))
         self.bias = nn.Parameter(torch.empty(model.vocab_size)) if head.bias else None
 
     def forward(self, x: Tensor) -> Tensor:
         if self.shape.transform:
-            x = self.norm(ACTIVATIONS[self.shape.transform](self.transform(x)))
+            x = self.norm(ACTIVATIONS[self.shape.transform.activation](self.transform(x)))
         return x * self.shape.scale

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from nextok.spec import Recurrent, Spec, tensor_shapes
+from nextok.spec import FeedForward, Recurrent, Spec, tensor_shapes
 
 
 class Means(NamedTuple):
@@ -57,6 +57,6 @@ def activation_bytes(spec: Spec) -> int:
     if isinstance(spec, Recurrent):
         return 4 * 12 * spec.layers * spec.width
     return 4 * sum(
-        stack.layers * (14 * spec.width + 4 * stack.feed_forward.width)
+        stack.layers * (14 * spec.width + 4 * stack.bodies(FeedForward)[0].width)
         for stack in spec.stacks.values()
     )

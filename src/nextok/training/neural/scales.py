@@ -11,7 +11,7 @@ import torch
 
 from nextok.engines.positions import sinusoids
 from nextok.engines.pytorch.network import Network, parameters
-from nextok.spec import Recurrent, SinusoidalPositions, Spec, Transformer, tensor_shapes
+from nextok.spec import Attention, Recurrent, SinusoidalPositions, Spec, Transformer, tensor_shapes
 from nextok.training.neural.plan import Plan
 
 _VECTOR_PACE = 0.3  # of gains and biases
@@ -58,20 +58,20 @@ def _scales(spec: Spec) -> dict[str, Scale]:
 
 def _transformer_scales(spec: Transformer, usual: dict[str, Scale]) -> dict[str, Scale]:
     *_, stack = spec.stacks.values()
-    unit = 1 / stack.embedding_scale
+    unit = 1 / stack.embedding.scale
     found = {"tokens": Scale(0, 0.4 * unit, 2 * unit)}
     # T5 does not divide its scores by the root of a head's width, so its queries must be smaller.
-    shrink = stack.attention.head_width**-0.5 / stack.attention.scale
+    attention = stack.bodies(Attention)[0]
+    shrink = attention.head_width**-0.5 / attention.scale
     for name, scale in usual.items():
         if name.endswith(".query.weight"):
             found[name] = scale._replace(deviation=scale.deviation * shrink, pace=shrink)
-    if spec.head and spec.head.tied:
+    if spec.head and spec.head.tied and (norm := spec.last_norm):
         # Embeddings suit a head only when scaled down. If nothing else does it, the last norm must.
-        *_, last_norm = (name for name in usual if name.endswith("norm.weight"))
         gain = spec.width**-0.5 / (unit * spec.head.scale)
-        found[last_norm] = Scale(gain, 0, gain)
-        if stack.norm.kind == "layer":
-            found[last_norm.replace(".weight", ".bias")] = Scale(0, 0, gain)
+        found[f"{norm}.weight"] = Scale(gain, 0, gain)
+        if f"{norm}.bias" in usual:
+            found[f"{norm}.bias"] = Scale(0, 0, gain)
     return found
 
 

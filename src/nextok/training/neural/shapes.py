@@ -1,13 +1,17 @@
 """The architectures that nextok trains, as specs."""
 
 from dataclasses import dataclass, replace
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from nextok.errors import NextokError
 from nextok.spec import (
     Attention,
+    Body,
+    CrossAttention,
+    Embedding,
     FeedForward,
     Head,
+    HeadTransform,
     LearnedPositions,
     Norm,
     Recurrent,
@@ -17,6 +21,7 @@ from nextok.spec import (
     Spec,
     Stack,
     Transformer,
+    make_sublayers,
 )
 
 
@@ -40,9 +45,29 @@ def make_spec(arch: str, classic: bool, sizes: Sizes) -> Spec:
             f"The width, {sizes.width}, cannot be shared equally among {sizes.heads} heads; "
             "choose a multiple of heads."
         )
-    stack, head = (_classic if classic else _MODERN[arch])(sizes)
-    encoder, decoder = (None if arch == lacking else stack for lacking in ("gpt", "bert"))
-    return Transformer(sizes.vocab_size, sizes.width, sizes.context_length, encoder, decoder, head)
+    recipe = (_classic if classic else _MODERN[arch])(sizes)
+    encoder = None if arch == "gpt" else recipe.stack("encoder", sizes.layers, cross=False)
+    decoder = None if arch == "bert" else recipe.stack("decoder", sizes.layers, cross=bool(encoder))
+    return Transformer(
+        sizes.vocab_size, sizes.width, sizes.context_length, encoder, decoder, recipe.head
+    )
+
+
+class _Recipe(NamedTuple):
+    embedding: Embedding
+    attention: Attention
+    feed_forward: FeedForward
+    norm: Norm
+    norm_first: bool
+    head: Head
+
+    def stack(self, name: str, layers: int, cross: bool) -> Stack:
+        layer: list[Body] = [self.attention, self.feed_forward]
+        if cross:
+            layer.insert(1, CrossAttention.like(self.attention))
+        before, after = (self.norm, None) if self.norm_first else (None, self.norm)
+        sublayers = make_sublayers(name, [layer] * layers, pre_norm=before, post_norm=after)
+        return Stack(self.embedding, sublayers, final_norm=before)
 
 
 def _attention(sizes: Sizes, bias: bool) -> Attention:
@@ -50,62 +75,57 @@ def _attention(sizes: Sizes, bias: bool) -> Attention:
     return Attention(sizes.heads, sizes.heads, head_width, head_width**-0.5, bias, bias)
 
 
-def _classic(sizes: Sizes) -> tuple[Stack, Head]:
+def _classic(sizes: Sizes) -> _Recipe:
     """Vaswani et al., 2017."""
-    stack = Stack(
-        sizes.layers,
+    return _Recipe(
+        Embedding(sizes.width**0.5, SinusoidalPositions(interleaved=True)),
         _attention(sizes, bias=True),
         FeedForward(sizes.ff, "relu", gated=False, bias=True),
-        SinusoidalPositions(interleaved=True),
         Norm("layer", 1e-5),
         norm_first=False,
-        embedding_scale=sizes.width**0.5,
+        head=Head(sizes.tied, bias=not sizes.tied),
     )
-    return stack, Head(sizes.tied, bias=not sizes.tied)
 
 
-def _qwen3(sizes: Sizes) -> tuple[Stack, Head]:
-    attention = replace(_attention(sizes, bias=False), qk_norm=True)
+def _qwen3(sizes: Sizes) -> _Recipe:
+    norm, attention = Norm("rms", 1e-6), _attention(sizes, bias=False)
     if attention.head_width % 2:
         raise NextokError(
             f"A width of {sizes.width} gives each of {sizes.heads} heads an odd share, and rotary "
             "positions turn pairs of numbers; choose a multiple of twice the heads."
         )
-    stack = Stack(
-        sizes.layers,
-        attention,
+    return _Recipe(
+        Embedding(),
+        replace(attention, qk_norm=norm, positions=RotaryPositions(theta=10_000.0)),
         FeedForward(sizes.ff, "silu", gated=True, bias=False),
-        RotaryPositions(theta=10_000.0),
+        norm,
+        norm_first=True,
+        head=Head(sizes.tied),
+    )
+
+
+def _t5(sizes: Sizes) -> _Recipe:
+    positions = RelativePositions(buckets=32, max_distance=128)
+    return _Recipe(
+        Embedding(),
+        replace(_attention(sizes, bias=False), scale=1.0, positions=positions),
+        FeedForward(sizes.ff, "silu", gated=True, bias=False),
         Norm("rms", 1e-6),
         norm_first=True,
+        head=Head(sizes.tied, scale=sizes.width**-0.5 if sizes.tied else 1.0),
     )
-    return stack, Head(sizes.tied)
 
 
-def _t5(sizes: Sizes) -> tuple[Stack, Head]:
-    stack = Stack(
-        sizes.layers,
-        replace(_attention(sizes, bias=False), scale=1.0),
-        FeedForward(sizes.ff, "silu", gated=True, bias=False),
-        RelativePositions(buckets=32, max_distance=128),
-        Norm("rms", 1e-6),
-        norm_first=True,
-    )
-    return stack, Head(sizes.tied, scale=sizes.width**-0.5 if sizes.tied else 1.0)
-
-
-def _bert(sizes: Sizes) -> tuple[Stack, Head]:
-    stack = Stack(
-        sizes.layers,
+def _bert(sizes: Sizes) -> _Recipe:
+    norm = Norm("layer", 1e-12)
+    return _Recipe(
+        Embedding(positions=LearnedPositions(), token_types=2, norm=norm),
         _attention(sizes, bias=True),
         FeedForward(sizes.ff, "gelu", gated=False, bias=True),
-        LearnedPositions(),
-        Norm("layer", 1e-12),
+        norm,
         norm_first=False,
-        embedding_norm=True,
-        token_types=2,
+        head=Head(sizes.tied, bias=True, transform=HeadTransform("gelu", norm)),
     )
-    return stack, Head(sizes.tied, bias=True, transform="gelu")
 
 
 _MODERN = {"gpt": _qwen3, "seq2seq": _t5, "bert": _bert}

@@ -1,4 +1,4 @@
-#include "readout.h"
+#include "lm_head.h"
 
 #include <algorithm>
 #include <cmath>
@@ -47,21 +47,22 @@ void Scoring::check(size_t wanted, int vocab_size) const {
   check_tokens(targets, vocab_size);
 }
 
-void Readout::project(Workspace& space, Rows<float> vectors, int count, Rows<float> logits) {
+void LMHead::project(Workspace& space, Rows<float> vectors, int count, Rows<float> logits) {
   int width = head_.output.inputs();
-  for (int row = 0; row < count && head_.scale != 1; row++) {
-    for (float& value : std::span(vectors[row], width)) value *= head_.scale;
-  }
   if (head_.transform) {
     Rows<float> transformed = transformed_.rows(count, width);
     space.matmul(*head_.transform, nullptr, vectors, count, transformed, {head_.activation});
     vectors = transformed;
   }
-  space.matmul(head_.output, head_.norm ? &*head_.norm : nullptr, vectors, count, logits);
+  if (head_.norm) space.normalise(*head_.norm, vectors, count);
+  for (int row = 0; row < count && head_.scale != 1; row++) {
+    for (float& value : std::span(vectors[row], width)) value *= head_.scale;
+  }
+  space.matmul(head_.output, nullptr, vectors, count, logits);
 }
 
-std::vector<Summary> Readout::predict(Workspace& space, Rows<float> vectors, int count,
-                                      Rows<float> logits) {
+std::vector<Summary> LMHead::predict(Workspace& space, Rows<float> vectors, int count,
+                                     Rows<float> logits) {
   int vocab_size = head_.output.outputs();
   project(space, vectors, count, logits);
   std::vector<Summary> summaries(count, {0, std::vector<int>(kLeaders)});
@@ -73,7 +74,7 @@ std::vector<Summary> Readout::predict(Workspace& space, Rows<float> vectors, int
   return summaries;
 }
 
-void Readout::score(Workspace& space, Rows<float> vectors, const Scoring& scoring) {
+void LMHead::score(Workspace& space, Rows<float> vectors, const Scoring& scoring) {
   int vocab_size = head_.output.outputs();
   size_t chunk = std::max<size_t>(1, kLogitsBytes / sizeof(float) / vocab_size / 12) * 12;
   for (size_t first = 0; first < scoring.rows.size(); first += chunk) {

@@ -41,10 +41,11 @@ struct Scoring {
   std::span<Row> rows;
 };
 
-// A head at work. It may overwrite the vectors, and trusts that its arguments have been checked.
-class Readout {
+// Turns final vectors into logits or scores. It may overwrite the vectors, and trusts
+// that its arguments have been checked.
+class LMHead {
  public:
-  explicit Readout(Head head) : head_(std::move(head)) {}
+  explicit LMHead(Head head) : head_(std::move(head)) {}
 
   std::vector<Summary> predict(Workspace& space, Rows<float> vectors, int count,
                                Rows<float> logits);
