@@ -95,7 +95,7 @@ class Runtime:
         body: list[int] | None = None,
         scored: bool = False,
     ) -> Request:
-        """`given` holds checked options, and `index` is the prompt's place in its list.
+        """`given` holds checked options, and `index` is the prompt's position in its list.
 
         `body` has the prompt's tokens, if they are known. A prompt that is there to be `scored` is
         taken as it is.
@@ -108,15 +108,9 @@ class Runtime:
         seed = None if options.seed is None else options.seed + index
         if seed is None and options.do_sample:
             seed = random.SystemRandom().randrange(2**31)
-        return replace(
-            request,
-            options=options,
-            max_tokens=min(
-                options.max_new_tokens, self.engine.context_length - len(request.prompt)
-            ),
-            seed=seed,
-            bans=self._bans(options) if options.bad_words else None,
-        )
+        max_tokens = min(options.max_new_tokens, self.engine.context_length - len(request.prompt))
+        bans = self._bans(options) if options.bad_words else None
+        return replace(request, options=options, max_tokens=max_tokens, seed=seed, bans=bans)
 
     def generate(
         self,
@@ -127,7 +121,7 @@ class Runtime:
 
         Given a request's index, `name` says which one a notice is about.
         """
-        scheduler, unread = self.scheduler, _logging_notices(requests, name)
+        scheduler, unread = self.scheduler, self._tasks(requests, name)
         queue: deque[Task | NextokError] = deque()
         failure: Exception | None = None  # of the input: it comes after the results before it
         try:
@@ -141,15 +135,9 @@ class Runtime:
                     if isinstance(last, Task) and not last.is_submitted:
                         continue  # another thread has just made room
                     try:
-                        request = next(unread)
+                        queue.append(next(unread))
                     except Exception as error:
                         failure = error
-                    else:
-                        queue.append(
-                            request
-                            if isinstance(request, NextokError)
-                            else Task(scheduler, request)
-                        )
                 elif queue:
                     assert isinstance(queue[0], Task)
                     queue[0].step()
@@ -173,8 +161,8 @@ class Runtime:
     ) -> Generator[Generation | NextokError, None, None]:
         """A result or an error for each prompt. Bad options are raised at once.
 
-        `first_index` is the first prompt's place in its file, and so decides the seeds. Given
-        such a place, `name` says which prompt a notice is about.
+        `first_index` is the first prompt's index in its file, and so decides the seeds. Given
+        such an index, `name` says which prompt a notice is about.
         """
         self.require("generate")
         given = checked(options)
@@ -225,7 +213,7 @@ class Runtime:
     def next_logits(self, prompt: object, given: Mapping[str, Any]) -> tuple[Logits, bytes]:
         """The logits of the token after a prompt, and any bytes that it must begin with.
 
-        No decoding setting has a say in them. Of a paragraph, the first sentence does.
+        No decoding option changes them. For a paragraph, they are the first sentence's.
         """
         self._refuse_misplaced(given)
         request = preprocess(self.prompts, self.token_config, prompt, DecodingParams(**given), 0)
@@ -238,20 +226,12 @@ class Runtime:
             from nextok.ngram.scoring import SentenceScorer
 
             return SentenceScorer(self.engine, self.prompts, settings)
-        mask = self.mask() if self.kind == "masked" else None
-        end = (
-            self.tokenizer.eos
-            if self.tokenizer.eos in self.token_config.eos
-            else min(self.token_config.eos, default=None)
-        )
-        return WindowScorer(
-            self.engine,
-            self.prompts,
-            self.token_config.decoder_start,
-            end,
-            mask is not None,
-            settings,
-        )
+        config, masked = self.token_config, self.kind == "masked"
+        if masked:
+            self._mask()
+        eos = self.tokenizer.eos
+        eos = eos if eos in config.eos else min(config.eos, default=None)
+        return WindowScorer(self.engine, self.prompts, config.decoder_start, eos, masked, settings)
 
     def can(self, call: str) -> bool:
         return call in _CALLS[self.kind]
@@ -263,16 +243,16 @@ class Runtime:
                 f"which cannot {call}; use {_CALLS[self.kind][0]}."
             )
 
-    def mask(self) -> int:
-        if self.tokenizer.mask is None or self.tokenizer.mask >= self.engine.vocab_size:
-            raise NextokError("The model's tokenizer has no mask token; only embed can be used.")
-        return self.tokenizer.mask
-
     def mask_positions(self, ids: list[int]) -> list[int]:
-        mask = self.mask()
+        mask = self._mask()
         if positions := [index for index, token in enumerate(ids) if token == mask]:
             return positions
         raise NextokError(f"The text has no mask to fill; put {self.tokenizer.label(mask)} in it.")
+
+    def _mask(self) -> int:
+        if self.tokenizer.mask is None or self.tokenizer.mask >= self.engine.vocab_size:
+            raise NextokError("The model's tokenizer has no mask token; only embed can be used.")
+        return self.tokenizer.mask
 
     def _refuse_misplaced(self, given: Mapping[str, Any]) -> None:
         has_source = self.token_config.decoder_start is not None
@@ -284,6 +264,19 @@ class Runtime:
             raise NextokError(
                 Option("token_healing"), " is for a prompt that goes on, not a source; drop it."
             )
+
+    def _tasks(
+        self, requests: Iterable[Request | NextokError], name: Callable[[int], str] | None
+    ) -> Iterator[Task | NextokError]:
+        """Each request's notices are logged as it is reached."""
+        count = 0
+        for index, request in enumerate(requests):
+            for notice in request.notices if isinstance(request, Request) else ():
+                if (count := count + 1) <= MAX_NOTICES:
+                    notices.warning(f"{name(index)}: {notice}" if name else notice)
+            yield Task(self.scheduler, request) if isinstance(request, Request) else request
+        if count > MAX_NOTICES:
+            notices.warning(f"There were {count - MAX_NOTICES:,} more notices like these.")
 
     @contextmanager
     def _running(self, request: Request, observer: Observer | None = None) -> Iterator[Task]:
@@ -306,19 +299,6 @@ class Runtime:
 class _LastLogits(Observer):
     def on_logits(self, sequence: Sequence, logits: Logits) -> None:
         self.logits = logits._replace(values=logits.values.copy())
-
-
-def _logging_notices(
-    requests: Iterable[Request | NextokError], name: Callable[[int], str] | None
-) -> Iterator[Request | NextokError]:
-    count = 0
-    for index, request in enumerate(requests):
-        for notice in request.notices if isinstance(request, Request) else ():
-            if (count := count + 1) <= MAX_NOTICES:
-                notices.warning(f"{name(index)}: {notice}" if name else notice)
-        yield request
-    if count > MAX_NOTICES:
-        notices.warning(f"There were {count - MAX_NOTICES:,} more notices like these.")
 
 
 def _outcome(task: Task | NextokError) -> Generation | NextokError:

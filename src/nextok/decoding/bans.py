@@ -15,7 +15,7 @@ from nextok.text.tokenizers.base import Tokenizer
 from nextok.text.words import is_word_character
 
 # The beginnings of strings that a text ends with, and the character at which each starts.
-Begun = Mapping[str, int]
+PartialMatches = Mapping[str, int]
 
 
 class Match(NamedTuple):
@@ -27,7 +27,7 @@ class Match(NamedTuple):
 
 
 class Matcher:
-    """Holds no state: a sequence keeps its own `Begun`."""
+    """Holds no state: a sequence keeps its own `PartialMatches`."""
 
     def __init__(self, strings: Iterable[str], whole_words: bool = False) -> None:
         """With `whole_words`, no match starts inside a word."""
@@ -36,9 +36,9 @@ class Matcher:
         self._firsts = {string[0] for string in self.strings}
         self._whole_words = whole_words
 
-    def read(
-        self, begun: Begun, text: str, position: int, previous: str = ""
-    ) -> tuple[Begun, list[Match]]:
+    def scan(
+        self, matches: PartialMatches, text: str, position: int, previous: str = ""
+    ) -> tuple[PartialMatches, list[Match]]:
         """`text` follows `position` characters, of which `previous` is the last."""
         found: list[Match] = []
         for start, character in enumerate(text, position):
@@ -48,23 +48,23 @@ class Matcher:
                 and is_word_character(previous)
                 and is_word_character(character)
             )
-            if begun or may_start:
-                starts = {**begun, "": start} if may_start else begun
-                begun = self._grown(starts, character, start + 1, found)
+            if matches or may_start:
+                starts = {**matches, "": start} if may_start else matches
+                matches = self._extended(starts, character, start + 1, found)
             previous = character
-        return begun, found
+        return matches, found
 
-    def read_special(
-        self, begun: Begun, names: Iterable[str], position: int
-    ) -> tuple[Begun, list[Match]]:
+    def scan_special(
+        self, matches: PartialMatches, names: Iterable[str], position: int
+    ) -> tuple[PartialMatches, list[Match]]:
         """A special token is no part of the text, so a match may skip it, or name all of it."""
         found: list[Match] = []
-        grown: dict[str, int] = {}
+        extended: dict[str, int] = {}
         for name in names:
-            grown |= self._grown({**begun, "": position}, name, position, found)
-        for prefix, start in begun.items():
-            grown[prefix] = min(start, grown.get(prefix, start))
-        return grown, found
+            extended |= self._extended({**matches, "": position}, name, position, found)
+        for prefix, start in matches.items():
+            extended[prefix] = min(start, extended.get(prefix, start))
+        return extended, found
 
     def starting_with(self, data: bytes) -> list[str]:
         """UTF-8 sorts as its characters do, so `data` may end inside one."""
@@ -72,15 +72,17 @@ class Matcher:
         last = bisect_right(self._sorted, data, key=lambda string: string.encode()[: len(data)])
         return self._sorted[first:last]
 
-    def _grown(self, begun: Begun, text: str, end: int, found: list[Match]) -> Begun:
-        grown = {}
-        for prefix, start in begun.items():
+    def _extended(
+        self, matches: PartialMatches, text: str, end: int, found: list[Match]
+    ) -> PartialMatches:
+        extended = {}
+        for prefix, start in matches.items():
             if (prefix := prefix + text) in self.strings:
                 found.append(Match(end, start, prefix))
             longer = bisect_right(self._sorted, prefix)
             if longer < len(self._sorted) and self._sorted[longer].startswith(prefix):
-                grown[prefix] = start
-        return grown
+                extended[prefix] = start
+        return extended
 
 
 _CHARACTER_BYTES = 4
@@ -90,7 +92,7 @@ class BanState(NamedTuple):
     """All that bans need to know of the new text."""
 
     last: str = ""  # character
-    begun: Begun = MappingProxyType({})
+    matches: PartialMatches = MappingProxyType({})
     ends: frozenset[int] = frozenset()  # where a stop string has begun right after a banned word
 
 
@@ -115,29 +117,36 @@ class WordBans:
         self._always: set[int] = set()
         for word in self._words.strings:
             self._find(word)
-        self._whole = lru_cache(256)(self._whole_words)
-        self._rest = lru_cache(4096)(self._completions)
+        self._cached_whole_words = lru_cache(256)(self._whole_words)
+        self._cached_completions = lru_cache(4096)(self._completions)
 
-    def read(self, state: BanState, text: str, position: int, stops: Begun) -> BanState:
+    def scan(self, state: BanState, text: str, position: int, stops: PartialMatches) -> BanState:
         """`stops` are those that have begun once `text` is written."""
-        begun, found = self._words.read(state.begun, text, position, state.last)
+        matches, found = self._words.scan(state.matches, text, position, state.last)
         ends = state.ends.union(match.end for match in found).intersection(stops.values())
-        return BanState(text[-1:] or state.last, begun, ends)
+        return BanState(text[-1:] or state.last, matches, ends)
 
-    def read_special(self, state: BanState, names: Iterable[str], position: int) -> BanState:
-        return state._replace(begun=self._words.read_special(state.begun, names, position)[0])
+    def scan_special(self, state: BanState, names: Iterable[str], position: int) -> BanState:
+        return state._replace(matches=self._words.scan_special(state.matches, names, position)[0])
 
-    def forbidden(self, state: BanState, place: Detokenizer, stops: Begun) -> list[Ids]:
+    def forbidden(
+        self, state: BanState, detokenizer: Detokenizer, stops: PartialMatches
+    ) -> list[Ids]:
         within_word = bool(state.last) and is_word_character(state.last)
-        # Spacing never joins two words, so most places are alike to the words inside tokens.
-        alike = place if place.healed else Detokenizer(place.tokenizer, "", b"", place.partial)
-        found = [self._whole(alike, within_word)]
-        found += [self._rest(self._words, prefix, place, False) for prefix in state.begun]
-        if place.partial:
-            found.append(self._rest(self._words, "", place, within_word))
+        # Spacing never joins two words, so most detokenizers are alike for the words inside tokens.
+        alike = (
+            detokenizer
+            if detokenizer.healed
+            else Detokenizer(detokenizer.tokenizer, "", b"", detokenizer.partial)
+        )
+        complete = self._cached_completions
+        found = [self._cached_whole_words(alike, within_word)]
+        found += [complete(self._words, prefix, detokenizer, False) for prefix in state.matches]
+        if detokenizer.partial:
+            found.append(complete(self._words, "", detokenizer, within_word))
         for prefix, start in stops.items():
             if start in state.ends:
-                found.append(self._rest(self._stops, prefix, place, False))
+                found.append(complete(self._stops, prefix, detokenizer, False))
         return found
 
     def _find(self, word: str) -> None:
@@ -156,29 +165,31 @@ class WordBans:
             elif not (needs_boundary and _within_word(piece[:offset])):
                 self._always.add(token)
 
-    def _whole_words(self, place: Detokenizer, within_word: bool) -> Ids:
-        tokens = self._special | (set() if place.healed else self._always)
-        for token, from_end, needs_boundary in self._occurrences if place.healed else self._early:
-            new = place.spelling(token)[len(place.healed) :]
-            before = place.partial + new[:-from_end]
+    def _whole_words(self, detokenizer: Detokenizer, within_word: bool) -> Ids:
+        tokens = self._special | (set() if detokenizer.healed else self._always)
+        for token, from_end, needs_boundary in (
+            self._occurrences if detokenizer.healed else self._early
+        ):
+            new = detokenizer.spelling(token)[len(detokenizer.healed) :]
+            before = detokenizer.partial + new[:-from_end]
             is_inside = _within_word(before) if before else within_word
             if len(new) >= from_end and not (needs_boundary and is_inside):
                 tokens.add(token)
         return self._ids(tokens)
 
     def _completions(
-        self, matcher: Matcher, prefix: str, place: Detokenizer, within_word: bool
+        self, matcher: Matcher, prefix: str, detokenizer: Detokenizer, within_word: bool
     ) -> Ids:
         """The tokens that finish a word, or a stop string, that has begun with `prefix`."""
-        tokens, written = [], prefix.encode() + place.partial
+        tokens, written = [], prefix.encode() + detokenizer.partial
         for string in matcher.starting_with(written):
             rest = string.encode()[len(written) :]
             if not rest or (within_word and is_word_character(string[0])):
                 continue
             if rest in self._index.special:
                 tokens.append(self._index.special[rest])
-            for token in self._index.writing(place, rest):
-                after = place.spelling(token)[len(rest) :]
+            for token in self._index.writing(detokenizer, rest):
+                after = detokenizer.spelling(token)[len(rest) :]
                 if matcher is self._stops or self._ends_word(string, after):
                     tokens.append(token)
         return self._ids(tokens)

@@ -28,10 +28,10 @@ class BeamSearch(Search):
     def __init__(self, first: Sequence, observer: Observer | None) -> None:
         super().__init__(first, observer)
         request = self.request
-        self._options = request.options
+        self._options, self._renormalises = request.options, request.token_config.renormalise
         self._constraints = Constraints(request, observer)
         self._random = random_stream(request.seed, 0) if self._options.do_sample else None
-        # With this many candidates a beam, enough go on even if each beam offers every end token.
+        # With this many candidates a beam, enough go on even if each beam has every end token.
         self._per_beam = max(2, 1 + len(request.token_config.eos))
         self._count = self._per_beam * self._options.num_beams
 
@@ -103,9 +103,7 @@ class BeamSearch(Search):
         return sorted(chosen, key=lambda each: -each.total) if self._random else chosen
 
     def _from_device(self, beam: int, output: SamplerOutput) -> Iterator[_Candidate]:
-        shift = (
-            output.edited_normaliser if self.request.token_config.renormalise else output.normaliser
-        )
+        shift = output.edited_normaliser if self._renormalises else output.normaliser
         for token, score in zip(output.tokens, output.scores, strict=True):
             total = self.live[beam].cumulative_logprob + (score - shift)
             yield _Candidate(-total, beam, token, total)
@@ -118,7 +116,7 @@ class BeamSearch(Search):
             logits = Logits(self._logprobs(logits), 0)
         self._constraints.apply(logits.values, sequence)
         tokens, scores, shift = logits.best(self._count), logits.values, logits.normaliser
-        if self.request.token_config.renormalise and tokens:
+        if self._renormalises and tokens:
             shift = _log_sum_exp(scores)
         for token in tokens:
             total = sequence.cumulative_logprob + (float(scores[token]) - shift)
@@ -133,7 +131,7 @@ class BeamSearch(Search):
         self._constraints.apply(scores, sequence)
         tokens = self._filtered(scores)
         gains = scores[tokens].astype(np.float64) * inverse_temperature(self._options.temperature)
-        if self.request.token_config.renormalise and tokens.size:
+        if self._renormalises and tokens.size:
             gains -= _log_sum_exp(gains)
         # The highest after adding Gumbel noise are a sample without replacement.
         totals = sequence.cumulative_logprob + gains

@@ -112,7 +112,7 @@ class Constraints:
             yield "suppress_tokens", Edit(_ids(endings))
         if bans := request.bans:
             for banned in bans.forbidden(
-                sequence.ban_state, sequence.detokenizer, sequence.stops_begun
+                sequence.ban_state, sequence.detokenizer, sequence.partial_stops
             ):
                 yield "bad_words", Edit(banned)
 

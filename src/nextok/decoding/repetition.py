@@ -31,10 +31,10 @@ class Counts(NamedTuple):
         return cls(ids, counts.astype(np.float64))
 
     def moved(self, entering: int, leaving: int | None) -> "Counts":
-        counts = self._changed(entering, 1)
-        return counts if leaving is None else counts._changed(leaving, -1)
+        counts = self.changed(entering, 1)
+        return counts if leaving is None else counts.changed(leaving, -1)
 
-    def _changed(self, token: int, change: int) -> "Counts":
+    def changed(self, token: int, change: int) -> "Counts":
         ids, counts = self
         at = int(ids.searchsorted(token))
         if at == len(ids) or ids[at] != token:

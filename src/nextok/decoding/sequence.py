@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any, TypeVar, overload
 
-from nextok.decoding.bans import BanState, Begun, Match, Matcher
+from nextok.decoding.bans import BanState, Match, Matcher, PartialMatches
 from nextok.decoding.repetition import Repetitions
 from nextok.decoding.request import FinishReason, Hypothesis, Request
 from nextok.engines.protocol import Feed, State
@@ -99,7 +99,7 @@ class Sequence:
         self.detokenizer = detokenizer_for(request)
         self.repetitions = Repetitions.of(request.prompt, request.options)
         self.ban_state = BanState()
-        self.stops_begun: Begun = {}
+        self.partial_stops: PartialMatches = {}
         self.stop: Match | None = None  # that ended it
         self._stops = Matcher(request.options.stop) if request.options.stop else None
 
@@ -175,9 +175,11 @@ class Sequence:
 
     def _write(self, text: str) -> None:
         if self._stops:
-            self._record_stops(*self._stops.read(self.stops_begun, text, len(self.characters)))
+            self._record_stops(*self._stops.scan(self.partial_stops, text, len(self.characters)))
         if bans := self.request.bans:
-            self.ban_state = bans.read(self.ban_state, text, len(self.characters), self.stops_begun)
+            self.ban_state = bans.scan(
+                self.ban_state, text, len(self.characters), self.partial_stops
+            )
         self.characters.extend(text)
 
     def _write_special(self, token: int) -> None:
@@ -185,12 +187,12 @@ class Sequence:
         shown = self.detokenizer._replace(shows_special=True).spelling(token).decode()
         names, position = {shown, self.request.tokenizer.label(token)}, len(self.characters)
         if self._stops:
-            self._record_stops(*self._stops.read_special(self.stops_begun, names, position))
+            self._record_stops(*self._stops.scan_special(self.partial_stops, names, position))
         if bans := self.request.bans:
-            self.ban_state = bans.read_special(self.ban_state, names, position)
+            self.ban_state = bans.scan_special(self.ban_state, names, position)
 
-    def _record_stops(self, begun: Begun, found: list[Match]) -> None:
-        self.stops_begun = begun
+    def _record_stops(self, matches: PartialMatches, found: list[Match]) -> None:
+        self.partial_stops = matches
         if found:
             self.stop, self.finish_reason = min(found), self.finish_reason or "stop"
 
@@ -199,8 +201,8 @@ class Sequence:
         """Of the text, less a stop string or any ending that may turn out to begin one."""
         if self.stop:
             return self.stop.start
-        if self.stops_begun and not self.finish_reason:
-            return min(self.stops_begun.values())
+        if self.partial_stops and not self.finish_reason:
+            return min(self.partial_stops.values())
         return len(self.characters)
 
     def score_at(self, length: int) -> float:

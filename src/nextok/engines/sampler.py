@@ -66,9 +66,7 @@ class SamplingParams:
     best: int = 1  # 0 to sample
     edits_logprobs: bool = False  # rather than logits
     filters: Filters = Filters()  # noqa: RUF009
-    uniform: float = (
-        0  # the sample's place in the kept tokens' mass, taken in the order of their ids
-    )
+    uniform: float = 0  # where the sample falls in the kept tokens' mass, in the order of their ids
     # Those of the next step, if they do not depend on this one's token. The engine may then
     # begin that step at once.
     next_step: "SamplingParams | None" = None
