@@ -103,7 +103,7 @@ def test_a_sublayer_follows_its_formula():
     norms = dict.fromkeys(["pre_norm", "output_norm", "post_norm"], RMS)
     sublayers = spec.make_sublayers("decoder", layers, **norms, residual_scale=0.3)
     model = specs.transformer(None, spec.Stack(spec.Embedding(), sublayers), spec.Head(True))
-    weights = {name.split(".")[-2:][0]: each for name, each in specs.random_tensors(model).items()}
+    weights = {name.split(".")[-2:][0]: each.values() for name, each in tensors_of(model).items()}
 
     def norm(name, x):
         return x / np.sqrt(np.mean(x**2, -1, keepdims=True) + RMS.epsilon) * weights[name]
