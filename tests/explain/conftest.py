@@ -7,7 +7,7 @@ import nextok
 
 @pytest.fixture(scope="session")
 def ngram(tmp_path_factory):
-    """A 4-gram model in an ARPA file, whose path is its `_name`."""
+    """A 4-gram model in an ARPA file, whose path is its name."""
     folder = tmp_path_factory.mktemp("ngram")
     (folder / "corpus.txt").write_text("\n".join(zipf_lines(300)) + "\n", encoding="utf-8")
     return nextok.train(folder / "corpus.txt", arch="ngram", order=4, out=folder / "words.arpa")

@@ -1,9 +1,10 @@
-"""From a prompt to its explanation: trace the search, then replay the result in the network."""
+"""From a prompt to its explanation: trace the search, then replay its result in the engine."""
 
 from collections.abc import Mapping
 from dataclasses import replace
 from itertools import islice
-from typing import Any
+from pathlib import Path
+from typing import Any, cast
 
 import numpy as np
 
@@ -11,21 +12,23 @@ from nextok.decoding.params import DECLARATIONS, DecodingParams, checked
 from nextok.decoding.request import Generation, Request
 from nextok.decoding.sequence import Sequence
 from nextok.decoding.task import JoinedHypothesis
-from nextok.engines.protocol import Feed, top
+from nextok.engines.protocol import Engine, Feed, ObservedRecurrent, ObservedTransformer, top
 from nextok.engines.sampler import check_finite
 from nextok.errors import NextokError, Option, notices
 from nextok.explain.explanation import (
     LISTED_STEPS,
     Explanation,
-    Focus,
     Omissions,
+    Selection,
     Step,
-    checked_focus,
+    checked_selection,
 )
-from nextok.explain.replay import Replay, labelled
-from nextok.explain.subject import Subject
+from nextok.explain.replay import Replay, inspect_ngram, inspect_recurrent, labelled
 from nextok.explain.trace import PADDING_STAGE, StepTrace, Tracer
+from nextok.explain.transformer import inspect_transformer
+from nextok.ngram.engine import NgramEngine
 from nextok.runtime import Runtime, require_one
+from nextok.spec import Recurrent, Transformer
 
 MAX_SEQUENCES = 64
 MAX_INPUT = 1024  # tokens shown of a prompt's end, or a source's start
@@ -45,17 +48,12 @@ def explain(
     steps: object = None,
 ) -> Explanation:
     require_one("explain", prompt)
-    focus = checked_focus(
-        top,
-        layers,
-        steps,
-        Subject(runtime.name, runtime.kind, runtime.engine, runtime.tokenizer).depth,
-    )
+    selection = checked_selection(top, layers, steps, _depth(runtime.engine))
     given = checked(options)
     if not runtime.can("generate"):
         if name := next(iter(given), None):
             raise NextokError(Option(name), f" must be left out: {runtime.name} does not generate.")
-        return _explain_masks(runtime, prompt, focus)
+        return _explain_masks(runtime, prompt, selection)
     request = runtime.request(prompt, given)
     if (count := request.num_sequences) > MAX_SEQUENCES:
         raise NextokError(
@@ -65,8 +63,8 @@ def explain(
         )
     origins = runtime.generation_config.origins(given, len(request.prompt))
     if request.paragraph:
-        return _explain_paragraph(runtime, request, origins, focus)
-    tracer = Tracer(focus)
+        return _explain_paragraph(runtime, request, origins, selection)
+    tracer = Tracer(selection)
     generation = runtime.run(request, tracer)
     return Explanation(generation, *_describe_run(runtime, request, origins, tracer, generation))
 
@@ -87,7 +85,7 @@ def _describe_run(
     winner, count = tracer.winner(generation), len(generation.token_ids)
     steps: list[Step] = winner.notes[:] if winner else []
     fed = prompt + generation.token_ids[: len(steps) - 1]
-    replay = Replay(source, prompt, fed, steps, tokenizer, tracer.focus, omissions)
+    replay = Replay(source, prompt, fed, steps, tokenizer, tracer.selection, omissions)
     steps, facts = _describe_model(runtime, replay)
     omissions.note("source", MAX_INPUT, len(source))
     omissions.note("prompt", MAX_INPUT, len(prompt))
@@ -104,7 +102,7 @@ def _describe_run(
 
 
 def _explain_paragraph(
-    runtime: Runtime, request: Request, origins: Mapping[str, str], focus: Focus
+    runtime: Runtime, request: Request, origins: Mapping[str, str], selection: Selection
 ) -> Explanation:
     """Every sentence's steps, as one sequence. Attention and beams are the first sentence's."""
     for notice in (*request.notices, "The attention and beams shown are the first sentence's."):
@@ -115,7 +113,7 @@ def _explain_paragraph(
     source: list[int] = []
     steps: list[Step] = []
     for sentence in replace(request, notices=()).sentences():
-        result = runtime.run(sentence, tracer := Tracer(focus))
+        result = runtime.run(sentence, tracer := Tracer(selection))
         if not joined[0].finish_reason:
             own_steps, own = _describe_run(runtime, sentence, origins, tracer, result)
             facts = (facts or own) | {"ending": own["ending"]}
@@ -125,7 +123,7 @@ def _explain_paragraph(
             each.add(result)
         if all(each.finish_reason for each in joined):
             break
-        focus = replace(focus, layers=[], steps=None)
+        selection = replace(selection, layers=[], steps=None)
     omissions = Omissions()
     omissions.note("source", MAX_INPUT, len(source))
     omissions.note("candidates", sum(bool(step.candidates) for step in steps), len(steps))
@@ -146,7 +144,7 @@ def _renumbered(steps: list[Step], before: list[Step]) -> list[Step]:
     ]
 
 
-def _explain_masks(runtime: Runtime, text: object, focus: Focus) -> Explanation:
+def _explain_masks(runtime: Runtime, text: object, selection: Selection) -> Explanation:
     """For an encoder. Each mask is a step, which takes its best token."""
     engine, tokenizer = runtime.engine, runtime.tokenizer
     tokens = runtime.prompts.encode(text, truncate=None)
@@ -157,8 +155,10 @@ def _explain_masks(runtime: Runtime, text: object, focus: Focus) -> Explanation:
         trace = StepTrace(check_finite(logits))
         logits.values[list(runtime.token_config.missing)] = -np.inf
         trace.add_scores(PADDING_STAGE, logits.values)
-        steps.append(trace.step(top(logits.values, 1)[0], position, steps, focus.top, tokenizer))
-    replay = Replay([], tokens, tokens, steps, tokenizer, focus, Omissions())
+        steps.append(
+            trace.step(top(logits.values, 1)[0], position, steps, selection.top, tokenizer)
+        )
+    replay = Replay([], tokens, tokens, steps, tokenizer, selection, Omissions())
     steps, facts = _describe_model(runtime, replay)
     prompt = labelled(tokenizer, tokens, range(len(tokens)))
     facts |= {"search": None, "options": {}, "source": [], "prompt": prompt}
@@ -168,15 +168,27 @@ def _explain_masks(runtime: Runtime, text: object, focus: Focus) -> Explanation:
 def _describe_model(runtime: Runtime, replay: Replay) -> tuple[list[Step], Facts]:
     """The steps, with whatever the engine adds to them, and the facts about the network."""
     count = len(replay.steps)
-    if replay.focus.steps and not replay.focus.chosen_steps(count):
+    if replay.selection.steps and not replay.selection.chosen_steps(count):
         notices.warning("The steps in %s all lie beyond the last of %d.", Option("steps"), count)
-    subject = Subject(runtime.name, runtime.kind, runtime.engine, runtime.tokenizer)
-    steps, inside = subject.look_inside(replay)
-    return steps, {
-        "model": subject.describe(),
-        "inside": inside,
-        "omitted": replay.omissions.counts,
-    }
+    engine, spec = runtime.engine, getattr(runtime.engine, "spec", None)
+    steps, inside = replay.steps, None
+    if isinstance(engine, NgramEngine):
+        steps, inside = inspect_ngram(engine, replay)
+    elif isinstance(spec, Transformer) and replay.selection.layers != []:
+        steps, inside = inspect_transformer(cast(ObservedTransformer, engine), replay)
+    elif isinstance(spec, Recurrent) and replay.selection.layers != []:
+        inside = inspect_recurrent(cast(ObservedRecurrent, engine), replay)
+    path = Path(runtime.name)  # a page is for sharing, and its author's folders are not
+    name = path.name if path.is_absolute() else runtime.name
+    model = {"name": name, "kind": runtime.kind, "vocab_size": engine.vocab_size}
+    return steps, {"model": model, "inside": inside, "omitted": replay.omissions.counts}
+
+
+def _depth(engine: Engine) -> int:
+    """The layers of its deepest stack."""
+    if isinstance(spec := getattr(engine, "spec", None), Transformer):
+        return max(stack.layers for stack in spec.stacks.values())
+    return spec.layers if isinstance(spec, Recurrent) else 0
 
 
 def _search_name(options: DecodingParams) -> str:

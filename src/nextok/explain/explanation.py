@@ -146,7 +146,7 @@ def page_file(*path: str) -> str:
 
 
 @dataclass(frozen=True)
-class Focus:
+class Selection:
     """The arguments of `explain` that say how much to keep. None leaves that to the defaults."""
 
     top: int
@@ -164,17 +164,17 @@ class Focus:
         return spread(range(count), LAYERS)
 
 
-def checked_focus(top: object, layers: object, steps: object, depth: int) -> Focus:
+def checked_selection(top: object, layers: object, steps: object, depth: int) -> Selection:
     """`depth` is how many layers the model has."""
-    focus = Focus(
+    selection = Selection(
         integer(1, MAX_CANDIDATES)("top", top),
         _indices("layers", layers),
         _indices("steps", steps),
     )
-    if focus.layers and focus.layers[-1] >= depth:
+    if selection.layers and selection.layers[-1] >= depth:
         wanted = f"from 0 to {depth - 1}" if depth else "left out for a model that has none"
-        refuse("layers", focus.layers[-1], wanted)
-    return focus
+        refuse("layers", selection.layers[-1], wanted)
+    return selection
 
 
 def _indices(name: str, value: object) -> list[int] | None:

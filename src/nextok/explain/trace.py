@@ -17,8 +17,8 @@ from nextok.engines.protocol import Floats, Logits, top
 from nextok.explain.explanation import (
     LAST_STEPS,
     LISTED_STEPS,
-    Focus,
     Omissions,
+    Selection,
     Stage,
     Step,
     StepCandidate,
@@ -232,8 +232,8 @@ class Tracer(Observer):
     There is one for each token, and one more if the sequence was blocked.
     """
 
-    def __init__(self, focus: Focus) -> None:
-        self.focus = focus
+    def __init__(self, selection: Selection) -> None:
+        self.selection = selection
         self.on_start()
 
     def on_start(self) -> None:
@@ -278,7 +278,7 @@ class Tracer(Observer):
         request, steps = sequence.request, sequence.notes
         token = sequence.token_ids[-1] if len(sequence.token_ids) > len(steps) else None
         position = len(request.prompt) - 1 + len(steps)
-        steps.append(trace.step(token, position, steps, self.focus.top, request.tokenizer))
+        steps.append(trace.step(token, position, steps, self.selection.top, request.tokenizer))
         passed = len(steps) - 1 - LAST_STEPS
-        if passed >= LISTED_STEPS and passed not in (self.focus.steps or ()):
+        if passed >= LISTED_STEPS and passed not in (self.selection.steps or ()):
             steps[passed] = replace(steps[passed], stages=[], candidates=[])

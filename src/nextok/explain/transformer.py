@@ -1,6 +1,7 @@
-"""Inside a Transformer: the path of each token, and each layer's best guess."""
+"""Inside a Transformer: the path of each token, the logit lens, and the attention maps."""
 
 import math
+from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import replace
@@ -10,11 +11,13 @@ import numpy as np
 
 from nextok import spec
 from nextok.engines.protocol import Feed, Floats, Logits, Observation, ObservedTransformer
-from nextok.explain.attention import describe_attention
-from nextok.explain.explanation import Guess, Step
-from nextok.explain.replay import ROWS, Replay, labelled, station
+from nextok.explain.explanation import Guess, Step, spread
+from nextok.explain.replay import ROWS, Replay, labelled, path_point, rounded
 
-SAMPLES = 8  # values of each vector
+VALUES = 8  # shown of each vector
+MAX_KEYS = 96
+WEIGHTS = 250_000  # in a stack's attention maps, unless the caller chooses the layers
+MAX_WEIGHTS = 4_000_000
 _GUESSES_AT_ONCE = 120  # each needs a vocabulary of logits
 
 _POSITIONS = {
@@ -25,7 +28,7 @@ _POSITIONS = {
 }
 
 
-def look_into_transformer(
+def inspect_transformer(
     engine: ObservedTransformer, replay: Replay
 ) -> tuple[list[Step], dict[str, Any]]:
     rows, source_rows = replay.rows(), list(range(min(len(replay.source), ROWS)))
@@ -34,16 +37,19 @@ def look_into_transformer(
     stacks = []
     for name, stack in engine.spec.stacks.items():
         of_source = name == "encoder" and bool(replay.source)
-        tokens, places = (replay.source, source_rows) if of_source else (replay.tokens, rows)
-        layers = replay.focus.chosen_layers(stack.layers)
+        tokens, positions = (replay.source, source_rows) if of_source else (replay.tokens, rows)
+        layers = replay.selection.chosen_layers(stack.layers)
         replay.omissions.note("layers", len(layers), stack.layers)
         own = {key: each for key, each in seen.items() if key.startswith(name)}
         stacks.append(
             _shape(name, stack)
-            | {"rows": labelled(replay.tokenizer, tokens, places), "path": list(_path(own, layers))}
-            | describe_attention(own, name, layers, tokens, places, replay)
+            | {
+                "rows": labelled(replay.tokenizer, tokens, positions),
+                "path": list(_path(own, layers)),
+            }
+            | _attention(own, name, layers, tokens, positions, replay)
         )
-    # The last stack is the one that the head reads.
+    # The last stack is the one that feeds the head.
     outputs = {layer: seen[f"{name}.{layer}.feed_forward"].output for layer in layers}
     inside = {"architecture": "transformer", "width": engine.spec.width, "stacks": stacks}
     return _with_guesses(engine, replay, rows, outputs), inside
@@ -103,8 +109,8 @@ def _path(seen: dict[str, Observation], layers: list[int]) -> Iterator[dict[str,
         layer = int(number[0]) if number else None
         for part, vectors in observation.parts.items() if layer in (None, *layers) else ():
             if part == "sum" and stream is not None:  # the engine adds as it multiplies
-                yield station(block, layer, "update", vectors - stream, SAMPLES)
-            yield station(block, layer, part, vectors, SAMPLES)
+                yield path_point(block, layer, "update", vectors - stream, VALUES)
+            yield path_point(block, layer, part, vectors, VALUES)
         stream = observation.output
 
 
@@ -131,3 +137,65 @@ def _guess(layer: int, logits: Logits, chosen: int | None, replay: Replay) -> Gu
         rank = 1 + int(np.count_nonzero(logits.values > logits.values[chosen]))
     label = replay.tokenizer.label(best)
     return Guess(layer, best, label, math.exp(logits.logprob(best)), probability, rank)
+
+
+def _attention(
+    seen: dict[str, Observation],
+    stack: str,
+    layers: list[int],
+    tokens: list[int],
+    rows: list[int],
+    replay: Replay,
+) -> dict[str, Any]:
+    """The maps, cut to fit a page. `weights[head][row]` ends where the causal mask begins."""
+    described: dict[str, Any] = {"attention": []}
+    # For each kind of attention: its weights by layer, its keys, and how many of them a row sees.
+    kinds: dict[str, tuple[dict[int, Floats], list[int], list[int]]] = {}
+    for kind, field, attended in (
+        ("attention", "keys", tokens),
+        ("cross_attention", "source_keys", replay.source),
+    ):
+        maps = {
+            int(name.split(".")[1]): each.weights
+            for name, each in seen.items()
+            if name.endswith(f".{kind}") and each.weights is not None
+        }
+        if not maps:
+            continue
+        keys = _heaviest_keys(list(maps.values()))
+        of_source = attended is replay.source  # as the encoder's own attention is, too
+        replay.omissions.note("source_keys" if of_source else "keys", len(keys), maps[0].shape[2])
+        described[field] = labelled(replay.tokenizer, attended, keys)
+        causal = (stack, kind) == ("decoder", "attention")
+        kinds[kind] = maps, keys, [bisect_right(keys, row) if causal else len(keys) for row in rows]
+        if kind == "cross_attention":
+            described["alignment"] = rounded(_alignment(list(maps.values()))[:, keys])
+
+    each_layer = sum(len(maps[0]) * sum(visible) for maps, _, visible in kinds.values())
+    budget = WEIGHTS if replay.selection.layers is None else MAX_WEIGHTS
+    shown = spread(layers, max(1, budget // each_layer))
+    replay.omissions.note("attention_layers", len(shown), len(layers))
+    for layer in shown:
+        for kind, (maps, keys, visible) in kinds.items():
+            weights = [
+                [row[:count] for row, count in zip(head, visible, strict=True)]
+                for head in rounded(maps[layer][:, :, keys])
+            ]
+            cross = kind == "cross_attention"
+            described["attention"].append({"layer": layer, "cross": cross, "weights": weights})
+    return described
+
+
+def _heaviest_keys(maps: list[Floats]) -> list[int]:
+    """The positions that draw the most attention from any one row, in order."""
+    drawn = sum(weights.sum(axis=0) for weights in maps)
+    return sorted(np.argsort(-np.max(drawn, axis=0), kind="stable")[:MAX_KEYS].tolist())
+
+
+def _alignment(maps: list[Floats]) -> Floats:
+    """rows x source: the mean over the later layers' heads.
+
+    Early layers tend to look at the source of the token just fed, not of the one to come.
+    """
+    later = maps[len(maps) // 2 :]
+    return np.asarray(np.mean([weights.mean(axis=0) for weights in later], axis=0))
