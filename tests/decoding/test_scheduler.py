@@ -160,6 +160,7 @@ def test_all_of_a_blocked_sequence_is_cached():
     loop = Loop(LOGITS)
     job = loop.add([1], 20, no_repeat_ngram_size=1)
     loop.run()
+    assert loop.scheduler.stats.generated_tokens == len(output(job)) == len(PIECES) - 1
     assert loop.add([1, *output(job), 1]) and loop.run() == [[[1]]]
 
 

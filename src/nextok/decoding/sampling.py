@@ -32,10 +32,12 @@ class Sampling(Search):
         self.sequences: list[Sequence] = []  # live or finished, in the order of their generators
 
     def feeds(self, budget: int, max_length: int) -> list[Feed]:
+        if not self._proposer:
+            return super().feeds(budget, max_length)
         feeds = []
         for sequence in self.live:
             draft, room = [], min(budget, max_length - len(sequence.token_ids) - 1)
-            if self._proposer and room > 0 and sequence.can_speculate:
+            if room > 0 and sequence.can_speculate:
                 draft = self._proposer(sequence, room)[:room]
             budget -= len(draft)
             feeds.append(sequence.feed(draft))
@@ -56,7 +58,7 @@ class Sampling(Search):
             self.sequences, rows = self.live.copy(), rows * len(self.live)
             for index, sequence in enumerate(self.live if self._options.do_sample else ()):
                 self._random[sequence] = random_stream(self.request.seed, index)
-        generated = sum(self._extend(*each) for each in zip(self.live, rows, strict=True))
+        generated = sum(map(self._extend, self.live, rows))
         if ended := [sequence for sequence in self.live if sequence.finish_reason]:
             self.finished += ended
             self.live = [sequence for sequence in self.live if not sequence.finish_reason]
@@ -71,8 +73,8 @@ class Sampling(Search):
         return sorted((each for each in self.sequences if each.finish_reason), key=rank)
 
     def _extend(self, sequence: Sequence, rows: list[Prediction]) -> int:
-        """Append a token from each row, for as long as the tokens are those of the draft."""
-        length, draft = len(sequence.token_ids), sequence.draft
+        """Append a token from each row, while the tokens are those of the draft, and count them."""
+        draft = sequence.draft
         for accepted, row in enumerate(rows):
             check_finite(row)
             tokens = row.tokens if isinstance(row, SamplerOutput) else self._sample(row, sequence)
@@ -85,8 +87,9 @@ class Sampling(Search):
                 self._observer.on_token(sequence)
             if sequence.finish_reason or tokens != draft[accepted : accepted + 1]:
                 break
-        sequence.accept(accepted)
-        return len(sequence.token_ids) - length
+        if draft:
+            sequence.accept(accepted)
+        return accepted + bool(tokens)
 
     def _sample(self, logits: Logits, sequence: Sequence) -> list[int]:
         """One token, or none if all are forbidden."""

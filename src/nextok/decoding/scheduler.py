@@ -162,8 +162,9 @@ class Scheduler:
         The budget goes to chunks of prefill, oldest first, and what is left of it to drafts.
         """
         self._grow_reservations()
-        decoding = [job for job in self.running if job.prefilled == len(job.request.prompt)]
-        prefilling = deque(job for job in self.running if job.prefilled < len(job.request.prompt))
+        decoding, prefilling = list[Job](), deque[Job]()
+        for job in self.running:
+            (prefilling if job.prefilled < len(job.request.prompt) else decoding).append(job)
         self._steps_until_prefill -= 1
         admits = self._steps_until_prefill < 0 or bool(prefilling) or not decoding
         budget, prefills, decodes = self._engine.step_tokens, [], []
@@ -174,7 +175,8 @@ class Scheduler:
         for job in decoding:
             assert job.search
             feeds = job.search.feeds(budget, job.reserved_length)
-            budget -= sum(len(feed.tokens) - 1 for feed in feeds)
+            if self.proposer:
+                budget -= sum(len(feed.tokens) - 1 for feed in feeds)
             decodes.append(_Scheduled(job, job.search, feeds, is_prefill=False))
         self.prefix_cache.evict(self._free_tokens(self.running))
         return decodes + prefills

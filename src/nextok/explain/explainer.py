@@ -76,12 +76,8 @@ def _describe_run(
     tracer: Tracer,
     generation: Generation,
 ) -> tuple[list[Step], Facts]:
-    tokenizer, omissions, source, prompt = (
-        runtime.tokenizer,
-        Omissions(),
-        request.source,
-        request.prompt,
-    )
+    tokenizer, omissions = runtime.tokenizer, Omissions()
+    source, prompt = request.source, request.prompt
     winner, count = tracer.winner(generation), len(generation.token_ids)
     steps: list[Step] = winner.notes[:] if winner else []
     fed = prompt + generation.token_ids[: len(steps) - 1]
