@@ -29,7 +29,15 @@ def corpora(tmp_path_factory):
 
 
 @pytest.fixture
-def train(corpora, tmp_path, monkeypatch):
+def picture(monkeypatch):
+    """Rendering the loss curve takes longer than most of these runs. `undo` brings it back."""
+    with monkeypatch.context() as patch:
+        patch.setattr("matplotlib.figure.Figure.savefig", lambda _, path: path.write_text("png"))
+        yield patch
+
+
+@pytest.fixture
+def train(corpora, tmp_path, monkeypatch, picture):
     """Trains a small model into the current folder, which is a new one."""
     monkeypatch.chdir(tmp_path)
 

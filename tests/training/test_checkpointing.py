@@ -8,6 +8,7 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ import torch
 import nextok
 from nextok import NextokError
 from nextok.training import checkpointing, evaluation, progress, trainer
+from nextok.training.neural.job import checked_job
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 
@@ -81,6 +83,56 @@ def test_resuming_refuses_other_text_other_settings_and_damage(train, tmp_path):
     Path("model/training/run.json").write_text(json.dumps({"format_version": 3}))
     with pytest.raises(NextokError, match="upgrade nextok"):
         train(steps=8, resume=True)
+
+
+@pytest.mark.parametrize(
+    ("version", "name", "old", "new"),
+    [
+        (2, "run.json", b'"seed": 0', b'"seed": 1'),
+        (2, "state.safetensors", bytes.fromhex("0000a040"), bytes.fromhex("0000a140")),  # 5 steps
+        (1, "run.json", b'"started": "2', b'"started": "x'),
+        (1, "run.json", b'"batch_size": 2', b'"batch_size": 0'),
+        (1, "state.safetensors", b'"tokens"', b'"tokenz"'),
+    ],
+)
+def test_a_damaged_record_or_state_is_refused(version, name, old, new, tmp_path):
+    model = shutil.copytree(FIXTURES / f"run-v{version}/model", tmp_path / "model")
+    path = model / "training" / name
+    path.write_bytes(path.read_bytes().replace(old, new))
+    with pytest.raises(NextokError, match=rf"{name}( is missing or damaged|, batch_size must be)"):
+        nextok.train(FIXTURES / "run-v1/corpus.txt", out=model, resume=True, threads=1)
+
+
+@pytest.mark.parametrize(
+    ("before", "given", "after"),
+    [
+        ({}, {"accumulate": 2, "learning_rate": 0.5}, (10, 300, False)),
+        ({}, {"minutes": 20}, (20, 600, False)),
+        ({}, {"minutes": 5}, (5, 300, False)),
+        ({}, {"minutes": 1}, (1, 300, True)),
+        ({}, {"steps": 5}, (None, 5, True)),
+        ({"finished": True}, {"minutes": 5}, (5, 300, True)),
+        ({"finished": True}, {"minutes": 10}, (10, 300, True)),
+        ({"finished": True}, {"minutes": 20}, (20, 600, False)),
+        ({"finished": True}, {"steps": 6}, (None, 6, False)),
+    ],
+)
+def test_what_may_change_on_resuming(before, given, after, tmp_path):
+    """The run has taken 5 of at most 300 steps, and 2 of its 10 minutes."""
+    state = checkpointing.TrainerState.read(FIXTURES / "run-v1/model")
+    plan = replace(state.plan, minutes=10, steps=300)
+    (tmp_path / "training").mkdir()
+    replace(state, plan=plan, seconds=120, **before).write(tmp_path)
+    state = checkpointing.resume_state(checked_job("-", "model", None, given), tmp_path)
+    assert (state.plan.minutes, state.plan.steps, state.finished) == after
+    assert given.items() <= vars(state.plan).items()
+
+
+def test_a_run_resumes_without_its_metrics(train):
+    train()
+    Path("model/metrics.jsonl").unlink()
+    train(steps=6, resume=True)
+    assert [line["step"] for line in runs.metrics()] == [5, 6]
 
 
 @pytest.mark.parametrize("version", [1, 2])
@@ -200,7 +252,9 @@ def test_a_template_that_the_user_added_stays_theirs_after_resuming(train):
         train(overwrite=True)
 
 
-@pytest.mark.parametrize("broken", [b'{"step": 5, "sample": "\xe7\x8c', b"\0\0\0", b"4\n", b"{}\n"])
+@pytest.mark.parametrize(
+    "broken", [b'{"step": 5, "sample": "\xe7\x8c', b"\0\0\0", b"4\n", b"{}\n", b'{"step": "5"}\n']
+)
 def test_a_broken_line_of_metrics_is_left_out(broken, train, caplog):
     train()
     with Path("model/metrics.jsonl").open("ab") as file:

@@ -131,7 +131,8 @@ nextok.train("gpt/config.json", out="other")
     assert "[train]" in result.stderr
 
 
-def test_a_run_leaves_its_metrics_samples_and_picture(train, caplog):
+def test_a_run_leaves_its_metrics_samples_and_picture(train, picture, caplog):
+    picture.undo()
     train(steps=30)
     lines = runs.metrics()
     assert [line["step"] for line in lines] == list(range(1, 31))
