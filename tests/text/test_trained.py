@@ -101,8 +101,8 @@ def test_vocab_size_must_hold_the_reserved_tokens(kind, model, least):
 def test_neural_bpe_merges_characters_within_lines(tmp_path):
     learn_vocab("bpe", trained.DECODER, ["北京 \n\n"] * 3 + ["沪"]).save(tmp_path)
     tokenizer = load_tokenizer(tmp_path)
-    labels = map(tokenizer.label, tokenizer.encode("北京 \n\n京沪"))
-    assert list(labels) == ["北京", " ", "\n", "\n", "京", r"\xe6", r"\xb2", r"\xaa"]
+    labels = map(tokenizer.label, tokenizer.encode("京沪\n北京 \n\n"))
+    assert list(labels) == ["京", r"\xe6", r"\xb2", r"\xaa", "\n", "北京", " ", "\n", "\n"]
 
 
 @pytest.mark.parametrize("kind", KINDS)
