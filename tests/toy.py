@@ -29,7 +29,7 @@ class ToyTokenizer(Tokenizer):
     def _token(self, token_id):
         return self._pieces[token_id].decode("latin-1")
 
-    def _spell(self, token_id, token):
+    def _to_bytes(self, token_id, token):
         return self._pieces[token_id]
 
     def _split(self, text, target):

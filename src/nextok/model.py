@@ -167,9 +167,9 @@ class Model:
     def _input_ids(self, prompt: object, options: Mapping[str, object]) -> list[int]:
         """The ids of a text whose every token gets a row, an unknown one too."""
         prompts, params = self._runtime.prompts, DecodingParams(**checked(options, _INPUT_OPTIONS))
-        ids = prompts.body(prompt, params.continue_final_message, params.chat_template_kwargs)
+        ids = prompts.tokenize(prompt, params.continue_final_message, params.chat_template_kwargs)
         prompts.note_unknown(prompt, ids)
-        return prompts.framed(prompt, ids, params.bos, truncate=None)
+        return prompts.build_input(prompt, ids, params.bos, truncate=None)
 
     def _candidates(self, logits: Logits, count: int, start: bytes = b"") -> list[Candidate]:
         scores = check_finite(logits).values.copy()

@@ -68,17 +68,18 @@ def test_a_continuation_adds_to_the_text_before_it(tokenizer_of, name, data):
 def test_the_index_finds_what_trying_every_token_does(tokenizer_of, name, before):
     tokenizer = tokenizer_of(name)
     ids = tokenizer.encode(before)
-    state = Detokenizer.continuing(tokenizer, ids) if before else Detokenizer(tokenizer)
-    pieces = [state.spelling(token) for token in range(tokenizer.size)]
+    state = Detokenizer.after(tokenizer, ids) if before else Detokenizer(tokenizer)
+    pieces = [state.piece(token) for token in range(tokenizer.size)]
     for data in b"c", b" c", b"the", b" the", b".", b" .", "北".encode()[:1]:
         longer = [token for token, piece in enumerate(pieces) if piece.startswith(data)]
-        assert sorted(tokenizer.index.writing(state, data)) == longer
+        assert sorted(tokenizer.index.matching(state, data)) == longer
         equal = [token for token in longer if pieces[token] == data]
-        assert sorted(tokenizer.index.writing(state, data, exactly=True)) == equal
+        assert sorted(tokenizer.index.matching(state, data, exactly=True)) == equal
 
 
 def test_the_index_finds_overlapping_bytes_but_none_across_tokens():
-    assert list(PieceIndex([b"a", b"aaa", b"baa"], {}).holding(b"aa")) == [(1, 0), (1, 1), (2, 1)]
+    index = PieceIndex([b"a", b"aaa", b"baa"], {})
+    assert list(index.containing(b"aa")) == [(1, 0), (1, 1), (2, 1)]
 
 
 def test_a_quote_that_opened_long_before_is_closed(tmp_path):

@@ -67,7 +67,7 @@ class Conversation:
         first = [] if system is None else [{"role": "system", "content": system}]
 
         def encode(messages: list[Message]) -> list[int]:
-            return prompts.body(first + messages, *chat)
+            return prompts.tokenize(first + messages, *chat)
 
         encode([{"role": "user", "content": "Hello"}])  # fails before anything is typed
         self._history = History(encode, prompts.context_length - room)

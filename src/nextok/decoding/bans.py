@@ -153,7 +153,7 @@ class WordBans:
         data, needs_boundary = word.encode(), is_word_character(word[0])
         if data in self._index.special:
             self._special.add(self._index.special[data])
-        for token, offset in self._index.holding(data):
+        for token, offset in self._index.containing(data):
             piece = self._index.pieces[token]
             if not self._ends_word(word, piece[offset + len(data) :]):
                 continue
@@ -170,7 +170,7 @@ class WordBans:
         for token, from_end, needs_boundary in (
             self._occurrences if detokenizer.healed else self._early
         ):
-            new = detokenizer.spelling(token)[len(detokenizer.healed) :]
+            new = detokenizer.piece(token)[len(detokenizer.healed) :]
             before = detokenizer.partial + new[:-from_end]
             is_inside = _within_word(before) if before else within_word
             if len(new) >= from_end and not (needs_boundary and is_inside):
@@ -188,8 +188,8 @@ class WordBans:
                 continue
             if rest in self._index.special:
                 tokens.append(self._index.special[rest])
-            for token in self._index.writing(detokenizer, rest):
-                after = detokenizer.spelling(token)[len(rest) :]
+            for token in self._index.matching(detokenizer, rest):
+                after = detokenizer.piece(token)[len(rest) :]
                 if matcher is self._stops or self._ends_word(string, after):
                     tokens.append(token)
         return self._ids(tokens)

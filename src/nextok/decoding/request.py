@@ -114,12 +114,12 @@ def preprocess(
     else:
         if body is None:
             chat = options.continue_final_message, options.chat_template_kwargs
-            body = prompts.body(prompt, *chat)
+            body = prompts.tokenize(prompt, *chat)
         if not scored:
             prompts.refuse_unknown(prompt, body)
         prompts.note_unknown(prompt, body, noted.append)
         room *= start is None
-        ids = prompts.framed(prompt, body, options.bos, options.truncate, room, noted.append)
+        ids = prompts.build_input(prompt, body, options.bos, options.truncate, room, noted.append)
     request = Request(
         [], ids, options, token_config, prompts.tokenizer, paragraph, notices=tuple(noted)
     )
@@ -139,7 +139,7 @@ def _continuing(
     if spaced and not scored if options.token_healing is None else options.token_healing:
         if spaced and tokenizer.whole_words:  # any word may follow, and must not repeat the space
             return request
-        ids, healed = prompts.healed(ids, options.bos, spaced)
+        ids, healed = prompts.heal(ids, options.bos, spaced)
     starts_text = not healed and tokenizer.special.issuperset(ids)
     return replace(request, prompt=ids, healed=healed, starts_text=starts_text)
 
@@ -165,11 +165,13 @@ def _paragraph(
     sources, unknown = [], []
     for number, sentence in enumerate(split.sources, 1):
         stop_if_abandoned()
-        preface, body = f"Sentence {number}: ", prompts.body(sentence)
+        preface, body = f"Sentence {number}: ", prompts.tokenize(sentence)
         noted = list[str]()
         try:
             prompts.refuse_unknown(sentence, body)
-            ids = prompts.framed(sentence, body, options.bos, options.truncate, 0, noted.append)
+            ids = prompts.build_input(
+                sentence, body, options.bos, options.truncate, 0, noted.append
+            )
         except NextokError as error:
             raise error.prefixed(preface) from None
         for notice in noted:

@@ -79,7 +79,7 @@ def detokenizer_for(request: Request) -> Detokenizer:
     """The detokenizer at the start of a request's output."""
     if request.starts_text:
         return Detokenizer(request.tokenizer, healed=request.healed)
-    return Detokenizer.continuing(request.tokenizer, request.prompt)._replace(healed=request.healed)
+    return Detokenizer.after(request.tokenizer, request.prompt)._replace(healed=request.healed)
 
 
 class Sequence:
@@ -157,7 +157,7 @@ class Sequence:
         if token in request.token_config.eos:
             self.finish("length" if at_limit and request.token_config.forced_last else "stop")
         elif token not in request.tokenizer.special:
-            text, self.detokenizer = self.detokenizer.write(token)
+            text, self.detokenizer = self.detokenizer.step(token)
             self._write(text)
         if token in request.tokenizer.special and not self.stop:
             self._write_special(token)
@@ -170,7 +170,7 @@ class Sequence:
 
     def finish(self, reason: FinishReason) -> None:
         if self.detokenizer.partial and not self.finish_reason:
-            self._write(self.detokenizer.finish())
+            self._write(self.detokenizer.flush())
         self.finish_reason = self.finish_reason or reason
 
     def _write(self, text: str) -> None:
@@ -184,7 +184,7 @@ class Sequence:
 
     def _write_special(self, token: int) -> None:
         """It writes nothing, but a stop string or a ban may name it, as `decode` can show it."""
-        shown = self.detokenizer._replace(shows_special=True).spelling(token).decode()
+        shown = self.detokenizer._replace(shows_special=True).piece(token).decode()
         names, position = {shown, self.request.tokenizer.label(token)}, len(self.characters)
         if self._stops:
             self._record_stops(*self._stops.scan_special(self.partial_stops, names, position))

@@ -127,9 +127,9 @@ class SentenceScorer:
 
     def _score(self, text: Any, context: object) -> Score:
         joins = isinstance(text, str) and isinstance(context, str)
-        before = [] if context is None or joins else self._prompts.body(context)
+        before = [] if context is None or joins else self._prompts.tokenize(context)
         if is_ids(text):
-            ids = self._prompts.body(text)
+            ids = self._prompts.tokenize(text)
             text, spans = detokenize(self._tokenizer, ids, before)
             return self._score_line(Passage(text, ids, spans, before), len(text))
         if not isinstance(text, str):

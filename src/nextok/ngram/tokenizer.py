@@ -68,7 +68,7 @@ class NgramTokenizer(Tokenizer):
     def _token(self, token_id: int) -> str:
         return self.tokens[token_id]
 
-    def _spell(self, token_id: int, token: str) -> bytes:
+    def _to_bytes(self, token_id: int, token: str) -> bytes:
         if self.kind == "bpe":
             return byte_level(token)
         return whole_word(token) if self.whole_words else token.encode()

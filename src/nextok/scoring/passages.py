@@ -116,7 +116,7 @@ class PassageEncoder:
                 lead = lead_for(tokenizer, self.separator, joins or before, opening)
             parts = _split(tokenizer, joins, chain([lead + opening], pieces), has_source)
         elif is_ids(text):
-            ids = self.prompts.body(text)
+            ids = self.prompts.tokenize(text)
             parts = iter(
                 [_Part([], ids, *detokenize(tokenizer, ids, () if has_source else before))]
             )
@@ -127,7 +127,7 @@ class PassageEncoder:
             passage = Passage(part.text, part.ids, part.spans, before, len(lead), part.following)
             passage.first, passage.last = index == 0, part.last
             passage.skipped, passage.source = skipped, source
-            self.prompts.known(part.context + part.ids)
+            self.prompts.check_ids(part.context + part.ids)
             if passage.first:
                 self._begin(passage, context, part.context, spelled=not is_ids(text))
             if not (passage.first and has_source):
@@ -153,7 +153,7 @@ class PassageEncoder:
             return self.prompts.encode(context, self.bos, truncate=None), [self.decoder_start], ""
         if context is None or (joinable and isinstance(context, str)):
             return [], [], context or ""
-        return [], self.prompts.body(context), ""
+        return [], self.prompts.tokenize(context), ""
 
     def _begin(self, passage: Passage, context: object, joined: list[int], spelled: bool) -> None:
         """Put the start tokens in place, at most once. `joined` is a string context's ids."""

@@ -44,7 +44,7 @@ class PromptLogprobs:
     def __init__(
         self, prompts: PromptEncoder, prompt: str | list[int], request: Request, top: TopTokens
     ) -> None:
-        own, leading = prompts.body(prompt), prompts.leading(request.options.bos)
+        own, leading = prompts.tokenize(prompt), prompts.leading(request.options.bos)
         added = [] if own[: len(leading)] == leading else leading
         self._ids, self._top = request.prompt, top  # the ids may be only the end of `own`
         self._first = len(added if own else self._ids)

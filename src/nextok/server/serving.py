@@ -280,7 +280,7 @@ class CompletionHandler(Handler[protocol.CompletionRequest]):
         for logprob in output.logprobs:
             # A healed token starts in the prompt.
             offsets.append(max(0, length - len(detokenizer.healed.decode(errors="ignore"))))
-            text, detokenizer = detokenizer.write(logprob.token)
+            text, detokenizer = detokenizer.step(logprob.token)
             length += len(text)
         self._places[output.choice] = length, detokenizer
         return offsets

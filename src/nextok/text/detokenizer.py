@@ -33,14 +33,14 @@ class Detokenizer(NamedTuple):
     shows_special: bool = False
 
     @classmethod
-    def continuing(cls, tokenizer: Vocab, ids: Sequence[int]) -> "Detokenizer":
+    def after(cls, tokenizer: Vocab, ids: Sequence[int]) -> "Detokenizer":
         """The state after these tokens, even if they write nothing."""
         state = cls(tokenizer, "")
         for token in ids if tokenizer.spacing_context else ():
-            _, state = state.write(token)
+            _, state = state.step(token)
         return cls(tokenizer, state.before)
 
-    def spelling(self, token: int) -> bytes:
+    def piece(self, token: int) -> bytes:
         """The bytes of a token here: its piece, give or take a leading space."""
         tokenizer = self.tokenizer
         if token in tokenizer.special and not self.shows_special:
@@ -49,12 +49,12 @@ class Detokenizer(NamedTuple):
         starts_text = self.before is None and tokenizer.strips_leading_space
         return data.removeprefix(b" ") if starts_text else data
 
-    def write(self, token: int) -> tuple[str, "Detokenizer"]:
+    def step(self, token: int) -> tuple[str, "Detokenizer"]:
         """The whole characters that a token adds, and the state after it."""
         tokenizer, before, healed, partial, shows_special = self
         if token in tokenizer.special and not shows_special:
             return "", self
-        data, unseen = self.spelling(token), b""
+        data, unseen = self.piece(token), b""
         if healed:
             if data.startswith(healed) or healed.startswith(data):
                 unseen, data, healed = data[: len(healed)], data[len(healed) :], healed[len(data) :]
@@ -68,19 +68,19 @@ class Detokenizer(NamedTuple):
             before = '"' * (before[:-context].count('"') % 2) + before[-context:]
         return text, Detokenizer(tokenizer, before or "", healed, data[used:], shows_special)
 
-    def finish(self) -> str:
+    def flush(self) -> str:
         """What a text that ends here still lacks: U+FFFD, if a character is unfinished."""
         return self.partial.decode(errors="replace")
 
-    def spell(self, ids: Iterable[int]) -> tuple[str, list[tuple[int, int]]]:
+    def decode(self, ids: Iterable[int]) -> tuple[str, list[tuple[int, int]]]:
         """The rest of a text, and the characters of it that each token has a part in."""
         state, texts, spans, length = self, [], [], 0
         for token in ids:
-            text, state = state.write(token)
+            text, state = state.step(token)
             texts.append(text)
             start, length = length, length + len(text)
             spans.append((start, length + bool(state.partial)))
-        return "".join(texts) + state.finish(), spans
+        return "".join(texts) + state.flush(), spans
 
 
 def detokenize(
@@ -88,8 +88,8 @@ def detokenize(
 ) -> tuple[str, list[tuple[int, int]]]:
     """The text of ids, and each one's span in it. They continue any text that `after` has."""
     if tokenizer.special.issuperset(after):
-        return Detokenizer(tokenizer).spell(ids)
-    return Detokenizer.continuing(tokenizer, after).spell(ids)
+        return Detokenizer(tokenizer).decode(ids)
+    return Detokenizer.after(tokenizer, after).decode(ids)
 
 
 class PieceIndex:
@@ -106,15 +106,15 @@ class PieceIndex:
         last = bisect_right(self._order, data, key=lambda token: pieces[token][:length])
         return self._order[first:last]
 
-    def writing(self, state: Detokenizer, data: bytes, exactly: bool = False) -> list[int]:
+    def matching(self, state: Detokenizer, data: bytes, exactly: bool = False) -> list[int]:
         """`starting_with`, for the tokens as a detokenizer would write them next."""
         if state.before is not None and not state.tokenizer.spacing_context:
             return self.starting_with(data, exactly)
         forms = {data, b" " + data, data.removeprefix(b" ")}
         near = {token for form in forms for token in self.starting_with(form, exactly)}
-        return [token for token in near if state.spelling(token)[: len(data) + exactly] == data]
+        return [token for token in near if state.piece(token)[: len(data) + exactly] == data]
 
-    def holding(self, data: bytes) -> Iterator[tuple[int, int]]:
+    def containing(self, data: bytes) -> Iterator[tuple[int, int]]:
         """Each token that holds the bytes, with their offset in it."""
         joined, starts = self._joined
         found = joined.find(data)
@@ -125,10 +125,10 @@ class PieceIndex:
 
     def _healing(self, state: Detokenizer) -> NDArray[np.intp]:
         """The tokens that write the healed bytes, or a start that others can finish."""
-        tokens = self.writing(state, state.healed)
+        tokens = self.matching(state, state.healed)
         for length in range(len(state.healed) - 1, 0, -1):
-            starts = self.writing(state, state.healed[:length], exactly=True)
-            tokens += [token for token in starts if self.healing(state.write(token)[1]).size]
+            starts = self.matching(state, state.healed[:length], exactly=True)
+            tokens += [token for token in starts if self.healing(state.step(token)[1]).size]
         return np.sort(np.array(tokens, np.intp))
 
     @cached_property

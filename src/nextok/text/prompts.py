@@ -67,7 +67,7 @@ class PromptEncoder:
     has_encoder: bool
     translates: bool = False  # whatever the source says: it was trained on single sentences
 
-    def body(
+    def tokenize(
         self,
         prompt: Any,
         continue_final_message: bool | None = None,
@@ -89,9 +89,9 @@ class PromptEncoder:
                 kind = type(prompt).__name__
                 raise NextokError(f"A prompt must be {wanted}; pass one item of the {kind}.")
             refuse("A prompt", prompt, wanted)
-        return self.known(ids)
+        return self.check_ids(ids)
 
-    def known(self, ids: list[int]) -> list[int]:
+    def check_ids(self, ids: list[int]) -> list[int]:
         if ids and (highest := max(ids)) >= self.vocab_size:
             raise NextokError(
                 f"The tokenizer made {self.tokenizer.label(highest)!r} (id {highest}), but the "
@@ -117,7 +117,7 @@ class PromptEncoder:
         if bos is False or (bos is None and is_messages(prompt)):
             return []
         if self.tokenizer.leading or not bos:
-            return self.known(list(self.tokenizer.leading))
+            return self.check_ids(list(self.tokenizer.leading))
         if self.start is None:
             raise NextokError(
                 "This model has no start token to add; leave out ", Option("bos"), "."
@@ -128,12 +128,12 @@ class PromptEncoder:
         self, prompt: object, bos: bool | None = None, truncate: bool | None = False
     ) -> list[int]:
         """Tokenize a prompt, check it and add its special tokens."""
-        ids = self.body(prompt)
+        ids = self.tokenize(prompt)
         self.refuse_unknown(prompt, ids)
         self.note_unknown(prompt, ids)
-        return self.framed(prompt, ids, bos, truncate)
+        return self.build_input(prompt, ids, bos, truncate)
 
-    def framed(
+    def build_input(
         self,
         prompt: object,
         ids: list[int],
@@ -189,7 +189,7 @@ class PromptEncoder:
         if notice := unknown_notice(self.tokenizer, self._with_unknown(prompt, ids)):
             note(notice)
 
-    def healed(self, ids: list[int], bos: bool | None, spaced: bool) -> tuple[list[int], bytes]:
+    def heal(self, ids: list[int], bos: bool | None, spaced: bool) -> tuple[list[int], bytes]:
         """Token healing: a prompt less its last token, and the bytes that the next must begin with.
 
         Most tokens carry the space before a word, so a space alone says that no such word follows.

@@ -53,7 +53,7 @@ class Tokenizer(ABC):
     def decode(self, ids: Iterable[SupportsIndex], *, skip_special_tokens: bool = True) -> str:
         """The text of token ids. Bytes that make no whole character become U+FFFD."""
         start = Detokenizer(self, shows_special=not skip_special_tokens)
-        return start.spell(self._checked_ids(ids))[0]
+        return start.decode(self._checked_ids(ids))[0]
 
     def encode_chat(
         self,
@@ -94,7 +94,7 @@ class Tokenizer(ABC):
     def piece(self, token_id: int) -> bytes:
         """The bytes that a token adds to running text: none for a special or missing id."""
         token = None if token_id in self.special else self._find(token_id)
-        return b"" if token is None else self._spell(token_id, token)
+        return b"" if token is None else self._to_bytes(token_id, token)
 
     def piece_after(self, before: str, token_id: int) -> bytes:
         """A piece, spaced to follow a text that ends in `before`. Special tokens show."""
@@ -145,7 +145,7 @@ class Tokenizer(ABC):
     def _token(self, token_id: int) -> str | None:
         """The vocabulary's entry for an id below `size`, or None for a gap."""
 
-    def _spell(self, token_id: int, token: str) -> bytes:
+    def _to_bytes(self, token_id: int, token: str) -> bytes:
         """The bytes that a vocabulary entry stands for."""
         return token.encode()
 

@@ -123,7 +123,7 @@ class PipelineTokenizer(Tokenizer):
         token: str | None = added.content if added else self._backend.id_to_token(token_id)
         return token
 
-    def _spell(self, token_id: int, token: str) -> bytes:
+    def _to_bytes(self, token_id: int, token: str) -> bytes:
         verbatim = token_id in self._added and self._decoder is byte_level
         return token.encode() if verbatim else self._decoder(token)
 

@@ -161,7 +161,7 @@ class MarianTokenizer(Tokenizer):
     def _token(self, token_id: int) -> str | None:
         return self._tokens.get(token_id)
 
-    def _spell(self, token_id: int, token: str) -> bytes:
+    def _to_bytes(self, token_id: int, token: str) -> bytes:
         return _MARIAN_DECODER(token)
 
     @cached_property
