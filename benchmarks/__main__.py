@@ -21,8 +21,9 @@ from benchmarks import (
     surprisal,
     training,
 )
-from benchmarks.gpu import accuracy, card, speed
+from benchmarks.gpu import accuracy, speed
 from benchmarks.gpu import training as gpu_training
+from benchmarks.gpu.device import describe as describe_gpu
 from benchmarks.inputs import ROOT, Run
 from benchmarks.pairing import BenchmarkError
 from benchmarks.report import HEADER, machine
@@ -142,7 +143,7 @@ def main() -> int:
         hardware += "\nThis is a rehearsal on the CPU: no GPU is used, and no target is judged."
     elif arguments.cases.keys() & ON_GPU:
         try:
-            hardware += f"\n{card.describe()}"
+            hardware += f"\n{describe_gpu()}"
         except BenchmarkError as error:
             print(error, file=sys.stderr)
             return 2

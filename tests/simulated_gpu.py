@@ -33,7 +33,8 @@ class Graph(TorchDispatchMode):
     def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
         kwargs = kwargs or {}
         if _needs_the_host(operation, args):
-            raise RuntimeError(f"{operation} is not permitted while a stream is capturing")
+            # Not CUDA's RuntimeError, which the engine would survive by giving up graphs.
+            raise AssertionError(f"{operation} is not permitted while a stream is capturing")
         named = dict(zip([each.name for each in operation._schema.arguments], args, strict=False))
         for each in operation._schema.arguments:
             if each.alias_info and each.alias_info.is_write:
@@ -118,8 +119,8 @@ def _storages(values):
 
 
 @cache
-def _add_mixed_products():
-    """Only CUDA has products of bfloat16 with a float32 result."""
+def _add_mixed_matmul():
+    """Only CUDA has a matmul of bfloat16 with a float32 result."""
     library = torch.library.Library("aten", "IMPL")
     library.impl("mm.dtype", lambda a, b, dtype: a.to(dtype) @ b.to(dtype), "CPU")
     return library
@@ -172,9 +173,9 @@ def _interpreter_patches():
 @contextlib.contextmanager
 def simulated(multiprocessors=1, capability=(9, 0)):
     """The fewer multiprocessors, the larger the kernels' tiles, and the quicker the interpreter."""
-    _add_mixed_products()
+    _add_mixed_matmul()
     stream = Stream()
-    card = SimpleNamespace(multi_processor_count=multiprocessors)
+    properties = SimpleNamespace(multi_processor_count=multiprocessors)
     patches = [
         (gpu, "find_gpu", lambda index=0: torch.device("cpu")),
         (torch.Tensor, "pin_memory", torch.Tensor.clone),
@@ -187,7 +188,7 @@ def simulated(multiprocessors=1, capability=(9, 0)):
         (torch.cuda, "stream", contextlib.nullcontext),
         (torch.cuda, "get_device_capability", lambda device=None: capability),
         (torch.cuda, "mem_get_info", lambda device=None: (8 << 30, 8 << 30)),
-        (torch.cuda, "get_device_properties", lambda device=None: card),
+        (torch.cuda, "get_device_properties", lambda device=None: properties),
     ]
     if sys.platform == "linux":  # Triton has no other builds
         patches += _interpreter_patches()

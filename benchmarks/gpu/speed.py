@@ -7,7 +7,7 @@ from statistics import median
 
 from benchmarks.beams import BEAMS
 from benchmarks.generation import SHORT_PROMPT
-from benchmarks.gpu.card import empty_caches
+from benchmarks.gpu.device import empty_caches
 from benchmarks.gpu.models import LLAMA, SMOLLM2, Shape
 from benchmarks.inputs import Run
 from benchmarks.pairing import Turn, Worker, alternate
@@ -96,7 +96,7 @@ def gpu_batch(run: Run) -> Iterator[Row]:
 
 
 def gpu_bandwidth(run: Run) -> Iterator[Row]:
-    """One stream of a larger model, against the card's memory bandwidth."""
+    """One stream of a larger model, against the GPU's memory bandwidth."""
     from benchmarks.runners.gpu_memory import GpuMemory
 
     shape, count = LLAMA.sized(run), _stream_length(run)

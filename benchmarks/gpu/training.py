@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from statistics import median
 
 from benchmarks import training
-from benchmarks.gpu.card import empty_caches
+from benchmarks.gpu.device import empty_caches
 from benchmarks.inputs import Run
 from benchmarks.pairing import Worker
 from benchmarks.report import Row, figure, ratio_row

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, cast
 from nextok.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from nextok.checkpoints.hub import fingerprint, is_folder, locate, ngram_path, stamps
 from nextok.checks import integer, optional, refuse
-from nextok.engines.cpu.transformer import TransformerEngine
+from nextok.engines.cpu.engine import RecurrentEngine, TransformerEngine
 from nextok.engines.cpu.weights import Precision, Weights
 from nextok.engines.protocol import Engine
-from nextok.errors import NextokError, notices
+from nextok.errors import NextokError, Option, notices
 from nextok.spec import Recurrent, Spec
 from nextok.threads import MOST_THREADS, default_threads
 
@@ -81,7 +81,9 @@ def load_runtime(
         reference = _Reference(str(path.resolve()), tokenizer=tokenizer)
         return ngram_runtime(path, read_ngrams(path, revision, tokenizer), reference)
     if tokenizer is not None:
-        raise NextokError(f"Only an ARPA file takes a tokenizer, and {name} is none; leave it out.")
+        raise NextokError(
+            "Only an ARPA file takes ", Option("tokenizer"), f", and {name} is none; leave it out."
+        )
     return _load_checkpoint(name, device, precision, threads, revision)
 
 
@@ -133,7 +135,9 @@ def _changed(name: str) -> NextokError:
 
 def read_ngrams(path: Path, revision: str | None, tokenizer: str | None) -> "Ngrams":
     if revision is not None:
-        raise NextokError(f"{path} is on disk, and has no revisions; leave revision out.")
+        raise NextokError(
+            f"{path} is on disk, and has no revisions; leave ", Option("revision"), " out."
+        )
     from nextok.ngram.arpa import read_arpa
     from nextok.ngram.storage import read_folder
 
@@ -142,7 +146,9 @@ def read_ngrams(path: Path, revision: str | None, tokenizer: str | None) -> "Ngr
     except MemoryError:
         raise NextokError(f"{path} does not fit in memory; use a pruned model.") from None
     if tokenizer not in (None, kind := ngrams.tokenizer.kind):
-        raise NextokError(f"{path} has its own tokenizer, {kind}; leave {tokenizer} out.")
+        raise NextokError(
+            f"{path} has its own tokenizer, {kind}; leave ", Option("tokenizer", tokenizer), " out."
+        )
     return ngrams
 
 
@@ -174,7 +180,9 @@ def _load_checkpoint(
             tokenizer = load_tokenizer(folder)
     except MemoryError:
         raise NextokError(
-            f'{name} does not fit in memory; use precision="int8" or a smaller model.'
+            f"{name} does not fit in memory; use ",
+            Option("precision", "int8"),
+            " or a smaller model.",
         ) from None
     if reload.is_stale():  # as when training saves meanwhile: the weights may be of two steps
         raise NextokError(f"The files of {name} changed while they were read; load it again.")
@@ -186,8 +194,10 @@ def _load_checkpoint(
 def _find_gpu(precision: str | None) -> "Device":
     if not find_spec("torch"):
         raise NextokError(
-            "The device cuda needs PyTorch and Triton; install nextok's cuda extra, with "
-            "`pip install '.[cuda]'` in its folder, or use the device cpu."
+            "A GPU needs PyTorch and Triton; install nextok's cuda extra, with "
+            "`pip install '.[cuda]'` in its folder, or use ",
+            Option("device", "cpu"),
+            ".",
         )
     from nextok.engines.cuda.device import Device
 
@@ -206,8 +216,6 @@ def _engine(
         checkpoint.tensors, cast(Precision, precision or "full"), threads or default_threads()
     )
     if isinstance(checkpoint.spec, Recurrent):
-        from nextok.engines.cpu.recurrent import RecurrentEngine
-
         return RecurrentEngine(checkpoint.spec, weights), weights.loading()
     return TransformerEngine(checkpoint.spec, weights), weights.loading()
 

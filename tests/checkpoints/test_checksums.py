@@ -7,7 +7,7 @@ import pickle
 import random
 import shutil
 import zlib
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import numpy as np
@@ -78,9 +78,17 @@ def test_a_flipped_bit_is_refused_or_changes_nothing(kind, saved, tmp_path):
     for path in paths:
         read = run_in if path.parent.name == "training" else model_in
         expected = read(folder)
-        for bit in chance.sample(range(8 * path.stat().st_size), 80):
-            with flipped(path, bit), suppress(NextokError):
-                assert read(folder) == expected, (path, bit)
+        content, bits = path.read_bytes(), chance.sample(range(8 * path.stat().st_size), 80)
+        if path.name == "generation_config.json":  # where a changed digit is an edit
+            bits = [bit for bit in bits if not chr(content[bit // 8]).isdigit()]
+        refused = 0
+        for bit in bits:
+            with flipped(path, bit):
+                try:
+                    assert read(folder) == expected, (path, bit)
+                except NextokError:
+                    refused += 1
+        assert refused or path.name in ("metrics.jsonl", "curve.png"), path
 
 
 @pytest.mark.parametrize("folder", ["ngram-v1-word-checksums", "run-v2/model"])
@@ -105,6 +113,18 @@ def test_any_one_bit_of_a_setting_is_damage(tmp_path_factory, content, data):
         checksums.verify_text(path, saved)
 
 
+@pytest.mark.parametrize("digit", "0123456789")
+def test_any_digit_of_a_default_may_be_edited_but_no_letter_may_flip(digit, tmp_path):
+    (path := tmp_path / "generation_config.json").write_text('{"top_p": 0.6}')
+    saved = checksums.text_checksum(path)
+    with flipped(path, 8 * 3), pytest.raises(NextokError, match="damaged"):
+        checksums.verify_text(path, saved)
+    with flipped(path, 8 * 12 + 6), pytest.raises(NextokError, match="damaged"):  # 6 becomes v
+        checksums.verify_text(path, saved)
+    path.write_text(f'{{"top_p": 0.{digit}}}')
+    checksums.verify_text(path, saved)
+
+
 def test_a_checksum_is_the_crc_of_each_four_megabytes(tmp_path):
     data = np.random.default_rng(0).integers(0, 256, 9_000_001, np.uint8)
     blocks = [data[start : start + 2**22] for start in range(0, len(data), 2**22)]
@@ -123,7 +143,10 @@ def test_users_may_edit_and_replace_a_models_files(saved, tmp_path):
     folder = shutil.copytree(saved / "gpt", tmp_path / "model")
     config = (folder / "config.json").read_text()
     (folder / "config.json").write_text(config.replace('embeddings": 8', 'embeddings": 6'))
-    tiny.edit_json(folder / "generation_config.json", max_new_tokens=2)
+    defaults = folder / "generation_config.json"
+    defaults.write_text(defaults.read_text().replace('"bos_token_id": 1', '"bos_token_id": 3'))
+    assert open_checkpoint(folder).generation["bos_token_id"] == 3
+    tiny.edit_json(defaults, max_new_tokens=2)
     model = nextok.load(folder)
     assert (model._runtime.engine.context_length, len(model.generate([3]).token_ids)) == (6, 2)
 

@@ -15,8 +15,7 @@ import transformers
 from numpy.testing import assert_allclose, assert_array_equal
 
 import nextok
-from nextok.checkpoints.checkpoint import open_checkpoint
-from nextok.checkpoints.weights import read_weights
+from nextok.checkpoints.checkpoint import open_checkpoint, read_weights
 from nextok.checkpoints.writer import write_checkpoint, write_like
 from nextok.engines.protocol import Feed
 from nextok.spec import (

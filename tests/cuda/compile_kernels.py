@@ -94,13 +94,13 @@ def compile_steps(model, precision):
     engine = CudaEngine(model, weights, Device(precision))
     network, source = engine._network, [1] * (len(getattr(model, "stacks", ())) == 2)
     sampling = SamplingParams([Edit(np.array([1]))], best=0, filters=Filters(top_k=5, top_p=0.9))
-    for rows, length, rule in (
+    for rows, length, params in (
         (1, 1, SamplingParams(())),
         (1, 600, sampling),
         (32, 1, SamplingParams((), best=8)),
     ):
-        histories = network.extend([network.start(source)] * rows, [length] * rows)
-        engine._stepper.launch(histories, [1] * rows, [rule] * rows)
+        page_tables = network.extend([network.start(source)] * rows, [length] * rows)
+        engine._runner.launch(page_tables, [1] * rows, [params] * rows)
 
 
 if __name__ == "__main__":

@@ -68,7 +68,7 @@ def test_every_search_with_every_constraint(both, search, constraints):
 
 @pytest.mark.parametrize("name", ["qwen2", "bart", "marian"])  # spare, forced and renormalised ids
 @pytest.mark.parametrize("search", [{"num_beams": 1}, {"num_beams": 3, "num_return_sequences": 3}])
-def test_a_checkpoints_own_rules(both, name, search):
+def test_a_checkpoints_own_settings(both, name, search):
     both(name, max_new_tokens=5, **search)
 
 
@@ -97,11 +97,11 @@ def test_sequences_that_stop_early_leave_the_step_that_ran_ahead(both, on_cpu):
 
 
 def test_the_next_step_is_queued_before_a_token_is_read(on_gpu, monkeypatch):
-    from nextok.engines.cuda.stepper import Launch, Stepper
+    from nextok.engines.cuda.decode import DecodeRunner, Launch
 
-    events, launch, choice = [], Stepper.launch, Launch.choice
-    monkeypatch.setattr(Stepper, "launch", lambda *given: events.append("q") or launch(*given))
-    monkeypatch.setattr(Launch, "choice", lambda *given: events.append("r") or choice(*given))
+    events, launch, output = [], DecodeRunner.launch, Launch.output
+    monkeypatch.setattr(DecodeRunner, "launch", lambda *given: events.append("q") or launch(*given))
+    monkeypatch.setattr(Launch, "output", lambda *given: events.append("r") or output(*given))
     on_gpu("rnn").generate(PROMPT, max_new_tokens=5, top_p=0.9, min_new_tokens=3)
     assert "".join(events) == "qqrqrqrr"  # the first token comes with the prompt
     events.clear()
@@ -109,13 +109,13 @@ def test_the_next_step_is_queued_before_a_token_is_read(on_gpu, monkeypatch):
     assert "".join(events) == "qrqrqr"
 
 
-def test_newcomers_are_read_together(on_gpu, on_cpu, monkeypatch):
+def test_newcomers_are_prefilled_together(on_gpu, on_cpu, monkeypatch):
     monkeypatch.setattr("nextok.decoding.scheduler.MAX_SEQUENCES", 4)
     monkeypatch.setattr("nextok.decoding.scheduler.STEPS_BETWEEN_PREFILLS", 3)
     network, passes = on_gpu("rnn")._runtime.engine._network, []
-    read = network.read
+    read = network.prefill
     monkeypatch.setattr(
-        network, "read", lambda *given: passes.append(len(given[0])) or read(*given)
+        network, "prefill", lambda *given: passes.append(len(given[0])) or read(*given)
     )
 
     def run(model):
@@ -134,9 +134,9 @@ def test_other_calls_may_come_between_a_streams_steps(on_gpu, on_cpu):
         model.logits(ids[:1], bos=False)
 
     def recover_from_a_shortage(ids):
-        model._runtime.engine._stepper.release()
+        model._runtime.engine._runner.release()
         one_token(ids)
-        model._runtime.engine._stepper._chosen.zero_()  # whatever the new memory holds
+        model._runtime.engine._runner._sampled.zero_()  # whatever the new memory holds
 
     others = iter(
         [model.logits, one_token, recover_from_a_shortage, model.score, model.predict, len]
@@ -232,7 +232,7 @@ def test_the_server(on_gpu, on_cpu):
     finally:
         served.close()
     expected = on_cpu("gpt2").generate(PROMPT, max_new_tokens=4, seed=5, temperature=1.0)
-    scored = on_cpu("gpt2").score(PROMPT + expected.token_ids)
+    scored = on_cpu("gpt2").score(PROMPT + expected.token_ids, bos=False)
     logprobs = answer["choices"][0]["logprobs"]["token_logprobs"]
     assert_allclose(logprobs[1:], [token.logprob for token in scored.tokens[1:]], atol=1e-3)
 

@@ -16,7 +16,7 @@ import nextok
 from nextok import NextokError, spec
 from nextok.checkpoints.tensors import Tensor
 from nextok.checkpoints.writer import write_checkpoint
-from nextok.engines.cuda import cache, layers, reading, stepper
+from nextok.engines.cuda import decode, kv_cache, prefill, weights
 from nextok.engines.cuda.device import Device
 from nextok.engines.cuda.engine import CudaEngine
 from nextok.engines.pytorch.gpu import find_gpu
@@ -75,7 +75,7 @@ def test_settings_that_a_device_lacks(settings, message):
         nextok.load("./none", **settings)
 
 
-def test_an_older_card_computes_in_float32(device, folder_of, on_cpu, monkeypatch, caplog):
+def test_an_older_gpu_computes_in_float32(device, folder_of, on_cpu, monkeypatch, caplog):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (7, 5))
     with pytest.raises(NextokError, match='use precision="full"'):
         nextok.load(folder_of("rnn"), device="cuda", precision="bf16")
@@ -102,7 +102,7 @@ def test_weights_that_are_not_finite(device, tmp_path):
 
 
 def test_a_model_that_does_not_fit(device, folder_of, monkeypatch):
-    monkeypatch.setattr(layers.Loader, "matrix", out_of_memory)
+    monkeypatch.setattr(weights.Loader, "matrix", out_of_memory)
     with pytest.raises(NextokError, match="does not fit in the GPU's free memory"):
         nextok.load(folder_of("llama"), device="cuda")
 
@@ -111,17 +111,17 @@ def test_a_model_that_does_not_fit(device, folder_of, monkeypatch):
 @pytest.mark.parametrize(
     ("owner", "name", "successes"),
     [
-        (cache.Cache, "_resize", 1),
-        (reading.Reading, "_attend", 1),
-        (stepper, "select", 0),  # while warming up
-        (stepper, "select", 1),  # while capturing
-        (stepper, "pack", 1),  # the step that runs ahead
+        (kv_cache.KVCache, "_resize", 1),
+        (prefill.Prefill, "_attend", 1),
+        (decode, "sample", 0),  # while warming up
+        (decode, "sample", 1),  # while capturing
+        (decode, "pack", 1),  # the step that runs ahead
     ],
 )
 def test_the_model_works_after(
     device, folder_of, on_cpu, monkeypatch, owner, name, successes, failure
 ):
-    monkeypatch.setattr(cache, "FIRST_BYTES", 1)
+    monkeypatch.setattr(kv_cache, "FIRST_BYTES", 1)
     model = nextok.load(folder_of("llama"), device="cuda", precision="full")
     prompt, options = PROMPT * 5, {"max_new_tokens": 4, "min_new_tokens": 4}
     calls, real = iter(range(successes)), getattr(owner, name)
@@ -142,7 +142,7 @@ def test_the_model_works_after(
 
 
 def test_a_kept_error_holds_no_memory(device, folder_of, monkeypatch):
-    monkeypatch.setattr(cache, "FIRST_BYTES", 1)
+    monkeypatch.setattr(kv_cache, "FIRST_BYTES", 1)
     model, held = nextok.load(folder_of("llama"), device="cuda"), []
 
     def failing(self, attention, projected):
@@ -150,19 +150,19 @@ def test_a_kept_error_holds_no_memory(device, folder_of, monkeypatch):
         out_of_memory()
 
     with monkeypatch.context() as patch:
-        patch.setattr(reading.Reading, "_attend", failing)
+        patch.setattr(prefill.Prefill, "_attend", failing)
         with pytest.raises(NextokError) as kept:
             model.logits(PROMPT * 100)
     model.logits(PROMPT)
     assert kept.value and [each() for each in held] == [None, None]
-    assert model._runtime.engine._network.cache.values.shape[1] <= 2 * cache.PAGE_SLOTS
+    assert model._runtime.engine._network.cache.values.shape[1] <= 2 * kv_cache.PAGE_SLOTS
 
 
 def test_kept_prefixes_give_way_when_memory_runs_out(device, folder_of, monkeypatch):
-    monkeypatch.setattr(cache, "FIRST_BYTES", 1)
-    model, resize = nextok.load(folder_of("llama"), device="cuda"), cache.Cache._resize
+    monkeypatch.setattr(kv_cache, "FIRST_BYTES", 1)
+    model, resize = nextok.load(folder_of("llama"), device="cuda"), kv_cache.KVCache._resize
     monkeypatch.setattr(
-        cache.Cache,
+        kv_cache.KVCache,
         "_resize",
         lambda self, pages: (resize if pages <= 4 else out_of_memory)(self, pages),
     )
@@ -173,16 +173,16 @@ def test_kept_prefixes_give_way_when_memory_runs_out(device, folder_of, monkeypa
     assert len(model.generate([20] * 60, max_new_tokens=1).token_ids) == 1
 
 
-def test_requests_wait_for_room_on_a_small_card(device, folder_of, on_gpu, monkeypatch):
+def test_requests_wait_for_room_on_a_small_gpu(device, folder_of, on_gpu, monkeypatch):
     free = 1000 * on_gpu("llama")._runtime.engine.cache_bytes_per_token
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (free, free))
-    monkeypatch.setattr(cache, "FIRST_BYTES", 1)
+    monkeypatch.setattr(kv_cache, "FIRST_BYTES", 1)
     model = nextok.load(folder_of("llama"), device="cuda", precision="full")
     assert len(model.generate([[token] * 60 for token in range(10, 40)], max_new_tokens=1)) == 30
     assert model._runtime.engine._network.cache.values.nbytes * 3 / 2 < free
 
 
-def test_a_card_that_pytorch_cannot_use(monkeypatch):
+def test_a_gpu_that_pytorch_cannot_use(monkeypatch):
     monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
@@ -208,7 +208,7 @@ def test_an_ngram_model_stays_on_the_cpu(tmp_path, caplog):
 
 
 @pytest.mark.gpu
-def test_a_full_card(folder_of, on_cpu):
+def test_a_full_gpu(folder_of, on_cpu):
     model = nextok.load(folder_of("llama"), device="cuda", precision="full")
     torch.cuda.empty_cache()
     torch.cuda.set_per_process_memory_fraction(1e-9)
@@ -234,3 +234,38 @@ def test_a_feature_that_the_engine_lacks_is_named(device, kind, changes, named):
     tensors = {name: Tensor.of(values) for name, values in specs.random_tensors(model).items()}
     with pytest.raises(NextokError, match=f'{named}.*; use device="cpu"'):
         CudaEngine(model, tensors, Device("full"))
+
+
+def test_steps_run_without_graphs_once_a_capture_fails(
+    device, folder_of, on_cpu, monkeypatch, caplog
+):
+    attempts = []
+
+    def refuse(*arguments):
+        attempts.append(arguments)
+        raise RuntimeError("CUDA error: operation not permitted when stream is capturing")
+
+    monkeypatch.setattr(torch.cuda, "graph", refuse)
+    model, options = nextok.load(folder_of("rnn"), device="cuda", precision="full"), {"seed": 1}
+    for search in {"max_new_tokens": 4}, {"max_new_tokens": 3, "temperature": 1.0}:
+        ours, theirs = (
+            each.generate(PROMPT, **search, **options) for each in (model, on_cpu("rnn"))
+        )
+        assert ours.token_ids == theirs.token_ids
+    assert len(attempts) == caplog.text.count("could not be captured") == 1
+
+
+def test_the_callers_tf32_setting_is_set_aside_and_given_back(on_gpu, monkeypatch, request):
+    request.addfinalizer(lambda: torch.set_float32_matmul_precision("highest"))
+    torch.set_float32_matmul_precision("high")
+    backends, seen, mm = (torch.backends.cuda.matmul, torch.backends.cudnn.rnn), set(), torch.mm
+
+    def watched(*arguments):
+        seen.update(each.fp32_precision for each in backends)
+        return mm(*arguments)
+
+    monkeypatch.setattr(torch, "mm", watched)
+    on_gpu("lstm").logits(PROMPT)
+    assert seen == {"ieee"}
+    assert [each.fp32_precision for each in backends] == ["tf32"] * 2
+    assert torch.get_float32_matmul_precision() == "high"

@@ -9,7 +9,7 @@ import nextok
 from nextok.checkpoints.checkpoint import open_checkpoint
 from nextok.checkpoints.tensors import Tensor
 from nextok.engines import _native as native
-from nextok.engines.cpu.transformer import TransformerEngine
+from nextok.engines.cpu.engine import TransformerEngine
 from nextok.engines.cpu.weights import Weights
 from nextok.engines.protocol import Feed
 from nextok.threads import default_threads

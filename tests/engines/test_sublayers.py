@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from nextok import NextokError, spec
 from nextok.checkpoints.tensors import Tensor
-from nextok.engines.cpu.transformer import TransformerEngine
+from nextok.engines.cpu.engine import TransformerEngine
 from nextok.engines.cpu.weights import Weights
 from nextok.engines.protocol import Feed
 from nextok.engines.pytorch.network import build, load_weights, parameters

@@ -153,7 +153,7 @@ def test_the_native_boundary_checks_its_arguments(model):
 def test_settings_that_do_not_apply(folder, caplog, tmp_path):
     with pytest.raises(NextokError, match="no revisions"):
         nextok.load(folder, revision="main")
-    with pytest.raises(NextokError, match="Only an ARPA file takes a tokenizer"):
+    with pytest.raises(NextokError, match="Only an ARPA file takes tokenizer"):
         nextok.load(tmp_path, tokenizer="char")
     assert nextok.load(folder, precision="int8").score("I") == nextok.load(folder).score("I")
     assert "only full precision" in caplog.text

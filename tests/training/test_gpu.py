@@ -237,13 +237,13 @@ def test_the_model_is_returned_on_the_gpu_if_triton_is_there(train, cuda, monkey
         "CudaEngine",
         "TransformerEngine",
     ]
-    assert "is loaded on the CPU. The device cuda needs Triton" in caplog.text
+    assert "is loaded on the CPU. A GPU needs Triton" in caplog.text
     assert on_gpu.score("猫吃鱼").logprob == pytest.approx(on_cpu.score("猫吃鱼").logprob, rel=0.02)
 
 
 def test_without_a_gpu_the_remedy_is_named(train, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    with pytest.raises(NextokError, match="or use the device cpu"):
+    with pytest.raises(NextokError, match='or use device="cpu"'):
         train(device="cuda")
     assert not list(Path().iterdir())
 

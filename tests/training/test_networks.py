@@ -12,8 +12,8 @@ from torch.nn import functional
 import nextok
 from nextok.checkpoints.checkpoint import open_checkpoint
 from nextok.engines.protocol import Feed
+from nextok.engines.pytorch.layers import Dropout, RMSNorm
 from nextok.engines.pytorch.network import build, load_weights, parameters
-from nextok.engines.pytorch.shortcuts import Dropout, RMSNorm
 from nextok.spec import Recurrent, tensor_shapes
 
 OWN = {

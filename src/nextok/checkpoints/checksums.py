@@ -6,14 +6,14 @@ can share the work. For a small file it is the usual CRC-32.
 
 import re
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nextok.checkpoints.files import damaged, reading, truncated
+from nextok.checkpoints.files import damaged, open_file, truncated
 from nextok.errors import NextokError
 from nextok.threads import parallel_map
 
@@ -40,12 +40,12 @@ def checksum(arrays: Iterable[NDArray[Any]]) -> str:
 
 def file_checksum(path: Path, start: int = 0, into: memoryview | None = None) -> str:
     """Of a file from `start` on, or of as much of it as is read `into` a buffer on the way."""
-    with reading(path) as file:
+    with open_file(path) as file:
         size = file.seek(0, 2) - start if into is None else len(into)
 
     def block_sum(first: int) -> int:
         crc, scratch = 0, memoryview(bytearray(min(size, _PIECE_BYTES)))
-        with reading(path) as file:
+        with open_file(path) as file:
             file.seek(start + first)
             for at in range(first, min(first + _BLOCK_BYTES, size), _PIECE_BYTES):
                 piece = scratch[: size - at] if into is None else into[at : at + _PIECE_BYTES]
@@ -66,7 +66,7 @@ def verify(path: Path, found: str, saved: object) -> None:
 
 def text_checksum(path: Path) -> str:
     """The size and the CRC-32 of a small file that a user may edit or replace."""
-    with reading(path) as file:
+    with open_file(path) as file:
         content = file.read()
     return f"{len(content)} {zlib.crc32(content):08x}"
 
@@ -79,24 +79,32 @@ def verify_text(path: Path, saved: object) -> None:
     """
     if saved is None:
         return
-    size, crc = text_checksum(path).split()
-    same_size = re.fullmatch(rf"{size} ([0-9a-f]{{8}})", str(saved))
-    if not same_size or not (change := int(same_size[1], 16) ^ int(crc, 16)):
+    with open_file(path) as file:
+        content = file.read()
+    same_size = re.fullmatch(rf"{len(content)} ([0-9a-f]{{8}})", str(saved))
+    if not same_size or not (change := int(same_size[1], 16) ^ zlib.crc32(content)):
         return
-    holds_settings = path.name.endswith(("config.json", ".jinja"))
-    if not holds_settings or change in _one_bit_changes(int(size)):
-        raise NextokError(
-            f"{path} is damaged ({_MISMATCH}); copy it again or, if you edited it yourself, add a "
-            "line break at its end."
-        )
+    if path.name.endswith(("config.json", ".jinja")):
+        if not (flipped := _flipped_byte(content, change)):
+            return
+        # In the file that people edit, 0.6 to 0.7 is one bit too. It alters only a default.
+        if path.name == "generation_config.json" and flipped.isdigit():
+            return
+    raise NextokError(
+        f"{path} is damaged ({_MISMATCH}); copy it again or, if you edited it yourself, add a "
+        "line break at its end."
+    )
 
 
-def _one_bit_changes(size: int) -> Iterator[int]:
-    """What each bit of a file adds to its CRC-32, from the last bit to the first."""
-    change = 1
-    for _ in range(8 * size):
-        change = change >> 1 ^ _POLYNOMIAL * (change & 1)
-        yield change
+def _flipped_byte(content: bytes, change: int) -> bytes | None:
+    """A byte as it is and as it was, if one bit of it explains this change of the CRC-32."""
+    effect = 1
+    for bit in reversed(range(8 * len(content))):
+        effect = effect >> 1 ^ _POLYNOMIAL * (effect & 1)
+        if effect == change:
+            byte = content[bit // 8]
+            return bytes([byte, byte ^ 1 << bit % 8])
+    return None
 
 
 def _digits(sums: Iterable[int]) -> str:

@@ -1,21 +1,18 @@
 """Downloads a model from the Hugging Face Hub, and explains the ways in which that fails."""
 
 import os
-from collections.abc import Sequence
 from pathlib import Path
 
 from huggingface_hub import HfApi, errors
 
 from nextok.checkpoints.families import read_config
-from nextok.checkpoints.weights import choose_entry, weight_files
+from nextok.checkpoints.files import SMALL_FILES, choose_entry, weight_files
 from nextok.errors import NextokError
 
 _TIMEOUT_SECONDS = 20
 
 
-def download(
-    name: str, revision: str, cache: Path, small_files: Sequence[str]
-) -> tuple[Path, set[str]]:
+def download(name: str, revision: str, cache: Path) -> tuple[Path, set[str]]:
     """Fetch what the cache lacks. Returns the folder, and the small files that do not exist."""
     api = HfApi(endpoint=os.environ.get("HF_ENDPOINT", "").rstrip("/") or None)
 
@@ -34,7 +31,7 @@ def download(
         family, config = read_config(snapshot)
         family.read_spec(config, ())  # refuse an unsupported model before the long wait
         entry = choose_entry(name, files, config.path)
-        for file in small_files:
+        for file in SMALL_FILES:
             if file in files:
                 fetch(file, snapshot.name)
         for path in weight_files(fetch(entry, snapshot.name)):
@@ -43,7 +40,7 @@ def download(
         raise
     except Exception as error:  # which HTTP library's errors these are depends on the version
         raise NextokError(_explain(error, name, revision, api.endpoint, cache)) from error
-    return snapshot, set(small_files) - files
+    return snapshot, set(SMALL_FILES) - files
 
 
 def _explain(error: BaseException, name: str, revision: str, hub: str, cache: Path) -> str:

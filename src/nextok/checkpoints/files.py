@@ -1,19 +1,41 @@
-"""Opening a checkpoint's files, with a clear error for each way in which one can be broken."""
+"""Which files make up a checkpoint, and opening them with a clear error for each way they break."""
 
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Container, Iterator
+from contextlib import contextmanager
 from io import BufferedReader
-from pathlib import Path
-from typing import Any
+from pathlib import Path, PureWindowsPath
+from typing import Any, TypeGuard
 
 from nextok.errors import NextokError
 
+_ENTRIES = (  # the file that holds the weights or lists their shards, best first
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+# A model runs without these, but differently, so it matters whether its repository has them.
+SETTINGS_FILES = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja")
+VOCABULARIES = (  # any one of these makes a tokenizer
+    ("tokenizer.json",),
+    ("vocab.json", "merges.txt"),
+    ("vocab.json", "source.spm", "target.spm"),
+    ("spiece.model",),
+    ("tokenizer.model",),
+    ("vocab.txt",),
+)
+# In the order of download: a vocabulary that is whole shows that the files before it arrived.
+SMALL_FILES = (
+    *SETTINGS_FILES,
+    *("special_tokens_map.json", "added_tokens.json"),
+    *dict.fromkeys(name for files in VOCABULARIES for name in files),
+)
 _LFS_POINTER = b"version https://git-lfs"
 
 
 @contextmanager
-def reading(path: Path) -> Iterator[BufferedReader]:
+def open_file(path: Path) -> Iterator[BufferedReader]:
     try:
         with path.open("rb") as file:
             if file.read(len(_LFS_POINTER)) == _LFS_POINTER:
@@ -31,7 +53,7 @@ def reading(path: Path) -> Iterator[BufferedReader]:
 
 
 def read_json(path: Path) -> dict[str, Any]:
-    with reading(path) as file:
+    with open_file(path) as file:
         try:
             content = json.load(file)
         except (ValueError, RecursionError) as error:
@@ -39,20 +61,6 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise damaged(path, "it does not hold a JSON object")
     return content
-
-
-def near_paths(missing: Path) -> str | None:
-    """Asks about what exists and is spelt like a path, in the first part of it that does not."""
-    from difflib import get_close_matches
-
-    with suppress(OSError, ValueError, StopIteration):
-        parent = next(filter(Path.is_dir, missing.parents))
-        wrong, *rest = missing.relative_to(parent).parts
-        paths = {each.name.lower(): each.joinpath(*rest) for each in parent.iterdir()}
-        close = get_close_matches(wrong.lower(), paths, n=10)
-        if near := [str(paths[name]) for name in close if paths[name].exists()]:
-            return f"did you mean {' or '.join(near[:3])}?"
-    return None
 
 
 def damaged(path: Path, reason: str) -> NextokError:
@@ -68,3 +76,63 @@ def _remedy(path: Path) -> str:
     if path.is_symlink():
         return f"delete {path.resolve()} and download it again"
     return "delete it and download or copy it again"
+
+
+def text_files(folder: Path) -> list[Path]:
+    """Those of a model's files that are not weights: its settings, tokenizer and templates."""
+    paths = [folder / name for name in ("config.json", *SMALL_FILES, "chat_template.json")]
+    paths += sorted(folder.glob("additional_chat_templates/*.jinja"))
+    return [path for path in paths if path.is_file()]
+
+
+def find_entry(folder: Path) -> Path:
+    return folder / choose_entry(folder, file_names(folder), folder / "config.json")
+
+
+def choose_entry(model: object, files: Container[str], config: Path) -> str:
+    """Which of a model's files holds its weights or their index."""
+    named = read_json(config).get("transformers_weights") if config.exists() else None
+    if named is not None:
+        if not _is_plain(named) or not named.endswith((".safetensors", ".safetensors.index.json")):
+            raise NextokError(
+                f"In {config}, transformers_weights is {named!a:.80}; name a safetensors file or "
+                "index in that same folder."
+            )
+        if named not in files:
+            raise NextokError(
+                f"{model} lacks {named}, which its config.json names as transformers_weights; "
+                "add that file, or remove the setting."
+            )
+        return named
+    for entry in _ENTRIES:
+        if entry in files:
+            return entry
+    raise NextokError(
+        f"{model} has neither model.safetensors nor pytorch_model.bin, whole or in shards; "
+        "choose a checkpoint in one of these formats."
+    )
+
+
+def weight_files(entry: Path) -> list[Path]:
+    if entry.suffix != ".json":
+        return [entry]
+    shards = read_json(entry).get("weight_map")
+    if not isinstance(shards, dict) or not shards:
+        raise damaged(entry, "it has no weight_map")
+    for name in shards.values():
+        if not _is_plain(name):
+            raise damaged(entry, f"the shard {name!r} is not a file in the same folder")
+    return [entry.with_name(name) for name in sorted(set(shards.values()))]
+
+
+def _is_plain(name: object) -> TypeGuard[str]:
+    """Whether it is a file's name, with no folder."""
+    if not isinstance(name, str) or not name.isprintable() or not name.strip("."):
+        return False
+    # Windows paths know both separators and drives, so this is the stricter test anywhere.
+    return PureWindowsPath(name).name == name
+
+
+def file_names(folder: Path) -> set[str]:
+    """Leaves out links whose target has been deleted."""
+    return {path.name for path in folder.glob("*") if path.is_file()}

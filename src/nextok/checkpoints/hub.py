@@ -7,36 +7,21 @@ from contextlib import suppress
 from pathlib import Path
 
 from nextok.checkpoints.checksums import file_checksum
-from nextok.checkpoints.files import near_paths, read_json
-from nextok.checkpoints.weights import file_names, find_entry, weight_files
-from nextok.errors import NextokError, notices
+from nextok.checkpoints.files import (
+    SETTINGS_FILES,
+    VOCABULARIES,
+    file_names,
+    find_entry,
+    read_json,
+    text_files,
+    weight_files,
+)
+from nextok.errors import NextokError, Option, notices
 
 _HUB_NAME = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
-
-# A model runs without these, but differently, so it matters whether its repository has them.
-_SETTINGS = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja")
-_VOCABULARIES = (  # any one of these makes a tokenizer
-    ("tokenizer.json",),
-    ("vocab.json", "merges.txt"),
-    ("vocab.json", "source.spm", "target.spm"),
-    ("spiece.model",),
-    ("tokenizer.model",),
-    ("vocab.txt",),
-)
-# In the order of download: a vocabulary that is whole shows that the files before it arrived.
-SMALL_FILES = (
-    *_SETTINGS,
-    *("special_tokens_map.json", "added_tokens.json"),
-    *dict.fromkeys(name for files in _VOCABULARIES for name in files),
-)
-
-
-def text_files(folder: Path) -> list[Path]:
-    """Those of a model's files that are not weights: its settings, tokenizer and templates."""
-    paths = [folder / name for name in ("config.json", *SMALL_FILES, "chat_template.json")]
-    paths += sorted(folder.glob("additional_chat_templates/*.jinja"))
-    return [path for path in paths if path.is_file()]
+DESCRIPTION, ARRAYS = "ngram.json", "ngram.bin"
+ARPA_ENDINGS = (".arpa", ".arpa.gz")
 
 
 def is_folder(name: str | os.PathLike[str]) -> bool:
@@ -51,17 +36,35 @@ def locate(name: str | os.PathLike[str], revision: str | None = None) -> Path:
     folder = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises for an unknown user)
     if is_folder(name):
         if revision is not None:
-            raise NextokError(f"{name} is a folder, which has no revisions; leave revision out.")
+            raise NextokError(
+                f"{name} is a folder, which has no revisions; leave ", Option("revision"), " out."
+            )
         return folder.absolute()
     if os.path.isfile(folder):  # noqa: PTH113
         raise NextokError(f"{name} is a file; name the folder that holds it and config.json.")
     if not isinstance(name, str) or not _HUB_NAME.fullmatch(name) or re.search(r"--|\.\.", name):
         remedy = "check the path, or give a Hub name such as openai-community/gpt2."
-        raise NextokError(f"There is no folder {os.fspath(name)!r}; {near_paths(folder) or remedy}")
+        raise NextokError(
+            f"There is no folder {os.fspath(name)!r}; {_near_paths(folder) or remedy}"
+        )
     revision = "main" if revision is None else revision
     if not isinstance(revision, str) or not re.fullmatch(r"(?!.*\.\.)\w[\w.+@/-]{0,199}", revision):
         raise NextokError(f"{revision!r} is not a revision; give a branch, a tag or a commit hash.")
     return _from_hub(name, revision)
+
+
+def _near_paths(missing: Path) -> str | None:
+    """Asks about what exists and is spelt like a path, in the first part of it that does not."""
+    from difflib import get_close_matches
+
+    with suppress(OSError, ValueError, StopIteration):
+        parent = next(filter(Path.is_dir, missing.parents))
+        wrong, *rest = missing.relative_to(parent).parts
+        paths = {each.name.lower(): each.joinpath(*rest) for each in parent.iterdir()}
+        close = get_close_matches(wrong.lower(), paths, n=10)
+        if near := [str(paths[name]) for name in close if paths[name].exists()]:
+            return f"did you mean {' or '.join(near[:3])}?"
+    return None
 
 
 def _from_hub(name: str, revision: str) -> Path:
@@ -72,11 +75,12 @@ def _from_hub(name: str, revision: str) -> Path:
         try:
             return _download(name, revision, cache)
         except NextokError as error:
-            near, owner = near_paths(Path(name)), name.rpartition("/")[0]
+            near, owner = _near_paths(Path(name)), name.rpartition("/")[0]
             if repository.exists() or not (near or is_folder(owner)):
                 raise
             raise NextokError(
-                f"There is no folder {name!r}; {near or 'check the path.'} As for the Hub: {error}"
+                f"There is no folder {name!r}; {near or 'check the path.'} As for the Hub: ",
+                *error.args,
             ) from error
     if unknown := _unknown_settings(snapshot):
         try:
@@ -93,10 +97,10 @@ def _from_hub(name: str, revision: str) -> Path:
 def _download(name: str, revision: str, cache: Path) -> Path:
     from nextok.checkpoints.download import download
 
-    snapshot, absent = download(name, revision, cache, SMALL_FILES)
+    snapshot, absent = download(name, revision, cache)
     with suppress(OSError):  # without the record, the next load only has to ask again
         _absences(snapshot).mkdir(parents=True, exist_ok=True)
-        for file in absent.intersection(_SETTINGS):
+        for file in absent.intersection(SETTINGS_FILES):
             (_absences(snapshot) / file).touch()
     return snapshot
 
@@ -118,7 +122,7 @@ def _usable_snapshot(repository: Path, revision: str) -> Path | None:
         files = file_names(snapshot)
         weights = weight_files(find_entry(snapshot))
         if files >= {"config.json", *(path.name for path in weights)} and any(
-            files.issuperset(vocabulary) for vocabulary in _VOCABULARIES
+            files.issuperset(vocabulary) for vocabulary in VOCABULARIES
         ):
             return snapshot
     return None
@@ -127,7 +131,7 @@ def _usable_snapshot(repository: Path, revision: str) -> Path | None:
 def _unknown_settings(snapshot: Path) -> list[str]:
     """The settings files that are neither cached nor known to be absent from the repository."""
     known = file_names(snapshot) | file_names(_absences(snapshot))
-    unknown = [file for file in _SETTINGS if file not in known]
+    unknown = [file for file in SETTINGS_FILES if file not in known]
     with suppress(NextokError, KeyError, TypeError):  # only some downloads leave a listing
         listing = read_json(snapshot.parents[1] / "trees" / f"{snapshot.name}.json")["files"]
         return [file for file in unknown if file in listing]
@@ -137,10 +141,6 @@ def _unknown_settings(snapshot: Path) -> list[str]:
 def _absences(snapshot: Path) -> Path:
     """Where the cache keeps an empty file for each name that a commit is known to lack."""
     return snapshot.parents[1] / ".no_exist" / snapshot.name
-
-
-DESCRIPTION, ARRAYS = "ngram.json", "ngram.bin"
-ARPA_ENDINGS = (".arpa", ".arpa.gz")
 
 
 def ngram_path(name: str) -> Path | None:
@@ -154,7 +154,7 @@ def ngram_path(name: str) -> Path | None:
             return path.parent
         return path if named_so or not _holds(path.parent, "config.json") else None
     if named_so:
-        raise NextokError(f"There is no file {name!r}; {near_paths(path) or 'check the path.'}")
+        raise NextokError(f"There is no file {name!r}; {_near_paths(path) or 'check the path.'}")
     return None
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nextok.checkpoints.checksums import checksum, file_checksum, text_checksum, verify, verify_text
-from nextok.checkpoints.files import damaged, reading, truncated
+from nextok.checkpoints.files import damaged, open_file, truncated
 from nextok.checkpoints.tensors import (
     ITEM_BYTES,
     DType,
@@ -76,7 +76,7 @@ def _key(path: Path, text: Path) -> str:
 
 def _read_header(path: Path) -> tuple[Any, int, int]:
     """The header, where the data starts, and the size of the file."""
-    with reading(path) as file:
+    with open_file(path) as file:
         size = path.stat().st_size
         header_bytes = int.from_bytes(file.read(8), "little")
         if header_bytes > _MAX_HEADER_BYTES:

@@ -9,7 +9,7 @@ from typing import Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from nextok.checkpoints.files import reading, truncated
+from nextok.checkpoints.files import open_file, truncated
 from nextok.spec import Shape
 
 DType = Literal["float32", "float16", "bfloat16"]
@@ -57,7 +57,7 @@ class Tensor:
         if isinstance(self.source, Memory):
             block.view(np.uint8)[:] = self.source.data[self.offset : self.offset + block.nbytes]
         else:
-            with reading(self.source) as file:
+            with open_file(self.source) as file:
                 file.seek(self.offset)
                 if file.readinto(block.data) < block.nbytes:
                     raise truncated(self.source)

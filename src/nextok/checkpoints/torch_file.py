@@ -5,15 +5,16 @@ Since PyTorch 1.6 these are members of a zip archive. Before, they followed one 
 
 import io
 import math
+import pickletools
 import struct
 import zipfile
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-from nextok.checkpoints.files import damaged, reading, truncated
+from nextok.checkpoints.files import damaged, open_file, truncated
 from nextok.checkpoints.tensors import DType, StoredTensors, Tensor, Unsupported, as_sizes
-from nextok.checkpoints.unpickle import ForbiddenName, string_keyed, unpickle
 from nextok.errors import NextokError
 from nextok.spec import Shape
 
@@ -53,7 +54,7 @@ _Extents = dict[str, tuple[int, int]]  # each storage's offset in the file and i
 
 
 def read_torch(path: Path) -> StoredTensors:
-    with reading(path) as file:
+    with open_file(path) as file:
         zipped = file.read(len(_ZIP_MAGIC)) == _ZIP_MAGIC
         try:
             if zipped and not zipfile.is_zipfile(file):  # an archive's directory comes last
@@ -63,7 +64,7 @@ def read_torch(path: Path) -> StoredTensors:
             if any(offset + size > path.stat().st_size for offset, size in extents.values()):
                 raise truncated(path)
             return {name: _tensor(path, view, extents) for name, view in views.items()}
-        except ForbiddenName as error:
+        except _ForbiddenName as error:
             raise NextokError(
                 f"{path} asks for {error.args[0]!r}, and nextok never runs code from a "
                 "checkpoint; save the weights alone, as safetensors."
@@ -75,6 +76,20 @@ def read_torch(path: Path) -> StoredTensors:
             if not zipped and not file.read(1):
                 raise truncated(path) from error
             raise damaged(path, f"it is not a PyTorch file of weights: {error}") from error
+
+
+def _tensor(path: Path, view: _View, extents: _Extents) -> Tensor | Unsupported:
+    kind = view.storage.kind
+    if kind not in _DTYPES:
+        return Unsupported(kind)
+    offset, size = extents[view.storage.key]
+    start = offset + view.start * _ITEM_BYTES[kind]
+    tensor = Tensor(path, start, _DTYPES[kind], view.shape, view.strides)
+    if (view.start + tensor.span) * _ITEM_BYTES[kind] > size:
+        raise ValueError("a tensor reaches beyond its storage")
+    if math.prod(tensor.shape) > tensor.span:  # a few bytes could otherwise claim any size
+        return Unsupported("a view that repeats its elements")
+    return tensor
 
 
 def _read_zip(file: IO[bytes]) -> tuple[dict[str, _View], _Extents]:
@@ -101,12 +116,12 @@ def _read_zip(file: IO[bytes]) -> tuple[dict[str, _View], _Extents]:
 
 def _read_legacy(file: IO[bytes]) -> tuple[dict[str, _View], _Extents]:
     storages: dict[str, _Storage] = {}
-    if _load(file, storages) != _LEGACY_MAGIC:
+    if _unpickle(file, storages) != _LEGACY_MAGIC:
         raise ValueError("it does not begin as one")
-    _version, _system = _load(file, storages), _load(file, storages)
+    _version, _system = _unpickle(file, storages), _unpickle(file, storages)
     views = _state_dict(file, storages)
     extents: _Extents = {}
-    for key in string_keyed((key, None) for key in _load(file, storages)):
+    for key in _string_keyed((key, None) for key in _unpickle(file, storages)):
         [count] = as_sizes(struct.unpack("<q", file.read(8)))
         size = count * _ITEM_BYTES[storages[key].kind]
         extents[key] = file.tell(), size
@@ -115,29 +130,26 @@ def _read_legacy(file: IO[bytes]) -> tuple[dict[str, _View], _Extents]:
 
 
 def _state_dict(file: IO[bytes], storages: dict[str, _Storage]) -> dict[str, _View]:
-    views = _load(file, storages)
+    views = _unpickle(file, storages)
     if not isinstance(views, dict) or not all(isinstance(view, _View) for view in views.values()):
         raise ValueError("it holds more than a dictionary of tensors")
     return views
 
 
-def _load(file: IO[bytes], storages: dict[str, _Storage]) -> Any:
-    """The next pickle. The storages that it mentions are added to `storages`."""
+def _storage(reference: Any, storages: dict[str, _Storage]) -> _Storage:
+    match reference:
+        case ("storage", str(kind), str(key), _, _, *view) if view in ([], [None]):
+            return storages.setdefault(key, _Storage(key, kind))
+    raise ValueError("a storage is of an unknown form")
 
-    def storage(reference: Any) -> _Storage:
-        match reference:
-            case ("storage", str(kind), str(key), _, _) | (
-                "storage",
-                str(kind),
-                str(key),
-                _,
-                _,
-                None,
-            ):
-                return storages.setdefault(key, _Storage(key, kind))
-        raise ValueError("a storage is of an unknown form")
 
-    return unpickle(file, _ALLOWED, storage)
+def _string_keyed(pairs: Iterable[tuple[Any, Any]] = ()) -> dict[str, Any]:
+    result = {}
+    for key, value in pairs:
+        if not isinstance(key, str):
+            raise TypeError("a key is not a string")
+        result[key] = value
+    return result
 
 
 def _view(storage: object, start: object, shape: object, strides: object, *_: object) -> _View:
@@ -152,8 +164,9 @@ def _view_with_attributes(rebuild: object, _type: object, arguments: Any, _state
     return _view(*arguments)
 
 
+# The stand-in for each "module.name" that a pickle may ask for.
 _ALLOWED = {
-    "collections.OrderedDict": string_keyed,
+    "collections.OrderedDict": _string_keyed,
     "torch._utils._rebuild_tensor": _view,
     "torch._utils._rebuild_tensor_v2": _view,
     "torch._utils._rebuild_parameter": lambda view, *_: view,
@@ -162,17 +175,69 @@ _ALLOWED = {
     "torch.Tensor": None,
     **{f"torch.{kind}Storage": kind for kind in _ITEM_BYTES},
 }
+_LITERALS = {
+    *("BININT", "BININT1", "BININT2", "LONG1", "BINFLOAT"),
+    *("BINUNICODE", "SHORT_BINUNICODE", "BINSTRING", "SHORT_BINSTRING"),
+}
+_CONSTANTS = {"NONE": None, "NEWTRUE": True, "NEWFALSE": False, "EMPTY_TUPLE": ()}
 
 
-def _tensor(path: Path, view: _View, extents: _Extents) -> Tensor | Unsupported:
-    kind = view.storage.kind
-    if kind not in _DTYPES:
-        return Unsupported(kind)
-    offset, size = extents[view.storage.key]
-    start = offset + view.start * _ITEM_BYTES[kind]
-    tensor = Tensor(path, start, _DTYPES[kind], view.shape, view.strides)
-    if (view.start + tensor.span) * _ITEM_BYTES[kind] > size:
-        raise ValueError("a tensor reaches beyond its storage")
-    if math.prod(tensor.shape) > tensor.span:  # a few bytes could otherwise claim any size
-        return Unsupported("a view that repeats its elements")
-    return tensor
+class _ForbiddenName(Exception):
+    """The pickle asks for a class or function that is not allowed."""
+
+
+def _unpickle(file: IO[bytes], storages: dict[str, _Storage]) -> Any:
+    """The next pickle in `file`, with nothing imported or run. Its storages go into `storages`.
+
+    Overriding `pickle.Unpickler.find_class` stops code from running, but a few crafted bytes can
+    still exhaust memory (a huge memo index) or the C stack (a deeply nested key). Here they cannot.
+    A malformed pickle raises ValueError, TypeError or LookupError.
+    """
+    stack: list[Any] = []
+    marks: list[int] = []
+    memo: dict[int, Any] = {}
+
+    def take(start: int) -> list[Any]:
+        items, stack[start:] = stack[start:], []
+        return items
+
+    argument: Any
+    for opcode, argument, _ in pickletools.genops(file):
+        match name := opcode.name:
+            case _ if name in _LITERALS:
+                stack.append(argument)
+            case _ if name in _CONSTANTS:
+                stack.append(_CONSTANTS[name])
+            case "EMPTY_LIST" | "EMPTY_DICT":
+                stack.append([] if name == "EMPTY_LIST" else {})
+            case "MARK":
+                marks.append(len(stack))
+            case "TUPLE" | "TUPLE1" | "TUPLE2" | "TUPLE3":
+                stack.append(tuple(take(marks.pop() if name == "TUPLE" else -int(name[-1]))))
+            case "APPEND" | "APPENDS":
+                items = take(-1 if name == "APPEND" else marks.pop())
+                list.extend(stack[-1], items)
+            case "SETITEM" | "SETITEMS":
+                items = take(-2 if name == "SETITEM" else marks.pop())
+                dict.update(stack[-1], _string_keyed(zip(items[::2], items[1::2], strict=True)))
+            case "BINPUT" | "LONG_BINPUT" | "MEMOIZE":
+                memo[len(memo) if name == "MEMOIZE" else argument] = stack[-1]
+            case "BINGET" | "LONG_BINGET":
+                stack.append(memo[argument])
+            case "GLOBAL" | "STACK_GLOBAL":
+                wanted = ".".join(argument.split(" ") if name == "GLOBAL" else take(-2))
+                if wanted not in _ALLOWED:
+                    raise _ForbiddenName(wanted)
+                stack.append(_ALLOWED[wanted])
+            case "REDUCE":
+                function, arguments = take(-2)
+                stack.append(function(*arguments))
+            case "BINPERSID":
+                stack.append(_storage(stack.pop(), storages))
+            case "BUILD":  # attributes, such as a state dict's version numbers
+                stack.pop()
+            case "PROTO" | "FRAME" | "STOP":
+                pass
+            case _:
+                raise ValueError(f"saved weights have no use for the pickle instruction {name}")
+    return stack.pop()

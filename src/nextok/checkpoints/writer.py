@@ -6,20 +6,18 @@ from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nextok.checkpoints.checkpoint import Checkpoint
+from nextok.checkpoints.checkpoint import Checkpoint, read_weights
 from nextok.checkpoints.config import Config
 from nextok.checkpoints.families import FAMILIES, own
 from nextok.checkpoints.families.family import Family
-from nextok.checkpoints.files import read_json
-from nextok.checkpoints.hub import text_files
+from nextok.checkpoints.files import read_json, text_files
 from nextok.checkpoints.safetensors_file import write_safetensors
 from nextok.checkpoints.tensors import Tensor
-from nextok.checkpoints.weights import read_weights
 from nextok.errors import NextokError
 from nextok.spec import Spec, Transformer, tensor_shapes
 
@@ -76,11 +74,14 @@ def write_like(folder: Path, original: Checkpoint, tensors: Arrays) -> None:
 def _describe(spec: Spec) -> tuple[Family, dict[str, Any]]:
     """The first family whose config for the spec reads back as that very spec."""
     for family in FAMILIES.values():
-        if family is not own.FAMILY and not (isinstance(spec, Transformer) and family.write_config):
-            continue
         # A family may lack a stack, a body or a tensor's name, or refuse a setting.
         with suppress(LookupError, NextokError):
-            settings = (family.write_config or own.write_config)(cast(Transformer, spec))
+            if family is own.FAMILY:
+                settings = own.write_config(spec)
+            elif family.write_config and isinstance(spec, Transformer):
+                settings = family.write_config(spec)
+            else:
+                continue
             names = {family.source(spec, name).name for name, _ in tensor_shapes(spec)}
             config = Config(Path(), settings).with_defaults(family.defaults)
             if family.read_spec(config, names) == spec:

@@ -33,22 +33,25 @@ class Lock:
 
     def turn(self) -> "threading.RLock":
         """Use as `with lock.turn():`. Ctrl-C cannot land inside a built-in lock's `__exit__`."""
-        if not self._is_mine():
+        if not self.is_held():
             stop_if_abandoned()
             with self._turnstile, self.raw:
                 pass
         return self.raw
 
-    def _is_mine(self) -> bool:
+    def is_held(self) -> bool:
         return bool(self.raw._is_owned())  # type: ignore[attr-defined]
 
-    def _take(self) -> bool:
+    def acquire_for_fork(self) -> bool:
         queued = self._turnstile.acquire(timeout=_FORK_PATIENCE)
         try:
             return self.raw.acquire(timeout=_FORK_PATIENCE)
         finally:
             if queued:
                 self._turnstile.release()
+
+    def forget_waiters(self) -> None:
+        self._turnstile = threading.Lock()
 
 
 _registry = threading.RLock()
@@ -57,7 +60,7 @@ _held: list[Lock] = []
 
 
 def _holds_any() -> bool:
-    return any(lock._is_mine() for reference in _all if (lock := reference()))
+    return any(lock.is_held() for reference in _all if (lock := reference()))
 
 
 def _before_fork() -> None:
@@ -65,7 +68,7 @@ def _before_fork() -> None:
     _registry.acquire()
     order = [lock for reference in reversed(_all) if (lock := reference())]
     while len(_held) < len(order):
-        if (lock := order[len(_held)])._take():
+        if (lock := order[len(_held)]).acquire_for_fork():
             _held.append(lock)
         else:
             order.insert(0, order.pop(len(_held)))
@@ -84,7 +87,7 @@ def _after_fork() -> None:
 
 def _after_fork_in_child() -> None:
     for lock in _held:  # threads that the child lacks may have been queueing
-        lock._turnstile = threading.Lock()
+        lock.forget_waiters()
     _after_fork()
 
 

@@ -23,7 +23,7 @@ NO_BOUNDARY = np.empty(0, np.float32)
 # Ctrl-C and other requests do not wait long.
 STEP_TOKENS = 256
 LONGEST_CONTEXT = 1 << 24  # of a Transformer: float32 cannot tell later positions apart
-UNBOUNDED = 2**31 - 1  # the context length of a model that reads texts of any length
+UNBOUNDED = 2**31 - 1  # the context length of a model that takes texts of any length
 NOT_FINITE = (
     "The model's output is not finite: its weights hold NaN or infinity, or they overflow; "
     "use another copy of the checkpoint."
@@ -39,10 +39,10 @@ def unsupported(engine: str, feature: str, *remedy: str | Option) -> NextokError
 
 
 class State(Protocol):
-    """What a model remembers of one sequence. The caller owns it."""
+    """One sequence's KV cache, recurrent vectors or last few words. The caller owns it."""
 
     def fork(self, length: int | None = None) -> "State":
-        """An independent copy, or one that has read only the first `length` tokens.
+        """An independent copy, or one that holds only the first `length` tokens.
 
         `length` is asked only of engines whose cache grows with the tokens.
         """
@@ -52,8 +52,18 @@ class State(Protocol):
 
 class Feed(NamedTuple):
     state: State
-    tokens: Tokens  # to read next
+    tokens: Tokens  # that continue the state: a piece of a prefill, or one token to decode
     wanted: Sequence[int]  # ascending indices into `tokens`, after which a prediction is wanted
+
+
+def wanted_rows(batch: Sequence[Feed]) -> list[int]:
+    """The rows whose predictions are wanted, counted through the whole batch."""
+    wanted: list[int] = []
+    first_row = 0
+    for feed in batch:
+        wanted += [first_row + index for index in feed.wanted]
+        first_row += len(feed.tokens)
+    return wanted
 
 
 class Logits(NamedTuple):
@@ -78,7 +88,7 @@ def top(scores: Floats, count: int) -> list[int]:
 
 
 def chunks(length: int, causal: bool, size: int = STEP_TOKENS) -> list[slice]:
-    """The pieces to read a sequence in. Attention in both directions needs it whole."""
+    """The chunks of a prefill. Attention in both directions needs it whole."""
     size = size if causal else max(length, 1)
     return [slice(start, min(start + size, length)) for start in range(0, length, size)]
 
@@ -89,7 +99,7 @@ class Engine(Protocol):
     vocab_size: int
     context_length: int
     cache_bytes_per_token: int  # 0 for a state of fixed size
-    step_tokens: int  # how many it likes to read in one call
+    step_tokens: int  # how many it is best given in one call
 
     def open(self, source: Tokens = ()) -> State: ...
 
@@ -131,7 +141,7 @@ class ObservedTransformer(Engine, Protocol):
         rows: Sequence[int] | None = None,
         source_rows: Sequence[int] = (),
     ) -> list[Observation]:
-        """Read tokens as `step` would, and hand out what was computed for some rows, or for all.
+        """Run tokens as `step` would, and hand out what was computed for some rows, or for all.
 
         The encoder's observations of `source_rows` come first, if this call makes it run.
         """
@@ -144,4 +154,4 @@ class ObservedRecurrent(Engine, Protocol):
     spec: Recurrent
 
     def observe(self, state: State, tokens: Tokens) -> list[Observation]:
-        """Read tokens as `step` would, and hand out each layer's vectors after each of them."""
+        """Run tokens as `step` would, and hand out each layer's vectors after each of them."""

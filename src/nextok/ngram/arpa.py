@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nextok._ngram import NONE, Trie, Vocabulary, format_entries, parse_entries
-from nextok.checkpoints.files import reading
+from nextok.checkpoints.files import open_file
 from nextok.errors import NextokError, Option, notices
 from nextok.files.reading import TextFile
 from nextok.ngram.storage import Floats, Ids, Level, Ngrams, starts_of
@@ -102,7 +102,7 @@ def read_arpa(path: Path, tokenizer: str | None = None) -> Ngrams:
 
 def _text_encoding(path: Path) -> str | None:
     """Refuses a binary file. None leaves the encoding to be detected."""
-    with reading(path) as file:
+    with open_file(path) as file:
         head = file.read(4096)
     with suppress(zlib.error):  # it is not gzip
         head = zlib.decompressobj(16 + zlib.MAX_WBITS).decompress(head, len(head))

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nextok.checkpoints.checksums import checksum, file_checksum, text_checksum, verify, verify_text
-from nextok.checkpoints.files import damaged, read_json, reading, truncated
+from nextok.checkpoints.files import damaged, open_file, read_json, truncated
 from nextok.checkpoints.hub import ARRAYS, DESCRIPTION
 from nextok.errors import NextokError
 from nextok.ngram.tokenizer import NgramTokenizer
@@ -116,7 +116,7 @@ def _read_tokenizer(folder: Path) -> NgramTokenizer:
 def _read_arrays(path: Path, size: int, saved: object) -> memoryview:
     """A checksum needs every byte, so a mapping would save little. It would also change with the
     file, and kill the process if that were cut short, as `cp` does before it writes."""
-    with reading(path) as file:
+    with open_file(path) as file:
         found = file.seek(0, 2)
     if found != size:
         too_long = f"it is longer than {DESCRIPTION} says"

@@ -5,9 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from nextok.engines.pytorch.network import Network
-from nextok.engines.pytorch.recurrent import Recurrent
-from nextok.engines.pytorch.shortcuts import for_products
+from nextok.engines.pytorch.layers import for_matmul
+from nextok.engines.pytorch.network import Network, Recurrent
 from nextok.training.batches import IGNORE_INDEX, Batch
 
 _CPU_LOGITS, _GPU_LOGITS = 1 << 21, 1 << 26  # at a time
@@ -102,7 +101,7 @@ class LinearCrossEntropy(torch.autograd.Function):
             for each in (x, weight, bias)
         ]
         grad_x, grad_weight, grad_bias = gradients
-        x, weight = for_products(x), for_products(weight)
+        x, weight = for_matmul(x), for_matmul(weight)
         scored, targets = (targets != IGNORE_INDEX).to(x.dtype)[:, None], targets.clamp(min=0)
         rows = max(256, (_CPU_LOGITS if x.is_cpu else _GPU_LOGITS) // len(weight))
         for start in range(0, len(x), rows):
@@ -118,7 +117,7 @@ class LinearCrossEntropy(torch.autograd.Function):
             if smoothing:
                 grad_logits -= smoothing / len(weight)
             grad_logits.scatter_add_(1, wanted, grad_logits.new_full(wanted.shape, smoothing - 1))
-            grad_logits = for_products(grad_logits)
+            grad_logits = for_matmul(grad_logits)
             torch.mul(grad_logits @ weight, counts, out=grad_x[block])
             grad_weight += grad_logits.T @ (x[block] * counts)
             if grad_bias is not None:

@@ -6,7 +6,7 @@ from nextok.checkpoints.config import Config
 from nextok.checkpoints.families import bart, bert, gpt2, llama, marian, own, qwen2, qwen3, t5
 from nextok.checkpoints.families.family import Family
 from nextok.checkpoints.files import read_json
-from nextok.errors import NextokError
+from nextok.errors import NextokError, Option
 
 FAMILIES: dict[str, Family] = {
     module.FAMILY.name: module.FAMILY
@@ -32,7 +32,9 @@ def read_config(folder: Path) -> tuple[Family, Config]:
     if config.get("quantization_config"):
         raise NextokError(
             f"{path} has a quantization_config, and nextok does not read quantised checkpoints; "
-            'load the original model with precision="int8".'
+            "load the original model with ",
+            Option("precision", "int8"),
+            ".",
         )
     aliased = {key: config.get(alias) for alias, key in family.aliases.items() if config.get(alias)}
     return family, config.with_defaults({**family.defaults, **aliased})

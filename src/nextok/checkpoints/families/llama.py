@@ -6,7 +6,7 @@ from dataclasses import replace
 from nextok import spec
 from nextok.checkpoints.config import ACTIVATIONS, Config
 from nextok.checkpoints.families.family import Family, nested
-from nextok.checkpoints.families.rotary import read_rotary
+from nextok.checkpoints.families.positions import read_rotary
 
 _LAYER = {
     "attention.norm": "input_layernorm",

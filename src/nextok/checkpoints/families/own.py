@@ -12,7 +12,7 @@ from typing import Any, Literal
 from nextok import spec
 from nextok.checkpoints.config import Config
 from nextok.checkpoints.families.family import Family
-from nextok.checkpoints.families.t5 import relative_positions
+from nextok.checkpoints.families.positions import read_relative
 from nextok.errors import NextokError
 
 FORMAT_VERSION = 1
@@ -138,7 +138,7 @@ def _read_positions(config: Config) -> _Positions:
         "learned": lambda: spec.LearnedPositions(config.size("offset", least=0)),
         "sinusoidal": lambda: spec.SinusoidalPositions(config.flag("interleaved", None)),
         "rotary": lambda: spec.RotaryPositions(config.number("theta"), _read_scaling(config)),
-        "relative": lambda: relative_positions(config, "buckets", "max_distance"),
+        "relative": lambda: read_relative(config, "buckets", "max_distance"),
     }
     return config.choice("kind", readers)()
 

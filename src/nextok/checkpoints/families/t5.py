@@ -6,6 +6,7 @@ from typing import Any
 from nextok import spec
 from nextok.checkpoints.config import ACTIVATIONS, Config
 from nextok.checkpoints.families.family import Family, nested, tying
+from nextok.checkpoints.families.positions import read_relative
 
 _PROJECTIONS = {"query": "q", "key": "k", "value": "v", "output": "o"}
 _FEED_FORWARD = {"norm": "layer_norm", "up": "DenseReluDense.wi", "down": "DenseReluDense.wo"}
@@ -23,7 +24,7 @@ _FEED_FORWARD_KINDS = {
 
 def read_spec(config: Config, stored: Container[str]) -> spec.Transformer:
     width, heads = config.size("d_model"), config.size("num_heads")
-    positions = relative_positions(config, _BUCKETS, _MAX_DISTANCE)
+    positions = read_relative(config, _BUCKETS, _MAX_DISTANCE)
     attention = spec.Attention(heads, heads, config.size("d_kv"), scale=1.0, positions=positions)
     cross, feed_forward = spec.CrossAttention.like(attention), _feed_forward(config)
     norm, count = spec.Norm("rms", config.number("layer_norm_epsilon")), config.layers("num_layers")
@@ -59,18 +60,6 @@ def _feed_forward(config: Config) -> spec.FeedForward:
         gated=config.flag("is_gated_act", gated),
         bias=False,
     )
-
-
-def relative_positions(
-    config: Config, buckets_key: str, distance_key: str
-) -> spec.RelativePositions:
-    buckets, max_distance = config.size(buckets_key), config.size(distance_key)
-    # Each direction needs exact buckets and logarithmic ones, which begin at half the count.
-    if buckets < 4:
-        raise config.invalid(buckets_key, "at least 4")
-    if max_distance <= buckets // 2:
-        raise config.invalid(distance_key, f"above {buckets // 2}")
-    return spec.RelativePositions(buckets, max_distance)
 
 
 def write_config(model: spec.Transformer) -> dict[str, Any]:

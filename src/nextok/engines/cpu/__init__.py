@@ -1,1 +1,1 @@
-"""Transformers on the CPU, through the native module."""
+"""Neural models on the CPU, through the native module."""

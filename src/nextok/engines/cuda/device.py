@@ -5,11 +5,12 @@ import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
+from typing import Any
 
 import torch
 
 from nextok.engines.pytorch import gpu
-from nextok.errors import NextokError, notices
+from nextok.errors import NextokError, Option, notices
 
 
 class Device:
@@ -18,7 +19,9 @@ class Device:
         _check_triton()
         if precision != "full" and not gpu.has_bfloat16(self.device):
             if precision:
-                raise NextokError('This GPU has no bfloat16 arithmetic; use precision="full".')
+                raise NextokError(
+                    "This GPU has no bfloat16 arithmetic; use ", Option("precision", "full"), "."
+                )
             notices.warning("This GPU has no bfloat16 arithmetic, so the model runs in float32.")
             precision = "full"
         self.dtype = torch.float32 if precision == "full" else torch.bfloat16
@@ -27,7 +30,7 @@ class Device:
 
     @contextmanager
     def turn(self) -> Iterator[None]:
-        """Whatever stream and modes the calling thread has chosen for its own use of PyTorch."""
+        """Whatever stream and modes the calling thread has sampled for its own use of PyTorch."""
         if os.getpid() != self._process:
             raise NextokError(
                 'CUDA does not work after a fork; start other processes with the "spawn" method.'
@@ -37,15 +40,30 @@ class Device:
             torch.cuda.stream(self._stream),
             torch.inference_mode(False),
             torch.autocast(self.device.type, enabled=False),
+            _without_tf32(),
         ):
             yield
 
 
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """TF32 keeps 10 bits of each factor. It is cuDNN's default, and many programs turn it on."""
+    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn.rnn]
+    changed = [backend for backend in backends if backend.fp32_precision == "tf32"]
+    try:
+        for backend in changed:
+            backend.fp32_precision = "ieee"
+        yield
+    finally:
+        for backend in changed:
+            backend.fp32_precision = "tf32"
+
+
 def _check_triton() -> None:
     if not find_spec("triton"):
-        raise NextokError(
-            "The device cuda needs Triton, which is made for Linux; install nextok's cuda extra, "
-            "with `pip install '.[cuda]'` in its folder, or use the device cpu."
+        raise gpu.unusable(
+            "A GPU needs Triton, which is made for Linux; install nextok's cuda extra, with "
+            "`pip install '.[cuda]'` in its folder, or"
         )
     import triton
 
@@ -53,8 +71,7 @@ def _check_triton() -> None:
         if not triton.knobs.runtime.interpret:
             triton.runtime.driver.active.get_current_target()  # this builds a small C module
     except (RuntimeError, AssertionError, OSError, subprocess.CalledProcessError) as error:
-        cause = str(error).partition("\n")[0][:200]
         raise NextokError(
-            f"Triton cannot start ({cause}); it needs NVIDIA's driver, a C compiler and Python's "
-            "headers."
+            f"Triton cannot start ({gpu.first_line(error)}); it needs NVIDIA's driver, a C "
+            "compiler and Python's headers."
         ) from error

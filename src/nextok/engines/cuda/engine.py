@@ -1,4 +1,4 @@
-"""The engine protocol on a GPU: which feeds take which pass, and what happens without memory."""
+"""The engine protocol on a GPU: which feeds are prefilled or decoded, and running out of memory."""
 
 import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,15 +13,11 @@ from torch import Tensor
 
 from nextok import spec
 from nextok.checkpoints import tensors
-from nextok.engines.cpu.common import wanted_rows
-from nextok.engines.cuda.cache import History
+from nextok.engines.cuda.decode import CudaState, DecodeRunner, advance, fetch, normalisers
 from nextok.engines.cuda.device import Device
-from nextok.engines.cuda.layers import Loader
-from nextok.engines.cuda.lookahead import CudaState, advance, decode
-from nextok.engines.cuda.network import Network
-from nextok.engines.cuda.recurrent import Recurrent
-from nextok.engines.cuda.stepper import Stepper, fetch, normalisers
-from nextok.engines.cuda.transformer import Transformer
+from nextok.engines.cuda.kv_cache import PageTable
+from nextok.engines.cuda.models import Recurrent, Transformer
+from nextok.engines.cuda.weights import Loader
 from nextok.engines.protocol import (
     BOUNDARY,
     ENTROPY,
@@ -35,22 +31,23 @@ from nextok.engines.protocol import (
     State,
     Statistics,
     Tokens,
+    wanted_rows,
 )
 from nextok.engines.pytorch import gpu
 from nextok.engines.sampler import Prediction, SamplingParams
-from nextok.errors import ModelFault
+from nextok.errors import ModelFault, Option
 
 P = ParamSpec("P")
 T = TypeVar("T")
 _LOGITS_AT_ONCE = 1 << 26
 
 
-def _on_card(
+def _on_device(
     method: Callable[Concatenate["CudaEngine", P], T],
 ) -> Callable[Concatenate["CudaEngine", P], T]:
     @wraps(method)
     def guarded(self: "CudaEngine", /, *args: P.args, **kwargs: P.kwargs) -> T:
-        with self._card.turn():
+        with self._device.turn():
             try:
                 self._recover()
                 return method(self, *args, **kwargs)
@@ -60,7 +57,7 @@ def _on_card(
                 # Whoever keeps the error, as a notebook does, must not keep the pass's tensors.
                 traceback.clear_frames(error.__traceback__)
                 self._short_of_memory = True
-                raise ModelFault(self._shortage) from None
+                raise ModelFault(*self._out_of_memory_message) from None
 
     return guarded
 
@@ -71,27 +68,31 @@ class CudaEngine:
     def __init__(
         self, model: spec.Spec, weights: Mapping[str, tensors.Tensor], device: Device
     ) -> None:
-        self.spec, self.vocab_size, self._card = model, model.vocab_size, device
+        self.spec, self.vocab_size, self._device = model, model.vocab_size, device
         self._short_of_memory = False
-        self._shortage = "The model does not fit in the GPU's free memory; use the device cpu."
+        self._out_of_memory_message: tuple[str | Option, ...] = (
+            "The model does not fit in the GPU's free memory; use ",
+            Option("device", "cpu"),
+            ".",
+        )
         self._load(Loader(weights, device.device, device.dtype))
-        self._shortage = (
-            "The GPU has too little free memory for this request; use fewer beams or tokens."
+        self._out_of_memory_message = (
+            "The GPU has too little free memory for this request; use fewer beams or tokens.",
         )
         self.context_length = self._network.context_length
         self.cache_bytes_per_token = self._network.cache_bytes_per_token
 
-    @_on_card
+    @_on_device
     def _load(self, loader: Loader) -> None:
-        self._network: Network = (
+        self._network: Recurrent | Transformer = (
             Recurrent(self.spec, loader)
             if isinstance(self.spec, spec.Recurrent)
             else Transformer(self.spec, loader)
         )
-        self._stepper = Stepper(self._network, self._card, self.vocab_size)
+        self._runner = DecodeRunner(self._network, self._device, self.vocab_size)
         torch.cuda.empty_cache()
         # While it grows, the cache takes up to three times what is in use. Passes need the rest.
-        self.max_cache_bytes = torch.cuda.mem_get_info(self._card.device)[0] // 4
+        self.max_cache_bytes = torch.cuda.mem_get_info(self._device.device)[0] // 4
 
     @property
     def cache_bytes_in_use(self) -> int:
@@ -104,7 +105,7 @@ class CudaEngine:
     def step(self, batch: Sequence[Feed]) -> list[Logits]:
         return cast(list[Logits], self.sample(batch, [None] * len(batch)))
 
-    @_on_card
+    @_on_device
     def sample(
         self, batch: Sequence[Feed], params: Sequence[SamplingParams | None]
     ) -> list[Prediction]:
@@ -112,19 +113,19 @@ class CudaEngine:
         causal = self._network.causal
         single = [causal and len(feed.tokens) == len(feed.wanted) == 1 for feed in batch]
         if batch and all(single):
-            return decode(self._network, self._stepper, batch, params, alone=True)
+            return self._runner.decode(batch, params, alone=True)
         prompts = [feed for feed, one in zip(batch, single, strict=True) if not one]
-        histories, logits = self._read(prompts)
+        page_tables, logits = self._prefill(prompts)
         of_prompts = iter([row for some in logits for row in fetch(some)])
         of_steps: Iterator[Prediction] = iter(())
         if any(single):
             feeds, params = list(compress(batch, single)), list(compress(params, single))
-            of_steps = iter(decode(self._network, self._stepper, feeds, params, alone=False))
-        advance(prompts, histories)
+            of_steps = iter(self._runner.decode(feeds, params, alone=False))
+        advance(prompts, page_tables)
         pairs = zip(batch, single, strict=True)
         return [next(of_steps if one else of_prompts) for feed, one in pairs for _ in feed.wanted]
 
-    @_on_card
+    @_on_device
     def score(
         self,
         batch: Sequence[Feed],
@@ -134,7 +135,8 @@ class CudaEngine:
     ) -> Statistics:
         self._check_feeds(batch)
         self._check(targets)
-        (histories, logits), results, end = self._read(batch), np.full((len(targets), 4), np.nan), 0
+        page_tables, logits = self._prefill(batch)
+        results, end = np.full((len(targets), 4), np.nan), 0
         for some in logits:
             start, end = end, end + len(some)
             ids = torch.tensor(targets[start:end], device=some.device)
@@ -148,15 +150,15 @@ class CudaEngine:
                 columns[RANK] = 1 + (some > own).sum(1)
             for column, values in columns.items():
                 results[start:end, column] = values.cpu().numpy()
-        advance(batch, histories)
+        advance(batch, page_tables)
         return results
 
-    @_on_card
+    @_on_device
     def embed(self, tokens: Tokens) -> Floats:
         self._check(tokens, position=0)
         return self._network.embed(tokens, self.step_tokens).cpu().numpy()
 
-    @_on_card
+    @_on_device
     def observe(
         self,
         state: State,
@@ -166,25 +168,25 @@ class CudaEngine:
     ) -> list[Observation]:
         self._check_feeds(batch := [Feed(state, tokens, ())])
         rows = range(len(tokens)) if rows is None else rows
-        history = cast(CudaState, state).history
-        history, seen = self._network.observe(history, tokens, rows, source_rows)
-        advance(batch, [history])
+        page_table = cast(CudaState, state).page_table
+        page_table, seen = self._network.observe(page_table, tokens, rows, source_rows)
+        advance(batch, [page_table])
         return seen
 
-    @_on_card
+    @_on_device
     def logit_lens(self, vectors: Floats) -> list[Logits]:
-        hidden = torch.tensor(vectors, device=self._card.device)
+        hidden = torch.tensor(vectors, device=self._device.device)
         return [row for some in self._logits(hidden) for row in fetch(some)]
 
-    def _read(self, batch: Sequence[Feed]) -> tuple[list[History], Iterator[Tensor]]:
-        """The histories that follow, and the logits of the wanted rows, some at a time."""
+    def _prefill(self, batch: Sequence[Feed]) -> tuple[list[PageTable], Iterator[Tensor]]:
+        """The extended page tables, and the logits of the wanted rows, some at a time."""
         if not batch:
             return [], iter(())
         tokens = [feed.tokens for feed in batch]
-        before = [cast(CudaState, feed.state).history for feed in batch]
-        histories = self._network.extend(before, [len(each) for each in tokens])
-        wanted = torch.tensor(wanted_rows(batch), dtype=torch.int64, device=self._card.device)
-        return histories, self._logits(self._network.read(histories, tokens)[wanted])
+        before = [cast(CudaState, feed.state).page_table for feed in batch]
+        page_tables = self._network.extend(before, [len(each) for each in tokens])
+        wanted = torch.tensor(wanted_rows(batch), dtype=torch.int64, device=self._device.device)
+        return page_tables, self._logits(self._network.prefill(page_tables, tokens)[wanted])
 
     def _logits(self, hidden: Tensor) -> Iterator[Tensor]:
         rows = max(_LOGITS_AT_ONCE // self.vocab_size, 1)
@@ -196,7 +198,7 @@ class CudaEngine:
 
     def _check_feeds(self, batch: Sequence[Feed]) -> None:
         for state, tokens, _ in batch:
-            self._check(tokens, cast(CudaState, state).history.length)
+            self._check(tokens, cast(CudaState, state).page_table.length)
 
     def _check(self, tokens: Tokens, position: int | None = None) -> None:
         """A kernel that reads out of bounds would end the whole process's use of the GPU."""
@@ -209,6 +211,6 @@ class CudaEngine:
         """Give back what a request that ran out of memory took, now that it has let go."""
         if self._short_of_memory:
             self._short_of_memory = False
-            self._stepper.release()
+            self._runner.release()
             with suppress(torch.OutOfMemoryError):
                 self._network.cache.shrink()

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend
 
 from nextok.engines.locks import Lock
-from nextok.errors import NextokError
+from nextok.errors import NextokError, Option, notices
 
 # Not cuDNN's, which stops to make a plan for each new shape.
 ATTENTION_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
@@ -20,29 +20,33 @@ lock = Lock()
 
 
 def find_gpu(index: int = 0) -> torch.device:
+    version = f"PyTorch {torch.__version__}"
     if not torch.backends.cuda.is_built():
-        raise NextokError(
-            f"PyTorch {torch.__version__} was built without CUDA; install a CUDA build of it, "
-            "or use the device cpu."
-        )
+        raise unusable(f"{version} was built without CUDA; install a CUDA build of it, or")
     if not torch.cuda.is_available():
-        raise NextokError(
-            "PyTorch finds no GPU; check NVIDIA's driver with nvidia-smi, or use the device cpu."
-        )
+        raise unusable("PyTorch finds no GPU; check NVIDIA's driver with nvidia-smi, or")
     if index >= (count := torch.cuda.device_count()):
         raise NextokError(f"This machine has {count} CUDA devices; start no more processes.")
     try:
         major, minor = torch.cuda.get_device_capability(index)  # this starts CUDA
     except RuntimeError as error:  # as after a fork
-        cause = str(error).partition("\n")[0]
-        raise NextokError(f"PyTorch cannot start CUDA ({cause}); use the device cpu.") from error
+        raise unusable(f"PyTorch cannot start CUDA ({first_line(error)});") from error
     built_for = re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))
     if 10 * major + minor < min(map(int, built_for), default=0):
-        raise NextokError(
-            f"PyTorch {torch.__version__} has no kernels for a GPU of compute capability "
-            f"{major}.{minor}; install a build of it that has, or use the device cpu."
+        raise unusable(
+            f"{version} has no kernels for a GPU of compute capability {major}.{minor}; "
+            "install a build of it that has, or"
         )
     return torch.device("cuda", index)
+
+
+def unusable(beginning: str) -> NextokError:
+    """An error that ends by suggesting the CPU."""
+    return NextokError(f"{beginning} use ", Option("device", "cpu"), ".")
+
+
+def first_line(error: BaseException) -> str:
+    return str(error).partition("\n")[0][:200]
 
 
 def has_bfloat16(device: torch.device) -> bool:
@@ -80,10 +84,12 @@ class Graphs:
 
     A graph repeats kernels on the same addresses, and none of the Python. So the work must read
     from tensors that outlive it, leave its results in others, and never wait for the GPU.
+    Once a capture has failed, all work runs as it is.
     """
 
     def __init__(self) -> None:
         self._stream = torch.cuda.Stream()
+        self._can_capture = True
         self.clear()
 
     def clear(self) -> None:
@@ -95,12 +101,30 @@ class Graphs:
         if graph := self._graphs.get(kind):
             graph.replay()
             return
+        if not self._can_capture:
+            work()
+            return
         self._warm_up(work)
+        try:
+            self._capture(kind, work)
+        except RuntimeError as error:
+            if is_out_of_memory(error):
+                raise
+            self._can_capture = False  # the warm-up has done this call's work
+            notices.warning(
+                "A CUDA graph could not be captured (%s), so each step will be slower.",
+                first_line(error),
+            )
+
+    def _capture(self, kind: Hashable, work: Callable[[], object]) -> None:
         # Destroying another graph, as the collector might, would break the capture.
         graph, collecting = torch.cuda.CUDAGraph(), gc.isenabled()
         try:
             gc.disable()
-            with torch.cuda.graph(graph, self._pool, self._stream, "thread_local"):
+            with (
+                torch.cuda.stream(torch.cuda.current_stream()),  # a failed capture leaves its own
+                torch.cuda.graph(graph, self._pool, self._stream, "thread_local"),
+            ):
                 work()
         except BaseException:
             # With a graph goes its stream's cuBLAS workspace, which the others may be using.

@@ -1,14 +1,217 @@
-"""Either kind of module, and its parameters under the spec's names."""
+"""A spec as a PyTorch module, whose `parameters` have the names of `spec.tensor_shapes`."""
 
+from collections import defaultdict
 from collections.abc import Mapping
 
 import torch
-from torch import nn
+from torch import Tensor, nn
+from torch.nn import functional
 
 from nextok import spec
-from nextok.checkpoints.tensors import Tensor
-from nextok.engines.pytorch.recurrent import Recurrent
-from nextok.engines.pytorch.transformer import Transformer
+from nextok.checkpoints import tensors
+from nextok.engines.positions import relative_buckets, rotary_frequencies, sinusoids
+from nextok.engines.pytorch.layers import (
+    ACTIVATIONS,
+    Context,
+    Dropout,
+    Rotation,
+    for_matmul,
+    make_norm,
+    make_sublayer,
+)
+
+
+class Transformer(nn.Module):
+    def __init__(self, model: spec.Transformer, dropout: float = 0) -> None:
+        super().__init__()
+        self.tokens = nn.Parameter(torch.empty(model.vocab_size, model.width))
+        self.encoder = Stack(model, "encoder", dropout) if model.encoder else None
+        self.decoder = Stack(model, "decoder", dropout) if model.decoder else None
+        self.head = Head(model, model.head) if model.head else None
+
+    def forward(
+        self, ids: Tensor, source: Tensor | None = None, visible: Tensor | None = None
+    ) -> Tensor:
+        """The final hidden vectors of `ids`, which are batch x positions.
+
+        `visible` is false at the padding of the encoder's input: the source, or else `ids`. A
+        decoder's own padding comes last, where no real token can see it.
+        """
+        x = functional.embedding(ids, self.tokens)
+        # batch x heads x queries x keys
+        mask = None if visible is None else visible.float().log()[:, None, None, :]
+        if source is None:
+            return self.get_submodule("decoder" if self.decoder else "encoder")(x, mask)
+        assert self.encoder and self.decoder
+        memory = for_matmul(self.encoder(functional.embedding(source, self.tokens), mask))
+        return self.decoder(x, memory=memory, memory_mask=mask)
+
+    def head_operands(self, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The input, weight and bias whose `linear` is the logits."""
+        head = self.head
+        assert head is not None
+        return head(hidden), self.tokens if head.weight is None else head.weight, head.bias
+
+
+class Stack(nn.Module):
+    """An encoder or a decoder."""
+
+    sinusoids: Tensor
+
+    def __init__(self, model: spec.Transformer, name: str, dropout: float) -> None:
+        super().__init__()
+        self.spec = stack = model.stacks[name]
+        self.causal, width, length = name == "decoder", model.width, model.context_length
+        match positions := stack.embedding.positions:
+            case spec.LearnedPositions(offset):
+                self.positions = nn.Parameter(torch.empty(offset + length, width))
+            case spec.SinusoidalPositions():
+                table = torch.tensor(sinusoids(positions, length, width))
+                self.register_buffer("sinusoids", table, persistent=False)
+        for table_name, shape in stack.relative_tables.items():
+            self.register_parameter(table_name, nn.Parameter(torch.empty(shape)))
+        if stack.embedding.token_types:
+            self.token_types = nn.Parameter(torch.empty(stack.embedding.token_types, width))
+        self.embedding_norm = make_norm(stack.embedding.norm, width)
+        self.dropout = Dropout(dropout)
+
+        self.attentions = stack.bodies(spec.Attention)
+        self.attention_positions = nn.ModuleList(
+            _AttentionPositions(each, length, self.causal) for each in self.attentions
+        )
+        self.sublayers = [make_sublayer(each, width, dropout) for each in stack.sublayers]
+        layers: dict[str, nn.ModuleDict] = defaultdict(nn.ModuleDict)
+        for sublayer, module in zip(stack.sublayers, self.sublayers, strict=True):
+            _, layer, kind = sublayer.name.split(".")
+            layers[layer][kind] = module
+        for layer, modules in layers.items():
+            self.add_module(layer, modules)
+        self.final_norm = make_norm(stack.final_norm, width)
+
+    def forward(
+        self,
+        x: Tensor,
+        mask: Tensor | None = None,
+        memory: Tensor | None = None,
+        memory_mask: Tensor | None = None,
+    ) -> Tensor:
+        x, length = self._embed(x), x.shape[1]
+        context = Context(
+            self.causal, dict.fromkeys(self.attentions, mask), {}, memory, memory_mask
+        )
+        for body, positions in zip(self.attentions, self.attention_positions, strict=True):
+            assert isinstance(positions, _AttentionPositions)
+            match body.positions:
+                case spec.RotaryPositions():
+                    context.rotations[body] = positions.rotation(length)
+                case spec.RelativePositions(table=table):
+                    bias = positions.bias(length, getattr(self, table))
+                    context.masks[body] = bias if mask is None else mask + bias
+        for sublayer in self.sublayers:
+            x = sublayer(x, context)
+        return self.final_norm(x)
+
+    def _embed(self, x: Tensor) -> Tensor:
+        embedding, length = self.spec.embedding, x.shape[1]
+        if embedding.scale != 1:
+            x = x * embedding.scale
+        match embedding.positions:
+            case spec.LearnedPositions(offset):
+                x = x + self.positions[offset : offset + length]
+            case spec.SinusoidalPositions():
+                x = x + self.sinusoids[:length]
+        if embedding.token_types:
+            x = x + self.token_types[0]
+        return self.dropout(self.embedding_norm(x))
+
+
+class _AttentionPositions(nn.Module):
+    table: Tensor  # rotary frequencies, or the bucket of each distance
+
+    def __init__(self, attention: spec.Attention, context_length: int, causal: bool) -> None:
+        super().__init__()
+        self.causal, table = causal, None
+        match positions := attention.positions:
+            case spec.RotaryPositions():
+                table = torch.tensor(rotary_frequencies(positions, attention.head_width))
+            case spec.RelativePositions(_, max_distance):
+                reach = min(max_distance, context_length)
+                table = torch.tensor(relative_buckets(positions, reach, causal))
+        self.register_buffer("table", table, persistent=False)
+
+    def rotation(self, length: int) -> Rotation:
+        angles = torch.arange(length, device=self.table.device)[:, None, None] * self.table
+        cosines, sines = for_matmul(angles.cos()), for_matmul(angles.sin())
+        return cosines.repeat(1, 1, 2), torch.cat([-sines, sines], -1)
+
+    def bias(self, length: int, by_bucket: Tensor) -> Tensor:
+        """1 x heads x queries x keys"""
+        places, reach = torch.arange(length, device=self.table.device), len(self.table) // 2
+        offsets = places - places[:, None]
+        buckets = self.table[offsets.clamp(-reach, reach) + reach]
+        # A GPU's fused attention takes a mask only if its keys lie side by side.
+        bias = functional.embedding(buckets, by_bucket).movedim(-1, 0).contiguous()
+        return (bias.masked_fill(offsets > 0, -torch.inf) if self.causal else bias)[None]
+
+
+class Head(nn.Module):
+    """Its `forward` is what comes before the matmul with the vocabulary's weight."""
+
+    def __init__(self, model: spec.Transformer, head: spec.Head) -> None:
+        super().__init__()
+        self.spec, width = head, model.width
+        if head.transform:
+            self.transform = nn.Linear(width, width)
+            self.norm = make_norm(head.transform.norm, width)
+        self.weight = None if head.tied else nn.Parameter(torch.empty(model.vocab_size, width))
+        self.bias = nn.Parameter(torch.empty(model.vocab_size)) if head.bias else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.spec.transform:
+            x = self.norm(ACTIVATIONS[self.spec.transform.activation](self.transform(x)))
+        return x * self.spec.scale
+
+
+class Recurrent(nn.Module):
+    def __init__(self, model: spec.Recurrent, dropout: float = 0) -> None:
+        super().__init__()
+        self.spec, self.dropout = model, dropout
+        self.tokens = nn.Parameter(torch.empty(model.vocab_size, model.width))
+        cell = nn.LSTM if model.cell == "lstm" else nn.RNN
+        self.cells = nn.ModuleList(
+            cell(model.width, model.width, batch_first=True) for _ in range(model.layers)
+        )
+        for each in self.cells:  # a second bias adds nothing to the first
+            each.get_parameter("bias_hh_l0").requires_grad_(False).zero_()
+        self.head = nn.ParameterDict({"bias": torch.empty(model.vocab_size)})
+        if not model.tied:
+            self.head["weight"] = torch.empty(model.vocab_size, model.width)
+
+    def blank_state(self, batch: int) -> Tensor:
+        """batch x layers x vectors x width. An LSTM has two vectors: its output and its memory."""
+        vectors = 2 if self.spec.cell == "lstm" else 1
+        return self.tokens.new_zeros(batch, self.spec.layers, vectors, self.spec.width)
+
+    def forward(self, ids: Tensor, state: Tensor) -> tuple[Tensor, Tensor]:
+        """The last layer's outputs for `ids`, which are batch x positions, and the state after."""
+        x = self._drop(functional.embedding(ids, self.tokens))
+        states = []
+        for cell, vectors in zip(self.cells, state.permute(1, 2, 0, 3).contiguous(), strict=True):
+            # Under autocast, cuDNN's cells may use float16, in which gradients underflow.
+            with torch.autocast(x.device.type, enabled=False):
+                x, after = cell(x, vectors.split(1) if self.spec.cell == "lstm" else vectors)
+            states.append(torch.cat(after) if self.spec.cell == "lstm" else after)
+            x = self._drop(x)
+        return x, torch.stack(states).permute(2, 0, 1, 3)
+
+    def head_operands(self, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The input, weight and bias whose `linear` is the logits."""
+        return hidden, self.head.get("weight", self.tokens), self.head["bias"]
+
+    def _drop(self, x: Tensor) -> Tensor:
+        """A sequence loses the same units at every position, which leaves its memory intact."""
+        return x * functional.dropout(torch.ones_like(x[:, :1]), self.dropout, self.training)
+
 
 Network = Transformer | Recurrent
 
@@ -35,6 +238,6 @@ def parameters(network: Network) -> dict[str, nn.Parameter]:
 
 
 @torch.no_grad()
-def load_weights(network: Network, tensors: Mapping[str, Tensor]) -> None:
+def load_weights(network: Network, weights: Mapping[str, tensors.Tensor]) -> None:
     for name, parameter in parameters(network).items():
-        parameter.copy_(torch.from_numpy(tensors[name].values()))
+        parameter.copy_(torch.from_numpy(weights[name].values()))

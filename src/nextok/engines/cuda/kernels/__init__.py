@@ -1,4 +1,4 @@
-"""The Triton kernels of a decoding step, each with the function that launches it."""
+"""The Triton kernels of a decode step, each with the function that launches it."""
 
-# For every launch. From 3.9 on, Triton warns unless it is told whether to fuse multiply and add.
+# For every launch. From 3.9 on, Triton warns unless it is told whether to fuse matmul and add.
 OPTIONS = {"enable_fp_fusion": True}

@@ -1,4 +1,4 @@
-"""Attention of one query a row over the paged cache.
+"""Attention of one query a row over the paged KV cache.
 
 The same kernel first normalises and rotates the row's query and key, and writes its key and value.
 """
@@ -8,18 +8,24 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from nextok.engines.cuda import cache
+from nextok.engines.cuda import kv_cache
 from nextok.engines.cuda.kernels import OPTIONS
-from nextok.engines.cuda.stack import Attention
-from nextok.engines.cuda.table import FIELDS, PAGES, POSITION, SOURCE_LENGTH, SOURCE_PAGES
+from nextok.engines.cuda.kernels.metadata import (
+    FIELDS,
+    PAGES,
+    POSITION,
+    SOURCE_LENGTH,
+    SOURCE_PAGES,
+)
+from nextok.engines.cuda.weights import Attention
 
-PAGE_SLOTS = tl.constexpr(cache.PAGE_SLOTS)
+PAGE_SLOTS = tl.constexpr(kv_cache.PAGE_SLOTS)
 _SPLITS = 16
 _LONGEST_UNSPLIT = 512
 
 
 def choose_splits(programs: int, keys: int, multiprocessors: int) -> int:
-    """A few long histories are shared out, at the price of a second kernel to join the parts."""
+    """A few long sequences are shared out, at the price of a second kernel to join the parts."""
     return _SPLITS if keys > _LONGEST_UNSPLIT and programs < 2 * multiprocessors else 1
 
 
@@ -27,7 +33,7 @@ def attend(
     attention: Attention,
     projected: Tensor,
     slots: Tensor,
-    table: Tensor,
+    metadata: Tensor,
     rotations: Tensor | None,
     splits: int,
 ) -> Tensor:
@@ -35,7 +41,7 @@ def attend(
 
     A row of `projected` holds the queries and then, but for cross-attention, keys and values.
     """
-    shape, rows, cross = attention.shape, len(projected), attention.across is not None
+    shape, rows, cross = attention.shape, len(projected), attention.cross_kv is not None
     heads, width, bias = shape.heads, shape.head_width, attention.bias
     of_query, of_key = attention.query_norm, attention.key_norm
     lanes = triton.next_power_of_2(width)
@@ -44,7 +50,7 @@ def attend(
     if splits > 1:  # each has its weighted values, its highest score and its total weight
         parts = slots.new_empty(rows, heads, splits, width + 2, dtype=torch.float32)
     _attend[(rows, heads, splits)](
-        projected, slots, table, None if cross else rotations, bias, mixed, parts,
+        projected, slots, metadata, None if cross else rotations, bias, mixed, parts,
         of_query and of_query.gain, of_query and of_query.shift,
         of_key and of_key.gain, of_key and of_key.shift,
         float(shape.scale), float(of_query.epsilon if of_query else 0),
@@ -68,7 +74,7 @@ def attend(
 def _attend(
     projected: tl.tensor,
     slots: tl.tensor,
-    table: tl.tensor,
+    metadata: tl.tensor,
     rotations: tl.tensor,
     bias: tl.tensor,
     mixed: tl.tensor,
@@ -96,12 +102,12 @@ def _attend(
     slots += group * WIDTH
     if CROSS:
         projected += row * HEADS * WIDTH
-        cached = tl.load(table + row * FIELDS + SOURCE_LENGTH)
-        pages = table + tl.load(table + row * FIELDS + SOURCE_PAGES)
+        cached = tl.load(metadata + row * FIELDS + SOURCE_LENGTH)
+        pages = metadata + tl.load(metadata + row * FIELDS + SOURCE_PAGES)
     else:
         projected += row * (HEADS * WIDTH + 2 * VALUES)
-        cached = tl.load(table + row * FIELDS + POSITION)
-        pages = table + tl.load(table + row * FIELDS + PAGES)
+        cached = tl.load(metadata + row * FIELDS + POSITION)
+        pages = metadata + tl.load(metadata + row * FIELDS + PAGES)
     query = _prepared(
         projected + head * WIDTH, query_gain, query_shift, epsilon, rotations, WIDTH, LANES
     )

@@ -6,20 +6,20 @@ import triton.language as tl
 from torch import Tensor
 
 from nextok.engines.cuda.kernels import OPTIONS
-from nextok.engines.cuda.stack import Embedding
-from nextok.engines.cuda.table import FIELDS, POSITION, TOKEN
+from nextok.engines.cuda.kernels.metadata import FIELDS, POSITION, TOKEN
+from nextok.engines.cuda.weights import Embedding
 
 
 def embed(
-    embedding: Embedding, table: Tensor, chosen: Tensor, rows: int
+    embedding: Embedding, metadata: Tensor, sampled: Tensor, rows: int
 ) -> tuple[Tensor, Tensor | None]:
     """rows x width, and any rotations: rows x (cosines, sines) x pairs."""
     width, frequencies = embedding.tokens.shape[1], embedding.frequencies
     pairs = 1 if frequencies is None else len(frequencies)
-    x = table.new_empty(rows, width, dtype=torch.float32)
+    x = metadata.new_empty(rows, width, dtype=torch.float32)
     rotations = None if frequencies is None else x.new_empty(rows, 2, pairs)
     _embed[(rows,)](
-        table, chosen, embedding.tokens, embedding.added, frequencies, x, rotations,
+        metadata, sampled, embedding.tokens, embedding.added, frequencies, x, rotations,
         float(embedding.scale),
         WIDTH=width,
         LANES=triton.next_power_of_2(width),
@@ -32,8 +32,8 @@ def embed(
 
 @triton.jit
 def _embed(
-    table: tl.tensor,
-    chosen: tl.tensor,
+    metadata: tl.tensor,
+    sampled: tl.tensor,
     tokens: tl.tensor,
     added: tl.tensor,
     frequencies: tl.tensor,
@@ -46,9 +46,9 @@ def _embed(
     PAIR_LANES: tl.constexpr,
 ) -> None:
     row = tl.program_id(0)
-    token = tl.load(table + row * FIELDS + TOKEN)
-    position = tl.load(table + row * FIELDS + POSITION)
-    token = tl.where(token < 0, tl.load(chosen + tl.maximum(-1 - token, 0)), token)
+    token = tl.load(metadata + row * FIELDS + TOKEN)
+    position = tl.load(metadata + row * FIELDS + POSITION)
+    token = tl.where(token < 0, tl.load(sampled + tl.maximum(-1 - token, 0)), token)
 
     lane = tl.arange(0, LANES)
     vector = tl.load(tokens + token.to(tl.int64) * WIDTH + lane, lane < WIDTH)

@@ -1,4 +1,4 @@
-"""A norm, a product, and its bias, activation, gate and residual, in one kernel."""
+"""A norm, a matmul, and its bias, activation, gate and residual, in one kernel."""
 
 from typing import NamedTuple
 
@@ -7,9 +7,9 @@ import triton.language as tl
 from torch import Tensor
 
 from nextok.engines.cuda.kernels import OPTIONS
-from nextok.engines.cuda.layers import Linear
+from nextok.engines.cuda.weights import Linear
 
-MOST_ROWS = 64  # with more, the arithmetic matters more than the launches, and cuBLAS is better
+MAX_ROWS = 64  # with more, the arithmetic matters more than the launches, and cuBLAS is better
 
 
 class Tile(NamedTuple):
@@ -30,22 +30,22 @@ def choose_tile(linear: Linear, rows: int, multiprocessors: int) -> Tile:
         inputs = min(triton.next_power_of_2(inputs), 2048)
         share = min(max(share, 2), 16384 // (inputs * matrices))
         return Tile(1, share, inputs, 4 if share * inputs * matrices <= 4096 else 8)
-    # Tensor cores take 16 rows. Three tiles wait in shared memory, of which some cards have 64 kB.
+    # Tensor cores take 16 rows. Three tiles wait in shared memory, of which some GPUs have 64 kB.
     inputs = 128 if linear.weight.itemsize == 2 else 32
     return Tile(16, min(max(share, 16), 64 // matrices), inputs, 4)
 
 
-def multiply(
+def matmul(
     linear: Linear, x: Tensor, out: Tensor, multiprocessors: int, accumulate: bool = False
 ) -> Tensor:
     """Store linear(x) in `out`, or add it. Both are contiguous, and they do not overlap."""
     (rows, outputs), norm = out.shape, linear.norm
-    if rows > MOST_ROWS:
+    if rows > MAX_ROWS:
         return out.add_(linear(x)) if accumulate else out.copy_(linear(x))
     tile = choose_tile(linear, rows, multiprocessors)
     # Programs that share weights are neighbours, so all but one find them in the L2 cache.
     programs = triton.cdiv(rows, tile.rows) * triton.cdiv(outputs, tile.outputs)
-    _multiply[(programs,)](
+    _matmul[(programs,)](
         x, linear.weight, linear.bias, norm and norm.gain, norm and norm.shift, out, rows,
         float(linear.scale), float(norm.epsilon if norm else 0),
         INPUTS=x.shape[1],
@@ -63,7 +63,7 @@ def multiply(
 
 
 @triton.jit(do_not_specialize=["rows"])
-def _multiply(
+def _matmul(
     x: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
@@ -116,9 +116,9 @@ def _multiply(
         elif gain is not None:  # an RMS norm's factor can wait, which saves a pass over x
             squares += values.to(tl.float32) * values
             values *= tl.load(gain + lane, real, 0.0)
-        sums = _add_products(sums, values, tile, TILE_ROWS)
+        sums = _accumulate(sums, values, tile, TILE_ROWS)
         if GATED:
-            up_sums = _add_products(up_sums, values, up_tile, TILE_ROWS)
+            up_sums = _accumulate(up_sums, values, up_tile, TILE_ROWS)
 
     factor = scale
     if shift is None and gain is not None:
@@ -161,7 +161,7 @@ def _moments(
 
 
 @triton.jit
-def _add_products(
+def _accumulate(
     sums: tl.tensor, values: tl.tensor, tile: tl.tensor, TILE_ROWS: tl.constexpr
 ) -> tl.tensor:
     if TILE_ROWS == 1:

@@ -1,4 +1,4 @@
-"""The pages that hold what a model remembers, and the sequences that share them.
+"""The paged KV cache, and the page tables of the sequences that share it.
 
 A page is only ever appended to. So sequences can share even its first few slots, and a fork costs
 nothing until two of them want to write the next slot.
@@ -34,30 +34,30 @@ class _Claim(weakref.ref[Page]):
 
 @dataclass(eq=False, slots=True)
 class Source:
-    """What an encoder is to read. All forks of a sequence share its keys and values."""
+    """An encoder's input. All forks of a sequence share its keys and values."""
 
     tokens: Tokens
-    history: "History | None" = None  # None until it has been read
+    page_table: "PageTable | None" = None  # None until it has been encoded
 
 
-class History(NamedTuple):
-    """The tokens that a sequence has read, as pages."""
+class PageTable(NamedTuple):
+    """A sequence's pages. A pass takes an extended copy, so one that fails leaves no mark."""
 
     pages: tuple[Page, ...] = ()
     numbers: bytes = b""  # of the pages, as the int32 that kernels read
     length: int = 0
     source: Source | None = None
 
-    def cut(self, length: int) -> "History":
+    def cut(self, length: int) -> "PageTable":
         count = -(-length // PAGE_SLOTS)
-        return History(self.pages[:count], self.numbers[: 4 * count], length, self.source)
+        return PageTable(self.pages[:count], self.numbers[: 4 * count], length, self.source)
 
     def slots(self) -> NDArray[np.int64]:
         firsts = np.frombuffer(self.numbers, np.int32).astype(np.int64) * PAGE_SLOTS
         return (firsts[:, None] + np.arange(PAGE_SLOTS)).ravel()[: self.length]
 
 
-class Cache:
+class KVCache:
     """`values` is layers x slots x the shape of a slot. It doubles when it is full."""
 
     def __init__(
@@ -92,9 +92,9 @@ class Cache:
         self._claims[page.number] = claim
         return page
 
-    def extend(self, history: History, count: int) -> History:
-        """The history with room for so many more tokens, which the caller must write."""
-        kept, numbers, length, source = history
+    def extend(self, page_table: PageTable, count: int) -> PageTable:
+        """The page table with room for so many more tokens, which the caller must write."""
+        kept, numbers, length, source = page_table
         used = length % PAGE_SLOTS
         new = []
         if used and kept[-1].filled != used:
@@ -103,13 +103,13 @@ class Cache:
         elif used:
             kept[-1].filled = min(used + count, PAGE_SLOTS)
             if used + count <= PAGE_SLOTS:
-                return History(kept, numbers, length + count, source)
+                return PageTable(kept, numbers, length + count, source)
         length += count
         while (len(kept) + len(new)) * PAGE_SLOTS < length:
             new.append(self.claim())
         for index, page in enumerate(new, len(kept)):
             page.filled = min(length - index * PAGE_SLOTS, PAGE_SLOTS)
-        return History((*kept, *new), numbers + numbers_of(*new), length, source)
+        return PageTable((*kept, *new), numbers + numbers_of(*new), length, source)
 
     def shrink(self) -> None:
         """Give back the memory beyond the last page in use."""

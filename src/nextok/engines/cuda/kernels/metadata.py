@@ -1,4 +1,4 @@
-"""All that the host tells the kernels about one decoding step, as one array of 32-bit words.
+"""All that the host tells the kernels about one decode step, as one array of 32-bit words.
 
 It begins with a header for each row. Lists follow, which the headers find by their offsets.
 """
@@ -12,12 +12,12 @@ import torch
 import triton.language as tl
 from torch import Tensor
 
-from nextok.engines.cuda.cache import History
+from nextok.engines.cuda.kv_cache import PageTable
 from nextok.engines.sampler import Edit, SamplingParams
 
 _HEADER = struct.Struct("<10i5f")
 (
-    TOKEN,  # or -1 - row, for the token that the last step chose in that row
+    TOKEN,  # or -1 - row, for the token that the last step sampled in that row
     POSITION,
     PAGES,
     SOURCE_LENGTH,
@@ -38,42 +38,42 @@ _HEADER = struct.Struct("<10i5f")
 # An edit is its count of ids, its penalty, and whether each id has its own amount to add or all
 # share one. Then come the ids, and the amounts.
 _EDIT = struct.Struct("<ifi")
-_NO_RULE = SamplingParams(())
-_NO_SOURCE = History()
+_NO_PARAMS = SamplingParams(())
+_NO_SOURCE = PageTable()
 
 
 def pack(
-    histories: Sequence[History],
+    page_tables: Sequence[PageTable],
     tokens: Sequence[int],
-    rules: Sequence[SamplingParams | None],
+    batch_params: Sequence[SamplingParams | None],
     rows: int,
     vocab_size: int,
 ) -> Tensor:
-    """Each history ends with its token. The last row is repeated to make up `rows`."""
+    """Each page table ends with its token. The last row is repeated to make up `rows`."""
     headers, lists = [], bytearray(rows * _HEADER.size)
-    for history, token, rule in zip(histories, tokens, rules, strict=True):
-        source = (history.source and history.source.history) or _NO_SOURCE
-        rule = rule or _NO_RULE
-        filter_scale, top_k, top_p, min_p, sample_scale = rule.filters
+    for page_table, token, params in zip(page_tables, tokens, batch_params, strict=True):
+        source = (page_table.source and page_table.source.page_table) or _NO_SOURCE
+        params = params or _NO_PARAMS
+        filter_scale, top_k, top_p, min_p, sample_scale = params.filters
         pages = len(lists) // 4
-        source_pages = pages + len(history.numbers) // 4
-        lists += b"".join([history.numbers, source.numbers, *map(_packed, rule.edits)])
+        source_pages = pages + len(page_table.numbers) // 4
+        lists += b"".join([page_table.numbers, source.numbers, *map(_packed, params.edits)])
         header = _HEADER.pack(
             token,
-            history.length - 1,
+            page_table.length - 1,
             pages,
             source.length,
             source_pages,
             source_pages + len(source.numbers) // 4,
-            len(rule.edits),
-            rule.edits_logprobs,
-            rule.best,
+            len(params.edits),
+            params.edits_logprobs,
+            params.best,
             min(top_k or vocab_size, vocab_size),
             filter_scale,
             top_p,
             min_p,
             sample_scale,
-            rule.uniform,
+            params.uniform,
         )
         headers.append(header)
     lists[: rows * _HEADER.size] = b"".join(headers) + headers[-1] * (rows - len(headers))

@@ -1,13 +1,14 @@
-"""Rotary settings, spelt as in transformers 4 (rope_theta, rope_scaling) or 5 (rope_parameters)."""
+"""Settings of positions that several families share."""
 
 from collections.abc import Callable
 from dataclasses import replace
 
 from nextok.checkpoints.config import Config
-from nextok.spec import RotaryPositions, RotaryScaling
+from nextok.spec import RelativePositions, RotaryPositions, RotaryScaling
 
 
 def read_rotary(config: Config) -> RotaryPositions:
+    """As spelt in transformers 4 (rope_theta, rope_scaling) or 5 (rope_parameters)."""
     section = config.section("rope_scaling") or config.section("rope_parameters")
     if any(isinstance(value, dict) for value in section.values()):
         raise config.unsupported("rope_parameters", "the same for every layer")
@@ -35,3 +36,13 @@ _SCALINGS: dict[str, Callable[[Config], RotaryScaling | None]] = {
     "linear": _linear,
     "llama3": _llama3,
 }
+
+
+def read_relative(config: Config, buckets_key: str, distance_key: str) -> RelativePositions:
+    buckets, max_distance = config.size(buckets_key), config.size(distance_key)
+    # Each direction needs exact buckets and logarithmic ones, which begin at half the count.
+    if buckets < 4:
+        raise config.invalid(buckets_key, "at least 4")
+    if max_distance <= buckets // 2:
+        raise config.invalid(distance_key, f"above {buckets // 2}")
+    return RelativePositions(buckets, max_distance)

@@ -1,4 +1,4 @@
-"""Both passes, the fused step and the reading of many tokens, against the PyTorch modules."""
+"""Prefill and decode against the PyTorch modules."""
 
 import numpy as np
 import pytest
@@ -9,7 +9,7 @@ from tiny import LAYOUTS
 
 import nextok
 from nextok.checkpoints.checkpoint import open_checkpoint
-from nextok.engines.cuda import cache
+from nextok.engines.cuda import kv_cache
 from nextok.engines.protocol import Feed
 from nextok.engines.pytorch.network import build, load_weights
 from nextok.spec import MultiHead, Recurrent
@@ -54,25 +54,25 @@ def assert_near(rows, expected, precision="full"):
     assert_allclose([row.normaliser for row in rows], np.logaddexp.reduce(values, 1), atol=1e-4)
 
 
-def read(engine, state, ids):
+def run(engine, state, ids):
     return engine.step([Feed(state, ids, range(len(ids)))])
 
 
 @pytest.mark.parametrize("name", [name for name in LAYOUTS if name != "bert-bare"])
-def test_reading_every_layout(name, on_gpu, folder_of):
+def test_prefill_in_every_layout(name, on_gpu, folder_of):
     reference, engine = Reference(folder_of(name)), on_gpu(name)._runtime.engine
     source, ids = reference.source(37), reference.ids(150)
-    assert_near(read(engine, engine.open(source), ids), reference.logits(source, ids))
+    assert_near(run(engine, engine.open(source), ids), reference.logits(source, ids))
 
 
 @pytest.mark.parametrize("precision", ["full", "bf16"])
 @pytest.mark.parametrize("name", DECODING)
-def test_steps_and_readings_continue_each_other_across_pages(name, precision, on_gpu, folder_of):
+def test_prefill_and_decode_continue_each_other_across_pages(name, precision, on_gpu, folder_of):
     reference, engine = Reference(folder_of(name)), on_gpu(name, precision)._runtime.engine
     source, ids = reference.source(19), reference.ids(36)
     state, rows = engine.open(source), []
     for count in 1, 14, 1, 1, 15, 1, 3:
-        rows += read(engine, state, ids[len(rows) :][:count])
+        rows += run(engine, state, ids[len(rows) :][:count])
     assert_near(rows, reference.logits(source, ids), precision)
 
 
@@ -108,12 +108,12 @@ def test_heads_with_a_layer_norm(device, tmp_path):
     engine = nextok.load(tmp_path, device="cuda", precision="full")._runtime.engine
     source, ids = reference.source(5), reference.ids(4)
     state = engine.open(source)
-    rows = read(engine, state, ids[:3]) + read(engine, state, ids[3:])
+    rows = run(engine, state, ids[:3]) + run(engine, state, ids[3:])
     assert_near(rows, reference.logits(source, ids))
 
 
 def test_forks_survive_a_growing_cache_and_free_their_pages(device, folder_of, monkeypatch):
-    monkeypatch.setattr(cache, "FIRST_BYTES", 1)
+    monkeypatch.setattr(kv_cache, "FIRST_BYTES", 1)
     reference = Reference(folder_of("llama"))
     engine = nextok.load(folder_of("llama"), device="cuda", precision="full")._runtime.engine
     random, live = np.random.default_rng(0), [(engine.open(), [])]
@@ -121,7 +121,7 @@ def test_forks_survive_a_growing_cache_and_free_their_pages(device, folder_of, m
         state, ids = live[random.integers(len(live))]
         kept = int(random.integers(len(ids) + 1)) if random.random() < 0.3 else len(ids)
         state, ids = state.fork(kept), ids[:kept] + reference.ids(random.choice([1, 1, 7, 16]))
-        assert_near(read(engine, state, ids[kept:]), reference.logits([], ids)[kept:])
+        assert_near(run(engine, state, ids[kept:]), reference.logits([], ids)[kept:])
         live.append((state, ids))
         if len(live) > 6:
             live.pop(random.integers(len(live)))[0].close()
@@ -136,4 +136,4 @@ def test_no_kernel_gets_a_bad_token_or_position(on_gpu):
     engine = on_gpu("gpt2")._runtime.engine
     for ids in [-1], [engine.vocab_size], [0] * (engine.context_length + 1):
         with pytest.raises(ValueError, match=r"vocabulary|context"):
-            read(engine, engine.open(), ids)
+            run(engine, engine.open(), ids)

@@ -1,4 +1,4 @@
-"""The device's choice of tokens, against a plain sort in float64."""
+"""The GPU's sampler, against a plain sort in float64."""
 
 import math
 
@@ -10,25 +10,27 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from toy import healed
 
-from nextok.engines.cuda.cache import History
-from nextok.engines.cuda.kernels.selection import Stages, read_choice, select
-from nextok.engines.cuda.table import pack
+from nextok.engines.cuda.kernels.metadata import pack
+from nextok.engines.cuda.kernels.sampling import Stages, read_output, sample
+from nextok.engines.cuda.kv_cache import PageTable
 from nextok.engines.sampler import Edit, Filters, SamplingParams
 
 
-def choose(device, logits, rules):
+def sample_rows(device, logits, batch_params):
     logits = torch.tensor(np.array(logits, np.float32), device=device)
-    rows, stages = len(rules), Stages.of(rules)
-    table = pack([History()] * rows, [0] * rows, rules, rows, logits.shape[1]).to(device)
-    results, chosen = logits.new_empty(rows, stages.result_width), table.new_empty(rows)
-    select(logits, table, stages, results, chosen)
-    assert all(0 <= token < logits.shape[1] for token in chosen.tolist())  # the next step reads it
-    choices = [*map(read_choice, results.tolist(), rules)]
+    rows, stages = len(batch_params), Stages.of(batch_params)
+    metadata = pack([PageTable()] * rows, [0] * rows, batch_params, rows, logits.shape[1]).to(
+        device
+    )
+    results, sampled = logits.new_empty(rows, stages.result_width), metadata.new_empty(rows)
+    sample(logits, metadata, stages, results, sampled)
+    assert all(0 <= token < logits.shape[1] for token in sampled.tolist())  # the next step reads it
+    outputs = [*map(read_output, results.tolist(), batch_params)]
     assert all(
         each.tokens[:1] in ([], [token])
-        for each, token in zip(choices, chosen.tolist(), strict=True)
+        for each, token in zip(outputs, sampled.tolist(), strict=True)
     )
-    return choices
+    return outputs
 
 
 def probabilities(scores, filters):
@@ -67,14 +69,16 @@ FILTERS = st.builds(
 )
 def test_a_draw_lands_where_its_number_says(device, size, rows, seed):
     logits = [random_logits(size, seed + row, ties) for row, (*_, ties) in enumerate(rows)]
-    rules = [
+    batch_params = [
         SamplingParams((), 0, filters=filters, uniform=uniform) for filters, uniform, _ in rows
     ]
-    for choice, scores, rule in zip(choose(device, logits, rules), logits, rules, strict=True):
-        (token,), expected = choice.tokens, probabilities(scores, rule.filters)
+    for output, scores, params in zip(
+        sample_rows(device, logits, batch_params), logits, batch_params, strict=True
+    ):
+        (token,), expected = output.tokens, probabilities(scores, params.filters)
         assert expected[token] > 0
-        assert expected[:token].sum() - 1e-5 <= rule.uniform <= expected[: token + 1].sum() + 1e-5
-        assert choice.logprob(token) == pytest.approx(
+        assert expected[:token].sum() - 1e-5 <= params.uniform <= expected[: token + 1].sum() + 1e-5
+        assert output.logprob(token) == pytest.approx(
             scores[token] - np.logaddexp.reduce(scores), abs=1e-4
         )
 
@@ -82,19 +86,19 @@ def test_a_draw_lands_where_its_number_says(device, size, rows, seed):
 def test_the_last_survivor_of_a_large_vocabulary_is_kept_and_the_next_is_not(device):
     logits = np.sort(random_logits(16_500, 0))[::-1].copy()  # 33 blocks of two chunks
     filters = Filters(top_p=0.9, sample_scale=1e-30)
-    (choice,) = choose(device, [logits], [SamplingParams((), 0, filters=filters, uniform=1)])
-    assert choice.tokens == [np.flatnonzero(probabilities(logits, filters))[-1]]
+    (output,) = sample_rows(device, [logits], [SamplingParams((), 0, filters=filters, uniform=1)])
+    assert output.tokens == [np.flatnonzero(probabilities(logits, filters))[-1]]
 
 
 @pytest.mark.parametrize("size", [1, 5, 700])
 def test_the_best_come_in_order_with_lower_ids_first(device, size):
     logits = [random_logits(size, 0, ties=True), random_logits(size, 1), random_logits(size, 2)]
-    *bests, drawn = choose(
+    *bests, drawn = sample_rows(
         device, logits, [SamplingParams((), 12), SamplingParams((), 1), SamplingParams((), 0)]
     )
-    for choice, scores, count in zip(bests, logits, (12, 1), strict=False):
-        assert choice.tokens == np.argsort(-scores, kind="stable")[:count].tolist()
-        assert choice.scores == choice.logits == scores[choice.tokens].tolist()
+    for output, scores, count in zip(bests, logits, (12, 1), strict=False):
+        assert output.tokens == np.argsort(-scores, kind="stable")[:count].tolist()
+        assert output.scores == output.logits == scores[output.tokens].tolist()
     assert drawn.tokens == [0]
 
 
@@ -105,7 +109,7 @@ def test_edits_act_in_turn(device, on_logprobs):
     added = random.normal(0, 5, len(few))
     banned = logits.argsort()[-3:]
     edits = [Edit(few, added), Edit(banned), Edit(many, 0.0, 1.5), Edit(few[:0]), Edit(few, 2.0)]
-    (choice,) = choose(device, [logits], [SamplingParams(edits, 20, on_logprobs)])
+    (output,) = sample_rows(device, [logits], [SamplingParams(edits, 20, on_logprobs)])
 
     zero = np.logaddexp.reduce(logits, dtype=float) * on_logprobs
     scores = logits.astype(float) - zero
@@ -113,17 +117,17 @@ def test_edits_act_in_turn(device, on_logprobs):
     scores[banned] = -np.inf
     scores[many] = np.where(scores[many] < 0, scores[many] * 1.5, scores[many] / 1.5)
     scores[few] += 2
-    assert choice.tokens == np.argsort(-scores)[:20].tolist()
-    assert_allclose(choice.scores, scores[choice.tokens] + zero, atol=1e-4)
-    assert choice.logits == logits[choice.tokens].tolist()
-    assert choice.edited_normaliser == pytest.approx(np.logaddexp.reduce(scores) + zero, abs=1e-4)
+    assert output.tokens == np.argsort(-scores)[:20].tolist()
+    assert_allclose(output.scores, scores[output.tokens] + zero, atol=1e-4)
+    assert output.logits == logits[output.tokens].tolist()
+    assert output.edited_normaliser == pytest.approx(np.logaddexp.reduce(scores) + zero, abs=1e-4)
 
 
 def test_an_enormous_penalty_leaves_scores_finite(device):
     edits = [Edit(np.arange(3), 0.0, 1e-38), Edit(np.arange(3), np.array([1e38, 0, -1e38]))]
-    (choice,) = choose(device, [[5, 4, -2, 1]], [SamplingParams(edits, 4)])
-    assert choice.tokens == [0, 1, 3, 2]
-    assert np.isfinite(choice.scores).all()
+    (output,) = sample_rows(device, [[5, 4, -2, 1]], [SamplingParams(edits, 4)])
+    assert output.tokens == [0, 1, 3, 2]
+    assert np.isfinite(output.scores).all()
 
 
 @pytest.mark.parametrize("best", [0, 3])
@@ -131,8 +135,8 @@ def test_a_failed_or_blocked_row_disturbs_no_other(device, best):
     logits = np.stack([random_logits(300, 0)] * 4)
     logits[0, 290], logits[1, 3] = np.nan, np.inf
     edits = [(), (), [Edit(np.arange(300))], ()]
-    rules = [SamplingParams(each, best, filters=Filters(top_k=1)) for each in edits]
-    nan, infinite, blocked, sound = choose(device, logits, rules)
+    batch_params = [SamplingParams(each, best, filters=Filters(top_k=1)) for each in edits]
+    nan, infinite, blocked, sound = sample_rows(device, logits, batch_params)
     assert math.isnan(nan.normaliser) and math.isnan(infinite.normaliser)
     assert blocked.tokens == [] and math.isfinite(blocked.normaliser)
     assert sound.tokens[0] == logits[3].argmax()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,6 @@ from torch.nn import functional
 
 from nextok import spec
 from nextok.engines.protocol import unsupported
-from nextok.engines.pytorch.shortcuts import Dropout, RMSNorm, for_products
 
 ACTIVATIONS: dict[spec.Activation, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
@@ -69,7 +68,7 @@ class Sublayer(nn.Module):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         pre_norm, output_norm, post_norm = self.norms
-        update = output_norm(self.body(for_products(pre_norm(x)), context))
+        update = output_norm(self.body(for_matmul(pre_norm(x)), context))
         return post_norm(x.add(self.dropout(update), alpha=self.residual_scale))
 
 
@@ -145,3 +144,52 @@ def rotate(x: Tensor, rotation: Rotation) -> Tensor:
     """Turn the pairs of numbers that lie half a head apart, so that scores depend on distance."""
     cosines, sines = rotation
     return torch.addcmul(x * cosines, x.roll(x.shape[-1] // 2, -1), sines)
+
+
+def for_matmul(x: Tensor) -> Tensor:
+    """Under autocast, each matmul would otherwise make its own narrow copy, and keep it."""
+    device = x.device.type
+    return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
+
+
+# PyTorch's own dropout and RMS norm take longer on a CPU than a small model's matmuls do.
+class Dropout(nn.Dropout):
+    """On the CPU, one 64-bit random number decides four units, rather than one."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not (self.training and self.p and x.is_cpu):
+            return super().forward(x)
+        bits = torch.empty(x.numel() // 4 + 1, dtype=torch.int64).random_(-(2**63), None)
+        draws = bits.view(torch.int16)[: x.numel()].view(x.shape).to(x.dtype)
+        return x * draws.ge_((self.p - 0.5) * 2**16).div_(1 - self.p)
+
+
+class RMSNorm(nn.RMSNorm):
+    """x / sqrt(mean(x^2) + epsilon) * weight"""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.is_cpu and x.dtype == self.weight.dtype:
+            return _RMSNorm.apply(x, self.weight, self.eps)
+        # The kernel sums in float32 anyway. Autocast would double what it reads and writes.
+        with torch.autocast(x.device.type, enabled=False):
+            return torch.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps)
+
+
+class _RMSNorm(torch.autograd.Function):
+    """Borrows the layer norm's fused gradient, and takes back its term for the centring."""
+
+    @staticmethod
+    def forward(context: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
+        factor = length.square_().div_(len(weight)).add_(epsilon).rsqrt_()
+        context.save_for_backward(x, weight, factor)
+        return (x * factor).mul_(weight)
+
+    @staticmethod
+    def backward(context: Any, *outer: Tensor) -> tuple[Tensor, Tensor, None]:
+        x, weight, factor = context.saved_tensors
+        gradient, mean = outer[0].contiguous(), torch.zeros_like(factor)
+        of_x, of_weight, _ = torch.ops.aten.native_layer_norm_backward(
+            gradient, x, weight.shape, mean, factor, weight, None, [True, True, False]
+        )
+        return of_x.add_((gradient @ weight)[..., None] * factor / len(weight)), of_weight, None

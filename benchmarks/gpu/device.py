@@ -23,8 +23,8 @@ def describe() -> str:
             f"The gpu cases need an NVIDIA GPU, and PyTorch {torch.__version__} finds none; add "
             "--rehearse to run their code on the CPU."
         )
-    card = torch.cuda.get_device_properties()
-    return f"{card.name}, {card.total_memory / 2**30:.0f} GiB, CUDA {torch.version.cuda}."
+    gpu = torch.cuda.get_device_properties()
+    return f"{gpu.name}, {gpu.total_memory / 2**30:.0f} GiB, CUDA {torch.version.cuda}."
 
 
 @contextmanager

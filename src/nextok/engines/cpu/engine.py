@@ -1,0 +1,317 @@
+"""The engine protocol over the native module, for a Transformer and for an RNN or LSTM."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import cast
+
+import numpy as np
+
+from nextok import spec
+from nextok.engines import _native as native
+from nextok.engines.cpu.weights import Weights
+from nextok.engines.locks import Lock
+from nextok.engines.positions import attention_positions, embedding_positions
+from nextok.engines.protocol import (
+    LONGEST_CONTEXT,
+    NO_BOUNDARY,
+    STEP_TOKENS,
+    UNBOUNDED,
+    Feed,
+    Floats,
+    Logits,
+    Observation,
+    State,
+    Statistics,
+    Tokens,
+    chunks,
+    unsupported,
+    wanted_rows,
+)
+from nextok.errors import ModelFault, Option
+from nextok.spec import Recurrent, Transformer
+
+_NONE = np.empty(0, np.float32)
+
+
+class TransformerEngine:
+    step_tokens = STEP_TOKENS
+
+    def __init__(self, spec: Transformer, weights: Weights) -> None:
+        self.spec, parts = spec, _NativeLayers(spec, weights)
+        self.context_length = min(spec.context_length, LONGEST_CONTEXT)
+        shared = self.context_length, weights.kv_format, weights.threads
+        self._model = self._embedder = native.Transformer(
+            parts.tokens, parts.encoder, parts.decoder, parts.head, *shared
+        )
+        if spec.encoder and spec.decoder:
+            self._embedder = native.Transformer(parts.tokens, parts.encoder, None, None, *shared)
+        self._lock = Lock()
+        self.vocab_size = spec.vocab_size
+        self.cache_bytes_per_token = self._model.cache_bytes_per_token
+        self.weight_bytes = weights.bytes
+
+    @property
+    def cache_bytes_in_use(self) -> int:
+        return self._model.cache_bytes_in_use
+
+    def open(self, source: Tokens = ()) -> State:
+        return self._model.open(source)
+
+    def step(self, batch: Sequence[Feed]) -> list[Logits]:
+        states, tokens, wanted = _flatten(batch)
+        logits = _empty_logits(len(wanted), self.vocab_size)
+        with _memory_guard(), self._lock.turn():
+            summaries = self._model.predict(states, tokens, wanted, logits)
+        return _predictions(logits, summaries, self.vocab_size)
+
+    def score(
+        self,
+        batch: Sequence[Feed],
+        targets: Tokens,
+        boundary: Floats = NO_BOUNDARY,
+        entropy: bool = False,
+    ) -> Statistics:
+        results = np.empty((len(targets), 4))
+        with _memory_guard(), self._lock.turn():
+            self._model.score(*_flatten(batch), targets, boundary, entropy, results)
+        return results
+
+    def embed(self, tokens: Tokens) -> Floats:
+        state = self._embedder.open(())
+        vectors = np.empty((len(tokens), self.spec.width), np.float32)
+        for part in chunks(len(tokens), causal=not self.spec.encoder):
+            with _memory_guard(), self._lock.turn():
+                rows = range(part.stop - part.start)
+                self._embedder.embed([state], [tokens[part]], rows, vectors[part])
+        return vectors
+
+    def observe(
+        self,
+        state: State,
+        tokens: Tokens,
+        rows: Sequence[int] | None = None,
+        source_rows: Sequence[int] = (),
+    ) -> list[Observation]:
+        rows = range(len(tokens)) if rows is None else rows
+        with _memory_guard(), self._lock.turn():
+            of_source, of_tokens = self._model.observe(state, tokens, rows, source_rows)
+        *_, last = self.spec.stacks
+        return [
+            *self._named("encoder", of_source, len(source_rows)),
+            *self._named(last, of_tokens, len(rows)),
+        ]
+
+    def logit_lens(self, vectors: Floats) -> list[Logits]:
+        logits = _empty_logits(len(vectors), self.vocab_size)
+        with _memory_guard(), self._lock.turn():
+            summaries = self._model.logit_lens(np.ascontiguousarray(vectors), logits)
+        return _predictions(logits, summaries, self.vocab_size)
+
+    def _named(
+        self, stack: str, seen: list[native.Observation], rows: int
+    ) -> Iterator[Observation]:
+        if not (seen and rows):
+            return
+        middle = [sublayer.name for sublayer in self.spec.stacks[stack].sublayers]
+        names = [f"{stack}.embedding", *middle, f"{stack}.final_norm"]
+        for name, each in zip(names, seen, strict=False):  # not every stack has a final norm
+            parts = {part: values.reshape(rows, -1) for part, values in each.parts.items()}
+            weights = each.weights.reshape(-1, rows, each.keys) if each.keys else None
+            yield Observation(name, parts, weights)
+
+
+class _NativeLayers:
+    """A spec as the structs of native/layers.h. Their matrices fill up as the weights load."""
+
+    def __init__(self, model: spec.Transformer, weights: Weights) -> None:
+        self._model, self._weights, self._tensors = model, weights, weights.tensors
+        tied = model.head is not None and model.head.tied
+        self.tokens = self._head_matrix("tokens") if tied else weights.embedding("tokens")
+        self.encoder = self._stack("encoder", model.encoder) if model.encoder else None
+        self.decoder = self._stack("decoder", model.decoder) if model.decoder else None
+        self.head = self._head(model.head) if model.head else None
+
+    def _stack(self, name: str, stack: spec.Stack) -> native.Stack:
+        model, tensors = self._model, self._tensors
+        embedding = native.Embedding(
+            stack.embedding.scale,
+            _table(embedding_positions(model, name, tensors)),
+            self._norm(f"{name}.embedding_norm", stack.embedding.norm),
+        )
+        positions = {
+            body: [*map(_table, attention_positions(model, name, body, tensors))]
+            for body in stack.bodies(spec.Attention)
+        }
+        sublayers = []
+        for sublayer in stack.sublayers:
+            pre_norm, output_norm, post_norm = (self._norm(*each) for each in sublayer.norms)
+            body, scale = self._body(sublayer, positions), sublayer.residual_scale
+            sublayers.append(native.Sublayer(body, pre_norm, output_norm, post_norm, scale))
+        final_norm = self._norm(f"{name}.final_norm", stack.final_norm)
+        return native.Stack(embedding, sublayers, final_norm)
+
+    def _body(
+        self, sublayer: spec.Sublayer, positions: Mapping[spec.Attention, list[native.Table]]
+    ) -> native.Attention | native.CrossAttention | native.FeedForward:
+        name = sublayer.name
+
+        def linear(*parts: str, gated: bool = False) -> native.Matrix:
+            return self._weights.linear(*(f"{name}.{part}" for part in parts), gated=gated)
+
+        match body := sublayer.body:
+            case spec.Attention():
+                qkv, output = linear("query", "key", "value"), linear("output")
+                return native.Attention(self._heads(name, body), qkv, output, *positions[body])
+            case spec.CrossAttention():
+                query, kv, output = linear("query"), linear("key", "value"), linear("output")
+                return native.CrossAttention(self._heads(name, body), query, kv, output)
+            case spec.FeedForward():
+                up = linear("gate", "up", gated=True) if body.gated else linear("up")
+                activation = native.Activation[body.activation]
+                return native.FeedForward(up, linear("down"), activation, body.gated)
+        raise unsupported("CPU", f"{body.kind} sublayers")
+
+    def _heads(self, name: str, body: spec.MultiHead) -> native.Heads:
+        norms = (self._norm(f"{name}.{part}_norm", body.qk_norm) for part in ("query", "key"))
+        return native.Heads(body.heads, body.kv_heads, body.head_width, body.scale, *norms)
+
+    def _head(self, head: spec.Head) -> native.Head:
+        weights, transform = self._weights, head.transform
+        return native.Head(
+            self.tokens if head.tied else self._head_matrix("head.weight"),
+            head.scale,
+            weights.linear("head.transform") if transform else None,
+            native.Activation[transform.activation if transform else "none"],
+            self._norm("head.norm", transform.norm) if transform else None,
+        )
+
+    def _head_matrix(self, name: str) -> native.Matrix:
+        norm = self._model.last_norm
+        return self._weights.head(name, norm and f"{norm}.weight")
+
+    def _norm(self, name: str, norm: spec.Norm | None) -> native.Norm | None:
+        if not norm:
+            return None
+        bias = self._tensors[f"{name}.bias"].values() if norm.kind == "layer" else _NONE
+        return native.Norm(self._tensors[f"{name}.weight"].values(), bias, norm.epsilon)
+
+
+def _table(values: Floats | None) -> native.Table:
+    return native.Table(_NONE if values is None else values.ravel())
+
+
+@dataclass(slots=True)
+class RecurrentState:
+    vectors: Floats  # layers x (hidden, cell) x width; replaced, never changed, so forks share it
+
+    def fork(self, length: int | None = None) -> "RecurrentState":
+        if length is not None:
+            raise ValueError("a recurrent state cannot go back")
+        return RecurrentState(self.vectors)
+
+    def close(self) -> None:
+        """There is nothing to free."""
+
+
+class RecurrentEngine:
+    context_length = UNBOUNDED
+    cache_bytes_per_token = cache_bytes_in_use = 0
+    step_tokens = STEP_TOKENS
+
+    def __init__(self, spec: Recurrent, weights: Weights) -> None:
+        head = weights.head("tokens" if spec.tied else "head.weight", None)
+        tokens = head if spec.tied else weights.embedding("tokens", exact=True)
+        cells = [
+            native.Cell(*(weights.linear(f"cells.{layer}.{part}") for part in ("input", "state")))
+            for layer in range(spec.layers)
+        ]
+        lstm = spec.cell == "lstm"
+        self._model = native.Recurrent(tokens, cells, head, lstm, weights.threads)
+        self._table = native.Recurrent(tokens, [], head, lstm, 1)  # its output is the embedding
+        self._blank = np.zeros((spec.layers, 2 if lstm else 1, spec.width), np.float32)
+        self._lock = Lock()
+        self.spec, self.vocab_size = spec, spec.vocab_size
+        self.weight_bytes = weights.bytes
+
+    def open(self, source: Tokens = ()) -> RecurrentState:
+        return RecurrentState(self._blank)
+
+    def step(self, batch: Sequence[Feed]) -> list[Logits]:
+        logits = _empty_logits(sum(len(feed.wanted) for feed in batch), self.vocab_size)
+        with self._advancing(batch) as arguments, self._lock.turn():
+            summaries = self._model.predict(*arguments, logits)
+        return _predictions(logits, summaries, self.vocab_size)
+
+    def score(
+        self,
+        batch: Sequence[Feed],
+        targets: Tokens,
+        boundary: Floats = NO_BOUNDARY,
+        entropy: bool = False,
+    ) -> Statistics:
+        results = np.empty((len(targets), 4))
+        with self._advancing(batch) as arguments, self._lock.turn():
+            self._model.score(*arguments, targets, boundary, entropy, results)
+        return results
+
+    def embed(self, tokens: Tokens) -> Floats:
+        state = self.open()
+        with _memory_guard():
+            vectors = np.empty((len(tokens), self.spec.width), np.float32)
+        for part in chunks(len(tokens), causal=True):
+            feed = Feed(state, tokens[part], range(part.stop - part.start))
+            with self._advancing([feed]) as arguments, self._lock.turn():
+                self._model.embed(*arguments, vectors[part])
+        return vectors
+
+    def observe(self, state: State, tokens: Tokens) -> list[Observation]:
+        embedded = np.empty((len(tokens), self.spec.width), np.float32)
+        states = np.empty((len(tokens), *self._blank.shape), np.float32)
+        for position, token in enumerate(tokens):
+            with self._advancing([Feed(state, [token], ())]) as arguments, self._lock.turn():
+                self._table.embed(np.empty(0, np.float32), [[token]], [0], embedded[position, None])
+                self._model.score(*arguments, (), NO_BOUNDARY, False, np.empty((0, 4)))
+            states[position] = cast(RecurrentState, state).vectors
+        seen = [Observation("embedding", {"token": embedded})]
+        for index, (hidden, *cell) in enumerate(np.moveaxis(states, 0, 2)):
+            parts = {"cell": cell[0], "hidden": hidden} if cell else {"hidden": hidden}
+            seen.append(Observation(f"cells.{index}", parts))
+        return seen
+
+    @contextmanager
+    def _advancing(self, batch: Sequence[Feed]) -> Iterator[tuple[Floats, list[Tokens], list[int]]]:
+        """A native call's first arguments. The states move on only if it succeeds."""
+        states = [cast(RecurrentState, feed.state) for feed in batch]
+        with _memory_guard():
+            vectors = np.array([state.vectors for state in states], np.float32)
+            yield vectors.ravel(), [feed.tokens for feed in batch], wanted_rows(batch)
+            for state, advanced in zip(states, vectors, strict=True):
+                state.vectors = advanced.copy()  # a view would keep the whole batch alive
+
+
+def _empty_logits(rows: int, vocab_size: int) -> Floats:
+    """Each row is padded to whole panels."""
+    with _memory_guard():
+        return np.empty((rows, vocab_size + -vocab_size % native.PANEL), np.float32)
+
+
+def _predictions(logits: Floats, summaries: list[native.Summary], vocab_size: int) -> list[Logits]:
+    rows = zip(logits[:, :vocab_size], summaries, strict=True)
+    return [Logits(values, each.normaliser, each.leaders) for values, each in rows]
+
+
+@contextmanager
+def _memory_guard() -> Iterator[None]:
+    try:
+        yield
+    except MemoryError:
+        raise ModelFault(
+            "There is not enough memory for this request; use fewer beams or tokens, or ",
+            Option("precision", "int8"),
+            ".",
+        ) from None
+
+
+def _flatten(batch: Sequence[Feed]) -> tuple[list[State], list[Tokens], list[int]]:
+    return [feed.state for feed in batch], [feed.tokens for feed in batch], wanted_rows(batch)
