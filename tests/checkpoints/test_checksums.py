@@ -88,7 +88,7 @@ def test_a_flipped_bit_is_refused_or_changes_nothing(kind, saved, tmp_path):
                     assert read(folder) == expected, (path, bit)
                 except NextokError:
                     refused += 1
-        assert refused or path.name in ("metrics.jsonl", "curve.png"), path
+        assert refused or path.name in ("metrics.jsonl", "loss.png"), path
 
 
 @pytest.mark.parametrize("folder", ["ngram-v1-word-checksums", "run-v2/model"])

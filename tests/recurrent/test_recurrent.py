@@ -259,7 +259,7 @@ def test_the_native_boundary_refuses_what_does_not_fit(load):
 
     def matrix(*shape):
         part = native.Stored("", 0, native.Format.float32, shape, (1, 1), np.empty(0, np.float32))
-        return native.Loader().add([part], False, False, [])
+        return native.Loader().add([part], False, None, [])
 
     table, square = matrix(9, 4), matrix(4, 4)
     for cell, head, lstm in [(square, table, True), (table, table, False), (square, square, False)]:
