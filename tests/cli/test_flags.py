@@ -1,5 +1,5 @@
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 import nextok
@@ -36,6 +36,8 @@ def test_flags_that_are_left_out_stay_unset():
         ("--early-stopping False prompt", {"early_stopping": False}),
         ("--early-stopping=never", {"early_stopping": "never"}),
         ("--length-penalty -1.5 --top-k 0", {"length_penalty": -1.5, "top_k": 0}),
+        ("--stop=-- --stop -1st -- --top-k", {"stop": ("--", "-1st")}),
+        ("-3rd --top-k=2", {"top_k": 2}),
         ("--length-penalty -1e-3", {"length_penalty": -0.001}),
     ],
 )
@@ -69,6 +71,10 @@ def test_version(cli):
         ("generate a --top-k x", "--top-k must be an integer, not 'x'"),
         ("generate a --top_p 0.5", "did you mean --top-p?"),
         ("generate a --seed", "--seed needs a value"),
+        ("generate a --stop --json", "write --stop=VALUE"),
+        ("generate a -x", "has no option -x"),
+        ("generate a --on-error go", "use one of 'stop', 'skip'"),
+        ("score a --context b --context-column c", "--context-column cannot go with --context"),
         ("generate a --json=1", "--json takes no value"),
         ("generate a --stop=", "Each of --stop"),
         ("generate a --logit-bias 5", "--logit-bias must be ID=VALUE"),
@@ -138,9 +144,16 @@ _WORDS = st.sampled_from(
 )
 
 
-@settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
-@given(st.sampled_from(["generate", "chat", "score", "predict"]), st.lists(_WORDS, max_size=4))
-def test_any_command_line_works_or_is_refused(cli, command, words):
-    brief = ["--max-new-tokens", 2] if command in ("generate", "chat") else []
-    run = cli(command, *brief, *words, stdin="text\na b\n")
-    assert run.status == 0 or (run.status == 2 and run.err.endswith((".\n", "?\n"))), run
+def test_any_command_line_works_or_is_refused(cli):
+    worked = set()
+
+    @given(st.sampled_from(["generate", "chat", "score", "predict"]), st.lists(_WORDS, max_size=4))
+    def attempt(command, words):
+        brief = ["--max-new-tokens", 2] if command in ("generate", "chat") else []
+        brief += ["a"] if command == "predict" else []
+        run = cli(command, *brief, *words, stdin="text\na b\n")
+        assert run.status == 0 or (run.status == 2 and run.err.endswith((".\n", "?\n"))), run
+        worked.update([command] if run.status == 0 and run.out else [])
+
+    attempt()
+    assert len(worked) == 4

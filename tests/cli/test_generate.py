@@ -62,6 +62,33 @@ def test_the_reported_seed_repeats_a_sample(cli):
     assert cli(*words, "--seed", re.search(r"--seed (\d+)", first.err)[1]).out == first.out
 
 
+def test_truncating_says_what_was_cut_and_of_which_record(cli):
+    words = "generate", "--truncate", *SAMPLED
+    assert "nextok: Truncated the prompt from 1,201 tokens to 314" in cli(*words, TOO_LONG).err
+    assert "nextok: Record 2: Truncated" in cli(*words, "-i", write("a.txt", ["a", TOO_LONG])).err
+
+
+@pytest.mark.parametrize(
+    ("name", "prompt", "option"),
+    [("gpt2", "the cat ", "token_healing"), ("marian", "The cat sat. I am.", "split_sentences")],
+)
+def test_a_default_for_prompts_can_be_switched_off(cli, tiny_model, name, prompt, option):
+    default, plain = (sampled(tiny_model(name), prompt, **{option: on}) for on in (True, False))
+    assert default.token_ids != plain.token_ids
+    words, off = ("generate", prompt, *SAMPLED), "--no-" + option.replace("_", "-")
+    assert cli(*words, model=name).out == default.text + "\n"
+    assert cli(*words, off, "--json", model=name).objects == [asdict(plain)]
+
+
+def test_a_mostly_unknown_prompt_is_refused_or_skipped(cli):
+    assert "mostly unknown" in cli("generate", "Привет", model="t5").refusal
+    words = "-i", write("a.txt", ["Привет", "the cat Ж"]), "--on-error", "skip", "--json"
+    run = cli("generate", *words, *SAMPLED, model="t5")
+    assert [result["text"] is None for result in run.objects] == [True, False]
+    assert re.search(r"line 1: .*mostly unknown", run.err)
+    assert re.search(r"Record 2: .*'Ж'", run.err)
+
+
 def test_a_full_context_is_named_as_the_cause(cli):
     run = cli("generate", "a", "--min-new-tokens", 400)
     assert "context is full" in run.err

@@ -5,6 +5,8 @@ import os
 import re
 import select
 import signal
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -81,7 +83,7 @@ def test_a_closed_pipe_ends_quietly(spawn, many, words):
     process = spawn(*words)
     process.stdout.close()
     assert process.stderr.read() == b""
-    assert process.wait() in (0, 141)
+    assert process.wait() == 141 or "--help" in words  # argparse ignores a failed write
 
 
 @pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
@@ -112,6 +114,13 @@ def test_text_is_utf8_in_an_ascii_locale(spawn):
     env = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
     output, _ = spawn("score", "北京".encode(), "--words", "--json", env=env).communicate()
     assert "".join(word["text"] for word in json.loads(output.decode())["words"]) == "北京"
+
+
+def test_the_weights_start_loading_before_the_heavy_imports():
+    program = "import sys, nextok.cli.chat, nextok.cli.generate; print(*sys.modules)"
+    imported = set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
+    assert "nextok.loading" in imported
+    assert not imported & {"nextok.runtime", "nextok.decoding.scheduler", "tokenizers", "jinja2"}
 
 
 def test_a_prompt_imports_nothing_heavy(spawn, terminal):

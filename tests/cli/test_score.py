@@ -1,5 +1,6 @@
 import csv
 import gzip
+import json
 import math
 import tracemalloc
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 
+import nextok
 from nextok.scoring import passages
 
 LINES = ["the cat is", "", "北京 is the", "a"]
@@ -218,6 +220,17 @@ def test_models_are_ranked_by_bits_per_character(cli, tiny_folder, tiny_model, w
     table = cli(*words, "-i", write("in.txt", text), model=None).lines[1:]
     assert [row.split()[4] for row in table] == [result["model"] for result in results]
     assert sum(row.endswith("[pseudo-log-likelihood, 1 unknown]") for row in table) == 1
+
+
+def test_a_column_of_chats_takes_the_options_of_a_chat(cli, altered):
+    folder, chat = altered("llama"), [{"role": "assistant", "content": "the"}]
+    (folder / "chat_template.jinja").write_text("{{ mood }}{{ messages[0].content }}.")
+    write("in.jsonl", json.dumps({"text": "fox", "chat": chat}))
+    words = "score", "-m", folder, "-i", "in.jsonl", "--context-column", "chat"
+    words += "--no-continue-final-message", "--chat-template-kwargs", '{"mood": "a "}'
+    (result,) = cli(*words, model=None).objects
+    model = nextok.load(folder)
+    assert result["logprob"] == model.score("fox", "a the.", bos=False).logprob
 
 
 def test_a_missing_source_is_refused_even_when_skipping(cli):

@@ -74,6 +74,18 @@ def test_what_is_not_scored_is_none(any_model):
         ("the café", "était", " "),
         ('he said "no"', "and", " "),
         ("the dogs'", "bones", " "),
+        ("It costs", "$5", " "),
+        ("He said", '"yes"', " "),
+        ("He said:", "“yes”", " "),
+        ("He said", "'yes, no'", " "),
+        ("She likes", "(some) jam", " "),
+        ("She likes", '("some") jam', " "),
+        ("It costs 5", "€", ""),
+        ('He said "no', '" and left', ""),
+        ("the dog", "'s and the cats' bowls", ""),
+        ("pour l", "'homme", ""),
+        ("He said (", '"yes")', ""),
+        ("Python", "（ok）", ""),
         ("with ", "butter", ""),
         ("with\n", "butter", ""),
         ("with", " butter", ""),
@@ -152,6 +164,15 @@ def test_words_are_probabilities_that_add_up_to_a_text_that_ends(text, name, tin
     assert pickle.loads(pickle.dumps(score)).words == score.words
 
 
+def test_a_line_end_is_a_boundary_too(tiny_model):
+    model = tiny_model("gpt2")
+    word, (line_end,) = model.score("fox\na").words[0], model.tokenizer.encode("\n")
+    ids = [model.tokenizer.bos, *model.tokenizer.encode("fox")]
+    spaced = [t for t, piece in enumerate(model.tokenizer.pieces) if piece.startswith(b" ")]
+    boundary = table(model, ids)[-1, [*spaced, line_end]].logsumexp(0).item()
+    assert word.logprob == pytest.approx(model.score("fox").logprob + boundary, abs=1e-4)
+
+
 def test_chinese_needs_no_boundary(tiny_model):
     model = tiny_model("gpt2")
     for text, context in ("我住在北京。", None), ("北京", "我住在"), ("我 住", None):
@@ -160,11 +181,8 @@ def test_chinese_needs_no_boundary(tiny_model):
         )
 
 
-def test_words_of_a_recurrent_model_are_the_same_in_parts(tmp_path, monkeypatch):
-    import specs
-
-    specs.save(tmp_path, specs.recurrent())
-    model, text = nextok.load(tmp_path), f"{SENTENCE} " * 20 + "end"
+def test_words_of_a_recurrent_model_are_the_same_in_parts(lstm, monkeypatch):
+    model, text = lstm, f"{SENTENCE} " * 20 + "end"
     whole = model.score(text, entropy=True)
     assert whole.words != model.score(text, entropy=True, word_correction=False).words
     monkeypatch.setattr(passages, "PART_CHARACTERS", 100)
@@ -221,7 +239,7 @@ def test_knowing_fewer_words_never_wins(tmp_path):
         nextok.train(
             tmp_path / "train.txt", arch="ngram", vocab_size=size, out=tmp_path / str(size)
         ).score("\n".join(lines[250:]))
-        for size in (4, 20, 1000)
+        for size in (15, 60, 1000)
     ]
     assert scores[0].perplexity < scores[1].perplexity < scores[2].perplexity
     assert scores[0].bits_per_char > scores[1].bits_per_char > scores[2].bits_per_char

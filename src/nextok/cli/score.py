@@ -48,7 +48,8 @@ def add_arguments(parser: Parser) -> None:
     add("--word-correction", action=BooleanOptionalAction, help=summary)
     add("--masking", choices=MASKINGS, help="what a masked model hides at once (default: word)")
 
-    add = parser.add_argument_group("context").add_argument
+    context = parser.add_argument_group("context")
+    add = context.add_argument
     add("--context", type=text, metavar="TEXT", help="goes first, or is the source; not scored")
     add("--context-column", type=text, metavar="NAME", help="holds each record's own context")
     summary = "put this before the context or source, as T5's task needs; not scored"
@@ -59,6 +60,8 @@ def add_arguments(parser: Parser) -> None:
     add("--eos", action=BooleanOptionalAction, help="score an end token after the text")
     add("--window", type=integer, metavar="N", help="tokens seen at once (default: the context)")
     add("--stride", type=integer, metavar="N", help="tokens between windows (default: half of one)")
+    for name in "continue_final_message", "chat_template_kwargs":  # for a column of chats
+        flags.add_decoding_flag(context, name)
     flags.add_json_flag(parser)
     flags.add_model_flags(parser, several=True)
     flags.add_file_flags(parser, several_columns=True)
@@ -104,6 +107,7 @@ def _check(arguments: Namespace) -> None:
 
 def _scorer(arguments: Namespace, runtime: "Runtime") -> Scorer:
     settings = {each.name: getattr(arguments, each.name) for each in fields(ScoreParams)}
+    settings |= flags.decoding_options(arguments)
     if not (arguments.words or arguments.group):  # nobody would see it
         settings["word_correction"] = False
     return runtime.scorer(**settings)

@@ -18,12 +18,25 @@ from nextok.text.tokenizers.base import Tokenizer
 
 Group = list[Record]  # the rows of one text
 
+# White space, controls, the blank braille cell, and Unicode's default ignorable code points.
+_PADDING = re.compile(
+    r"[\s\x00-\x1f\x7f-\x9f\u2800\xad\u034f\u061c\u115f\u1160\u17b4\u17b5\u180b-\u180f"
+    r"\u200b-\u200f\u202a-\u202e\u2060-\u206f\u3164\ufe00-\ufe0f\ufeff\uffa0\ufff0-\ufffb"
+    r"\U0001bca0-\U0001bca3\U0001d173-\U0001d17a\U000e0000-\U000e0fff]+"
+)
+
 
 def without_padding(text: Text) -> Text:
-    """What the filter scores. Blank lines and runs of spaces, so easy to predict, hide junk."""
+    """What the filter scores. Runs of blank or invisible characters are so likely as to hide junk."""
     if not isinstance(text, str):
         return text
-    return re.sub(r"\s+", lambda run: "\n" if "\n" in run[0] else run[0][0], text.strip())
+
+    def shortened(run: re.Match[str]) -> str:
+        if run.start() == 0 or run.end() == len(text):
+            return ""
+        return "\n" if "\n" in run[0] else next(filter(str.isspace, run[0]), run[0][0])
+
+    return _PADDING.sub(shortened, text)
 
 
 def passes_filter(score: Score, max_perplexity: float) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import chain, compress
 from typing import Any
@@ -99,6 +99,7 @@ class PassageEncoder:
     decoder_start: int | None  # set when the context is a source
     bos: bool | None
     separator: str | None
+    chat: tuple[bool | None, Mapping[str, object] | None]  # for `PromptEncoder.tokenize`
     end: int | None  # the end token, if it is to be scored
     window: int  # if UNBOUNDED, the model carries its state from each part to the next
     masked: bool
@@ -150,10 +151,13 @@ class PassageEncoder:
                     Option("context"),
                     ".",
                 )
-            return self.prompts.encode(context, self.bos, truncate=None), [self.decoder_start], ""
+            ids = self.prompts.tokenize(context, *self.chat)
+            self.prompts.refuse_unknown(context, ids)
+            self.prompts.note_unknown(context, ids)
+            return self.prompts.build_input(context, ids, self.bos, None), [self.decoder_start], ""
         if context is None or (joinable and isinstance(context, str)):
             return [], [], context or ""
-        return [], self.prompts.tokenize(context), ""
+        return [], self.prompts.tokenize(context, *self.chat), ""
 
     def _begin(self, passage: Passage, context: object, joined: list[int], spelled: bool) -> None:
         """Put the start tokens in place, at most once. `joined` is a string context's ids."""

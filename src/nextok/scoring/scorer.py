@@ -23,6 +23,7 @@ from nextok.scoring.batching import Batch, Window
 from nextok.scoring.passages import Passage, PassageEncoder
 from nextok.scoring.results import Score, joined
 from nextok.scoring.words import boundary_tokens, masked_word_ends
+from nextok.text.chat import check_variables
 from nextok.text.prompts import PromptEncoder
 
 MASKINGS = "word", "token"
@@ -44,6 +45,8 @@ class ScoreParams:
     entropy: bool = False
     window: int | None = None  # these two are checked against the model
     stride: int | None = None
+    continue_final_message: bool | None = None  # these two are for a context of chat messages
+    chat_template_kwargs: Mapping[str, object] | None = None
 
     @classmethod
     def checked(cls, settings: Mapping[str, Any]) -> Self:
@@ -51,13 +54,23 @@ class ScoreParams:
         if unknown := [name for name in settings if name not in names]:
             raise NextokError(f"score has no setting {unknown[0]}; it has {', '.join(names)}.")
         given = {name: value for name, value in settings.items() if value is not None}
-        for name in given.keys() & {"bos", "eos", "word_correction", "entropy"}:
+        for name in given.keys() & {
+            "bos",
+            "eos",
+            "word_correction",
+            "entropy",
+            "continue_final_message",
+        }:
             given[name] = flag(name, given[name])
         params = cls(**given)
         if not isinstance(params.separator, str | None):
             refuse("separator", params.separator, "a string")
         if params.masking not in MASKINGS:
             refuse("masking", params.masking, " or ".join(map(repr, MASKINGS)))
+        variables = {} if params.chat_template_kwargs is None else params.chat_template_kwargs
+        if not (isinstance(variables, Mapping) and all(isinstance(k, str) for k in variables)):
+            refuse("chat_template_kwargs", variables, "a mapping from names to values")
+        check_variables(variables)
         return params
 
 
@@ -112,8 +125,9 @@ class WindowScorer:
         prompts.leading(params.bos)  # refuses a start token that the model lacks
         if not (decoder_start is not None if params.eos is None else params.eos):
             end = None
+        chat = params.continue_final_message, params.chat_template_kwargs
         self._encoder = PassageEncoder(
-            prompts, decoder_start, params.bos, params.separator, end, window, masked
+            prompts, decoder_start, params.bos, params.separator, chat, end, window, masked
         )
         self._boundary = NO_BOUNDARY
         if params.word_correction and not masked:

@@ -11,6 +11,7 @@ from nextok.text.tokenizers.base import Span, Tokenizer
 from nextok.text.words import is_chinese, is_unspaced, is_word_character
 
 _CLOSING = re.compile(r"[.,;:!?…%)\]}”’»]+|['’](s|re|ve|ll|d|m)|n['’]t")
+_SINGLE_QUOTED = re.compile(r"'(?!(s|t|re|ve|ll|d|m)\b)[^']+'(?!\w)")  # and not an apostrophe
 
 _boundaries: WeakKeyDictionary[Tokenizer, Floats] = WeakKeyDictionary()
 
@@ -24,7 +25,16 @@ def separator(tokenizer: Tokenizer, context: str, text: str) -> str:
         return " "
     if any(context.endswith(tokenizer.label(token)) for token in tokenizer.special):
         return ""
-    return " " if is_word_character(first) and ends_word(last) and not _opens(context) else ""
+    return " " if _begins_word(text) and ends_word(last) and not _opens(context) else ""
+
+
+def _begins_word(text: str) -> bool:
+    """With a letter or digit, perhaps after opening brackets, quotes or a currency sign."""
+    for character in text[1:] if _SINGLE_QUOTED.match(text) else text:
+        opens = character in '"¿¡' or unicodedata.category(character) in ("Ps", "Pi", "Sc")
+        if not opens or is_unspaced(character):
+            return is_word_character(character)
+    return False
 
 
 def with_separators(tokenizer: Tokenizer, words: list[str], fixed: str | None) -> list[str]:

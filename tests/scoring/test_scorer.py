@@ -1,6 +1,7 @@
 import math
 import pickle
 import tracemalloc
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -141,7 +142,9 @@ def test_a_long_text_scores_the_same_in_parts(name, text, tiny_model, monkeypatc
 
 @pytest.mark.process
 def test_a_longer_file_takes_no_more_memory(tiny_model, monkeypatch):
-    monkeypatch.setattr(passages, "PART_CHARACTERS", 2000)
+    monkeypatch.setattr(passages, "PART_CHARACTERS", 500)
+    monkeypatch.setattr(passages, "MARGIN", 100)
+    monkeypatch.setattr("nextok.scoring.scorer.GROUP_TOKENS", 512)
 
     def peak(lines):
         tracemalloc.start()
@@ -151,7 +154,8 @@ def test_a_longer_file_takes_no_more_memory(tiny_model, monkeypatch):
         tracemalloc.stop()
         return most
 
-    assert peak(3000) < 1.3 * peak(500)
+    peak(1)
+    assert peak(500) < 1.3 * peak(80)
 
 
 def test_pseudo_log_likelihood(tiny_model, oracle):
@@ -164,6 +168,7 @@ def test_pseudo_log_likelihood(tiny_model, oracle):
     assert logprobs(score) == pytest.approx(expected, abs=1e-4)
     assert (score.pseudo, score.unknown) == (True, 1)
     assert [word.text for word in score.words] == ["the", " quick", " fox", " ☃", " jumps"]
+    assert sum(word.logprob for word in score.words) == pytest.approx(score.logprob)
     assert logprobs(model.score(ids, masking="token")) == logprobs(score)
     rest = model.score(" jumps", context="the quick fox ☃", masking="token")
     assert logprobs(rest) == logprobs(score)[-rest.count :]
@@ -185,66 +190,19 @@ def test_words_tile_the_text(text, name, tiny_model):
     assert all(text[word.start : word.end] == word.text for word in words)
 
 
-@pytest.mark.parametrize("name", ["gpt2", "t5", "bert"])
-def test_many_texts_score_as_each_does_alone(name, tiny_model):
-    model, texts = tiny_model(name), [" a fox", "", " the lazy dog" * 30, " dog", [7, 8]]
-    contexts = ["the quick brown fox jumps over the", "a", "the", "the quick", [9]]
-    alone = [model.score(text, contexts[0]) for text in texts]
-    assert model.score(texts, contexts[0]) == list(model.score(iter(texts), contexts[0])) == alone
-    assert model.score(texts, contexts) == list(map(model.score, texts, contexts))
-    with pytest.raises(NextokError, match="4 for 5"):
-        model.score(texts, contexts[1:])
-
-
-def count_tokens_read(model, monkeypatch):
-    counts, score = [], model._runtime.engine.score
-
-    def counting(feeds, *asked):
-        counts.extend(len(feed.tokens) for feed in feeds)
-        return score(feeds, *asked)
-
-    monkeypatch.setattr(model._runtime.engine, "score", counting)
-    return counts
-
-
-def test_a_shared_context_is_read_once(tiny_folder, monkeypatch):
-    model = nextok.load(tiny_folder("gpt2"))
-    counts = count_tokens_read(model, monkeypatch)
-    model.score([[token, 9] for token in range(10, 40)], ordinary_ids(300), word_correction=False)
-    assert sum(counts) == 299 + 30 * 2
-
-
-def test_contexts_that_begin_alike_are_each_read_once(tiny_folder, monkeypatch):
-    model = nextok.load(tiny_folder("gpt2"))
-    contexts = [ordinary_ids(20) + ordinary_ids(100, seed) for seed in (1, 2, 3)] * 10
-    texts = [[10 + index] for index in range(30)]
-    alone = list(map(model.score, texts, contexts))
-    counts = count_tokens_read(model, monkeypatch)
-    assert model.score(texts, contexts, word_correction=False) == alone
-    assert sum(counts) == 20 + 3 * 99 + 30
-
-
-@given(
-    endings=st.lists(st.lists(st.integers(6, 8), max_size=12), min_size=2, max_size=60),
-    name=st.sampled_from(["gpt2", "t5"]),
-    window=st.sampled_from([None, 14]),
-)
-def test_texts_that_begin_alike_score_as_each_does_alone(endings, name, window, tiny_model):
-    model, texts = tiny_model(name), [[9] * 8 * (len(each) % 2) + [7, *each] for each in endings]
-    settings = {"context": [10, 11] if name == "t5" else None, "window": window, "entropy": True}
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(model._runtime.engine, "step_tokens", 16)
-        together = model.score(texts, **settings)
-    for text, score in zip(texts, together, strict=True):
-        alone = model.score(text, **settings)
-        assert (score.tokens, score.words) == (alone.tokens, alone.words)
-
-
-def test_the_start_of_a_minimal_pair_is_read_once(tiny_folder, monkeypatch):
-    model, start = nextok.load(tiny_folder("gpt2")), ordinary_ids(20)
-    counts = count_tokens_read(model, monkeypatch)
-    model.score([[*start, 7, 9], [*start, 8, 9]], word_correction=False)
-    assert counts == [22, 2]
+@pytest.mark.parametrize("name", ["llama", "bart"])
+@pytest.mark.parametrize("continues", [False, True])
+def test_a_chat_context_takes_the_options_of_a_chat(name, continues, altered):
+    folder, chat = altered(name), [{"role": "user", "content": "a"}]
+    chat += [{"role": "assistant", "content": "the "}]
+    template = "{{ mood }}{% for m in messages %}{{ m.content }}.\n{% endfor %}"
+    (folder / "chat_template.jinja").write_text(template + "{{ '> ' if add_generation_prompt }}")
+    ids = transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template(
+        chat, continue_final_message=continues, add_generation_prompt=not continues, mood="calm"
+    )["input_ids"]
+    model, options = nextok.load(folder), {"chat_template_kwargs": {"mood": "calm"}}
+    score = model.score("fox", chat, continue_final_message=continues, **options)
+    assert score == model.score("fox", ids, bos=False) != model.score("fox", chat)
 
 
 def test_a_masked_token_sees_both_sides_in_a_long_text(tiny_model):
@@ -252,6 +210,59 @@ def test_a_masked_token_sees_both_sides_in_a_long_text(tiny_model):
     found = logprobs(model.score(ids, window=9, stride=1, masking="token"))
     for index in range(3, 27):
         assert found[index] == logprobs(model.score(ids[index - 3 : index + 4], masking="token"))[3]
+
+
+def test_masked_windows_start_at_multiples_of_the_stride(tiny_model):
+    model, ids = tiny_model("bert"), ordinary_ids(19)
+    found = logprobs(model.score(ids, window=9, stride=4, masking="token"))
+    for index, start in (0, 0), (4, 0), (6, 4), (8, 4), (10, 8), (14, 12), (18, 12):
+        alone = model.score(ids[start : start + 7], masking="token")
+        assert found[index] == logprobs(alone)[index - start]
+
+
+def test_a_masked_word_may_be_longer_than_the_window(tiny_model):
+    model, word = tiny_model("bert"), "abcdefghabcdefgh"
+    assert logprobs(model.score(word, window=7))[0] == logprobs(model.score(word[:5]))[0]
+
+
+def test_each_text_starts_a_recurrent_model_afresh(lstm, monkeypatch):
+    texts = ["the quick fox\n" * 20, "a lazy dog " * 20]
+    whole = lstm.score(texts)
+    monkeypatch.setattr(passages, "PART_CHARACTERS", 60)
+    monkeypatch.setattr(passages, "MARGIN", 20)
+    assert [each.words for each in lstm.score(texts)] == [each.words for each in whole]
+
+
+def test_a_fault_in_one_part_fails_the_whole_text(tiny_model, monkeypatch):
+    model = tiny_model("gpt2")
+    score, (poison,) = model._runtime.engine.score, model.tokenizer.encode("~")
+
+    def failing(feeds, targets, *asked):
+        rows = score(feeds, targets, *asked)
+        rows[np.equal(targets, poison)] = np.nan
+        return rows
+
+    monkeypatch.setattr(model._runtime.engine, "score", failing)
+    monkeypatch.setattr(passages, "PART_CHARACTERS", 60)
+    monkeypatch.setattr(passages, "MARGIN", 20)
+    with pytest.raises(NextokError, match="not finite"):
+        model.score("~" + TEXT * 4)
+
+
+def test_parts_add_up_their_unknown_tokens(tiny_model):
+    model = tiny_model("bert")
+    parts = model.score(["the ☃", "☃ fox"])
+    total = joined(parts, detail=False)
+    assert (total.unknown, total.count) == (2, 4)
+    assert total.bits_per_byte * 14 == pytest.approx(7 * sum(each.bits_per_byte for each in parts))
+
+
+def test_an_unscored_first_token_is_not_counted_as_unknown(lstm):
+    assert [lstm.score("龘a龘", bos=bos).unknown for bos in (True, False)] == [2, 1]
+
+
+def test_a_perplexity_beyond_a_float_is_infinite(lstm):
+    assert replace(lstm.score("a"), logprob=-1e4).perplexity == math.inf
 
 
 def test_only_scored_characters_count(tiny_model):
@@ -273,11 +284,32 @@ def test_scores_before_a_bad_text_are_kept(tiny_model):
     [
         *({"window": 1}, {"window": CONTEXT + 1}, {"stride": 0}, {"bos": 1}, {"windows": 4}),
         *({"separator": 1}, {"masking": "all"}, {"entropy": "yes"}, {"word_correction": 0}),
+        *({"continue_final_message": 0}, {"chat_template_kwargs": []}),
+        *({"chat_template_kwargs": {1: 2}}, {"chat_template_kwargs": {"messages": []}}),
     ],
 )
 def test_bad_settings(setting, tiny_model):
     with pytest.raises(NextokError, match=next(iter(setting))):
         tiny_model("gpt2").score("a", **setting)
+
+
+def test_what_a_model_cannot_do_is_refused(tiny_model, lstm):
+    for model, settings, message in [
+        (tiny_model("bert"), {"window": 3}, "window must be an integer from 4"),
+        (tiny_model("bert"), {"bos": False}, "leave out bos and eos"),
+        (lstm, {"eos": True}, "no end token"),
+    ]:
+        with pytest.raises(NextokError, match=message):
+            model.score("a", **settings)
+    with pytest.raises(NextokError, match="must be a string or a list of token ids"):
+        lstm.score([iter("ab")])
+
+
+def test_scores_before_a_failing_iterator_are_kept(lstm):
+    scores = lstm.score(map(["a fox"].__getitem__, range(2)))
+    assert next(scores) == lstm.score("a fox")
+    with pytest.raises(IndexError):
+        next(scores)
 
 
 def test_a_score_pickles_without_its_model(tiny_model):

@@ -3,6 +3,7 @@
 import csv
 import json
 import math
+import re
 from pathlib import Path
 
 import pytest
@@ -77,20 +78,32 @@ def test_rows_are_joined_as_in_running_text(cli, tiny_model, words, flags, text)
 
 
 def test_a_token_in_two_rows_is_shared(cli, tiny_model):
-    write_rows([("1", "th"), ("1", "e")])
+    write_rows([("1", "a th"), ("1", "e")])
     result = run(cli, "--separator=", "--no-word-correction")
-    whole = tiny_model("gpt2").score("the")
+    whole = tiny_model("gpt2").score("a the")
     assert sum(row["logprob"] for row in result.objects) == pytest.approx(whole.logprob)
+    rows = [row["logprob"] for row in result.objects]
+    assert rows[1] == pytest.approx(whole.tokens[-1].logprob / len(whole.tokens[-1].text))
     assert "Rows share 1 token" in result.err
+
+
+def test_a_group_takes_its_context_from_its_first_row(cli, tiny_model):
+    write_rows([("1", "a", "the cat"), ("1", "fox", "")], ("item", "word", "source"))
+    rows = run(cli, "--context-column", "source", "--prefix", "say: ", model="t5").objects
+    words = tiny_model("t5").score("a fox", "say: the cat").words
+    assert [row["logprob"] for row in rows] == pytest.approx([word.logprob for word in words[:2]])
 
 
 def test_a_row_without_its_key_is_refused(cli):
     write_rows([("1", "the"), ("", "cat")])
     assert "in.csv, line 3 has no 'item'" in run(cli).err
+    write_rows([("", "a"), ("1", "the"), ("", "cat")])
+    assert re.findall(r"line (\d)", run(cli, "--on-error", "skip").err) == ["2", "4"]
 
 
-def test_a_bad_row_costs_its_whole_group(cli):
-    rows = [{"item": 1, "word": "a"}, {"item": 1, "word": 5}, {"item": 2, "word": "the"}]
+@pytest.mark.parametrize("bad", [5, [5]])
+def test_a_bad_row_costs_its_whole_group(cli, bad):
+    rows = [{"item": 1, "word": "a"}, {"item": 1, "word": bad}, {"item": 2, "word": "the"}]
     Path("in.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     words = "score", "-i", "in.jsonl", "--column", "word", "--group", "item"
     assert "in.jsonl, line 2" in cli(*words).refusal
@@ -136,14 +149,22 @@ def test_the_filter_drops_what_is_empty_or_mostly_unknown(cli):
     Path("corpus.txt").write_text("the <unk> sat\n<unk> <unk> <unk>\nthe cat sat\n\n" * 20)
     nextok.train("corpus.txt", arch="ngram", order=3, out="trigram")
     junk = ["xqz jjjw kkkp", "他说了一句话", "", " \n ", "the cat sat 他说了一句很长很长的话"]
+    junk += ["<unk> <unk> <unk> sat"]
     assert all(score.perplexity < 1e9 for score in nextok.load("trigram").score(junk))
     good = ["the cat sat", "the dog sat"]
     assert kept(cli, [*junk, *good], 1e9, "-m", "trigram", model=None) == good
 
 
-@pytest.mark.parametrize("padding", ["\n" * 40, " " * 40, "\r\n \t" * 20, "\u3000" * 40])
-def test_white_space_earns_nothing_from_the_filter(cli, tiny_model, padding):
-    texts = ["xqz vvk", f"xqz vvk{padding}", f"{padding}xqz vvk"]
-    perplexity = tiny_model("llama").score(texts[0]).perplexity
+@pytest.mark.parametrize(
+    "padding", ["\n", " ", "\r\n \t", "\u3000", "\u200b", " \u2060", "\ufe0f\0"]
+)
+def test_padding_earns_nothing_from_the_filter(cli, tiny_model, padding):
+    text = "xqz\nvvk"
+    texts = [text, text + 40 * padding, 40 * padding + text, f"xqz{40 * padding}\nvvk"]
+    perplexity = tiny_model("llama").score(text).perplexity
     assert kept(cli, texts, math.floor(perplexity)) == []
     assert kept(cli, texts, math.ceil(perplexity)) == texts
+
+
+def test_the_filter_keeps_one_character_of_each_run():
+    assert corpus.without_padding("a\u200b  b\u200c\u200cc\u200dd\te") == "a b\u200cc\u200dd\te"
