@@ -114,7 +114,7 @@ def test_bad_flags_are_refused_before_a_model_is_sought(cli, words, message):
         ("llama", "generate a --num-return-sequences 2", "needs --num-beams"),
         ("llama", "generate a --logit-bias 999999=1", "--logit-bias names token"),
         ("llama", "generate " + "龘" * 400, "set --truncate"),
-        ("llama", "generate a --revision v1", "leave out --revision"),
+        ("llama", "generate a --revision v1", "leave --revision out"),
         ("llama", "generate a --output absent/out.txt", "Cannot write absent/out.txt"),
         ("llama", "score a --window 1", "--window must be"),
         ("llama", "fill a", "cannot fill"),

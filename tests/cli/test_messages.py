@@ -42,7 +42,7 @@ def test_each_surface_spells_an_option_its_own_way(option, in_python, as_flag, c
 def named_options(call):
     """What a call of Option, or of a check, names with a literal."""
     callee = getattr(call.func, "func", call.func)  # a check may be made on the spot
-    function = getattr(callee, "id", None) or getattr(callee, "attr", None)
+    function = ast.unparse(callee).removeprefix("checks.")
     is_check = function in ("refuse", "flag") or callee is not call.func
     at = 0 if function == "Option" or is_check else 1 if function == "optional" else len(call.args)
     name, value, *_ = [getattr(each, "value", None) for each in call.args[at:]] + [None, None]
