@@ -54,6 +54,8 @@ def test_when_the_cache_is_full_requests_wait(serve, served, library):
     assert budget / 2 < max(peaks) <= budget and max(map(len, steps)) < 16
     assert server.leaked_bytes() == 0
     assert "room for" in server.post(prompt="a", n=4, max_tokens=300).json()["error"]["message"]
+    with pytest.raises(openai.BadRequestError, match="room for"):
+        server.chat(n=4, max_tokens=300)
     assert server.chat(n=4, extra={"min_new_tokens": 100}).usage.total_tokens < 700
 
 

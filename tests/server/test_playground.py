@@ -85,6 +85,11 @@ def test_scoring_in_both_languages_on_a_narrow_screen(visit, served, library):
     assert page.evaluate("document.documentElement.scrollWidth") <= 380
 
 
+def test_a_text_is_scored_after_its_context(served, library):
+    score = served("t5").post(SCORE, text="the cat", context="a fox").json()
+    assert score["logprob"] == library("t5").score("the cat", "a fox").logprob
+
+
 def test_filling_masks(visit, served, library):
     page = settled(visit(served("bert")))
     assert not page.is_visible("[name=temperature]")

@@ -84,6 +84,8 @@ def test_fields_that_ask_for_nothing_are_accepted(path, served):
         (COMPLETIONS, {"max_completion_tokens": 2}, "max_completion_tokens", "no field"),
         (COMPLETIONS, {"\ud800" * 99: 1}, "\\ud800" * 60, "no field"),
         (COMPLETIONS, {"typical_p": 0.5}, "typical_p", "does not support"),
+        (COMPLETIONS, {"bad_words": ["a"] * 1001}, "bad_words", "limit is 1,000"),
+        (COMPLETIONS, {"no_repeat_ngram_size": 101}, "no_repeat_ngram_size", "0 to 100"),
         (COMPLETIONS, {"best_of": 129}, "best_of", "128"),
         (COMPLETIONS, {"num_beams": 129}, "num_beams", "1 to 128"),
         (COMPLETIONS, {"split_sentences": True}, "split_sentences", "encoder-decoder"),

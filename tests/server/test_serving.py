@@ -375,6 +375,8 @@ def test_nor_is_a_translation_of_one_sentence(served, serve, library):
     assert lengths(server, "The cat sat.", split_sentences=True) == [len(expected)]
     assert lengths(server, asked, max_tokens=3) == [3]
     assert lengths(served("gpt2"), asked) == [16]
+    small = serve("t5", cache_bytes=150 * server.runtime.engine.cache_bytes_per_token)
+    assert 16 < lengths(small, asked)[0] < 150  # the default gives way to the cache
     translator = serve("t5")
     translator.runtime.prompts = replace(translator.runtime.prompts, translates=True)
     assert lengths(translator, "The cat sat.") == lengths(translator, [7, 8]) == [len(expected)]
@@ -411,6 +413,8 @@ def test_notices_go_to_the_client(served):
     first, *others = server.chunks(**fields)
     assert first["notices"] == [unknown, cut] and not any("notices" in each for each in others)
     assert "notices" not in server.post(prompt="the cat").json()
+    several = server.post(prompt=["the cat", fields["prompt"]], truncate=True).json()
+    assert several["notices"] == [f"Prompt 1: {unknown}", f"Prompt 1: {cut}"]
     error = server.post(prompt="Привет").json()["error"]
     assert error["param"] == "prompt" and "mostly unknown" in error["message"]
 

@@ -10,10 +10,10 @@ from pydantic import Field
 
 from nextok.checks import integer
 from nextok.errors import NextokError
+from nextok.explain.explainer import explain
 from nextok.explain.explanation import page_script, page_style
 from nextok.files.output import encode, json_text
-from nextok.model import Model
-from nextok.runtime import Runtime
+from nextok.runtime import Runtime, raising
 from nextok.server.async_runtime import Workers
 from nextok.server.protocol import DecodingRequest, RequestBody, api_errors, with_decoding_options
 from nextok.server.serving import fit
@@ -88,21 +88,21 @@ class Playground:
 
     def _explain(self, content: bytes) -> Response:
         body = ExplainRequest.parse(content)
-        prompt: Any = [{"role": "user", "content": body.prompt}] if body.chat else body.prompt
+        prompt = [{"role": "user", "content": body.prompt}] if body.chat else body.prompt
         options = body.options()
         with api_errors(sent=body.sent):
             if self._runtime.can("generate"):
                 length = options.setdefault("max_new_tokens", _NEW_TOKENS)
                 integer(1, MAX_NEW_TOKENS)("max_new_tokens", length)
                 fit(self._runtime, self._runtime.request(prompt, options))
-            explanation = Model(self._runtime).explain(prompt, **options).to_dict()
+            explanation = explain(self._runtime, prompt, options).to_dict()
         explanation["model"]["name"] = self._name
         return _json(explanation)
 
     def _score(self, content: bytes) -> Response:
         body = ScoreRequest.parse(content)
         with api_errors():
-            score = Model(self._runtime).score(body.text, body.context or None)
+            (score,) = raising(self._runtime.scorer().each([(body.text, body.context or None)]))
             tokens = list(map(asdict, score.tokens))
         return _json({name: getattr(score, name) for name in _FIGURES} | {"tokens": tokens})
 
