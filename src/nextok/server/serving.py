@@ -34,6 +34,7 @@ Body = TypeVar("Body", bound=protocol.OpenAIRequest)
 # Tokens and their alternatives in one response, all of which a slow reader may leave in memory.
 MAX_RESPONSE_TOKENS = 500_000
 _COMPLETION_TOKENS = 16  # OpenAI's default
+_FINISH_REASONS = {"stop": "stop", "length": "length", "blocked": "content_filter", None: None}
 # JSON allows these in a string, but some clients would end an event's line at them.
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
 
@@ -139,9 +140,11 @@ class Handler(ABC, Generic[Body]):
         return is_first
 
     def _ending(self, output: Output) -> dict[str, Any]:
-        reason, seed = output.finish_reason, self._requests[self._prompt_of(output)].seed
-        fields = {"finish_reason": "content_filter" if reason == "blocked" else reason}
-        return fields | {"seed": seed} if reason and seed is not None else fields
+        reason = output.finish_reason
+        fields: dict[str, Any] = {"finish_reason": _FINISH_REASONS[reason]}
+        if reason and (seed := self._requests[self._prompt_of(output)].seed) is not None:
+            fields["seed"] = seed
+        return fields
 
     def _prompt_of(self, output: Output) -> int:
         return output.choice // self.body.num_choices
@@ -258,7 +261,7 @@ class CompletionHandler(Handler[protocol.CompletionRequest]):
 
     def _choice(self, outputs: list[Output]) -> protocol.Choice:
         first, last = outputs[0], outputs[-1]
-        index, echoes = self._prompt_of(first), self._begins(first) and self.body.echo
+        index, echoes = self._prompt_of(first), self.body.echo and self._begins(first)
         text = (self._texts[index] if echoes else "") + "".join(each.text for each in outputs)
         listed = None
         if self.body.logprobs is not None:
