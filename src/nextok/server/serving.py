@@ -7,7 +7,7 @@ from abc import ABC, abstractmethod
 from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from itertools import groupby
 from operator import attrgetter
 from pathlib import PurePath
@@ -80,16 +80,23 @@ class Handler(ABC, Generic[Body]):
         return self.RESPONSE.model_validate(fields).model_dump_json(exclude_unset=True)
 
     def events(self, outputs: list[Output]) -> str:
-        events, head = [], self._head | ({"usage": None} if self.body.streams_usage else {})
-        for choice in (choice for output in outputs for choice in self._stream_choices(output)):
-            chunk = self.CHUNK.model_validate(head | self._notices | {"choices": [choice]})
-            events.append(event(chunk))
-            self._notices = {}
+        events, chunk = [], self._chunk
+        for output in outputs:
+            for choice in self._stream_choices(output):
+                chunk.choices[:] = [choice]
+                events.append(event(chunk))
+                chunk.model_fields_set.discard("notices")  # only the first event has them
         return "".join(events)
 
     def last_events(self) -> str:
         usage = self.CHUNK.model_validate(self._head | {"choices": [], "usage": self._usage_info()})
         return (event(usage) if self.body.streams_usage else "") + "data: [DONE]\n\n"
+
+    @cached_property
+    def _chunk(self) -> Any:
+        """Every event reuses it, because validating one for each token would slow a stream."""
+        usage = {"usage": None} if self.body.streams_usage else {}
+        return self.CHUNK.model_validate(self._head | self._notices | usage | {"choices": []})
 
     @abstractmethod
     def _add_prompts(self) -> None:
