@@ -52,6 +52,11 @@ def test_flags_mean_what_the_keywords_do(run):
     [
         (("train", "sam.txt", "--out", "m", "--order", 2), "pass --arch ngram"),
         (TRAIN, "--out is missing"),
+        ((*TRAIN, "--out", "m", "--from", "x"), "has no setting --from;"),
+        (
+            ("train", "sam.txt", "-o", "m", "--from", "x", "--vocab-size", 9),
+            "leave --vocab-size out",
+        ),
         ((*TRAIN, "--out", "m", "--order", 11), "--order must be"),
         ((*TRAIN, "--out", "m", "--prune", "1,x"), "--prune must be an integer"),
         ((*TRAIN, "--out", "m", "--prune", "1,1"), "use --vocab-size"),

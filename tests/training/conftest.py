@@ -69,4 +69,5 @@ def at_step(monkeypatch):
         planned[step] = action
 
     monkeypatch.setattr(Trainer, "step", hooked)
-    return plan
+    yield plan
+    assert not planned, "the run never came to these steps"

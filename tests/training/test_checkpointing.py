@@ -19,7 +19,7 @@ import torch
 import nextok
 from nextok import NextokError
 from nextok.training import checkpointing, evaluation, progress, trainer
-from nextok.training.neural.job import checked_job
+from nextok.training.settings import checked_job
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
 

@@ -17,12 +17,10 @@ from hypothesis import strategies as st
 from nextok import NextokError
 from nextok.engines.pytorch import gpu
 from nextok.training import device as devices
-from nextok.training import trainer
+from nextok.training import optimizer, trainer
 from nextok.training.batches import IGNORE_INDEX, MaskedBatches, RecordBatches
 from nextok.training.dataset import Records
-from nextok.training.neural import optimiser
-from nextok.training.neural.costs import Means
-from nextok.training.neural.plan import Material, Planner
+from nextok.training.plan import DataSize, Hardware, Planner
 from nextok.training.settings import Settings
 
 ARCHS = "gpt", "seq2seq", "bert", "rnn", "lstm"
@@ -127,7 +125,7 @@ def test_bert_does_not_see_its_padding(train, tiny_folder, cuda, float32, launch
 
 def test_a_replay_takes_the_rate_of_its_own_step(train, cuda, at_step, launches, monkeypatch):
     weights, shares = [], iter([1, 1, 0, 1, 0])
-    monkeypatch.setattr(optimiser, "schedule", lambda *_: next(shares))
+    monkeypatch.setattr(optimizer, "schedule", lambda *_: next(shares))
     for step in range(2, 5):
         at_step(step, lambda running: weights.append(running.weights()))
     train(device="cuda", steps=5)
@@ -287,8 +285,8 @@ def test_a_long_run_has_fewer_shapes_than_graphs():
 @given(st.sampled_from(ARCHS), st.integers(10**4, 10**10), st.floats(0.1, 1000))
 def test_a_gpus_batches_grow_only_while_enough_steps_remain(arch, tokens, minutes):
     on_cpu, on_gpu = (
-        Planner(arch, Settings(minutes, width=256), Material(100, tokens), means).choose()[0]
-        for means in (Means(1e8), Means(6e14, gpu_bytes=80 << 30))
+        Planner(arch, Settings(minutes, width=256), DataSize(100, tokens), hardware).choose()[0]
+        for hardware in (Hardware(1e8), Hardware(6e14, gpu_bytes=80 << 30))
     )
     assert on_gpu.batch_size >= on_cpu.batch_size
     assert on_gpu.steps >= min(on_cpu.steps, 1800)
@@ -296,7 +294,9 @@ def test_a_gpus_batches_grow_only_while_enough_steps_remain(arch, tokens, minute
 
 def test_a_smaller_gpu_splits_the_batch_more():
     def passes(gigabytes):
-        means = Means(1e14, gpu_bytes=gigabytes << 30)
-        return Planner("gpt", Settings(600), Material(30_000, 10**10), means).choose()[0].accumulate
+        hardware = Hardware(1e14, gpu_bytes=gigabytes << 30)
+        return (
+            Planner("gpt", Settings(600), DataSize(30_000, 10**10), hardware).choose()[0].accumulate
+        )
 
     assert passes(8) > passes(24) > passes(80)

@@ -9,11 +9,10 @@ from hypothesis import strategies as st
 
 from nextok import NextokError
 from nextok.cli.main import main
-from nextok.training.neural.costs import Means, count_parameters
-from nextok.training.neural.plan import Material, Planner
-from nextok.training.settings import DECLARATIONS, Settings
+from nextok.training.plan import DataSize, Hardware, Planner, count_parameters
+from nextok.training.settings import CHECKS, Settings
 
-LAPTOP = Means(1e11)
+LAPTOP = Hardware(1e11)
 
 
 def make_plan(*facts):
@@ -26,10 +25,10 @@ def make_plan(*facts):
         ({"arch": "cnn"}, "arch must be ngram, gpt, rnn, lstm, seq2seq or bert"),
         ({"widht": 3}, "did you mean width"),
         ({"order": 3}, 'pass arch="ngram"'),
-        ({"out": "a.arpa"}, "pass --arch ngram"),
+        ({"out": "a.arpa"}, 'pass arch="ngram"'),
         ({"minutes": 0}, "minutes must be a positive number"),
         ({"minutes": float("nan")}, "minutes must be"),
-        ({"minutes": 1, "steps": 1}, "by minutes or by steps"),
+        ({"minutes": 1, "steps": 1}, "minutes cannot go with steps"),
         ({"dropout": 1}, "dropout must be"),
         ({"layers": True}, "layers must be an integer"),
         ({"heads": 5}, "32, cannot be shared equally among 5 heads"),
@@ -43,7 +42,7 @@ def make_plan(*facts):
         ({"width": 1 << 20}, "needs about .* of memory"),
         ({"device": "tpu"}, "device must be cpu or cuda"),
         ({"resume": True, "overwrite": True}, "choose one"),
-        ({"corpus": os.devnull}, "0"),
+        ({"corpus": os.devnull}, "0 words in 0 characters"),
         ({"config": "absent.toml"}, "does not exist"),
     ],
 )
@@ -86,49 +85,49 @@ def test_a_bad_toml_file_is_refused(recipe, message, train):
 
 ARCHS = st.sampled_from(["gpt", "rnn", "lstm", "seq2seq", "bert"])
 MINUTES = st.floats(0.01, 10_000)
-TEXTS = st.builds(Material, st.integers(5, 60_000), st.integers(50, 10**10), st.just(0), st.just(0))
+TEXTS = st.builds(DataSize, st.integers(5, 60_000), st.integers(50, 10**10), st.just(0), st.just(0))
 
 
 @given(ARCHS, MINUTES, TEXTS, st.floats(1e9, 1e15))
-def test_every_plan_holds_values_that_a_user_could_give(arch, minutes, material, flops):
-    plan, _ = make_plan(arch, Settings(minutes=minutes), material, Means(flops, 3), None)
+def test_every_plan_holds_values_that_a_user_could_give(arch, minutes, data, flops):
+    plan, _ = make_plan(arch, Settings(minutes=minutes), data, Hardware(flops, 3), None)
     for name, value in vars(plan).items():
-        if name in DECLARATIONS:
-            assert DECLARATIONS[name].metadata["check"](name, value) == value
+        if name in CHECKS:
+            assert CHECKS[name](name, value) == value
     assert plan.batch_size >= 3 * plan.accumulate
 
 
 @given(ARCHS, MINUTES, TEXTS)
-def test_more_time_or_text_never_gives_a_smaller_model(arch, minutes, material):
-    def size(minutes, material):
-        return count_parameters(make_plan(arch, Settings(minutes), material, LAPTOP, None)[1])
+def test_more_time_or_text_never_gives_a_smaller_model(arch, minutes, data):
+    def size(minutes, data):
+        return count_parameters(make_plan(arch, Settings(minutes), data, LAPTOP, None)[1])
 
-    more = material._replace(tokens=material.tokens * 3)
-    assert size(minutes, material) <= min(size(minutes * 3, material), size(minutes, more))
+    more = data._replace(tokens=data.tokens * 3)
+    assert size(minutes, data) <= min(size(minutes * 3, data), size(minutes, more))
 
 
 def test_the_time_and_the_text_both_size_the_model():
     def width(minutes, tokens):
-        return make_plan("gpt", Settings(minutes), Material(100, tokens), LAPTOP, None)[1].width
+        return make_plan("gpt", Settings(minutes), DataSize(100, tokens), LAPTOP, None)[1].width
 
     assert width(1, 10**9) < width(1000, 10**9) > width(1000, 10**4)
 
 
 @given(MINUTES, TEXTS)
-def test_minutes_never_change_a_given_shape_or_the_classic_depth(minutes, material):
+def test_minutes_never_change_a_given_shape_or_the_classic_depth(minutes, data):
     settings = Settings(minutes, layers=5, width=40, heads=2, ff=7, context_length=9)
-    _, spec = make_plan("gpt", settings, material, LAPTOP, None)
+    _, spec = make_plan("gpt", settings, data, LAPTOP, None)
     stack = spec.decoder
     attention, feed_forward = stack.sublayers[:2]
     shape = stack.layers, spec.width, attention.body.heads, feed_forward.body.width
     assert (*shape, spec.context_length) == (5, 40, 2, 7, 9)
-    _, classic = make_plan("seq2seq", Settings(minutes, preset="classic"), material, LAPTOP, None)
+    _, classic = make_plan("seq2seq", Settings(minutes, preset="classic"), data, LAPTOP, None)
     assert classic.encoder.layers == classic.decoder.layers == 6
 
 
 @given(ARCHS, st.integers(1, 10**6), TEXTS)
-def test_with_steps_the_machine_decides_nothing(arch, steps, material):
+def test_with_steps_the_machine_decides_nothing(arch, steps, data):
     slow, fast = (
-        make_plan(arch, Settings(steps=steps), material, Means(f), None) for f in (1e9, 1e14)
+        make_plan(arch, Settings(steps=steps), data, Hardware(f), None) for f in (1e9, 1e14)
     )
     assert slow == fast

@@ -1,4 +1,4 @@
-"""The parts of a step: batches, the loss and the optimiser."""
+"""The parts of a step: batches, the loss and the optimizer."""
 
 from collections import Counter
 from functools import partial
@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 from torch.nn import functional
 
 from nextok.training import loss
+from nextok.training.architectures import Scale
 from nextok.training.batches import (
     IGNORE_INDEX,
     MaskedBatches,
@@ -20,8 +21,7 @@ from nextok.training.batches import (
     TextBatches,
 )
 from nextok.training.dataset import Records
-from nextok.training.neural.optimiser import Optimiser, orthogonalise, schedule
-from nextok.training.neural.scales import Scale
+from nextok.training.optimizer import Optimizer, orthogonalise, schedule
 
 SIZES = st.integers(2, 300), st.integers(1, 5), st.integers(1, 20)
 
@@ -131,12 +131,14 @@ def test_adamw_equals_pytorchs_class():
     torch.manual_seed(0)
     ours = torch.nn.Parameter(torch.randn(4, 5))
     theirs = torch.nn.Parameter(ours.detach().clone())
-    plan = SimpleNamespace(optimizer="adamw", learning_rate=0.01, warmup=0, weight_decay=0.3)
-    optimiser = Optimiser({"a": ours}, {"a": Scale(0, 0, 1)}, plan)
+    plan = SimpleNamespace(
+        optimizer="adamw", fine_tuning=False, learning_rate=0.01, warmup=0, weight_decay=0.3
+    )
+    optimizer = Optimizer({"a": ours}, {"a": Scale(0, 0, 1, is_matrix=True)}, plan)
     reference = torch.optim.AdamW([theirs], 0.01, (0.9, 0.999), 1e-10, 0.3)
     for gradient in torch.randn(6, 4, 5):
         ours.grad, theirs.grad = gradient, gradient.clone()
-        optimiser.step(torch.tensor(optimiser.rate_at(0)))
+        optimizer.step(torch.tensor(optimizer.lr_at(0)))
         reference.step()
     torch.testing.assert_close(ours, theirs)
 

@@ -284,6 +284,13 @@ def test_each_answer_follows_the_prompt_that_would_ask_for_it(run, family, tmp_p
     assert shown(run([conversation(*"12345")], "decoder", folder)) == expected
 
 
+def test_thinking_that_the_prompt_opens_is_not_opened_again(run, family, tmp_path):
+    template = template_of("{{ m.content }}<|im_end|>", "a:<think>")
+    chat = conversation("1", "<think>2</think>3")
+    prepared = run([chat], "decoder", with_template(family, tmp_path, template))
+    assert shown(prepared) == ["u:1<|im_end|>a:<think>{2</think>3<|im_end|>}"]
+
+
 def test_pairs_for_a_decoder(run, family, learned, tmp_path):
     pairs = as_records([("the cat", " sat")])
     assert shown(run(pairs, "decoder", with_template(family, tmp_path, CHATML))) == [

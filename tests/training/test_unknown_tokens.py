@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import pytest
+import runs
 
 from nextok import NextokError
 
@@ -79,3 +80,4 @@ def test_a_run_that_could_start_can_be_resumed(train):
     corpus = written("words.txt", [f"a a a extraordinary{n}" for n in range(50)])
     for steps in 1, 2:
         train(corpus=corpus, tokenizer="word", vocab_size=5, steps=steps, resume=True)
+    assert runs.record()["step"] == 2

@@ -21,7 +21,7 @@ from nextok.checks import refuse
 from nextok.errors import NextokError, Option, notices
 from nextok.spec import Recurrent, Spec
 from nextok.training.dataset import Dataset, Records
-from nextok.training.neural.plan import Plan
+from nextok.training.plan import Plan
 
 IGNORE_INDEX = -1  # as a target. The loss is masked by position: a pad id may be a real token's.
 Integers = NDArray[np.integer[Any]]

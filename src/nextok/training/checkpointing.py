@@ -28,10 +28,9 @@ from nextok.files.saving import replace_file
 from nextok.spec import Spec
 from nextok.training.corpus import is_plain
 from nextok.training.dataset import Dataset, Text
-from nextok.training.neural.job import Job
-from nextok.training.neural.plan import Plan
+from nextok.training.plan import Plan
 from nextok.training.saving import METRICS, RUN_RECORD, RUN_STATE
-from nextok.training.settings import DECLARATIONS
+from nextok.training.settings import CHECKS, Job
 
 FORMAT_VERSION = 2
 
@@ -82,8 +81,8 @@ class TrainerState:
             state = cls(**stored | {"plan": Plan(**stored["plan"])})
             datetime.fromisoformat(state.started)
             for name, value in vars(state.plan).items():
-                if name in DECLARATIONS and (value is not None or name not in ("minutes", "steps")):
-                    DECLARATIONS[name].metadata["check"](f"In {path}, {name}", value)
+                if name in CHECKS and (value is not None or name not in ("minutes", "steps")):
+                    CHECKS[name](f"In {path}, {name}", value)
         if (folder / METRICS).exists():
             with _reading(folder / METRICS) as path:
                 state.metrics = _read_metrics(path)

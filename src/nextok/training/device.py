@@ -16,8 +16,7 @@ from nextok.spec import Spec
 from nextok.threads import default_threads
 from nextok.training.distributed import World
 from nextok.training.memory import require_memory
-from nextok.training.neural.costs import Means, activation_bytes, count_parameters
-from nextok.training.neural.plan import Plan
+from nextok.training.plan import Hardware, Plan, activation_bytes, count_parameters
 
 _USE_LESS = (
     "use a smaller model, a shorter ",
@@ -56,10 +55,10 @@ def using_torch(world: World, threads: int | None) -> Iterator[None]:
                 torch.cuda.empty_cache()
 
 
-def measure_hardware(world: World, timed: bool) -> Means:
+def measure_hardware(world: World, timed: bool) -> Hardware:
     """Speed matters only to a run that is timed."""
     memory = torch.cuda.mem_get_info(world.device)[0] if world.on_gpu else 0
-    return Means(world.size * _flops(world) if timed else 0, world.size, memory)
+    return Hardware(world.size * _flops(world) if timed else 0, world.size, memory)
 
 
 def _flops(world: World) -> float:

@@ -21,7 +21,7 @@ from nextok.training.dataset import Dataset, Records, Text
 from nextok.training.device import to_device
 from nextok.training.distributed import World
 from nextok.training.loss import ModelWithLoss
-from nextok.training.neural.plan import Plan
+from nextok.training.plan import Plan
 
 _SAMPLE_TOKENS, _MASKED_TOKENS = 60, 24
 _MOST_PAIRS = 1000

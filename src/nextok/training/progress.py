@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn
 
 from nextok.errors import Option, notices
-from nextok.training.neural.plan import Plan
+from nextok.training.plan import Plan
 
 _LEAST_TRAINING_SHARE = 0.25  # of the time, even if preparing has used it all
 _ECHO_SECONDS = 1  # torchrun passes on a Ctrl-C that the terminal has already sent

@@ -1,11 +1,23 @@
-"""What a user may set, declared once for Python, the command line and TOML files."""
+"""What a user may set, declared once for Python, the command line and TOML files, and the checked
+request to train a neural model. Nothing here imports PyTorch."""
 
+import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
+from importlib.util import find_spec
+from pathlib import Path
 from typing import Any
 
-from nextok.checks import Check, flag, integer, number, refuse
-from nextok.errors import NextokError, Option
+from nextok.checkpoints.checkpoint import Checkpoint, open_checkpoint
+from nextok.checkpoints.hub import ARPA_ENDINGS, locate, ngram_path
+from nextok.checks import Check, flag, integer, number, optional, refuse
+from nextok.errors import NextokError, Option, notices
+from nextok.spec import Recurrent
+from nextok.text.tokenizers.trained import TokenizerKind, checked_choices
+from nextok.threads import MOST_THREADS
+from nextok.training.corpus import checked_paths
+from nextok.training.dataset import Kind
+from nextok.training.saving import Destination
 
 DEFAULT_MINUTES = 5.0
 
@@ -69,24 +81,135 @@ class Settings:
     def given(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value is not None}
 
-    def refuse(self, names: Sequence[str], reason: str) -> None:
-        for name in names:
-            if getattr(self, name) is not None:
-                raise NextokError(f"{reason}; leave ", Option(name), " out.")
-
 
 DECLARATIONS = {each.name: each for each in fields(Settings)}
+CHECKS = {each.name: each.metadata["check"] for each in fields(Settings)}
+
+KINDS: dict[str, Kind] = {
+    "gpt": "decoder",
+    "rnn": "decoder",
+    "lstm": "decoder",
+    "seq2seq": "encoder-decoder",
+    "bert": "masked",
+}
+_NGRAM = Option("arch", "ngram")
+_FILES, _NAMES = ("target", "valid", "valid_target"), ("column", "target_column", "encoding")
+OPTIONS = (
+    *DECLARATIONS, *_FILES, *_NAMES, "tokenizer", "vocab_size", "from_model", "resume",
+    "overwrite", "device", "threads",
+)  # fmt: skip
 
 
-def checked_settings(values: Mapping[str, object]) -> Settings:
-    settings = Settings(
-        **{
-            name: DECLARATIONS[name].metadata["check"](name, value)
-            for name, value in values.items()
-            if value is not None
+@dataclass(frozen=True)
+class Job:
+    out: str
+    arch: str | None
+    files: dict[str, Any]  # for `prepare`
+    tokenizer: TokenizerKind | None
+    vocab_size: int | None
+    from_model: str | None
+    resume: bool
+    overwrite: bool
+    device: str
+    threads: int | None
+    settings: Settings
+
+    def choices(self) -> dict[str, Any]:
+        """What the user has said about the model."""
+        shape = {
+            name: value
+            for name, value in self.settings.given().items()
+            if DECLARATIONS[name].metadata["group"] == "shape"
         }
+        named = {"arch": self.arch, "from": self.from_model, "tokenizer": self.tokenizer}
+        every = named | {"vocab_size": self.vocab_size} | shape
+        return {name: value for name, value in every.items() if value is not None}
+
+    def destination(self) -> Destination:
+        destination = Destination(self.out, True, self.overwrite, self.resume)
+        if self.resume and not destination.resumed:
+            notices.warning("There is no run to resume in %s, so a new one starts.", self.out)
+        base = Path(os.path.expanduser(self.from_model or "")).resolve()  # noqa: PTH111
+        if self.from_model and base == destination.path and not destination.resumed:
+            raise NextokError(f"{self.out} is the model to start from; save into another folder.")
+        return destination
+
+    def open_base(self) -> Checkpoint | None:
+        if self.from_model is None:
+            return None
+        if ngram_path(self.from_model):
+            raise NextokError("An n-gram model cannot be fine-tuned; train one on all the text.")
+        return open_checkpoint(locate(self.from_model, None))
+
+    def architecture(self, base: Checkpoint | None) -> str:
+        """The one to train, once the settings are known to suit it."""
+        default = "seq2seq" if self.files["target"] or self.files["target_column"] else "gpt"
+        arch = _architecture_of(base) if base else self.arch or default
+        if self.arch not in (None, arch):
+            raise _needless("arch", f"The model to go on from is {arch}, not {self.arch}")
+        if arch in ("rnn", "lstm") and (self.settings.heads or self.settings.ff):
+            name = "heads" if self.settings.heads else "ff"
+            raise _needless(name, f"An {arch.upper()} has no attention or feed-forward")
+        if arch != "bert" and self.settings.mask_rate:
+            raise _needless("mask_rate", "Only BERT learns from masks")
+        if self.settings.preset == "classic" and arch not in ("gpt", "seq2seq"):
+            raise _needless("preset", f"The classic preset is for gpt and seq2seq, not {arch}")
+        return arch
+
+
+def checked_job(corpus: object, out: str, arch: str | None, given: Mapping[str, object]) -> Job:
+    if out.lower().endswith(ARPA_ENDINGS):
+        raise NextokError(f"Only an n-gram model can be saved as {out}; pass ", _NGRAM, ".")
+    files: dict[str, Any] = {"corpus": checked_paths("The corpus", corpus)}
+    files |= {name: optional(checked_paths, name, given.get(name)) for name in _FILES}
+    files |= {name: optional(_name, name, given.get(name)) for name in _NAMES}
+    base = given.get("from_model")
+    if not isinstance(base, str | os.PathLike | None):
+        refuse("from_model", base, "a name on the Hub, or the path of a folder")
+    job = Job(
+        out,
+        arch,
+        files,
+        *checked_choices(given.get("tokenizer"), given.get("vocab_size")),
+        None if base is None else os.fsdecode(base),
+        flag("resume", given.get("resume", False)),
+        flag("overwrite", given.get("overwrite", False)),
+        one_of(("cpu", "cuda"))("device", given.get("device", "cpu")),
+        optional(integer(1, MOST_THREADS), "threads", given.get("threads")),
+        Settings(**{name: optional(CHECKS[name], name, given.get(name)) for name in CHECKS}),
     )
-    if settings.minutes and settings.steps:
-        either = Option("minutes"), " or by ", Option("steps")
-        raise NextokError("A run's length is given by ", *either, "; leave one of them out.")
-    return settings
+    for one, other in ("minutes", "steps"), ("resume", "overwrite"):
+        if given.get(one) and given.get(other):
+            raise NextokError(Option(one), " cannot go with ", Option(other), "; choose one.")
+    if fixed := job.from_model and job.choices().keys() - {"arch", "from", "context_length"}:
+        raise _needless(min(fixed), "A fine-tuned model keeps its shape and tokenizer")
+    for package in "torch", "sacrebleu", "matplotlib":
+        if not find_spec(package):
+            raise NextokError(
+                f"Training a neural model needs {package}; install nextok's train extra, with "
+                "`pip install '.[train]'` in its folder (nextok[train]), or use ",
+                _NGRAM,
+                ".",
+            )
+    return job
+
+
+def _architecture_of(base: Checkpoint) -> str:
+    spec = base.spec
+    if isinstance(spec, Recurrent):
+        return spec.cell
+    if not spec.head:
+        raise NextokError(
+            f"{base.folder} has no head that predicts tokens; choose a model with one."
+        )
+    return "bert" if not spec.decoder else "seq2seq" if spec.encoder else "gpt"
+
+
+def _needless(option: str, reason: str) -> NextokError:
+    return NextokError(f"{reason}; leave ", Option(option), " out.")
+
+
+def _name(name: str, value: object) -> str:
+    if not isinstance(value, str):
+        refuse(name, value, "a name")
+    return value

@@ -12,13 +12,12 @@ from nextok.files.reading import StrPath, read_text
 from nextok.loading import load
 from nextok.model import Model
 from nextok.training import ngram
-from nextok.training.neural import job
-from nextok.training.settings import one_of
+from nextok.training.settings import KINDS, OPTIONS, checked_job, one_of
 
 if TYPE_CHECKING:
     from nextok.training.trainer import Result
 
-ARCHITECTURES = ("ngram", *job.KINDS)
+ARCHITECTURES = ("ngram", *KINDS)
 
 
 def train(
@@ -63,9 +62,7 @@ def gather_settings(
         stored = {name: value for name, value in stored.items() if name not in lengths}
     given = stored | given
     chosen = optional(one_of(ARCHITECTURES), "arch", given.pop("arch", None))
-    own, others = (
-        (ngram.OPTIONS, job.OPTIONS) if chosen == "ngram" else (job.OPTIONS, ngram.OPTIONS)
-    )
+    own, others = (ngram.OPTIONS, OPTIONS) if chosen == "ngram" else (OPTIONS, ngram.OPTIONS)
     for name in given:
         if name not in own:
             raise _misplaced(name, chosen, own, others)
@@ -76,7 +73,7 @@ def train_neural(
     corpus: object, out: str, arch: str | None, settings: Mapping[str, Any]
 ) -> "Result":
     called_at = monotonic()
-    checked = job.checked_job(corpus, out, arch, settings)
+    checked = checked_job(corpus, out, arch, settings)
     from nextok.training.trainer import run  # PyTorch takes seconds to import
 
     return run(checked, called_at)

@@ -25,19 +25,18 @@ from nextok.errors import NextokError, Option
 from nextok.spec import Spec
 from nextok.text.chat import frozen_time
 from nextok.training import checkpointing, evaluation
+from nextok.training.architectures import initialize, tensor_scales
 from nextok.training.batches import IGNORE_INDEX, Batch, make_batches
 from nextok.training.checkpointing import TrainerState
 from nextok.training.dataset import Dataset, Text, prepare
 from nextok.training.device import GraphRunner, measure_hardware, require_fit, using_torch
 from nextok.training.distributed import World, join_world
 from nextok.training.loss import ModelWithLoss, SampledSoftmax
-from nextok.training.neural.costs import count_parameters, saving_seconds
-from nextok.training.neural.job import KINDS, Job, architecture, open_base
-from nextok.training.neural.optimiser import Optimiser
-from nextok.training.neural.plan import Material, Planner
-from nextok.training.neural.scales import initialise, paced_scales
+from nextok.training.optimizer import Optimizer
+from nextok.training.plan import DataSize, Planner, count_parameters, saving_seconds
 from nextok.training.progress import Clock, Display, Interrupts, format_time, open_display
 from nextok.training.saving import Destination
+from nextok.training.settings import KINDS, Job
 
 _EVALUATIONS, _LOGGED_LOSSES = 10, 200  # in a run
 _SAVING_SHARE = 1 / 40  # of the time, at most: an evaluation that comes sooner is not saved
@@ -61,8 +60,8 @@ def run(job: Job, called_at: float) -> Result:
         display = stack.enter_context(open_display(world.is_main))
         destination = world.on_main(job.destination)
         state = checkpointing.resume_state(job, destination.path) if destination.resumed else None
-        base = open_checkpoint(destination.path) if state else open_base(job)
-        arch = architecture(job, base)
+        base = open_checkpoint(destination.path) if state else job.open_base()
+        arch = job.architecture(base)
 
         now = datetime.now().isoformat(timespec="seconds")
         started = state.started if state else world.all_gather(now)[0]
@@ -106,12 +105,12 @@ def run(job: Job, called_at: float) -> Result:
         return Result(world.is_main, arch, count_parameters(spec), state)
 
 
-def _data_size(dataset: Dataset) -> Material:
+def _data_size(dataset: Dataset) -> DataSize:
     if isinstance(dataset.train, Text):
-        return Material(dataset.tokenizer.size, len(dataset.train.tokens))
+        return DataSize(dataset.tokenizer.size, len(dataset.train.tokens))
     lengths = dataset.train.lengths
     longest = int(np.percentile(lengths.max(1), 99))
-    return Material(dataset.tokenizer.size, int(lengths[:, 1].sum()), len(lengths), longest)
+    return DataSize(dataset.tokenizer.size, int(lengths[:, 1].sum()), len(lengths), longest)
 
 
 def _summary(arch: str, spec: Spec, state: TrainerState, tokens: int) -> str:
@@ -167,7 +166,7 @@ class Trainer:
         if base:
             load_weights(network, base.tensors)
         else:
-            initialise(network, spec)
+            initialize(network, spec)
         self.model = ModelWithLoss(network, plan.label_smoothing, world.dtype, self.capture)
         self.model.to(world.device)
         self.ddp = DistributedDataParallel(self.model) if world.size > 1 else None
@@ -175,7 +174,7 @@ class Trainer:
         if self.capture:
             for parameter in self.parameters.values():
                 parameter.grad = torch.zeros_like(parameter)
-        self.optimizer = Optimiser(self.parameters, paced_scales(spec, plan), plan, world.dtype)
+        self.optimizer = Optimizer(self.parameters, tensor_scales(spec), plan, world.dtype)
         # What changes from step to step lies in tensors, where a CUDA graph finds its new value.
         self._lr, self._loss_scale, self._loss = (
             torch.zeros((), device=world.device) for _ in range(3)
@@ -244,7 +243,7 @@ class Trainer:
         take whatever varies from tensors, replace none, and never look at a value.
         """
         plan, world, count = self.plan, self.world, batch.target_count
-        self._lr.fill_(self.optimizer.rate_at(progress))
+        self._lr.fill_(self.optimizer.lr_at(progress))
         self._loss_scale.fill_(world.size / count)  # DDP averages the processes' gradients
         self._loss.zero_()
         sampled = None
@@ -285,7 +284,7 @@ class Trainer:
         norm = torch.nn.utils.clip_grad_norm_(self.parameters.values(), limit, foreach=True)
         self._loss += 0 * norm  # NaN, unless the gradient is finite
         self.optimizer.step(self._lr)
-        self.optimizer.forget_gradients(in_place=self.capture)
+        self.optimizer.zero_grad(in_place=self.capture)
 
     def _own_rows(self, rows: int) -> list[slice]:
         """This process's micro-batches."""

@@ -1,9 +1,13 @@
-"""The architectures that nextok trains, as specs."""
+"""The architectures that nextok trains: their specs, and their initial weights."""
 
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
-from nextok.errors import NextokError
+import torch
+
+from nextok.engines.positions import sinusoids
+from nextok.engines.pytorch.network import Network, parameters
+from nextok.errors import NextokError, Option
 from nextok.spec import (
     Attention,
     Body,
@@ -22,6 +26,7 @@ from nextok.spec import (
     Stack,
     Transformer,
     make_sublayers,
+    tensor_shapes,
 )
 
 
@@ -42,8 +47,8 @@ def make_spec(arch: str, classic: bool, sizes: Sizes) -> Spec:
         return Recurrent(sizes.vocab_size, sizes.width, sizes.layers, cell, sizes.tied)
     if sizes.width % sizes.heads:
         raise NextokError(
-            f"The width, {sizes.width}, cannot be shared equally among {sizes.heads} heads; "
-            "choose a multiple of heads."
+            f"The width, {sizes.width}, cannot be shared equally among {sizes.heads} heads; make ",
+            *(Option("width"), " a multiple of ", Option("heads"), "."),
         )
     recipe = (_classic if classic else _MODERN[arch])(sizes)
     encoder = None if arch == "gpt" else recipe.stack("encoder", sizes.layers, cross=False)
@@ -92,7 +97,8 @@ def _qwen3(sizes: Sizes) -> _Recipe:
     if attention.head_width % 2:
         raise NextokError(
             f"A width of {sizes.width} gives each of {sizes.heads} heads an odd share, and rotary "
-            "positions turn pairs of numbers; choose a multiple of twice the heads."
+            "positions turn pairs of numbers; make ",
+            *(Option("width"), " a multiple of twice ", Option("heads"), "."),
         )
     return _Recipe(
         Embedding(),
@@ -129,3 +135,70 @@ def _bert(sizes: Sizes) -> _Recipe:
 
 
 _MODERN = {"gpt": _qwen3, "seq2seq": _t5, "bert": _bert}
+
+
+_VECTOR_LR_SCALE = 0.3  # of gains and biases
+
+
+class Scale(NamedTuple):
+    mean: float
+    std: float
+    lr_scale: float  # multiplies the learning rate
+    is_matrix: bool = False  # maps hidden vectors to hidden vectors
+
+
+def tensor_scales(spec: Spec) -> dict[str, Scale]:
+    """How large each tensor of a new model starts, and how fast it then moves.
+
+    The aim is the same in every architecture: embeddings and attention scores of about unit size,
+    sublayers that begin as the identity, and a first prediction that knows only which tokens are
+    common. One learning rate then serves them all.
+    """
+    found = {}
+    for name, shape in tensor_shapes(spec):
+        if name.endswith("norm.weight"):
+            found[name] = Scale(1, 0, _VECTOR_LR_SCALE)
+        elif name == "head.weight":
+            found[name] = Scale(0, 0, 1 if isinstance(spec, Recurrent) else 2 / spec.width**0.5)
+        elif name.endswith((".output.weight", ".down.weight")):
+            found[name] = Scale(0, 0, 1, is_matrix=True)
+        elif name.endswith(".weight"):
+            found[name] = Scale(0, (3 * shape[1]) ** -0.5, 1, is_matrix=True)
+        elif name.endswith(("relative_bias", "head.bias")):  # these are added to logits
+            found[name] = Scale(0, 0, 4)
+        else:
+            found[name] = Scale(0, 0, _VECTOR_LR_SCALE)
+    if isinstance(spec, Recurrent):
+        return found | {"tokens": Scale(0, 0.1, 1)}
+    return found | _transformer_scales(spec, found)
+
+
+def _transformer_scales(spec: Transformer, usual: dict[str, Scale]) -> dict[str, Scale]:
+    *_, stack = spec.stacks.values()
+    unit = 1 / stack.embedding.scale
+    found = {"tokens": Scale(0, 0.4 * unit, 2 * unit)}
+    # T5 does not divide its scores by the root of a head's width, so its queries must be smaller.
+    attention = stack.bodies(Attention)[0]
+    shrink = attention.head_width**-0.5 / attention.scale
+    for name, scale in usual.items():
+        if name.endswith(".query.weight"):
+            found[name] = scale._replace(std=scale.std * shrink, lr_scale=shrink)
+    if spec.head and spec.head.tied and (norm := spec.last_norm):
+        # Embeddings suit a head only when scaled down. If nothing else does it, the last norm must.
+        gain = spec.width**-0.5 / (unit * spec.head.scale)
+        found[f"{norm}.weight"] = Scale(gain, 0, gain)
+        if f"{norm}.bias" in usual:
+            found[f"{norm}.bias"] = Scale(0, 0, gain)
+    return found
+
+
+@torch.no_grad()
+def initialize(network: Network, spec: Spec) -> None:
+    tensors = parameters(network)
+    for name, scale in tensor_scales(spec).items():
+        tensor = tensors[name].normal_(scale.mean, scale.std)
+        if name == "head.bias":  # Zipf's law: a learned vocabulary lists common tokens first
+            tensor -= 1.3 * torch.arange(5, len(tensor) + 5).log()
+        elif name.endswith(".positions"):  # waves that outweigh the tokens show BERT what is near
+            waves = sinusoids(SinusoidalPositions(interleaved=True), *tensor.shape)
+            tensor.copy_(torch.from_numpy(3 * waves))

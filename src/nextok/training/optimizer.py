@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 from torch.optim.adamw import adamw
 
-from nextok.training.neural.plan import Plan
-from nextok.training.neural.scales import Scale
+from nextok.training.architectures import Scale
+from nextok.training.plan import Plan
 
 _MOMENTUM = 0.9
-_FALLING_SHARE = 0.7  # of the run
+_DECAY_SHARE = 0.7  # of the run
 
 # Quintics a s + b s^3 + c s^5, each the nearest to 1 over what the last one left. Together they
 # bring singular values from 0.003 upwards to within 0.21 of 1.
@@ -25,19 +25,19 @@ _QUINTICS = (
 
 
 def schedule(progress: float, warmup: float) -> float:
-    """The share of the peak rate: a linear rise, a plateau, and a linear fall to zero."""
-    return min(progress / warmup if warmup else 1, 1, (1 - progress) / _FALLING_SHARE)
+    """The share of the peak rate: linear warm-up, a plateau, and linear decay to zero."""
+    return min(progress / warmup if warmup else 1, 1, (1 - progress) / _DECAY_SHARE)
 
 
 class _Group(NamedTuple):
     """Tensors that move together. Muon's are of one shape, so that they can be stacked."""
 
-    pace: float
+    lr_scale: float
     decays: bool
     muon_shape: torch.Size | None
 
 
-class Optimiser:
+class Optimizer:
     """`torch.optim`'s classes take seconds to import the compiler, and its Muon works in bfloat16
     and on one matrix at a time, which is slow on most CPUs."""
 
@@ -46,13 +46,18 @@ class Optimiser:
         tensors: Mapping[str, nn.Parameter],
         scales: Mapping[str, Scale],
         plan: Plan,
-        dtype: torch.dtype = torch.float32,  # of Muon's products
+        dtype: torch.dtype = torch.float32,  # of Muon's matmuls
     ) -> None:
         self._tensors, self._plan, self._dtype = tensors, plan, dtype
         self._groups: dict[_Group, list[str]] = defaultdict(list)
         for name, tensor in tensors.items():
-            muon = scales[name].is_matrix and plan.optimizer == "muon"
-            group = _Group(scales[name].pace, tensor.ndim > 1, tensor.shape if muon else None)
+            *_, lr_scale, is_matrix = scales[name]
+            if plan.fine_tuning:  # its tensors have sizes of their own
+                lr_scale = 1
+            elif plan.optimizer == "adamw" and not is_matrix:
+                lr_scale *= 5  # AdamW's rate for matrices is far lower than Muon's
+            muon = is_matrix and plan.optimizer == "muon"
+            group = _Group(lr_scale, tensor.ndim > 1, tensor.shape if muon else None)
             self._groups[group].append(name)
         self.state: dict[str, Tensor] = {}  # stored in checkpoints, under these names
         self._momenta: dict[_Group, Tensor] = {}  # Muon's, stacked
@@ -67,21 +72,21 @@ class Optimiser:
                 self.state[f"{name}/variance"] = torch.zeros_like(tensors[name])
                 self.state[f"{name}/steps"] = tensors[name].new_zeros(())
 
-    def rate_at(self, progress: float) -> float:
+    def lr_at(self, progress: float) -> float:
         return self._plan.learning_rate * schedule(progress, self._plan.warmup)
 
     @torch.no_grad()
     def step(self, rate: Tensor) -> None:
         """The rate is on the device, where a graph finds its new value."""
         for group, names in self._groups.items():
-            # Every table and matrix shrinks at the same rate, whatever its pace. Vectors do not.
-            decay = self._plan.weight_decay / group.pace if group.decays else 0
+            # Tables and matrices all decay alike, whatever their `lr_scale`. Vectors do not.
+            decay = self._plan.weight_decay / group.lr_scale if group.decays else 0
             if group.muon_shape:
-                self._muon(names, rate * group.pace, decay, self._momenta[group])
+                self._muon(names, rate * group.lr_scale, decay, self._momenta[group])
             else:
-                self._adamw(names, rate * group.pace, decay)
+                self._adamw(names, rate * group.lr_scale, decay)
 
-    def forget_gradients(self, in_place: bool) -> None:
+    def zero_grad(self, in_place: bool) -> None:
         if in_place:
             torch._foreach_zero_(self._with_gradients(list(self._tensors))[1])
             return

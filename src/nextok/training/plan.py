@@ -8,16 +8,9 @@ import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from nextok.errors import NextokError
-from nextok.spec import Recurrent, Spec
-from nextok.training.neural.costs import (
-    Means,
-    activation_bytes,
-    activation_room,
-    hidden_parameters,
-    tokens_a_second,
-)
-from nextok.training.neural.shapes import Sizes, make_spec
+from nextok.checks import refuse
+from nextok.spec import FeedForward, Recurrent, Spec, tensor_shapes
+from nextok.training.architectures import Sizes, make_spec
 from nextok.training.settings import DEFAULT_MINUTES, Settings
 
 # (layers, width), from small to large
@@ -53,10 +46,10 @@ class Plan:
     mask_rate: float
     shortlist: int
     seed: int
-    survey_tokens: int  # of the held-out data, in each evaluation
+    survey_tokens: int  # of the held-out data that each evaluation scores
 
 
-class Material(NamedTuple):
+class DataSize(NamedTuple):
     """What there is to learn from."""
 
     vocab_size: int
@@ -65,8 +58,18 @@ class Material(NamedTuple):
     longest: int = 0  # of all but a few records
 
 
-class _Extent(NamedTuple):
-    """How much a model will read."""
+class Hardware(NamedTuple):
+    flops: float  # a second, in large matmuls, over all processes
+    processes: int = 1
+    gpu_bytes: int = 0  # free on each process's GPU
+
+    @property
+    def gpu(self) -> bool:
+        return self.gpu_bytes > 0
+
+
+class _Budget(NamedTuple):
+    """How much a model will be trained on."""
 
     context_length: int
     batch_size: int
@@ -82,30 +85,30 @@ class Planner:
 
     arch: str
     settings: Settings
-    material: Material
-    means: Means
+    data: DataSize
+    hardware: Hardware
     base: Spec | None = None  # to fine-tune
 
     def choose(self) -> tuple[Plan, Spec]:
         spec = self.base or self._largest_useful_model()
-        extent, settings = self._extent(spec), self.settings
-        activations = activation_bytes(spec) * (self.material.longest or extent.context_length)
-        rows = extent.batch_size // self.means.processes
-        passes = rows * activations / activation_room(spec, self.means)
+        budget, settings = self._budget(spec), self.settings
+        activations = activation_bytes(spec) * (self.data.longest or budget.context_length)
+        rows = budget.batch_size // self.hardware.processes
+        passes = rows * activations / _activation_room(spec, self.hardware)
         optimizer = settings.optimizer or ("adamw" if self.base else "muon")
         chosen: dict[str, Any] = {
             "fine_tuning": bool(self.base),
             "minutes": self._minutes,
-            "steps": extent.most_steps,
-            "context_length": extent.context_length,
-            "batch_size": extent.batch_size,
+            "steps": budget.most_steps,
+            "context_length": budget.context_length,
+            "batch_size": budget.batch_size,
             "accumulate": max(1, min(math.ceil(passes), rows)),
             "optimizer": optimizer,
             "clip": 1.0,
             "shortlist": self._shortlist,
             "seed": 0,
-            "survey_tokens": max(2048 if self.base else 8192, round(extent.tokens / 100)),
-            **(self._fine_tuning_rates if self.base else self._rates)(spec, extent, optimizer),
+            "survey_tokens": max(2048 if self.base else 8192, round(budget.tokens / 100)),
+            **(self._fine_tuning_rates if self.base else self._rates)(spec, budget, optimizer),
         }
         given = settings.given()
         return Plan(**{name: given.get(name, value) for name, value in chosen.items()}), spec
@@ -118,16 +121,16 @@ class Planner:
     def _shortlist(self) -> int:
         if self.settings.shortlist is not None:
             return self.settings.shortlist
-        return 0 if self.base or self.means.gpu or self.material.vocab_size < 2500 else 400
+        return 0 if self.base or self.hardware.gpu or self.data.vocab_size < 2500 else 400
 
     def _largest_useful_model(self) -> Spec:
         ladder = _RECURRENT if self.arch in ("rnn", "lstm") else _TRANSFORMERS
         classic = self.settings.preset == "classic"
         chosen, *larger = (make_spec(self.arch, classic, self._sizes(*rung)) for rung in ladder)
         for spec in larger:
-            tokens = self._extent(spec).tokens * (_MASK_RATE if self.arch == "bert" else 1)
-            if hidden_parameters(spec) > min(
-                tokens / _LEAST_TOKENS_A_PARAMETER, self.material.tokens * _MOST_PARAMETERS_A_TOKEN
+            tokens = self._budget(spec).tokens * (_MASK_RATE if self.arch == "bert" else 1)
+            if _hidden_parameters(spec) > min(
+                tokens / _LEAST_TOKENS_A_PARAMETER, self.data.tokens * _MOST_PARAMETERS_A_TOKEN
             ):
                 break
             chosen = spec
@@ -136,15 +139,12 @@ class Planner:
     def _sizes(self, layers: int, width: int) -> Sizes:
         settings, classic = self.settings, self.settings.preset == "classic"
         width = settings.width or width + -width % (2 * (settings.heads or 1))
-        if self.material.records:
-            length = 512
-        else:
-            length = 128 if width < 256 else 256 if width < 512 else 512
-        # Tying regularises a large vocabulary's rare tokens, but in Qwen3 it only slows learning.
-        many_tokens = self.arch != "gpt" and self.material.vocab_size > 1000
+        length = 512 if self.data.records or width >= 512 else 256 if width >= 256 else 128
+        # Tying regularizes a large vocabulary's rare tokens, but in Qwen3 it only slows learning.
+        many_tokens = self.arch != "gpt" and self.data.vocab_size > 1000
         tied = classic or self.arch in ("seq2seq", "bert") or many_tokens
         return Sizes(
-            self.material.vocab_size,
+            self.data.vocab_size,
             settings.layers or (_CLASSIC_LAYERS if classic else layers),
             width,
             settings.heads or _heads(width),
@@ -154,68 +154,63 @@ class Planner:
         )
 
     def _context_length(self, spec: Spec) -> int:
-        given, records = self.settings.context_length, self.material.records
+        given, records = self.settings.context_length, self.data.records
         if isinstance(spec, Recurrent):
             return given or (512 if records else 32)
         if given and given > spec.context_length:
-            raise NextokError(
-                f"context_length must be at most the model's own, {spec.context_length:,}, not "
-                f"{given:,}."
-            )
+            refuse("context_length", given, f"at most the model's own, {spec.context_length:,}")
         most = (1024 if records else 256) if self.base else spec.context_length
         return given or min(most, spec.context_length)
 
-    def _extent(self, spec: Spec) -> _Extent:
-        settings, material, means = self.settings, self.material, self.means
+    def _budget(self, spec: Spec) -> _Budget:
+        settings, data, hardware = self.settings, self.data, self.hardware
         length = self._context_length(spec)
-        row = (
-            material.tokens / material.records if material.records else min(length, material.tokens)
-        )
-        in_time = 60 * (self._minutes or 0) * tokens_a_second(spec, self._shortlist, means)
+        row = data.tokens / data.records if data.records else min(length, data.tokens)
+        in_time = 60 * (self._minutes or 0) * _tokens_per_second(spec, self._shortlist, hardware)
 
         # A small corpus has soon taught all that it can.
         epochs, fewest = (5, 30) if self.base else (120 if self.arch == "bert" else 40, 300)
-        wanted = self._batch_tokens(spec, in_time, epochs * material.tokens)
-        least = means.processes * (settings.accumulate or 1)
+        wanted = self._batch_tokens(spec, in_time, epochs * data.tokens)
+        least = hardware.processes * (settings.accumulate or 1)
         batch_size = settings.batch_size or max(round(wanted / row), least)
 
         batch = batch_size * row
-        most_steps = settings.steps or max(round(epochs * material.tokens / batch), fewest)
+        most_steps = settings.steps or max(round(epochs * data.tokens / batch), fewest)
         steps = min(most_steps, in_time / batch) if self._minutes else most_steps
         tokens = steps * batch
-        return _Extent(length, batch_size, most_steps, steps, tokens, tokens / material.tokens)
+        return _Budget(length, batch_size, most_steps, steps, tokens, tokens / data.tokens)
 
     def _batch_tokens(self, spec: Spec, in_time: float, in_all_epochs: float) -> float:
         # Muon's work on a matrix equals that of about four tokens for each unit of its width, so a
         # batch must hold more than that. A long run gains more from large batches than from steps.
         least, most = (512, 512) if self.base else (max(1024, 8 * spec.width), 32 * spec.width)
-        if self.means.gpu:  # where a step of fewer tokens takes almost as long
+        if self.hardware.gpu:  # where a step of fewer tokens takes almost as long
             most = min(4 * most, max(least, round(in_all_epochs / _FEWEST_GPU_STEPS)))
             least *= 4
-        return min(max(least, in_time / 3000), most, self.material.tokens / 4)
+        return min(max(least, in_time / 3000), most, self.data.tokens / 4)
 
-    def _rates(self, spec: Spec, extent: _Extent, optimizer: str) -> dict[str, float]:
+    def _rates(self, spec: Spec, budget: _Budget, optimizer: str) -> dict[str, float]:
         """The more often the text is repeated, and the less of it there is for each parameter, the
         more dropout and weight decay must keep the model from learning it by heart."""
         normed_first = self.arch in ("gpt", "seq2seq") and self.settings.preset != "classic"
         muon_rate = (0.03 if normed_first else 0.02) * min(1, 128 / spec.width) ** 0.5
         usual_rate = muon_rate if optimizer == "muon" else min(0.25 / spec.width, 0.006)
         rate = self.settings.learning_rate or usual_rate
-        epochs = extent.epochs / (6 if self.arch == "bert" else 1)  # each has other masks
-        parameters = hidden_parameters(spec) + spec.vocab_size * spec.width
-        repetition = epochs * parameters / self.material.tokens
+        epochs = budget.epochs / (6 if self.arch == "bert" else 1)  # each has other masks
+        parameters = _hidden_parameters(spec) + spec.vocab_size * spec.width
+        repetition = epochs * parameters / self.data.tokens
         dropout = math.log2(max(repetition / 2, 1)) * (0.035 if self.arch == "seq2seq" else 0.065)
-        memory = max(extent.steps / extent.epochs, extent.steps / 10, 200)  # of a weight, in steps
+        memory = max(budget.steps / budget.epochs, budget.steps / 10, 200)  # of a weight, in steps
         return {
             "learning_rate": round(rate, 6),
-            "warmup": round(min(max(0.02, 20 / extent.steps), 0.1), 3),
+            "warmup": round(min(max(0.02, 20 / budget.steps), 0.1), 3),
             "weight_decay": round(min(epochs / 4, 1) / (rate * memory), 4),
             "dropout": round(min(dropout, 0.3), 2) if dropout > 0.03 else 0.0,
             "label_smoothing": 0.1 if self.arch == "seq2seq" else 0.0,
             "mask_rate": _MASK_RATE,
         }
 
-    def _fine_tuning_rates(self, spec: Spec, extent: _Extent, optimizer: str) -> dict[str, float]:
+    def _fine_tuning_rates(self, spec: Spec, budget: _Budget, optimizer: str) -> dict[str, float]:
         return {
             "learning_rate": round((0.5 if optimizer == "muon" else 0.1) / spec.width, 7),
             "warmup": 0.05,
@@ -231,3 +226,52 @@ def _heads(width: int) -> int:
     wanted = max(width / (32 if width < 256 else 64), 1)
     possible = [heads for heads in range(1, width // 2 + 1) if width % (2 * heads) == 0]
     return min(possible, key=lambda heads: abs(math.log(heads / wanted)), default=1)
+
+
+# Estimates of the time and memory that training takes.
+
+
+def count_parameters(spec: Spec) -> int:
+    return sum(math.prod(shape) for _, shape in tensor_shapes(spec))
+
+
+def _hidden_parameters(spec: Spec) -> int:
+    return sum(
+        math.prod(shape)
+        for name, shape in tensor_shapes(spec)
+        if name.endswith(".weight") and name != "head.weight"
+    )
+
+
+def _tokens_per_second(spec: Spec, shortlist: int, hardware: Hardware) -> float:
+    """A weight costs a token two operations forwards and four backwards."""
+    logits: float = spec.vocab_size
+    if 0 < shortlist < logits:
+        logits = shortlist * (1 + math.log(logits / shortlist))
+    # All that is not a matmul costs about as much as so much more width would.
+    efficiency = spec.width / (spec.width + (2048 if hardware.gpu else 160))
+    return hardware.flops * efficiency / (6 * (_hidden_parameters(spec) + logits * spec.width))
+
+
+def saving_seconds(spec: Spec) -> float:
+    """A guess: the picture and the sample, then three or four copies of the weights to a disk."""
+    return 0.3 + 14 * count_parameters(spec) / 1e9
+
+
+def _activation_room(spec: Spec, hardware: Hardware) -> float:
+    """The bytes of activations that one process may hold at once."""
+    if not hardware.gpu:
+        return 2 << 30
+    # A weight has a gradient, two moments and a narrow copy. Of the rest, the graphs hold a padded
+    # batch's activations while the first batch of another shape needs its own.
+    return max(hardware.gpu_bytes - 18 * count_parameters(spec), hardware.gpu_bytes / 16) / 4
+
+
+def activation_bytes(spec: Spec) -> int:
+    """What a token leaves in memory for the backward pass."""
+    if isinstance(spec, Recurrent):
+        return 4 * 12 * spec.layers * spec.width
+    return 4 * sum(
+        stack.layers * (14 * spec.width + 4 * stack.bodies(FeedForward)[0].width)
+        for stack in spec.stacks.values()
+    )

@@ -1,1 +1,0 @@
-"""Training neural models with PyTorch. `settings`, `shapes` and `plan` do not import it."""
