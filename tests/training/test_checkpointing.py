@@ -158,6 +158,7 @@ def alpaca(has_input):
 READ_OTHERWISE = {
     "alpaca": ("a.jsonl", alpaca(False), alpaca(True), {}),
     "unnamed": ("a", alpaca(False), alpaca(True), {}),
+    "array": ("a.txt", TEXT + "[{}]", json.dumps([{"text": TEXT}]), {}),
     "return": ("a.txt", TEXT.replace("7 ", "7\n"), TEXT.replace("7 ", "7\r"), {}),
     "mark": ("a.txt", TEXT + "?" + TEXT, TEXT + "\ufeff" + TEXT, {}),
     "encoding": ("a.txt", TEXT + "caf? cr?me\n" * 3, (TEXT + "café crème\n" * 3).encode("l1"), {}),

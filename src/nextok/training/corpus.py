@@ -18,6 +18,7 @@ from nextok.files.records import Source, named_format
 
 _BATCH_CHARACTERS = 1 << 18
 _SHAPES: dict[Shape, str] = {"text": "plain text", "pairs": "pairs", "chat": "conversations"}
+_NOT_PLAIN = re.compile(r'\A[\s\[\ufeff]*\{\s*"|\r(?!\n)|.\ufeff|[\0\ufffd]', re.DOTALL)
 
 
 def checked_paths(name: str, value: object) -> list[str]:
@@ -183,13 +184,13 @@ def _aligned(sources: Source, targets: Source) -> Iterator[Example]:
 
 
 def is_plain(path: str, encoding: str | None) -> bool:
-    """Whether a file is lines that leave a reader nothing to guess or tidy: no table, no encoding
-    to detect, no stray carriage return or byte order mark."""
+    """Whether a file is lines that leave a reader nothing to guess or tidy: no table or JSON, no
+    encoding to detect, no stray carriage return or byte order mark."""
     if path == "-" or named_format(path) or not Path(path).is_file():
         return False
     with TextFile(path, encoding) as file:
         pieces = codecs.iterdecode(file.chunks(), encoding or "utf-8", "replace")
-        return not any(re.search("(?s)\r(?!\n)|.\ufeff|[\0\ufffd]", piece) for piece in pieces)
+        return not any(map(_NOT_PLAIN.search, pieces))
 
 
 def even_blocks(blocks: Iterable[str], size: int) -> Iterator[str]:
