@@ -146,15 +146,25 @@ def test_a_file_cut_after_opening_is_called_truncated(path):
 def test_any_changed_byte_gives_readable_tensors_or_a_clear_error(path, save, read):
     save({"a": random(3, 2), "b": random(5).half()}, path)
     content = path.read_bytes()
-    for index, byte in enumerate(content):
-        for changed in {0, 0xFF, byte ^ 1} - {byte}:
-            path.write_bytes(content[:index] + bytes([changed]) + content[index + 1 :])
-            try:
-                tensors = read(path).values()
-            except NextokError as error:
-                assert str(path) in str(error)
-            else:
-                assert all(t.values().shape == t.shape for t in tensors if isinstance(t, Tensor))
+    readable = 0
+    with path.open("r+b", buffering=0) as file:  # far quicker than writing the file anew
+        for index, byte in enumerate(content):
+            for changed in *({0, 0xFF, byte ^ 1} - {byte}), byte:
+                file.seek(index)
+                file.write(bytes([changed]))
+                if changed != byte:
+                    readable += is_readable(read, path)
+    assert readable >= 2 * (6 * 4 + 5 * 2)  # at least the bytes of the values may be anything
+
+
+def is_readable(read, path):
+    try:
+        tensors = read(path).values()
+    except NextokError as error:
+        assert str(path) in str(error)
+        return False
+    assert all(t.values().shape == t.shape for t in tensors if isinstance(t, Tensor))
+    return True
 
 
 @torch_formats

@@ -221,16 +221,23 @@ def test_a_full_gpu(folder_of, on_cpu):
     assert ours.token_ids == theirs.token_ids
 
 
+_GATED = spec.FeedForward(20, "silu", gated=True, bias=False)
+_UNLIKE = [(spec.Attention(heads, 1, 4, 0.5), _GATED) for heads in (1, 2)]
+
+
 @pytest.mark.parametrize(
-    ("kind", "changes", "named"),
+    ("model", "named"),
     [
-        (spec.Sublayer, {"residual_scale": 0.5}, "a residual scale"),
-        (spec.Sublayer, {"output_norm": specs.RMS}, "a norm on a sublayer's output"),
-        (spec.CrossAttention, {"kv_heads": 1}, "cross-attention whose heads differ"),
+        (specs.vary(specs.t5(), spec.Sublayer, residual_scale=0.5), "a residual scale"),
+        (specs.vary(specs.t5(), spec.Sublayer, output_norm=specs.RMS), "a sublayer's output"),
+        (specs.vary(specs.t5(), spec.CrossAttention, kv_heads=1), "cross-attention whose heads"),
+        (
+            specs.transformer(None, specs.stack("decoder", _UNLIKE, specs.RMS, True), None),
+            "self-attention that differs between layers",
+        ),
     ],
 )
-def test_a_feature_that_the_engine_lacks_is_named(device, kind, changes, named):
-    model = specs.vary(specs.t5(), kind, **changes)
+def test_a_feature_that_the_engine_lacks_is_named(device, model, named):
     tensors = {name: Tensor.of(values) for name, values in specs.random_tensors(model).items()}
     with pytest.raises(NextokError, match=f'{named}.*; use device="cpu"'):
         CudaEngine(model, tensors, Device("full"))

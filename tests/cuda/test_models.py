@@ -1,5 +1,7 @@
 """Prefill and decode against the PyTorch modules."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import specs
@@ -8,11 +10,14 @@ from numpy.testing import assert_allclose
 from tiny import LAYOUTS
 
 import nextok
+from nextok import spec
 from nextok.checkpoints.checkpoint import open_checkpoint
+from nextok.checkpoints.tensors import Tensor
 from nextok.engines.cuda import kv_cache
+from nextok.engines.cuda.device import Device
+from nextok.engines.cuda.engine import CudaEngine
 from nextok.engines.protocol import Feed
 from nextok.engines.pytorch.network import build, load_weights
-from nextok.spec import MultiHead, Recurrent
 
 DECODING = [
     *("gpt2", "gpt2-untied", "gpt2-unscaled", "llama-biases", "llama3", "qwen2", "qwen3"),
@@ -38,7 +43,7 @@ class Reference:
     @torch.no_grad()
     def logits(self, source, ids):
         network, ids = self._network, torch.tensor([ids])
-        if isinstance(self.spec, Recurrent):
+        if isinstance(self.spec, spec.Recurrent):
             hidden, _ = network(ids, network.blank_state(1))
         elif source:
             hidden = network(ids, torch.tensor([source]), torch.ones(1, len(source), dtype=bool))
@@ -102,7 +107,7 @@ def test_an_encoder_sees_no_padding(name, on_gpu, folder_of):
 
 def test_heads_with_a_layer_norm(device, tmp_path):
     specs.save(
-        tmp_path, specs.vary(specs.classic(source=True), MultiHead, qk_norm=specs.LAYER_NORM)
+        tmp_path, specs.vary(specs.classic(source=True), spec.MultiHead, qk_norm=specs.LAYER_NORM)
     )
     reference = Reference(tmp_path)
     engine = nextok.load(tmp_path, device="cuda", precision="full")._runtime.engine
@@ -110,6 +115,26 @@ def test_heads_with_a_layer_norm(device, tmp_path):
     state = engine.open(source)
     rows = run(engine, state, ids[:3]) + run(engine, state, ids[3:])
     assert_near(rows, reference.logits(source, ids))
+
+
+def test_layers_with_their_own_norms_and_feed_forwards(device):
+    attention = spec.Attention(4, 2, 6, 0.4, positions=spec.RotaryPositions(50.0))
+    wide, gated = (
+        spec.FeedForward(33, "relu", False, True),
+        spec.FeedForward(9, "silu", True, False),
+    )
+    stack = specs.stack("decoder", [(attention, wide), (gated,), (attention,)], specs.RMS, True)
+    first, second, *rest = stack.sublayers
+    sublayers = replace(first, post_norm=specs.LAYER_NORM), replace(second, pre_norm=None), *rest
+    model = specs.transformer(None, replace(stack, sublayers=sublayers), spec.Head(True))
+    tensors = {name: Tensor.of(values) for name, values in specs.random_tensors(model).items()}
+    load_weights(network := build(model), tensors)
+    with torch.no_grad():
+        hidden = network(torch.tensor([ids := [3, 1, 4, 15, 9]]))[0]
+        expected = torch.nn.functional.linear(*network.head_operands(hidden)).numpy()
+    engine = CudaEngine(model, tensors, Device("full"))
+    state = engine.open()
+    assert_near(run(engine, state, ids[:4]) + run(engine, state, ids[4:]), expected)
 
 
 def test_forks_survive_a_growing_cache_and_free_their_pages(device, folder_of, monkeypatch):

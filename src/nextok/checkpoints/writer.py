@@ -72,8 +72,8 @@ def write_like(folder: Path, original: Checkpoint, tensors: Arrays) -> None:
 
 
 def _describe(spec: Spec) -> tuple[Family, dict[str, Any]]:
-    """The first family whose config for the spec reads back as that very spec."""
-    for family in FAMILIES.values():
+    """The first family whose config reads back as that very spec. nextok's own comes last."""
+    for family in sorted(FAMILIES.values(), key=lambda family: family is own.FAMILY):
         # A family may lack a stack, a body or a tensor's name, or refuse a setting.
         with suppress(LookupError, NextokError):
             if family is own.FAMILY:

@@ -1,16 +1,20 @@
-"""The checkpoint families: one module each, which translates a config and names to the spec."""
+"""The checkpoint families: one module each, which translates a config and names to the spec.
 
+To add one, add a module that defines `FAMILY`. qwen2.py is the shortest example.
+"""
+
+from importlib import import_module
 from pathlib import Path
+from pkgutil import iter_modules
 
 from nextok.checkpoints.config import Config
-from nextok.checkpoints.families import bart, bert, gpt2, llama, marian, own, qwen2, qwen3, t5
 from nextok.checkpoints.families.family import Family
 from nextok.checkpoints.files import read_json
 from nextok.errors import NextokError, Option
 
+_MODULES = [import_module(f"{__name__}.{module.name}") for module in iter_modules(__path__)]
 FAMILIES: dict[str, Family] = {
-    module.FAMILY.name: module.FAMILY
-    for module in (gpt2, llama, qwen2, qwen3, t5, bart, marian, bert, own)
+    module.FAMILY.name: module.FAMILY for module in _MODULES if hasattr(module, "FAMILY")
 }
 
 
