@@ -10,44 +10,37 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import TypeVar
 
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
 MOST_THREADS = 1024
+_MOST_WORKERS = 4  # beyond this they wait for the GIL
+
+_limit: ContextVar[int | None] = ContextVar("threads", default=None)
 
 
 def default_threads(root: Path = Path("/")) -> int:
     """The smaller of the CPU affinity and any container's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return max(1, math.floor(min([cores or 1, MOST_THREADS, *_quotas(root)])))
+    limits: list[float] = [cores or 1, MOST_THREADS]
+    for version, folder in cgroups("cpu", root):
+        files = ["cpu.max"] if version == 2 else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        with suppress(OSError, ValueError):  # no such file, or "max" for no limit
+            quota, period = map(int, b" ".join((folder / f).read_bytes() for f in files).split())
+            if quota > 0:
+                limits.append(quota / period)
+    return max(1, math.floor(min(limits)))
 
 
-def _quotas(root: Path) -> Iterator[float]:
-    """The limits, in cores, on this process's control group and on each group above it."""
-    try:
-        memberships = (root / "proc/self/cgroup").read_text(encoding="utf-8").splitlines()
-    except OSError:
-        return
-    for membership in memberships:
-        _, controllers, group = membership.split(":", 2)
-        if not controllers:  # version 2
-            mount, files = root / "sys/fs/cgroup", ["cpu.max"]
-        elif "cpu" in controllers.split(","):
-            mount, files = root / "sys/fs/cgroup/cpu", ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
-        else:
-            continue
-        path = Path(group.lstrip("/"))
-        for folder in (path, *path.parents):
-            with suppress(OSError, ValueError):  # no such file, or "max" for no limit
-                words = b" ".join((mount / folder / name).read_bytes() for name in files).split()
-                quota, period = map(int, words)
-                if quota > 0:
-                    yield quota / period
-
-
-Item = TypeVar("Item")
-Result = TypeVar("Result")
-
-_MOST_WORKERS = 4  # beyond this they wait for the GIL
-
-_limit: ContextVar[int | None] = ContextVar("threads", default=None)
+def cgroups(controller: str, root: Path = Path("/")) -> Iterator[tuple[int, Path]]:
+    """The version and folder of this process's control group, and of each group above it."""
+    with suppress(OSError):
+        for membership in (root / "proc/self/cgroup").read_text(encoding="utf-8").splitlines():
+            _, controllers, group = membership.split(":", 2)
+            version, path = 1 if controllers else 2, Path(group.lstrip("/"))
+            if version == 2 or controller in controllers.split(","):
+                mount = root / "sys/fs/cgroup" / (controller if version == 1 else "")
+                yield from ((version, mount / each) for each in (path, *path.parents))
 
 
 @contextmanager
