@@ -17,8 +17,8 @@ from benchmarks.inputs import SMOLLM2, Run, checkpoint
 from benchmarks.pairing import BenchmarkError, Turn, alternate
 from benchmarks.report import Row, figure, spread, verdict
 from nextok.cli.chat import Conversation
-from nextok.cli.report import Report
 from nextok.engines.protocol import STEP_TOKENS, UNBOUNDED, Feed, Logits, Tokens
+from nextok.files.writing import Report
 from nextok.model import Model
 from nextok.runtime import Runtime
 from nextok.text.tokenizers.loading import load_tokenizer

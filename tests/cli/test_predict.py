@@ -3,7 +3,7 @@ from dataclasses import asdict
 import pytest
 import torch
 
-from nextok.cli.report import quoted
+from nextok.cli.messages import quoted
 
 
 def test_predict_matches_transformers(cli, oracle, tiny_model):

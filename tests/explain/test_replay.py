@@ -218,7 +218,7 @@ def test_the_source_and_the_output_each_count_their_own_columns(tiny_model):
 
 
 def test_attention_keeps_to_its_budget_unless_layers_are_chosen(tiny_model, monkeypatch):
-    monkeypatch.setattr("nextok.explain.transformer.WEIGHTS", 100)
+    monkeypatch.setattr("nextok.explain.replay.WEIGHTS", 100)
     for layers, shown in (None, [1]), ([0, 1], [0, 1]):
         facts = tiny_model("gpt2").explain(ordinary_ids(5), layers=layers, **exactly(1)).to_dict()
         assert [each["layer"] for each in facts["inside"]["stacks"][0]["attention"]] == shown

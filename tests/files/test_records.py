@@ -203,7 +203,7 @@ def test_parquet_gives_nested_null_and_binary_texts(tmp_path):
     [("a.txt", ""), ("a.csv", 'id,text\n1,"'), ("a.jsonl", '{"text": "'), ("a.json", '["')],
 )
 def test_an_endless_line_is_refused_at_the_limit(read, monkeypatch, name, start):
-    for module in "reading", "formats":
+    for module in "reading", "records":
         monkeypatch.setattr(f"nextok.files.{module}.MOST_RECORD_BYTES", 1 << 20)
     data = gzip.compress(f"{start}😀".encode()) + gzip.compress(b"a" * (1 << 20)) * 1000
     tracemalloc.start()

@@ -11,9 +11,9 @@ from nextok.cli import flags
 from nextok.cli.generate import Completion
 from nextok.cli.messages import complain, counted, is_terminal, remark
 from nextok.cli.parser import Parser, text
-from nextok.cli.report import Report
 from nextok.errors import NextokError, notices
 from nextok.files.reading import read_lines
+from nextok.files.writing import Report
 from nextok.text.history import History, Message
 
 if TYPE_CHECKING:  # `load_runtime` imports it while the weights are loading

@@ -14,9 +14,8 @@ from typing import Any
 import numpy as np
 
 from nextok.cli import flags
-from nextok.cli.messages import counted, remark
+from nextok.cli.messages import counted, quoted, remark
 from nextok.cli.parser import Parser, integer, text
-from nextok.cli.report import quoted
 from nextok.errors import NextokError
 from nextok.explain.explanation import MAX_INDICES
 from nextok.files.output import Output, json_text

@@ -11,11 +11,10 @@ from nextok.cli import flags
 from nextok.cli.batch import NO_WORK, Batch, Outcomes, open_writer, prefixed
 from nextok.cli.messages import remark, speed
 from nextok.cli.parser import Parser, text
-from nextok.cli.report import Report
 from nextok.decoding.request import FinishReason, Generation
 from nextok.errors import NextokError, notices
 from nextok.files.records import Format, Record, Source
-from nextok.files.writing import output_format
+from nextok.files.writing import Report, output_format
 
 if TYPE_CHECKING:  # `load_runtime` imports it while the weights are loading
     from nextok.runtime import Runtime

@@ -8,14 +8,14 @@ from nextok import __version__
 from nextok.checkpoints.checkpoint import open_checkpoint
 from nextok.checkpoints.hub import locate, ngram_path
 from nextok.cli.flags import add_json_flag, add_revision_flag
-from nextok.cli.messages import flag_of
+from nextok.cli.messages import flag_of, quoted
 from nextok.cli.parser import Parser
-from nextok.cli.report import Report, quoted
 from nextok.decoding.generation_config import GenerationConfig, read_token_config
 from nextok.decoding.params import DecodingParams
 from nextok.engines.cpu.weights import instruction_set
 from nextok.errors import NextokError
 from nextok.files.output import json_text
+from nextok.files.writing import Report
 from nextok.loading import DEFAULT_MODEL, kind_of, read_ngrams
 from nextok.spec import Attention, FeedForward, Recurrent, Spec, Stack, tensor_shapes
 from nextok.text.tokenizers.loading import load_tokenizer
@@ -83,7 +83,7 @@ def describe(name: str, revision: str | None) -> dict[str, Any]:
         ]
         facts["defaults"] = {
             "max_new_tokens": DecodingParams.max_new_tokens,
-            **defaults._lengths(prompt_length=1),
+            **defaults.lengths(prompt_length=1),
             **defaults.options(),
         }
     return facts

@@ -1,10 +1,10 @@
-"""Standard error: errors, notices, speeds and progress bars. Options are spelled as flags."""
+"""Text for a person: errors, notices, progress bars and columns. Options are spelled as flags."""
 
 import logging
 import os
 import shlex
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from time import monotonic
 from typing import IO
@@ -119,3 +119,23 @@ def progress(total: int | None, noun: str, wanted: bool) -> Iterator[Callable[[i
 
     with bar:
         yield advance
+
+
+class Columns:
+    """Numbers aligned under their headings, then a text, whose width therefore never matters."""
+
+    def __init__(self, *headings: str) -> None:
+        self._widths = [max(len(heading), 7) for heading in headings[:-1]]
+        self.heading = self.row(headings)
+
+    def row(self, cells: Sequence[object]) -> str:
+        return f"{self.start(cells[:-1])}{cells[-1]}\n"
+
+    def start(self, numbers: Sequence[object]) -> str:
+        """A row up to its text."""
+        return "".join(f"{n!s:>{width}}  " for n, width in zip(numbers, self._widths, strict=True))
+
+
+def quoted(token: str) -> str:
+    """A token with its spaces in view. Byte escapes, which its label already has, are kept."""
+    return '"' + "".join(c if c.isprintable() else ascii(c)[1:-1] for c in token) + '"'

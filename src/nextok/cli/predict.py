@@ -4,10 +4,11 @@ from argparse import Namespace
 
 from nextok import checks
 from nextok.cli import flags
+from nextok.cli.messages import Columns, quoted
 from nextok.cli.parser import Parser, integer, text
-from nextok.cli.report import Columns, Report, quoted
 from nextok.decoding.request import Candidate
 from nextok.errors import NextokError
+from nextok.files.writing import Report
 from nextok.loading import DEFAULT_MODEL
 from nextok.model import Model
 

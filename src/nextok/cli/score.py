@@ -19,13 +19,12 @@ from nextok.cli.batch import NO_WORK, Batch, Outcomes, open_writer, prefixed
 from nextok.cli.info import describe
 from nextok.cli.messages import counted, flag_of, progress, remark, speed
 from nextok.cli.parser import Parser, integer, number, text
-from nextok.cli.report import Report
 from nextok.errors import NextokError, notices
 from nextok.files.reading import TextFile
 from nextok.files.records import Record, Source, Text, named_format
-from nextok.files.writing import output_format
+from nextok.files.writing import Report, output_format
 from nextok.scoring import corpus
-from nextok.scoring.results import Score, covered_bytes, joined
+from nextok.scoring.results import Score, covered_bytes, joined, passes_filter
 from nextok.scoring.scorer import MASKINGS, Pair, ScoreParams, Scorer
 
 if TYPE_CHECKING:  # `load_runtime` imports it while the weights are loading
@@ -250,7 +249,7 @@ def _score_records(arguments: Namespace, inputs: _Inputs) -> None:
         ):
             view.begin(writer)
             for record, scores in results:
-                if scores and (not limit or all(corpus.passes_filter(s, limit) for s in scores)):
+                if scores and (not limit or all(passes_filter(s, limit) for s in scores)):
                     view.show(record, scores)
                     kept += 1
                 else:

@@ -6,11 +6,10 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import TYPE_CHECKING, Any
 
-from nextok.cli.messages import counted, remark
-from nextok.cli.report import Columns, Report, quoted
+from nextok.cli.messages import Columns, counted, quoted, remark
 from nextok.files.output import Output, harmless, json_text
 from nextok.files.records import Format, Record
-from nextok.files.writing import Writer
+from nextok.files.writing import Report, Writer
 from nextok.scoring.results import METRICS, Score, detail_of, joined, metrics
 
 if TYPE_CHECKING:

@@ -10,7 +10,7 @@ from typing import Any
 from nextok.cli.flags import add_json_flag
 from nextok.cli.messages import counted, flag_of, is_terminal
 from nextok.cli.parser import Parser, integer, number, text
-from nextok.cli.report import Report
+from nextok.files.writing import Report
 from nextok.scoring.results import metrics
 from nextok.training.ngram import DEFAULT_ORDER, MOST_ORDER, held_out_summary, train_ngram
 from nextok.training.settings import DECLARATIONS

@@ -94,7 +94,7 @@ class GenerationConfig:
 
     def resolve(self, given: Mapping[str, Any], prompt_length: int | None = None) -> DecodingParams:
         """The options in force. `given` is checked; `prompt_length` counts the decoder's tokens."""
-        values: dict[str, Any] = self._lengths(prompt_length or 1) | self.options(given)
+        values: dict[str, Any] = self.lengths(prompt_length or 1) | self.options(given)
         values |= given
         asks_to_sample = (
             given.get("temperature") or given.get("top_k") or given.get("min_p")
@@ -122,7 +122,7 @@ class GenerationConfig:
 
     def origins(self, given: Mapping[str, Any], prompt_length: int) -> dict[str, str]:
         """Where each option's value comes from. It is "implied" if another option decided it."""
-        checkpoint = {**self._lengths(prompt_length), **self.options(given)}
+        checkpoint = {**self.lengths(prompt_length), **self.options(given)}
         stated = vars(DecodingParams(**checkpoint | dict(given)))
         origins = {
             **dict.fromkeys(stated, "default"),
@@ -132,7 +132,7 @@ class GenerationConfig:
         in_force = vars(self.resolve(given, prompt_length))
         return origins | {name: "implied" for name in stated if in_force[name] != stated[name]}
 
-    def _lengths(self, prompt_length: int) -> dict[str, int]:
+    def lengths(self, prompt_length: int) -> dict[str, int]:
         """max_length and min_length count the prompt too. One that it uses up is ignored."""
         lengths = {}
         for name in "max", "min":

@@ -40,7 +40,7 @@ class Lock:
         return self.raw
 
     def is_held(self) -> bool:
-        return bool(self.raw._is_owned())  # type: ignore[attr-defined]
+        return bool(self.raw._is_owned())  # type: ignore[attr-defined]  # noqa: SLF001
 
     def acquire_for_fork(self) -> bool:
         queued = self._turnstile.acquire(timeout=_FORK_PATIENCE)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
-from typing import Any, cast
+from typing import Any
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from nextok.decoding.params import DECLARATIONS, DecodingParams, checked
 from nextok.decoding.request import Generation, Request
 from nextok.decoding.sequence import Sequence
 from nextok.decoding.task import JoinedHypothesis
-from nextok.engines.protocol import Engine, Feed, ObservedRecurrent, ObservedTransformer, top
+from nextok.engines.protocol import Engine, Feed, top
 from nextok.engines.sampler import check_finite
 from nextok.errors import NextokError, Option, notices
 from nextok.explain.explanation import (
@@ -23,10 +23,8 @@ from nextok.explain.explanation import (
     Step,
     checked_selection,
 )
-from nextok.explain.replay import Replay, inspect_ngram, inspect_recurrent, labelled
+from nextok.explain.replay import Replay, inspect, labelled
 from nextok.explain.trace import PADDING_STAGE, StepTrace, Tracer
-from nextok.explain.transformer import inspect_transformer
-from nextok.ngram.engine import NgramEngine
 from nextok.runtime import Runtime, require_one
 from nextok.spec import Recurrent, Transformer
 
@@ -124,7 +122,7 @@ def _explain_paragraph(
     omissions.note("source", MAX_INPUT, len(source))
     omissions.note("candidates", sum(bool(step.candidates) for step in steps), len(steps))
     facts["source"] = labelled(runtime.tokenizer, source, range(len(source))[:MAX_INPUT])
-    facts["omitted"] |= omissions.counts
+    facts["omitted"] |= omissions
     return Explanation(request.output([each.hypothesis() for each in joined]), steps, facts)
 
 
@@ -166,18 +164,11 @@ def _describe_model(runtime: Runtime, replay: Replay) -> tuple[list[Step], Facts
     count = len(replay.steps)
     if replay.selection.steps and not replay.selection.chosen_steps(count):
         notices.warning("The steps in %s all lie beyond the last of %d.", Option("steps"), count)
-    engine, spec = runtime.engine, getattr(runtime.engine, "spec", None)
-    steps, inside = replay.steps, None
-    if isinstance(engine, NgramEngine):
-        steps, inside = inspect_ngram(engine, replay)
-    elif isinstance(spec, Transformer) and replay.selection.layers != []:
-        steps, inside = inspect_transformer(cast(ObservedTransformer, engine), replay)
-    elif isinstance(spec, Recurrent) and replay.selection.layers != []:
-        inside = inspect_recurrent(cast(ObservedRecurrent, engine), replay)
+    steps, inside = inspect(runtime.engine, replay)
     path = Path(runtime.name)  # a page is for sharing, and its author's folders are not
     name = path.name if path.is_absolute() else runtime.name
-    model = {"name": name, "kind": runtime.kind, "vocab_size": engine.vocab_size}
-    return steps, {"model": model, "inside": inside, "omitted": replay.omissions.counts}
+    model = {"name": name, "kind": runtime.kind, "vocab_size": runtime.engine.vocab_size}
+    return steps, {"model": model, "inside": inside, "omitted": replay.omissions}
 
 
 def _depth(engine: Engine) -> int:

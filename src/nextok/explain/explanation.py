@@ -196,12 +196,9 @@ def spread(items: Sequence[int], count: int) -> list[int]:
     return [items[round(index)] for index in np.linspace(len(items) - 1, 0, count)[::-1]]
 
 
-class Omissions:
+class Omissions(dict[str, dict[str, int]]):
     """For each kind of thing that was cut short, how many are shown and how many there were."""
-
-    def __init__(self) -> None:
-        self.counts: dict[str, dict[str, int]] = {}
 
     def note(self, what: str, shown: int, total: int) -> None:
         if shown < total:
-            self.counts.setdefault(what, {"shown": shown, "total": total})
+            self.setdefault(what, {"shown": shown, "total": total})

@@ -1,4 +1,4 @@
-"""Records from lines of text, JSON or tables, and the texts in their columns."""
+"""Records from lines of text, JSON, tables or Parquet, and the texts in their columns."""
 
 import json
 import os
@@ -6,15 +6,14 @@ import re
 import unicodedata
 import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from itertools import chain, islice, starmap, tee
 from pathlib import PurePath
 from typing import IO, Any, Literal
 
 from nextok.errors import NextokError, notices
-from nextok.files import formats
-from nextok.files.reading import BAD_BYTE, BOM, StrPath, TextFile
+from nextok.files.reading import BAD_BYTE, BOM, MOST_RECORD_BYTES, StrPath, TextFile
 from nextok.files.tables import Row, Table, fold, listing
 
 Format = Literal["lines", "jsonl", "csv", "tsv"]
@@ -28,6 +27,7 @@ _UNNAMED = "input"  # what a text without a name is called in the output
 # An array of anything but a chat's messages, or a value that is laid out over several lines.
 _DOCUMENT = re.compile(r'[\[{] *\n|\[\s*\{\s*"(?!(role|content|from|value)")|\{.*,\n\s*"')
 _TEXT_LIST = re.compile(r'\[\s*(\d|\{\s*"role")')  # token ids, or a chat's messages
+_VALUE_START = re.compile(r"[^\s,]|\Z")
 _SURROGATE = re.compile("[\ud800-\udfff]")
 _ROLES = {"human": "user"} | {role: role for role in ("system", "user", "assistant", "tool")}
 _ROLES |= dict.fromkeys(("gpt", "chatgpt", "bard", "bing", "model"), "assistant")
@@ -146,7 +146,7 @@ class RecordFile:
         try:
             value = json.loads(text, strict=False) if text.strip(" \t\r") else {}
         except (ValueError, RecursionError) as error:
-            return self._record(line, raw, {}, formats.invalid_json(error))
+            return self._record(line, raw, {}, _invalid_json(error))
         fields = value if isinstance(value, dict) else {self.bare_key: value}
         return self._record(line, raw, fields, None)
 
@@ -159,11 +159,11 @@ class RecordFile:
 
         lines: Iterator[tuple[int, str]] = enumerate(self.file.lines(), 1)
         if self.suffix == ".parquet":
-            lines = formats.parquet_lines(self.file)
+            lines = _parquet_lines(self.file)
         elif _DOCUMENT.match(head) or (
             self.suffix == ".json" and head.startswith("[") and not _TEXT_LIST.match(head)
         ):
-            lines = formats.document_lines(self.file)
+            lines = _document_lines(self.file)
         # The first lines may be the bad ones, so they cannot decide alone that a key is missing.
         lines, ahead = tee(lines)
         suffice(self.file.look_ahead((text for _, text in ahead), suffice))
@@ -172,7 +172,7 @@ class RecordFile:
     def _open_table(self, wanted: list[str], asked: bool) -> None:
         lines, delimiters = self.file.lines(), "\t,;|" if self.format == "tsv" else ",;\t|"
         if self.suffix in WORKBOOKS:
-            lines, delimiters = formats.workbook_lines(self.file, wanted), ","
+            lines, delimiters = _workbook_lines(self.file, wanted), ","
         table = Table(self.file, lines, delimiters, wanted, asked)
         self.columns, self.names, self.header = table.columns, table.names, table.header
         self.delimiter, self.records = table.delimiter, map(self._row_record, table)
@@ -292,3 +292,91 @@ def _usual_message(message: dict[str, Any]) -> dict[str, Any]:
         message = {"role": message["from"], "content": message.get("value")}
     role = _ROLES.get(fold(str(message.get("role"))))
     return message | {"role": role} if role else message
+
+
+# JSON documents, Parquet and workbooks, each turned into lines of JSON or of CSV.
+
+
+def _document_lines(file: TextFile) -> Iterator[tuple[int, str]]:
+    """The items of an array, or values laid out over several lines, and where each starts."""
+    # A character for each byte, since one emoji would make a string take four times as much.
+    pieces = (piece.encode().decode("latin-1") for piece in file.checked(file.pieces))
+    decode = json.JSONDecoder(strict=False).raw_decode
+    text, end, line, in_array, ended = "", 0, 1, False, False
+    while True:
+        start = next(_VALUE_START.finditer(text, end)).start()
+        line += text.count("\n", end, start)
+        if text.startswith("]" if in_array else "[", start):
+            in_array, end = not in_array, start + 1
+            continue
+        try:
+            end = decode(text, start)[1]
+            value = decode(text[start:end].encode("latin-1").decode())[0]
+            yield line, json.dumps(value, ensure_ascii=False)
+            line += text.count("\n", start, end)
+        except (ValueError, RecursionError) as error:
+            if ended and start == len(text) and not in_array:
+                return
+            place = getattr(error, "pos", start)
+            if ended or (place < len(text) - 16 and "Unterminated" not in str(error)):
+                line += text.count("\n", start, place)
+                raise NextokError(f"{file.name}, line {line} {_invalid_json(error)}.") from None
+            file.limit(len(text) - start, MOST_RECORD_BYTES, "a record", line)
+            # The value is cut short. More of it is read each time, so that few attempts are needed.
+            more = list(islice(pieces, 1 + ((len(text) - start) >> 22)))
+            text, end, ended = "".join([text[start:], *more]), 0, not more
+
+
+def _invalid_json(error: Exception) -> str:
+    cause = "too deep or too large"
+    if isinstance(error, json.JSONDecodeError):
+        cause = f"{error.msg.removesuffix(' at')} at character {error.colno}"
+    return f"is not valid JSON ({cause}); repair or remove it"
+
+
+def _parquet_lines(file: TextFile) -> Iterator[tuple[int, str]]:
+    with _reading(file, "a Parquet file"):
+        from pyarrow.parquet import ParquetFile
+
+        table = ParquetFile(file.stream, buffer_size=1 << 20)
+        rows = (row for batch in table.iter_batches(256) for row in batch.to_pylist())
+        for number, row in enumerate(rows, 1):
+            file.bytes_read = (file.total_bytes or 0) * number // table.metadata.num_rows
+            yield number, json.dumps(row, ensure_ascii=False, default=_spelled)
+
+
+def _spelled(value: object) -> str:
+    """Some writers of Parquet store text as plain bytes."""
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
+
+
+def _workbook_lines(file: TextFile, wanted: list[str]) -> Iterator[str]:
+    """The rows of the first sheet with a wanted name near its top, or else of the longest."""
+    with _reading(file, "a workbook"):
+        from python_calamine import CalamineWorkbook
+
+        book, names = CalamineWorkbook.from_filelike(file.stream), set(map(fold, wanted))
+        sheets = [sheet for sheet in map(book.get_sheet_by_name, book.sheet_names) if sheet.height]
+        named = [s for s in sheets if names & {fold(str(c)) for c in chain(*s.to_python(nrows=20))}]
+        sheet = named[0] if named else max(sheets, key=lambda sheet: sheet.height, default=None)
+        if sheet and len(sheets) > 1:
+            notices.warning("Reading only the sheet %r of %s.", sheet.name, file.name)
+        rows = sheet.to_python(skip_empty_area=False) if sheet else []
+    for number, row in enumerate(rows, 1):
+        file.bytes_read = (file.total_bytes or 0) * number // len(rows)
+        cells = (str(c).removesuffix(".0") if isinstance(c, float) else str(c) for c in row)
+        yield ",".join('"' + c.replace('"', '""').replace("\r\n", "\n") + '"' for c in cells)
+
+
+@contextmanager
+def _reading(file: TextFile, kind: str) -> Iterator[None]:
+    try:
+        yield
+    except ImportError:
+        raise NextokError(
+            f"Reading {file.name} needs the tables extra; install it with `pip install '.[tables]'`"
+            " in nextok's folder (nextok[tables]), or save the file as CSV."
+        ) from None
+    except Exception as error:  # each library has errors of its own
+        remedy = "save it again, or as CSV"
+        raise NextokError(f"Cannot read {file.name} as {kind} ({error!s:.99}); {remedy}.") from None

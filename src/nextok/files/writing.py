@@ -1,21 +1,25 @@
-"""Write each record's results as they come, in any format, and go on where a run stopped."""
+"""Write results as they come, in any format, and go on where a run over records stopped."""
 
+import json
 import os
 import re
+import struct
+import zlib
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import IO, Any, NamedTuple, NoReturn
 
 from nextok.errors import NextokError, notices
-from nextok.files.output import Output, cell_text, json_text, table_row
+from nextok.files.output import Output, Position, cell_text, json_text, table_row
 from nextok.files.reading import BOM, StrPath, TextFile
 from nextok.files.records import FORMATS, WORKBOOKS, Format, Record, Source, format_suffix
-from nextok.files.resuming import Journal, Mark
 
 Result = Mapping[str, Any]
 
 _ESCAPES = str.maketrans({"\\": "\\\\", "\n": "\\n", "\r": "\\r"})
+_SLOT = struct.Struct("<5Q")  # a `Mark` in the journal
 _lines = re.compile(".*\n|.+").findall
 _UNRECORDED = (
     "it is not this command's finished output, and has no .resume file beside it; if an earlier "
@@ -31,6 +35,35 @@ def output_format(path: StrPath | None, source: Source | None, as_json: bool = F
     if suffix in FORMATS or as_json:
         return FORMATS.get(suffix, "jsonl")
     return "lines" if suffix == ".txt" or source is None else source.files[0].format
+
+
+class Report(Output):
+    """The output for one prompt or text. Its format is "lines" if a person is to read it."""
+
+    def __init__(self, as_json: bool, path: str | None = None, inputs: Sequence[str] = ()) -> None:
+        self.format = output_format(path, None, as_json)
+        super().__init__(path, inputs)
+
+    def rows(self, results: Iterable[Mapping[str, Any]]) -> None:
+        """A JSON object for each result, or a row of a table."""
+        if self.format == "jsonl":
+            self.emit("".join(json_text(result) + "\n" for result in results))
+            return
+        for result in results:
+            self.begin_table(result)
+            self._table_row(result.values())
+
+    def begin_table(self, names: Iterable[str]) -> None:
+        if not self.started:
+            self.emit(BOM)  # for Excel
+            self._table_row(names)
+
+    def facts(self, facts: Mapping[str, object]) -> None:
+        width = max(map(len, facts))
+        self.emit("".join(f"{name:{width}}  {value}\n" for name, value in facts.items()))
+
+    def _table_row(self, values: Iterable[object]) -> None:
+        self.emit(table_row(values, "\t" if self.format == "tsv" else ","))
 
 
 class Writer(Output):
@@ -198,3 +231,71 @@ def _renamed(names: Iterable[str], reserved: Iterable[str], prefix: str) -> list
                 name = prefix + name
             renamed[position] = name
     return renamed
+
+
+class Mark(NamedTuple):
+    records: int  # of the input, which are done
+    checksum: int  # of those records
+    position: Position  # where their results end
+
+
+class Journal:
+    """The .resume file beside an unfinished output: a line of JSON for the run, then marks.
+
+    A power cut can lose the end of the output and keep the last mark, so older ones are kept too,
+    ever more thinly: mark n goes to a slot for its lowest set bit, and powers of two stay for good.
+    """
+
+    def __init__(self, output: Path, run: Mapping[str, object]) -> None:
+        self._output, self._path = output, Path(f"{output.resolve()}.resume")
+        self._run = json.dumps({"nextok": 1, **run}, default=str).encode() + b"\n"
+        self._stored = self._path.read_bytes() if self._path.exists() else b""
+        self.exists, self._count = bool(self._stored), 0
+        if self.exists and not self._stored.startswith(b'{"nextok":'):
+            raise NextokError(f"{self._path} is not nextok's, but progress goes there; move it.")
+
+    def begin(self, mark: Mark) -> IO[bytes]:
+        self._path.touch()
+        self._file = self._path.open("r+b", buffering=0)  # so that it is never empty
+        self._file.truncate(self._file.write(self._run + _SLOT.pack(*mark[:2], *mark.position)))
+        return self._file
+
+    def add(self, mark: Mark) -> None:
+        self._count += 1
+        lowest = self._count & -self._count
+        slot = 2 * lowest.bit_length() - (self._count == lowest)
+        self._file.seek(len(self._run) + slot * _SLOT.size)
+        self._file.write(_SLOT.pack(*mark[:2], *mark.position))
+
+    def remove(self) -> None:
+        self._file.close()
+        self._path.unlink(missing_ok=True)
+
+    def resume(self, source: Source) -> Mark | str:
+        """The last mark that the output reaches, to which `source` is advanced; or why not."""
+        line, _, slots = self._stored.partition(b"\n")
+        try:
+            stored, run = json.loads(line), json.loads(self._run)
+            marks = [Mark(n, crc, Position(*rest)) for n, crc, *rest in _SLOT.iter_unpack(slots)]
+        except (ValueError, struct.error):
+            return f"{self._path.name} is damaged"
+        if changed := [key for key in stored | run if stored.get(key) != run.get(key)]:
+            return f"it was begun with another {changed[0]}"
+        marks = [mark for mark in marks if mark.position.offset] or marks
+        size = self._output.stat().st_size
+        mark = max((mark for mark in marks if mark.position.offset <= size), default=None)
+        if not mark or self._checksum(mark.position.offset) != mark.position.checksum:
+            return "it has been changed since it was written"
+        last = next(islice(source.records, mark.records - 1, None), None) if mark.records else None
+        if (last.checksum if last else 0) != mark.checksum:
+            return f"its {mark.records:,} records are not the first of the input, {source.name}"
+        return mark
+
+    def _checksum(self, size: int) -> int | None:
+        """Of the text in the output's first `size` bytes."""
+        is_gzip, inflate, crc = self._output.suffix.lower() == ".gz", zlib.decompressobj(31), 0
+        with self._output.open("rb") as file, suppress(zlib.error):
+            while data := file.read(min(size - file.tell(), 1 << 16)):
+                crc = zlib.crc32(inflate.decompress(data) if is_gzip else data, crc)
+            return crc
+        return None

@@ -19,10 +19,9 @@ from nextok.engines.protocol import LOGPROB, NO_BOUNDARY, Engine, Feed
 from nextok.errors import NextokError
 from nextok.ngram.engine import NgramEngine
 from nextok.ngram.tokenizer import END, START, UNKNOWN, NgramTokenizer
-from nextok.scoring.passages import Passage, ending, lead_for
+from nextok.scoring.passages import Passage, boundary_tokens, ending, lead_for
 from nextok.scoring.results import Detail, Score, detail_of, joined
 from nextok.scoring.scorer import Pair, ScoreParams
-from nextok.scoring.words import boundary_tokens
 from nextok.text.detokenizer import detokenize
 from nextok.text.prompts import LINE_END, PromptEncoder, is_ids
 from nextok.text.tokenizers.base import checked_text

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 from nextok.errors import NextokError
 from nextok.files.records import Record, Text
-from nextok.scoring.results import Score, Surprisal, detail_of, is_mostly_known, word_of
+from nextok.scoring.passages import with_separators
+from nextok.scoring.results import Score, Surprisal, detail_of, word_of
 from nextok.scoring.scorer import Pair, Scorer
-from nextok.scoring.words import with_separators
 from nextok.text.tokenizers.base import Tokenizer
 
 Group = list[Record]  # the rows of one text
@@ -27,7 +27,7 @@ _PADDING = re.compile(
 
 
 def without_padding(text: Text) -> Text:
-    """What the filter scores. Runs of blank or invisible characters are so likely as to hide junk."""
+    """What the filter scores. Runs of blank or invisible characters are likely, and hide junk."""
     if not isinstance(text, str):
         return text
 
@@ -37,11 +37,6 @@ def without_padding(text: Text) -> Text:
         return "\n" if "\n" in run[0] else next(filter(str.isspace, run[0]), run[0][0])
 
     return _PADDING.sub(shortened, text)
-
-
-def passes_filter(score: Score, max_perplexity: float) -> bool:
-    """`<unk>` can be a likely word, and so can the end of an empty line."""
-    return is_mostly_known(score) and score.perplexity <= max_perplexity
 
 
 class RowScores(NamedTuple):

@@ -1,23 +1,25 @@
 """Texts as the tokens to score and the tokens that come before them, a bounded part at a time."""
 
 import math
+import re
+import unicodedata
 from bisect import bisect_left, bisect_right
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import chain, compress
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from nextok.checks import refuse
-from nextok.engines.protocol import BOUNDARY, UNBOUNDED, Statistics
+from nextok.engines.protocol import BOUNDARY, NO_BOUNDARY, UNBOUNDED, Floats, Statistics
 from nextok.errors import NextokError, Option
 from nextok.scoring.results import Detail, Surprisal
-from nextok.scoring.words import ends_word, separator
 from nextok.text.detokenizer import detokenize
 from nextok.text.prompts import PromptEncoder, is_ids, without_frame
 from nextok.text.tokenizers.base import Span, Tokenizer
-from nextok.text.words import is_chinese
+from nextok.text.words import is_chinese, is_unspaced, is_word_character
 
 # A tokenizer needs about a hundred times a text's size, so a long text is split into parts. Each is
 # tokenised with a margin of its neighbours, and cut where a token starts.
@@ -25,6 +27,10 @@ PART_CHARACTERS = 1 << 16
 MARGIN = 1 << 10
 
 _LEAST_LOGPROB = -87.0  # engines sum probabilities in float32, which ends here
+_CLOSING = re.compile(r"[.,;:!?…%)\]}”’»]+|['’](s|re|ve|ll|d|m)|n['’]t")
+_SINGLE_QUOTED = re.compile(r"'(?!(s|t|re|ve|ll|d|m)\b)[^']+'(?!\w)")  # and not an apostrophe
+
+_boundaries: WeakKeyDictionary[Tokenizer, Floats] = WeakKeyDictionary()
 
 
 @dataclass
@@ -51,7 +57,7 @@ class Passage:
                 or tokenizer.piece(token)[:1].isspace()
                 or (token in tokenizer.special and token != tokenizer.unknown)
             )
-            if is_boundary and ends_word(last):
+            if is_boundary and _ends_word(last):
                 yield index
 
     def unknown_bytes(self, tokenizer: Tokenizer, start: int = 0) -> int:
@@ -118,24 +124,22 @@ class PassageEncoder:
             parts = _split(tokenizer, joins, chain([lead + opening], pieces), has_source)
         elif is_ids(text):
             ids = self.prompts.tokenize(text)
-            parts = iter(
-                [_Part([], ids, *detokenize(tokenizer, ids, () if has_source else before))]
-            )
+            spelling, spans = detokenize(tokenizer, ids, () if has_source else before)
+            parts = iter([Passage(spelling, ids, spans, [])])
         else:
             refuse("A text to score", text, "a string or a list of token ids")
         skipped = 0
-        for index, part in enumerate(parts):
-            passage = Passage(part.text, part.ids, part.spans, before, len(lead), part.following)
-            passage.first, passage.last = index == 0, part.last
-            passage.skipped, passage.source = skipped, source
-            self.prompts.check_ids(part.context + part.ids)
+        for passage in parts:
+            joined, passage.before = passage.before, before
+            passage.lead, passage.skipped, passage.source = len(lead), skipped, source
+            self.prompts.check_ids(joined + passage.ids)
             if passage.first:
-                self._begin(passage, context, part.context, spelled=not is_ids(text))
+                self._begin(passage, context, joined, spelled=not is_ids(text))
             if not (passage.first and has_source):
                 passage.previous = ending(tokenizer, passage.before)[-1:]
             if passage.last and self.end is not None and passage.ids[-1:] != [self.end]:
                 passage.ids.append(self.end)
-                passage.spans.append((len(part.text), len(part.text)))
+                passage.spans.append((len(passage.text), len(passage.text)))
             needed = 1 if self.window == UNBOUNDED and not passage.first else self.window
             passage.skipped += max(0, len(passage.before) - needed)
             passage.before = passage.before[-needed:]
@@ -183,16 +187,6 @@ class PassageEncoder:
             del passage.spans[len(passage.ids) :]
 
 
-@dataclass
-class _Part:
-    context: list[int]
-    ids: list[int]
-    text: str
-    spans: list[Span]
-    last: bool = True
-    following: int | None = None
-
-
 def lead_for(tokenizer: Tokenizer, given: str | None, context: str | list[int], text: str) -> str:
     """The separator to put before a text. It is scored as a part of it."""
     if not (context and text):
@@ -200,10 +194,10 @@ def lead_for(tokenizer: Tokenizer, given: str | None, context: str | list[int], 
     if given is not None:
         return given
     if isinstance(context, str):
-        return separator(tokenizer, context, text)
+        return _separator(tokenizer, context, text)
     # After ids the text is tokenised alone, and then some tokenizers add the space themselves.
     adds_space = tokenizer.strips_leading_space
-    return "" if adds_space else separator(tokenizer, ending(tokenizer, context), text)
+    return "" if adds_space else _separator(tokenizer, ending(tokenizer, context), text)
 
 
 def ending(tokenizer: Tokenizer, ids: list[int]) -> str:
@@ -215,7 +209,8 @@ def ending(tokenizer: Tokenizer, ids: list[int]) -> str:
 
 def _split(
     tokenizer: Tokenizer, context: str, pieces: Iterable[str], target: bool
-) -> Iterator[_Part]:
+) -> Iterator[Passage]:
+    """The parts of a text. The first has the tokens of `context` before it, the others none."""
     behind, first = context, True
     size = PART_CHARACTERS + MARGIN
     unread, text, position = iter(pieces), "", 0
@@ -235,11 +230,11 @@ def _split(
             behind = ""  # the tokenizer now disagrees with the cut, and nothing may count twice
             continue
         spans = [(max(0, start - len(behind)), end - len(behind)) for start, end in spans[begin:]]
-        context_ids, ids = ids[:begin] if first else [], ids[begin:]
+        before, ids = ids[:begin] if first else [], ids[begin:]
         count = len(ids) if last else _cut(ahead, spans)
         length = spans[count][0] if count < len(ids) else len(ahead)
         following = ids[count] if count < len(ids) else None
-        yield _Part(context_ids, ids[:count], ahead[:length], spans[:count], last, following)
+        yield Passage(ahead[:length], ids[:count], spans[:count], before, 0, following, first, last)
         if last:
             return
         margin = bisect_left(spans, length - MARGIN, hi=count, key=lambda span: span[0])
@@ -260,3 +255,83 @@ def _cut(text: str, spans: list[Span]) -> int:
         if (first.isspace() or is_chinese(first)) and not previous.isspace():
             return index
     return clean[0] if clean else len(spans)
+
+
+# Where words begin and end.
+
+
+def _separator(tokenizer: Tokenizer, context: str, text: str) -> str:
+    """A space, if a word of the text would otherwise run into the context."""
+    last, first = context[-1:], text[:1]
+    if not (last.strip() and first.strip()):
+        return ""
+    if tokenizer.whole_words:  # its corpus had spaces around punctuation and Chinese words too
+        return " "
+    if any(context.endswith(tokenizer.label(token)) for token in tokenizer.special):
+        return ""
+    return " " if _begins_word(text) and _ends_word(last) and not _opens(context) else ""
+
+
+def _begins_word(text: str) -> bool:
+    """With a letter or digit, perhaps after opening brackets, quotes or a currency sign."""
+    for character in text[1:] if _SINGLE_QUOTED.match(text) else text:
+        opens = character in '"¿¡' or unicodedata.category(character) in ("Ps", "Pi", "Sc")
+        if not opens or is_unspaced(character):
+            return is_word_character(character)
+    return False
+
+
+def with_separators(tokenizer: Tokenizer, words: list[str], fixed: str | None) -> list[str]:
+    """The rows of a table, each after the space that running text would have before it."""
+    pieces, before, quotes = [], "", 0
+    for word in words:
+        attached = not tokenizer.whole_words and (
+            (quotes % 2 == 1 if word == '"' else _CLOSING.fullmatch(word))
+            or (quotes % 2 == 1 if before == '"' else before != "'" and _opens(before))
+            or any(map(is_unspaced, before[-1:] + word[:1]))
+        )
+        joint = ("" if attached else " ") if fixed is None else fixed
+        pieces.append(joint + word if word and before else word)
+        before, quotes = word or before, quotes + word.count('"')
+    return pieces
+
+
+def _opens(text: str) -> bool:
+    """Whether a text ends in an opening bracket or quotation mark."""
+    last = text[-1:]
+    if last in ("'", '"'):
+        return not text[-2:-1].strip() or unicodedata.category(text[-2]) == "Ps"
+    return last in "¿¡" or unicodedata.category(last) in ("Ps", "Pi")
+
+
+def _ends_word(character: str) -> bool:
+    """Whether only white space after this character would show that its word is complete."""
+    return bool(character.strip()) and not is_unspaced(character)
+
+
+def boundary_tokens(tokenizer: Tokenizer, vocab_size: int) -> Floats:
+    """1 for each token that begins with a space. A vocabulary of whole words needs no boundary."""
+    if tokenizer.whole_words:
+        return NO_BOUNDARY
+    if tokenizer not in _boundaries:
+        spaced = [piece.startswith(b" ") for piece in tokenizer.pieces[:vocab_size]]
+        marks = np.pad(np.array(spaced, np.float32), (0, vocab_size - len(spaced)))
+        _boundaries[tokenizer] = marks if marks.any() else NO_BOUNDARY
+    return _boundaries[tokenizer]
+
+
+def masked_word_ends(text: str, spans: list[Span]) -> list[int]:
+    """For each token, the first token after its word. As in BERT, punctuation is a word."""
+    ends = [len(spans)] * len(spans)
+    for index in reversed(range(len(spans) - 1)):
+        (start, end), (following, stop) = spans[index : index + 2]
+        joint = text[start:end][-1:], text[following:stop][:1]
+        inside = following < end or not any(map(_stands_alone, joint))
+        ends[index] = ends[index + 1] if inside else index + 1
+    return ends
+
+
+def _stands_alone(character: str) -> bool:
+    if character.isascii():
+        return not character.isalnum()
+    return unicodedata.category(character)[0] in "PZ" or is_chinese(character)

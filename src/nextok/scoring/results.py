@@ -45,10 +45,10 @@ class Score:
     pseudo: bool  # a masked model's pseudo-log-likelihood, which is no probability of the text
     _characters: int = field(repr=False)  # that the scored tokens cover
     _bytes: int = field(repr=False)
-    # These two are worked out on demand. A closure for each score would keep the collector busy.
+    # These two are called with `_data` on demand. A closure a score would keep the collector busy.
     _describe: Callable[[Any], Detail] = field(repr=False, compare=False)
     _unknown: int | Callable[[Any], int] = field(repr=False, compare=False)
-    _subject: object = field(repr=False, compare=False)
+    _data: object = field(repr=False, compare=False)
 
     @property
     def perplexity(self) -> float:
@@ -85,13 +85,13 @@ class Score:
 
     @cached_property
     def _detail(self) -> Detail:
-        return self._describe(self._subject)
+        return self._describe(self._data)
 
     @property
     def _unknown_bytes(self) -> int:
         """How much of the text the unknown tokens hide."""
         if callable(self._unknown):
-            self._unknown = self._unknown(self._subject) if self.unknown else 0
+            self._unknown = self._unknown(self._data) if self.unknown else 0
         return self._unknown
 
     def _bits_per(self, units: int) -> float:
@@ -101,7 +101,7 @@ class Score:
         return (8 * self._unknown_bytes - self.logprob / math.log(2)) / units
 
     def __getstate__(self) -> dict[str, Any]:
-        worked_out = {"_subject": self._detail, "_unknown": self._unknown_bytes}
+        worked_out = {"_data": self._detail, "_unknown": self._unknown_bytes}
         return vars(self) | worked_out | {"_describe": Detail._make}  # without the model
 
 
@@ -141,9 +141,10 @@ def covered_bytes(score: Score) -> int:
     return score._bytes
 
 
-def is_mostly_known(score: Score) -> bool:
-    """By tokens and by bytes. An empty text is not."""
-    return 2 * score.unknown < score.count and 2 * score._unknown_bytes < score._bytes
+def passes_filter(score: Score, max_perplexity: float) -> bool:
+    """Most of the text must be known, since `<unk>` is likely, as is the end of an empty line."""
+    is_known = 2 * score.unknown < score.count and 2 * score._unknown_bytes < score._bytes
+    return is_known and score.perplexity <= max_perplexity
 
 
 def joined(parts: Iterable[Score], detail: bool = True) -> Score:
@@ -167,7 +168,7 @@ def _join(parts: list[Score]) -> Detail:
     tokens: list[Surprisal] = []
     boundaries, offset = [0.0], 0
     for part in parts:
-        text, own, its_boundaries = part._describe(part._subject)
+        text, own, its_boundaries = part._describe(part._data)
         if own:
             boundaries[-1:] = [boundaries[-1] or its_boundaries[0], *its_boundaries[1:]]
         tokens += [replace(each, start=each.start + offset, end=each.end + offset) for each in own]

@@ -20,15 +20,15 @@ from nextok.engines.protocol import (
 )
 from nextok.errors import ModelFault, NextokError, Option
 from nextok.scoring.batching import Batch, Window
-from nextok.scoring.passages import Passage, PassageEncoder
+from nextok.scoring.passages import Passage, PassageEncoder, boundary_tokens, masked_word_ends
 from nextok.scoring.results import Score, joined
-from nextok.scoring.words import boundary_tokens, masked_word_ends
 from nextok.text.chat import check_variables
 from nextok.text.prompts import PromptEncoder
 
 MASKINGS = "word", "token"
 # Passages are taken in groups of about this many tokens. A group computes a shared prefix once.
 GROUP_TOKENS = 4096
+_SWITCHES = {"bos", "eos", "word_correction", "entropy", "continue_final_message"}
 
 Pair = tuple[object, object]  # a text and its context
 
@@ -54,13 +54,7 @@ class ScoreParams:
         if unknown := [name for name in settings if name not in names]:
             raise NextokError(f"score has no setting {unknown[0]}; it has {', '.join(names)}.")
         given = {name: value for name, value in settings.items() if value is not None}
-        for name in given.keys() & {
-            "bos",
-            "eos",
-            "word_correction",
-            "entropy",
-            "continue_final_message",
-        }:
+        for name in given.keys() & _SWITCHES:
             given[name] = flag(name, given[name])
         params = cls(**given)
         if not isinstance(params.separator, str | None):
@@ -108,9 +102,8 @@ class WindowScorer:
         self._engine, self._tokenizer, self._masked = engine, prompts.tokenizer, masked
         special = len(self._tokenizer.leading + self._tokenizer.trailing) if masked else 0
         most = engine.context_length
-        self._window = window = (
-            optional(integer(2 + special, most), "window", params.window) or most
-        )
+        window = optional(integer(2 + special, most), "window", params.window) or most
+        self._window = window
         self._stride = optional(integer(1, window), "stride", params.stride) or window // 2
         if masked and (params.bos is False or params.eos):
             raise NextokError(

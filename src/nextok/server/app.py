@@ -17,8 +17,7 @@ from nextok import __version__
 from nextok.runtime import Runtime
 from nextok.server import ServerConfig
 from nextok.server.async_runtime import AsyncRuntime, Workers
-from nextok.server.metrics import Metrics
-from nextok.server.middleware import Guard
+from nextok.server.middleware import Guard, Metrics
 from nextok.server.playground import Playground, reference_page
 from nextok.server.protocol import (
     INTERNAL_ERROR,

@@ -1,29 +1,80 @@
-"""Before every route: authentication, limits on size and load, and clients that disconnect."""
+"""Around every route: authentication, limits on size and load, disconnects, and metrics."""
 
 import asyncio
 import hmac
 import re
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
+from functools import partial
 
-from fastapi import FastAPI
+from fastapi import FastAPI, Request, Response
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.exposition import choose_encoder
+from prometheus_client.registry import Collector
 from starlette.datastructures import Headers
 from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
+from nextok.runtime import Runtime
 from nextok.server import ServerConfig
-from nextok.server.metrics import Metrics
 from nextok.server.protocol import ApiError
 
 MAX_BODY_BYTES = 4 << 20
 BODY_SECONDS = 60
+_BUCKETS = 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600  # seconds
 _CLIENT_LEFT = 499  # as nginx logs it
 # An address cannot be rebound to another machine, and browsers keep these names on this one.
 _LOCAL_HOST = re.compile(r"([\d.]+|\[[\da-f:.]+\]|([\w-]+\.)*localhost\.?)(:\d+)?", re.IGNORECASE)
 
 
+class Metrics(Collector):
+    """What `/metrics` shows, for Prometheus."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._engine, self._scheduler = runtime.engine, runtime.scheduler
+        self._registry = registry = CollectorRegistry()
+        summary = "Requests, by route and status. 499 means that the client left."
+        self.requests = Counter("nextok_requests", summary, ["route", "status"], registry=registry)
+        summary = "Requests that are running or waiting."
+        self.in_progress = Gauge("nextok_requests_in_progress", summary, registry=registry)
+        histogram = partial(Histogram, buckets=_BUCKETS, registry=registry)
+        self.request_seconds = histogram(
+            "nextok_request_seconds", "From a request's arrival to the end of its response."
+        )
+        self.first_token_seconds = histogram(
+            "nextok_first_token_seconds", "From a streamed request's arrival to its first token."
+        )
+        ProcessCollector(registry=registry)
+        registry.register(self)
+
+    async def scrape(self, request: Request) -> Response:
+        encode, media_type = choose_encoder(request.headers.get("accept", ""))
+        return Response(encode(self._registry), media_type=media_type)
+
+    def collect(self) -> Iterator[Metric]:
+        """No lock is taken, so a scrape never waits for a step."""
+        scheduler, stats = self._scheduler, self._scheduler.stats
+        for name, summary, value in (
+            ("prompt_tokens", "Prompt tokens that were prefilled.", stats.prompt_tokens),
+            ("cached_tokens", "Prompt tokens from the prefix cache.", stats.cached_tokens),
+            ("generated_tokens", "Tokens generated, in every beam.", stats.generated_tokens),
+        ):
+            yield CounterMetricFamily(f"nextok_{name}", summary, value)
+        in_use = getattr(self._engine, "cache_bytes_in_use", 0)
+        for name, summary, value in (
+            ("prompts_running", "Prompts that take part in each step.", len(scheduler.running)),
+            ("prompts_waiting", "Prompts that wait for room.", len(scheduler.waiting)),
+            ("cache_bytes", "KV cache in use, with the prefix cache.", in_use),
+        ):
+            yield GaugeMetricFamily(f"nextok_{name}", summary, value)
+
+
 class Guard:
-    """It sets `scope["arrival"]`. A stream that fails after its 200 sets `scope["failure"]`."""
+    """The ASGI app that uvicorn calls. It cancels a route whose client has left.
+
+    It sets `scope["arrival"]`. A stream that fails after its 200 sets `scope["failure"]`.
+    """
 
     def __init__(
         self, app: FastAPI, config: ServerConfig, metrics: Metrics, public: Collection[str]
