@@ -1,6 +1,7 @@
 """Errors and notices name flags, and only flags that exist."""
 
 import ast
+import re
 from dataclasses import fields
 from pathlib import Path
 
@@ -39,6 +40,10 @@ def test_each_surface_spells_an_option_its_own_way(option, in_python, as_flag, c
     assert caplog.messages == [str(error)] * 2 == [f"top_k must be 100%: use {in_python}."] * 2
 
 
+def all_flags():
+    return {flag for name in COMMANDS for flag in open_command(name)[1].flags}
+
+
 def named_options(call):
     """What a call of Option, or of a check, names with a literal."""
     callee = getattr(call.func, "func", call.func)  # a check may be made on the spot
@@ -61,6 +66,27 @@ def test_every_option_that_a_message_can_carry_is_a_flag():
     }
     assert {Option("precision"), Option("eos"), Option("window")} <= options
     options |= {Option(f.name) for params in (DecodingParams, ScoreParams) for f in fields(params)}
-    flags = {flag for name in COMMANDS for flag in open_command(name)[1].flags}
     only_in_python = {"logits_processor"}
-    assert {each.name for each in options if spelled(each) not in flags} == only_in_python
+    assert {each.name for each in options if spelled(each) not in all_flags()} == only_in_python
+
+
+def written_flags():
+    """Each --flag in a string of the source, other than a docstring, and its module."""
+    for path in SOURCE.rglob("*.py"):
+        nodes = list(ast.walk(ast.parse(path.read_bytes())))
+        docstrings = {node.value for node in nodes if isinstance(node, ast.Expr)}
+        for node in nodes:
+            if isinstance(node, ast.Constant) and node not in docstrings:
+                for flag in re.findall(r"(?<![\w-])--[a-z][\w-]*", str(node.value)):
+                    yield flag, path.relative_to(SOURCE).with_suffix("").as_posix()
+
+
+def test_every_flag_that_a_message_writes_out_exists():
+    unknown = {flag for flag, _ in written_flags()} - all_flags()
+    assert unknown == {"--help", "--version", "--text"}  # the last is of IRSTLM's compile-lm
+
+
+def test_what_python_can_call_writes_out_no_flag():
+    modules = {module for flag, module in written_flags() if flag != "--text"}
+    for_commands = {module for module in modules if module.startswith(("cli/", "server/"))}
+    assert modules - for_commands == {"files/output", "files/writing"}

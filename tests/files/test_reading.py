@@ -71,7 +71,7 @@ def test_unicode_forms_agree(save, encoding, ending, pack):
 )
 def test_short_legacy_files_are_guessed_with_a_notice(save, caplog, text, encoding):
     assert read_text(save(text.encode(encoding))) == text
-    assert "--encoding" in caplog.text
+    assert "pass encoding" in caplog.text
 
 
 @pytest.mark.skipif(not DATA.is_dir(), reason="needs the shared corpora")
@@ -172,7 +172,7 @@ def test_a_pipe_gets_each_line_at_once(monkeypatch):
 def test_a_bad_byte_is_reported_after_the_lines_before_it(save, data, encoding, before):
     lines = read_lines(save(data), encoding)
     assert [next(lines) for _ in before] == before
-    with pytest.raises(NextokError, match=r"input\.txt, line 3 .*--encoding"):
+    with pytest.raises(NextokError, match=r"input\.txt, line 3 .*with encoding"):
         next(lines)
 
 

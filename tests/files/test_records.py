@@ -169,12 +169,12 @@ def test_the_flag_decides_what_the_first_row_is(read, data, column, texts):
 @pytest.mark.parametrize("data", ['text\n"Go\nnow."\n', 'id\ttext\n1\t"Go\n2\n3\tnow."\n'])
 def test_tsv_lines_that_may_be_one_row_are_not_merged(read, data):
     first, *_, last = read("a.tsv", data)
-    assert "line 2 " in first.error and "either one row or several" in first.error
+    assert "line 2 " in str(first.error) and "either one row or several" in str(first.error)
     assert last.texts == ['now."']
 
 
 def test_a_joined_table_with_its_columns_in_another_order_is_not_misread(read):
-    assert "another order" in read("a.csv", "id,text\n1,a\ntext,id\nb,2\n")[1].error
+    assert "another order" in str(read("a.csv", "id,text\n1,a\ntext,id\nb,2\n")[1].error)
 
 
 def test_nested_keys_and_several_columns(read):
@@ -183,7 +183,7 @@ def test_nested_keys_and_several_columns(read):
         "a.jsonl", data, columns=["translation.de", "Translation.EN"], group_columns=["n.item"]
     )
     assert (good.texts, good.group, good.error) == (["b", "a"], ("7",), None)
-    assert "line 2 has no key" in bad.error
+    assert "line 2 has no key" in str(bad.error)
 
 
 def test_a_group_key_may_be_typed_in_full_width(read):
@@ -256,7 +256,7 @@ def test_a_missing_extra_is_named(read, monkeypatch, name, module):
 def test_duplicate_and_empty_names_keep_every_cell(read, caplog):
     [record] = read("a.csv", "text,,text,text_3\na,b,c,d\n")
     assert record.fields == {"text": "a", "column_2": "b", "text_3_3": "c", "text_3": "d"}
-    assert "--column chooses another" in caplog.text
+    assert "; column chooses another" in caplog.text
 
 
 def test_lines_count_titles_and_quoted_newlines(read, caplog):
@@ -268,16 +268,16 @@ def test_lines_count_titles_and_quoted_newlines(read, caplog):
 @pytest.mark.parametrize(
     ("name", "data", "options", "message"),
     [
-        ("a.csv", "id,body\n1,a\n", {}, "--column one of 'id', 'body'"),
-        ("a.csv", "Title\nid;body\n1;a\n", {}, "--column one of 'id', 'body'"),
-        ("a.tsv", "Title\nid\tbody\n1\ta\n2\n3\tb\n", {}, "--column one of 'id', 'body'"),
+        ("a.csv", "id,body\n1,a\n", {}, "set column to one of 'id', 'body'"),
+        ("a.csv", "Title\nid;body\n1;a\n", {}, "set column to one of 'id', 'body'"),
+        ("a.tsv", "Title\nid\tbody\n1\ta\n2\n3\tb\n", {}, "set column to one of 'id', 'body'"),
         ("a.csv", "id,text\n1,a\n", {"columns": ["x"]}, "no column 'x'.*'id', 'text'"),
-        ("a.csv", "id,text\n1,a\n", {"context_column": "x"}, "--context-column"),
-        ("a.jsonl", '{"id": 1, "body": "a"}', {}, "--column one of 'id', 'body'"),
+        ("a.csv", "id,text\n1,a\n", {"context_column": "x"}, "set context_column to"),
+        ("a.jsonl", '{"id": 1, "body": "a"}', {}, "set column to one of 'id', 'body'"),
         ("a.jsonl", '{"text": "a"}', {"columns": ["x"]}, "no column 'x'"),
         ("a.json", '[\n{"text": "a"},\n{"text": oops}]', {}, "line 3 is not valid JSON"),
         ("a.json", '[\n{"text": "a"},\n', {}, "is not valid JSON"),
-        ("a.csv", "cat\ndog\n", {}, "header or a record; give --column one of 'cat'.*'column_1'"),
+        ("a.csv", "cat\ndog\n", {}, "header or a record; set column to one of 'cat'.*'column_1'"),
         ("a.csv", "Yes\nIt is so.\n", {}, "either its header or a record"),
         ("a.xlsx", "text\na\n", {}, "Cannot read .* as a workbook"),
         ("a.parquet", "text\na\n", {}, "Cannot read .* as a Parquet file"),
@@ -305,21 +305,21 @@ def test_a_wrong_column_is_refused_on_opening(read, name, data, options, message
 )
 def test_a_bad_json_line_is_one_record(read, bad):
     first, second = read("a.jsonl", bad + '\n{"text": "你"}\n'.encode())
-    assert "a.jsonl, line 1 " in first.error
+    assert "a.jsonl, line 1 " in str(first.error)
     assert (second.texts[0], second.error) == ("你", None)
 
 
 @pytest.mark.parametrize("bad", [b'1,"open', b"1,a,b", b"1,\xff", b'1,"a" b'])
 def test_a_bad_row_is_one_record(read, bad):
     first, *rest = read("a.csv", b"id,text\n" + bad + '\n2,你\n3,"c"\n'.encode())
-    assert "a.csv, line 2 " in first.error
+    assert "a.csv, line 2 " in str(first.error)
     assert [(record.line, record.texts[0]) for record in rest] == [(3, "你"), (4, "c")]
 
 
 def test_an_undecodable_line_is_kept_as_escapes(read):
     bad, good = read("a.txt", b"a\xffb\nc\n", encoding="utf-8")
     assert (bad.raw, *bad.texts, *good.texts) == ("a\\xffb", "", "c")
-    assert "--encoding" in bad.error
+    assert bad.error.options == ["encoding"]
 
 
 def test_progress_follows_the_records(tmp_path, monkeypatch):

@@ -246,7 +246,7 @@ def test_standard_input(run, write, monkeypatch):
         ("a.tsv", f"```tsv\n{ONE_FILE['bare.tsv']}```\n", {}, "Markdown fence"),
         ("a.csv", table([["messages"], [json.dumps(CHAT)]]), {}, "line 2 has .* in a string"),
         ("a.jsonl", json_lines([{"Messages": str(CHAT)}]), {}, "line 1 has .* in a string"),
-        ("a.csv", ONE_FILE["named.csv"], {"target_column": "zh"}, "--target-column one of 'Tar"),
+        ("a.csv", ONE_FILE["named.csv"], {"target_column": "zh"}, "target_column to one of 'Tar"),
         ("a.csv", ONE_FILE["named.csv"], {"kind": "masked"}, "no obvious text column"),
         ("a.jsonl", keyed("prompt", "output", question=""), {}, "no obvious source and target"),
         ("a.csv", table([("Hello", "Hallo"), *PAIRS]), {}, "either its header or a record"),

@@ -61,7 +61,7 @@ class Batch(Generic[T]):
 
     def _checked(self, record: Record, outcome: T | NextokError) -> T | None:
         if record.error:
-            error = NextokError(record.error)
+            error = record.error
         elif not isinstance(outcome, NextokError):
             return outcome
         elif outcome is NO_WORK:

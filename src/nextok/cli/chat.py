@@ -23,14 +23,9 @@ _PROMPT = "> "
 
 
 def add_arguments(parser: Parser) -> None:
-    parser.add_argument(
-        "message",
-        nargs="?",
-        type=text,
-        metavar="MESSAGE",
-        help="- is all of standard input; without one, each line is a turn of a conversation",
-    )
-    parser.add_argument("--system", type=text, metavar="TEXT", help="the system message")
+    summary = "- is all of standard input; without one, each line is a turn of a conversation"
+    parser.add_argument("message", nargs="?", type=text, metavar="MESSAGE", help=summary)
+    parser.add_argument("--system", type=text, help="the system message")
     flags.add_json_flag(parser)
     flags.add_model_flags(parser)
     flags.add_decoding_flags(parser)

@@ -15,7 +15,7 @@ import numpy as np
 
 from nextok.cli import flags
 from nextok.cli.messages import counted, quoted, remark
-from nextok.cli.parser import Parser, integer, text
+from nextok.cli.parser import Parser, text
 from nextok.errors import NextokError
 from nextok.explain.explanation import MAX_INDICES
 from nextok.files.output import Output, json_text
@@ -68,7 +68,7 @@ def add_arguments(parser: Parser) -> None:
     add("--chat", action="store_true", help="put PROMPT through the model's chat template")
     add("--html", metavar="FILE", help="write an interactive page; - is standard output")
     flags.add_json_flag(parser)
-    add("--top", type=integer, default=10, metavar="N", help="candidates a step (default: 10)")
+    add("--top", type=int, default=10, help="candidates a step (default: 10)")
     for name in "layers", "steps":
         summary = f"the {name} to look into, counted from 0, as in 0,4-7"
         add(f"--{name}", type=_numbers, metavar="LIST", help=summary)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from nextok.checkpoints.hub import model_files, ngram_path
 from nextok.cli.messages import flag_of, is_terminal
-from nextok.cli.parser import Flags, Parser, integer, number, text
+from nextok.cli.parser import Flags, Parser, text
 from nextok.decoding.params import DECLARATIONS, LogitsProcessor, checked
 from nextok.errors import NextokError, notices
 from nextok.files.output import is_one_of
@@ -39,7 +39,7 @@ def add_model_flags(
         metavar="NAME",
         help="full (the default), or int8: smaller and faster; cuda has bf16 (its default) or full",
     )
-    group.add_argument("--threads", type=integer, metavar="N", help="default: the available cores")
+    group.add_argument("--threads", type=int, help="default: the available cores")
     group.add_argument("--device", metavar="NAME", help="cpu (the default) or cuda")
     group.add_argument(
         "--tokenizer",
@@ -57,31 +57,17 @@ def add_json_flag(parser: Parser) -> None:
 
 
 def add_file_flags(parser: Parser, *, several_columns: bool = False) -> None:
-    group = parser.add_argument_group("files")
-    group.add_argument(
-        "-i",
-        "--input",
-        action="append",
-        metavar="FILE",
-        help="text, JSON, a table or Parquet; - is standard input (repeatable)",
-    )
-    group.add_argument(
-        "-o", "--output", metavar="FILE", help=".txt, .jsonl, .csv or .tsv, or those with .gz"
-    )
-    group.add_argument("--encoding", metavar="NAME", help="of the input (default: detected)")
-    group.add_argument(
-        "--column",
-        action="append" if several_columns else "store",
-        type=text,
-        metavar="NAME",
-        help="the column or key to read" + " (repeatable)" * several_columns,
-    )
-    group.add_argument("--resume", action="store_true", help="continue an unfinished --output")
-    group.add_argument(
-        "--on-error",
-        choices=["stop", "skip"],
-        help="at a bad record: stop (the default), or report it and write an empty result",
-    )
+    add = parser.add_argument_group("files").add_argument
+    summary = "text, JSON, a table or Parquet; - is standard input (repeatable)"
+    add("-i", "--input", action="append", metavar="FILE", help=summary)
+    add("-o", "--output", metavar="FILE", help=".txt, .jsonl, .csv or .tsv, or those with .gz")
+    add("--encoding", metavar="NAME", help="of the input (default: detected)")
+    summary = "the column or key to read" + " (repeatable)" * several_columns
+    action = "append" if several_columns else "store"
+    add("--column", action=action, type=text, metavar="NAME", help=summary)
+    add("--resume", action="store_true", help="continue an unfinished --output")
+    summary = "at a bad record: stop (the default), or report it and write an empty result"
+    add("--on-error", choices=["stop", "skip"], help=summary)
 
 
 def load_model(arguments: Namespace, name: str | None = None) -> "Runtime":
@@ -133,7 +119,6 @@ def _object(word: str) -> dict[str, object]:
 
 _MODES = {"true": True, "false": False, "never": "never"}
 _SWITCH = {"action": BooleanOptionalAction}
-_INTEGER = {"type": integer, "metavar": "N"}
 _MODE = {"type": str.lower, "nargs": "?", "choices": list(_MODES), "const": "true"}
 _BIASES = {"type": _bias, "action": "append", "metavar": "ID=VALUE"}
 _VARIABLES = {"type": _object, "action": "append", "metavar": "JSON"}
@@ -141,10 +126,10 @@ _VARIABLES = {"type": _object, "action": "append", "metavar": "JSON"}
 _SYNTAX: dict[object, Mapping[str, Any] | None] = {
     bool: _SWITCH,
     bool | None: _SWITCH,
-    int: _INTEGER,
-    int | None: _INTEGER,
-    float: {"type": number, "metavar": "X"},
-    tuple[str, ...]: {"type": text, "action": "append", "metavar": "TEXT"},
+    int: {"type": int},
+    int | None: {"type": int},
+    float: {"type": float},
+    tuple[str, ...]: {"type": text, "action": "append"},
     bool | Literal["never"]: _MODE,
     Mapping[int, float] | None: _BIASES,
     Mapping[str, object] | None: _VARIABLES,

@@ -26,7 +26,7 @@ _BLOCKED = "blocked, since the options forbid every token"
 def add_arguments(parser: Parser) -> None:
     add = parser.add_argument
     add("prompt", nargs="?", type=text, metavar="PROMPT", help="- is all of standard input")
-    add("--prefix", type=text, default="", metavar="TEXT", help="put this before each prompt")
+    add("--prefix", type=text, default="", help="put this before each prompt")
     flags.add_json_flag(parser)
     flags.add_model_flags(parser)
     flags.add_file_flags(parser)

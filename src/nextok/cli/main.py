@@ -4,8 +4,7 @@ import gc
 import os
 import signal
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from importlib import import_module
 from types import ModuleType
 
@@ -31,6 +30,7 @@ COMMANDS = {
 }
 
 BAD_INPUT, INTERRUPTED, PIPE_CLOSED = 2, 130, 141  # the last two as a shell reports the signals
+_BLAS_THREADS = "OPENBLAS_NUM_THREADS"
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -94,27 +94,18 @@ def _import(command: str) -> ModuleType:
     # An import that Ctrl-C unwinds can fail noisily, and there is nothing to tidy up yet.
     handler = _exit_on_interrupt()
     gc.disable()
+    # numpy's BLAS is never used, but its threads would spin on the engine's cores at first.
+    is_chosen = _BLAS_THREADS in os.environ
+    os.environ.setdefault(_BLAS_THREADS, "1")
     try:
-        with _one_blas_thread():
-            import_module("numpy")
+        import_module("numpy")
         return import_module(f"nextok.cli.{command}")
     finally:
+        if not is_chosen:  # other libraries, and child processes, are not to inherit it
+            del os.environ[_BLAS_THREADS]
         gc.freeze()  # or the first collection would walk every object that the imports made
         gc.enable()
         signal.signal(signal.SIGINT, handler)
-
-
-@contextmanager
-def _one_blas_thread() -> Iterator[None]:
-    """numpy's BLAS is never used, but its threads would spin on the engine's cores at first."""
-    variable = "OPENBLAS_NUM_THREADS"
-    chosen = variable in os.environ
-    os.environ.setdefault(variable, "1")
-    try:
-        yield
-    finally:
-        if not chosen:  # other libraries, and child processes, are not to inherit it
-            del os.environ[variable]
 
 
 def _exit_on_interrupt() -> "signal._HANDLER":

@@ -1,4 +1,4 @@
-"""argparse, failing in one sentence, and the types of the values that flags take."""
+"""argparse, failing in one sentence that names the flag and the remedy."""
 
 import argparse
 import os
@@ -25,8 +25,10 @@ class Flags:
     def add_argument(self, *names: str, **settings: Any) -> None:
         if settings.get("action", "store") == "store":
             settings["action"] = _Once
+        if (kind := settings.get("type", str)) in _METAVARS:
+            settings.setdefault("metavar", _METAVARS[kind])
         action = self._add(*names, **settings)
-        action.type = partial(_converted, action, settings.get("type", str))
+        action.type = partial(_converted, action, kind)
         self._actions.append(action)
 
 
@@ -58,10 +60,8 @@ class Parser(Flags):
             for action in self._actions
             if not action.option_strings
         ]
-        parser.usage, parser.epilog = (
-            " ".join([parser.prog, *positionals, "[options]"]),
-            self.epilog,
-        )
+        parser.usage = " ".join([parser.prog, *positionals, "[options]"])
+        parser.epilog = self.epilog
         required = [action for action in self._actions if action.required]
         for action in required:
             action.required = False  # or argparse would exit, in words of its own
@@ -136,9 +136,12 @@ def _name(action: argparse.Action) -> str:
 
 def _converted(action: argparse.Action, convert: Callable[[str], Any], word: str) -> Any:
     try:
-        value = convert(word.removeprefix(_VALUE))
+        value = convert(word := word.removeprefix(_VALUE))
     except argparse.ArgumentTypeError as error:
         raise NextokError(f"{_name(action)} {error}.") from None
+    except ValueError:
+        wanted = "a number" if convert is float else "an integer"
+        raise NextokError(f"{_name(action)} must be {wanted}, not {word!r:.60}.") from None
     if action.choices and value not in action.choices:
         remedy = f"use one of {', '.join(map(repr, action.choices))}"
         raise NextokError(f"{_name(action)} cannot be {value!r:.60}; {remedy}.")
@@ -155,15 +158,4 @@ def text(word: str) -> str:
         ) from None
 
 
-def integer(word: str) -> int:
-    try:
-        return int(word)
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"must be an integer, not {word!r:.60}") from None
-
-
-def number(word: str) -> float:
-    try:
-        return float(word)
-    except ValueError:
-        raise argparse.ArgumentTypeError(f"must be a number, not {word!r:.60}") from None
+_METAVARS = {int: "N", float: "X", text: "TEXT"}

@@ -5,7 +5,7 @@ from argparse import Namespace
 from nextok import checks
 from nextok.cli import flags
 from nextok.cli.messages import Columns, quoted
-from nextok.cli.parser import Parser, integer, text
+from nextok.cli.parser import Parser, text
 from nextok.decoding.request import Candidate
 from nextok.errors import NextokError
 from nextok.files.writing import Report
@@ -17,12 +17,12 @@ def add_arguments(parser: Parser) -> None:
     add, fills = parser.add_argument, parser.command == "fill"
     if fills:
         summary = "with a [MASK] or more; - is all of standard input"
-        add("masked", type=text, metavar="TEXT", help=summary)
+        add("masked", type=text, help=summary)
     else:
         add("prompt", type=text, metavar="PROMPT", help="- is all of standard input")
         for name in "bos", "truncate", "token_healing", "split_sentences":  # its prompt is no chat
             flags.add_decoding_flag(parser, name)
-    add("--top", type=integer, default=5, metavar="N", help="how many tokens to list (default: 5)")
+    add("--top", type=int, default=5, help="how many tokens to list (default: 5)")
     flags.add_json_flag(parser)
     flags.add_model_flags(parser, default=None if fills else DEFAULT_MODEL)
 

@@ -8,6 +8,7 @@ from argparse import BooleanOptionalAction, Namespace
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import fields
+from functools import partial
 from itertools import chain, islice
 from time import perf_counter
 from typing import IO, TYPE_CHECKING, Any
@@ -18,7 +19,7 @@ from nextok.cli import flags, score_output
 from nextok.cli.batch import NO_WORK, Batch, Outcomes, open_writer, prefixed
 from nextok.cli.info import describe
 from nextok.cli.messages import counted, flag_of, progress, remark, speed
-from nextok.cli.parser import Parser, integer, number, text
+from nextok.cli.parser import Parser, text
 from nextok.errors import NextokError, notices
 from nextok.files.reading import TextFile
 from nextok.files.records import Record, Source, Text, named_format
@@ -33,15 +34,14 @@ if TYPE_CHECKING:  # `load_runtime` imports it while the weights are loading
 
 def add_arguments(parser: Parser) -> None:
     add = parser.add_argument
-    add("text", nargs="?", type=text, metavar="TEXT", help="- is standard input")
+    add("text", nargs="?", type=text, help="- is standard input")
     add("--lines", action="store_true", help="score each line by itself, not the whole text")
     for unit in "token", "word":
-        add(
-            f"--{unit}s", action="store_true", help=f"show each {unit}'s span and surprisal in bits"
-        )
+        summary = f"show each {unit}'s span and surprisal in bits"
+        add(f"--{unit}s", action="store_true", help=summary)
     summary = "for a table with a word a row: rows alike in this column are one text (repeatable)"
     add("--group", action="append", type=text, metavar="NAME", help=summary)
-    add("--max-perplexity", type=number, metavar="X", help="copy the records that score at most X")
+    add("--max-perplexity", type=float, help="copy the records that score at most X")
     add("--entropy", action="store_true", help="show each token's or word's entropy and rank too")
     summary = "give the probability of each whole word (the default), or the sum of its tokens'"
     add("--word-correction", action=BooleanOptionalAction, help=summary)
@@ -49,16 +49,16 @@ def add_arguments(parser: Parser) -> None:
 
     context = parser.add_argument_group("context")
     add = context.add_argument
-    add("--context", type=text, metavar="TEXT", help="goes first, or is the source; not scored")
+    add("--context", type=text, help="goes first, or is the source; not scored")
     add("--context-column", type=text, metavar="NAME", help="holds each record's own context")
     summary = "put this before the context or source, as T5's task needs; not scored"
-    add("--prefix", type=text, default="", metavar="TEXT", help=summary)
+    add("--prefix", type=text, default="", help=summary)
     summary = "between context and text, or a group's rows (default: a space between words)"
-    add("--separator", type=text, metavar="TEXT", help=summary)
+    add("--separator", type=text, help=summary)
     add("--bos", action=BooleanOptionalAction, help="start from the start token (the default)")
     add("--eos", action=BooleanOptionalAction, help="score an end token after the text")
-    add("--window", type=integer, metavar="N", help="tokens seen at once (default: the context)")
-    add("--stride", type=integer, metavar="N", help="tokens between windows (default: half of one)")
+    add("--window", type=int, help="tokens seen at once (default: the context)")
+    add("--stride", type=int, help="tokens between windows (default: half of one)")
     for name in "continue_final_message", "chat_template_kwargs":  # for a column of chats
         flags.add_decoding_flag(context, name)
     flags.add_json_flag(parser)
@@ -82,10 +82,12 @@ def run(arguments: Namespace) -> None:
         _score_texts(arguments, inputs)
 
 
-def _check(arguments: Namespace) -> None:
-    def given(*names: str) -> list[str]:
-        return [flag_of(name) for name in names if getattr(arguments, name) not in (None, False)]
+def _given(arguments: Namespace, *names: str) -> list[str]:
+    return [flag_of(name) for name in names if getattr(arguments, name) not in (None, False)]
 
+
+def _check(arguments: Namespace) -> None:
+    given = partial(_given, arguments)
     at_least_1 = checks.number("a finite number of at least 1", lambda value: 1 <= value < math.inf)
     checks.optional(at_least_1, "max_perplexity", arguments.max_perplexity)
     views = given("tokens", "words", "group", "max_perplexity")
@@ -129,10 +131,8 @@ class _Inputs:
             self._streams["TEXT"] = io.BytesIO(self.typed.encode())
             if os.path.isfile(self.typed):  # noqa: PTH113 (Path's raises for a long text)
                 notices.warning("Scoring the name %r itself; --input scores the file.", self.typed)
-        self.by_record = any(map(named_format, self.paths)) or any(
-            getattr(arguments, name) not in (None, False)
-            for name in ("lines", "column", "context_column", "group", "max_perplexity")
-        )
+        asked = _given(arguments, "lines", "column", "context_column", "group", "max_perplexity")
+        self.by_record = bool(asked) or any(map(named_format, self.paths))
         if not self.by_record and (arguments.resume or arguments.on_error == "skip"):
             raise NextokError("--resume and --on-error work record by record; add --lines.")
 

@@ -70,9 +70,7 @@ class TextView(_View):
 
     def _showing(self, parts: Iterator[Score], label: Row) -> Iterator[Score]:
         """Passes the parts on, showing their tokens or words on the way."""
-        parts = chain(
-            [next(parts)], parts
-        )  # nothing is written for a text that is refused outright
+        parts = chain([next(parts)], parts)  # a text that is refused outright writes nothing
         report, offset, comma = self._report, 0, ""
         if report.format == "lines" and self._in_place and self._painter:
             for part in parts:

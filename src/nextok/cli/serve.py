@@ -8,7 +8,7 @@ from importlib.util import find_spec
 from nextok import checks
 from nextok.cli.flags import add_model_flags, load_model
 from nextok.cli.messages import remark
-from nextok.cli.parser import Parser, integer, text
+from nextok.cli.parser import Parser, text
 from nextok.errors import NextokError, notices
 from nextok.loading import DEFAULT_MODEL
 from nextok.server import ServerConfig
@@ -20,23 +20,16 @@ _MEBIBYTE = 1 << 20
 
 def add_arguments(parser: Parser) -> None:
     add = parser.add_argument
-    add("--host", type=text, default=ServerConfig.host, help="to listen on (default: %(default)s)")
-    add("--port", type=integer, default=8000, help="default: %(default)s; 0 takes a free one")
+    summary = "to listen on (default: %(default)s)"
+    add("--host", type=text, default=ServerConfig.host, metavar="HOST", help=summary)
+    summary = "default: %(default)s; 0 takes a free one"
+    add("--port", type=int, default=8000, metavar="PORT", help=summary)
     add("--api-key", metavar="KEY", help=f"that clients must send (default: ${KEY_VARIABLE})")
-    add(
-        "--max-requests",
-        type=integer,
-        default=ServerConfig.max_requests,
-        metavar="N",
-        help="running or waiting; any more are told to try again (default: %(default)s)",
-    )
-    add(
-        "--cache-size",
-        type=integer,
-        default=ServerConfig.cache_bytes // _MEBIBYTE,
-        metavar="MIB",
-        help="for the KV cache, with the prefix cache in it (default: %(default)s)",
-    )
+    summary = "running or waiting; any more are told to try again (default: %(default)s)"
+    add("--max-requests", type=int, default=ServerConfig.max_requests, help=summary)
+    summary = "for the KV cache, with the prefix cache in it (default: %(default)s)"
+    size = ServerConfig.cache_bytes // _MEBIBYTE
+    add("--cache-size", type=int, default=size, metavar="MIB", help=summary)
     add_model_flags(parser)
 
 

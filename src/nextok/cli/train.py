@@ -9,7 +9,7 @@ from typing import Any
 
 from nextok.cli.flags import add_json_flag
 from nextok.cli.messages import counted, flag_of, is_terminal
-from nextok.cli.parser import Parser, integer, number, text
+from nextok.cli.parser import Parser, text
 from nextok.files.writing import Report
 from nextok.scoring.results import metrics
 from nextok.training.ngram import DEFAULT_ORDER, MOST_ORDER, held_out_summary, train_ngram
@@ -17,8 +17,8 @@ from nextok.training.settings import DECLARATIONS
 from nextok.training.train import gather_settings, train_neural
 
 _BY_TYPE: dict[object, dict[str, Any]] = {
-    int | None: {"type": integer, "metavar": "N"},
-    float | None: {"type": number, "metavar": "X"},
+    int | None: {"type": int},
+    float | None: {"type": float},
     str | None: {"metavar": "NAME"},
     bool | None: {"action": BooleanOptionalAction},
 }
@@ -42,7 +42,7 @@ def add_arguments(parser: Parser) -> None:
     add("--resume", **switch, help="go on with the run in --out")
     add("--overwrite", **switch, help="replace a model that is already at --out")
     add("--config", metavar="FILE", help="a TOML file of settings, named as these flags are")
-    add("--threads", type=integer, metavar="N", help="default: the available cores")
+    add("--threads", type=int, help="default: the available cores")
     add("--device", metavar="NAME", help="cpu (the default) or cuda")
     add_json_flag(parser)
 
@@ -55,7 +55,7 @@ def add_arguments(parser: Parser) -> None:
     add("--target-column", type=text, metavar="NAME", help="of the target, in a table")
     add("--encoding", metavar="NAME", help="of the files (default: detected)")
     add("--tokenizer", metavar="NAME", help="char, word or bpe (default: chosen from the text)")
-    add("--vocab-size", type=integer, metavar="N", help="keep at most N tokens")
+    add("--vocab-size", type=int, help="keep at most N tokens")
 
     groups = {key: parser.add_argument_group(title) for key, title in _GROUPS.items()}
     for name, setting in DECLARATIONS.items():
@@ -63,19 +63,15 @@ def add_arguments(parser: Parser) -> None:
         group.add_argument(flag_of(name), **_BY_TYPE[setting.type], help=help)
 
     add = parser.add_argument_group("n-gram").add_argument
-    add("--order", type=integer, metavar="N", help=f"1 to {MOST_ORDER} (default: {DEFAULT_ORDER})")
+    add("--order", type=int, help=f"1 to {MOST_ORDER} (default: {DEFAULT_ORDER})")
     add("--smoothing", metavar="NAME", help="kneser-ney (the default), mle or add-k")
-    add("--add-k", type=number, metavar="K", help="what add-k adds to each count (default: 1)")
-    add(
-        "--prune",
-        type=_counts,
-        metavar="N",
-        help="drop n-grams seen at most N times; or a count for each order, as in 0,0,1",
-    )
+    add("--add-k", type=float, metavar="K", help="what add-k adds to each count (default: 1)")
+    summary = "drop n-grams seen at most N times; or a count for each order, as in 0,0,1"
+    add("--prune", type=_counts, metavar="N", help=summary)
 
 
 def _counts(word: str) -> int | list[int]:
-    counts = [integer(each) for each in word.split(",")]
+    counts = [int(each) for each in word.split(",")]
     return counts if len(counts) > 1 else counts[0]
 
 
@@ -108,10 +104,8 @@ def _neural(corpus: list[str], out: str, arch: str | None, given: dict[str, Any]
         "seconds": state.seconds,
         "best_step": state.best_step,
         "valid_loss": state.best_loss,
-        **{
-            name: last[name] for name in ("bleu", "chrf", "pairs", "bleu_tokenizer") if name in last
-        },
     }
+    facts |= {key: last[key] for key in ("bleu", "chrf", "pairs", "bleu_tokenizer") if key in last}
     lines = (
         f"Saved {out}: {result.arch} with {result.parameters:,} parameters, after "
         f"{counted(state.step, 'step')} in {state.seconds:,.0f} s.\n"

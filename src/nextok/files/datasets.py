@@ -7,17 +7,10 @@ from contextlib import suppress
 from string import whitespace
 from typing import Any, Literal, NamedTuple
 
-from nextok.errors import NextokError, notices
+from nextok.errors import NextokError, Option, notices
 from nextok.files.reading import TextFile
-from nextok.files.records import (
-    Format,
-    Record,
-    RecordFile,
-    Text,
-    format_by_content,
-    named_format,
-)
-from nextok.files.tables import fold, listing
+from nextok.files.records import Format, Record, RecordFile, Text, format_by_content, named_format
+from nextok.files.tables import fold, listing, unknown_column
 from nextok.text.chat import checked_messages
 
 Shape = Literal["text", "pairs", "chat"]
@@ -58,7 +51,7 @@ def read_examples(
             notices.warning(notice, listing(unused), file.name)
         for record in data.records:
             if record.error:
-                raise NextokError(record.error)
+                raise record.error
             if any(map(is_filled, record.fields.values())):
                 shape, value = _example(data, record, sources, data.bare_key)
                 if sources and "text" in shapes and _alone_after_space(data, record, value[1]):
@@ -89,8 +82,8 @@ def _choose_columns(
 ) -> tuple[list[str], str]:
     """The columns that make up a pair's source, if these are pairs, and that of the text."""
     names, file = data.names or [data.bare_key], data.file.name
-    source = [] if column is None else [data.require(column, "--column")]
-    target = [] if target_column is None else [data.require(target_column, "--target-column")]
+    source = [] if column is None else [data.require(column, "column")]
+    target = [] if target_column is None else [data.require(target_column, "target_column")]
     sources = source or [name for name in data.find(*_SOURCES) if name not in target]
     if data.find("instruction") == sources[-1:] and data.find("input") == sources[:-1]:
         sources = sources[-1:]
@@ -104,18 +97,19 @@ def _choose_columns(
     if not target and not (paired and "pairs" in shapes):
         if wholes:
             return [], wholes[0]
-        pair = ", and for pairs --target-column another" * ("pairs" in shapes)
-        remedy = f"give --column one of {listing(names)}{pair}"
-        raise NextokError(f"{file} has no obvious text column; {remedy}.")
+        more = (", and for pairs ", Option("target_column"), " to another") * ("pairs" in shapes)
+        remedy = Option("column"), f" to one of {listing(names)}", *more
+        raise NextokError(f"{file} has no obvious text column; set ", *remedy, ".")
     if guessed := len(names) == 2 and not (sources and targets):
         sources = sources or [name for name in names if name not in targets][:1]
         targets = targets or [name for name in names if name not in sources]
     if len(sources) != 1 or len(targets) != 1:
-        remedy = f"give --column and --target-column one each of {listing(names)}"
-        raise NextokError(f"{file} has no obvious source and target; {remedy}.")
+        problem = f"{file} has no obvious source and target"
+        raise unknown_column(problem, names, "column", "target_column")
     if guessed:
         pair = f"{sources[0]!r} of {file} as the source and {targets[0]!r} as the target"
-        notices.warning("Reading %s; --column and --target-column choose others.", pair)
+        options = Option("column"), Option("target_column")
+        notices.warning("Reading %s; %s and %s choose others.", pair, *options)
     if not source or fold(source[0]) == "instruction":
         passages = (next(iter(data.find(name)), name) for name in _PASSAGES)  # which may come late
         sources += [name for name in passages if name not in sources + targets]
@@ -135,7 +129,7 @@ def _example(data: RecordFile, record: Record, sources: list[str], name: str) ->
                 messages = checked_messages([{"role": "system", "content": system}, *messages])
             return "chat", messages
         except NextokError as error:
-            raise NextokError(f"{record.place}: {error}") from None
+            raise error.prefixed(f"{record.place}: ") from None
     if fold(name) in _CHATS and re.match(r"""\s*\[\s*\{\s*["']""", text):
         remedy = 'give JSON Lines like {"messages": [...]}'
         raise NextokError(f"{record.place} has its messages in a string; {remedy}.")
@@ -155,5 +149,5 @@ def _alone_after_space(data: RecordFile, record: Record, target: str) -> bool:
 
 def string(record: Record, text: Text) -> str:
     if record.error or not isinstance(text, str):
-        raise NextokError(record.error or f"{record.place} has a list; write the text as a string.")
+        raise record.error or NextokError(f"{record.place} has a list; write the text as a string.")
     return text

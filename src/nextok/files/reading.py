@@ -13,7 +13,7 @@ from pathlib import Path
 from stat import S_ISREG
 from typing import IO, Any
 
-from nextok.errors import NextokError, notices
+from nextok.errors import NextokError, Option, notices
 
 StrPath = str | os.PathLike[str]
 
@@ -103,7 +103,7 @@ class TextFile(AbstractContextManager["TextFile"]):
             self.bytes_read, line = self._bytes_taken, line + piece.count("\n")
             yield from filter(None, [piece.replace(drop, "")])
             if bad >= 0:
-                raise NextokError(self.undecodable(line))
+                raise self.undecodable(line)
 
     def lines(self) -> Iterator[str]:
         """The lines of `blocks`. Keeps `bytes_read` and `may_wait` up to date."""
@@ -130,9 +130,8 @@ class TextFile(AbstractContextManager["TextFile"]):
             start = self.stream.peek(2)[:2]
             is_gzip = start in (b"\x1f\x8b", b"\x1f")  # a pipe may deliver one byte alone
             stream = gzip.GzipFile(fileobj=self.stream, mode="rb") if is_gzip else self.stream
-            ends = (
-                b"\n" if self.total_bytes else (b"\n", b"\r")
-            )  # a pipe may send no LF to wait for
+            # A pipe may send no LF to wait for.
+            ends = b"\n" if self.total_bytes else (b"\n", b"\r")
             while start and (data := (stream.read if self.total_bytes else stream.read1)(_CHUNK)):
                 if not data.rstrip(b"\0").endswith(ends):
                     data += stream.readline(_CHUNK)
@@ -145,11 +144,10 @@ class TextFile(AbstractContextManager["TextFile"]):
         except OSError as error:
             raise self._unreadable(error) from None
 
-    def undecodable(self, line: int) -> str:
-        return (
-            f"{self.name}, line {line} is not valid {_shown(self.encoding or 'utf-8')}; "
-            "repair the line, or name the file's encoding with --encoding."
-        )
+    def undecodable(self, line: int) -> NextokError:
+        fault = f"{self.name}, line {line} is not valid {_shown(self.encoding or 'utf-8')}"
+        remedy = "repair the line, or name the file's encoding with "
+        return NextokError(f"{fault}; {remedy}", Option("encoding"), ".")
 
     def limit(self, size: int, most: int, what: str, line: int) -> None:
         if size > most:
@@ -210,12 +208,14 @@ class TextFile(AbstractContextManager["TextFile"]):
         if not ranks and not is_text:
             raise NextokError(
                 f"{self.name} is a binary file; save it as plain text, CSV or JSON Lines, "
-                "or if it is text, name its encoding with --encoding."
+                "or if it is text, name its encoding with ",
+                Option("encoding"),
+                ".",
             )
         best = encodings[min(ranks)[1]].replace("gb2312", "gb18030") if ranks else "utf_8"
         if best != "utf_8" and not self.encoding:
-            notice = "%s is not UTF-8, and is read as %s; if that is wrong, pass --encoding."
-            notices.warning(notice, self.name, _shown(best))
+            notice = "%s is not UTF-8, and is read as %s; if that is wrong, pass %s."
+            notices.warning(notice, self.name, _shown(best), Option("encoding"))
         self.encoding = codecs.lookup(best).name
 
 
@@ -228,10 +228,9 @@ def _known_encoding(name: str) -> str:
         b"\n".decode(name, _ESCAPE)  # also refuses codecs such as base64
         return codecs.lookup(name).name
     except (LookupError, ValueError):
-        raise NextokError(
-            f"--encoding {name!r} is not a text encoding; "
-            "use a name such as utf-8, utf-16, gb18030, big5 or cp1252."
-        ) from None
+        remedy = "use a name such as utf-8, utf-16, gb18030, big5 or cp1252"
+        fault = f" {name!r} is not a text encoding; {remedy}."
+        raise NextokError(Option("encoding"), fault) from None
 
 
 def _with_line_feeds(pieces: Iterable[str]) -> Iterator[str]:

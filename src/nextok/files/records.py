@@ -12,9 +12,9 @@ from itertools import chain, islice, starmap, tee
 from pathlib import PurePath
 from typing import IO, Any, Literal
 
-from nextok.errors import NextokError, notices
+from nextok.errors import NextokError, Option, notices
 from nextok.files.reading import BAD_BYTE, BOM, MOST_RECORD_BYTES, StrPath, TextFile
-from nextok.files.tables import Row, Table, fold, listing
+from nextok.files.tables import Row, Table, fold, unknown_column
 
 Format = Literal["lines", "jsonl", "csv", "tsv"]
 Text = str | list[dict[str, Any]] | list[int]
@@ -39,7 +39,7 @@ class Record:
     line: int  # where it starts in the file, from 1
     raw: str  # as the input has it, without the last line end
     fields: dict[str, Any]  # none for an empty row, or a blank line of JSON
-    error: str | None  # a whole sentence that names the file and the line
+    error: NextokError | None  # it names the file and the line
     texts: list[Text] = field(default_factory=list)  # one for each of `Source.columns`
     context: Text | None = None
     group: tuple[str, ...] = ()  # its cells in the group columns
@@ -69,7 +69,7 @@ def format_by_content(file: TextFile) -> Format:
 class RecordFile:
     """One file's `records`, before any column is chosen.
 
-    `wanted` names tell the header; they were `asked` for by flags, or are the obvious ones.
+    `wanted` names tell the header; they were `asked` for by the user, or are the obvious ones.
     `columns` are the keys of the records' fields, and `names` are what can be chosen.
     """
 
@@ -95,10 +95,9 @@ class RecordFile:
         found = (_find(name, self.names) for name in names)
         return [column for column in found if column is not None]
 
-    def require(self, name: str, flag: str) -> str:
+    def require(self, name: str, option: str) -> str:
         if (found := _find(name, self.names + self.columns)) is None and self.names:
-            remedy = f"give {flag} one of {listing(self.names)}"
-            raise NextokError(f"{self.file.name} has no column {name!r}; {remedy}.")
+            raise unknown_column(f"{self.file.name} has no column {name!r}", self.names, option)
         return found or name
 
     def text(self, record: Record, name: str, *, optional: bool = False) -> Text:
@@ -128,7 +127,7 @@ class RecordFile:
         return list(columns)
 
     def _record(self, line: int, raw: str, fields: dict[str, Any], problem: str | None) -> Record:
-        error = problem and f"{self.file.name}, line {line} {problem}."
+        error = NextokError(f"{self.file.name}, line {line} {problem}.") if problem else None
         if BAD_BYTE in raw:
             error, raw = self.file.undecodable(line), raw.replace(BAD_BYTE, "")
             fields |= {k: v.replace(BAD_BYTE, "") for k, v in fields.items() if isinstance(v, str)}
@@ -208,9 +207,9 @@ class Source(AbstractContextManager["Source"]):
                 file = exits.enter_context(TextFile(path, encoding, streams.get(path)))
                 format = named_format(path) or (format_by_content(file) if asked else "lines")
                 part = RecordFile(file, format, wanted, bool(columns))
-                context = context_column and part.require(context_column, "--context-column")
-                keys = [part.require(name, "--group") for name in group_columns]
-                texts = [part.require(name, "--column") for name in columns]
+                context = context_column and part.require(context_column, "context_column")
+                keys = [part.require(name, "group") for name in group_columns]
+                texts = [part.require(name, "column") for name in columns]
                 chosen.append(
                     (part, texts or [_obvious_column(part, [context, *keys])], context, keys)
                 )
@@ -239,7 +238,7 @@ class Source(AbstractContextManager["Source"]):
                         record.context = context and part.text(record, context, optional=True)
                         record.texts = [part.text(record, column) for column in columns]
                 except NextokError as error:
-                    record.error = record.error or str(error)
+                    record.error = record.error or error.with_traceback(None)
                 checksum = zlib.crc32(f"{record.raw}\n".encode(errors="surrogatepass"), checksum)
                 record.index, record.checksum, index = index, checksum, index + 1
                 record.bytes_read, self.may_wait = before + part.file.bytes_read, part.file.may_wait
@@ -251,11 +250,10 @@ def _obvious_column(part: RecordFile, taken: Sequence[str | None]) -> str:
     others = [name for name in part.names if name not in taken]
     found = [name for name in part.find(*_OBVIOUS) if name in others]
     if part.names and not found and len(others) != 1:
-        remedy = f"give --column one of {listing(part.names)}"
-        raise NextokError(f"{part.file.name} has no obvious text column; {remedy}.")
+        raise unknown_column(f"{part.file.name} has no obvious text column", part.names, "column")
     if found[1:] or (found and any(re.fullmatch(rf"{found[0]}(_\d+)+", name) for name in others)):
-        notice = "Reading the column %r of %s; --column chooses another."
-        notices.warning(notice, found[0], part.file.name)
+        notice = "Reading the column %r of %s; %s chooses another."
+        notices.warning(notice, found[0], part.file.name, Option("column"))
     return [*found, *others, _UNNAMED][0]
 
 

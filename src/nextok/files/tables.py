@@ -8,7 +8,7 @@ from functools import partial
 from itertools import chain, islice
 from typing import NamedTuple
 
-from nextok.errors import NextokError, notices
+from nextok.errors import NextokError, Option, notices
 from nextok.files.output import FORMULA
 from nextok.files.reading import BAD_BYTE, BOM, MOST_RECORD_BYTES, TextFile
 
@@ -56,9 +56,15 @@ def listing(names: list[str]) -> str:
     return ", ".join(f"{name!r:.60}" for name in names[:30]) + (", ..." if len(names) > 30 else "")
 
 
+def unknown_column(problem: str, names: list[str], *options: str) -> NextokError:
+    """An error whose remedy is to choose among the `names`."""
+    named = [part for option in options for part in (" and ", Option(option))][1:]
+    return NextokError(f"{problem}; set ", *named, f" to one of {listing(names)}.")
+
+
 class Table:
-    """The header is a row with one of `names`, which flags gave if they were `asked` for, or else
-    with a usual name. Without either, every row is a record."""
+    """The header is a row with one of `names`, which the user gave if they were `asked` for, or
+    else with a usual name. Without either, every row is a record."""
 
     def __init__(
         self, file: TextFile, lines: Iterator[str], delimiters: str, names: list[str], asked: bool
@@ -87,17 +93,19 @@ class Table:
         elif not found and rows and not by_position:
             if _are_names(first) and (asked or _stands_out(first, rows[1:])):
                 raise NextokError(
-                    f"Line {first.line} of {file.name} is either its header or a record; give "
-                    f"--column one of {listing(first.filled)} for a header, or one of "
-                    f"{listing(self.names)} for a record."
+                    f"Line {first.line} of {file.name} is either its header or a record; set ",
+                    Option("column"),
+                    f" to one of {listing(first.filled)} for a header, or one of "
+                    f"{listing(self.names)} for a record.",
                 )
-            notices.warning("Reading %s without a header; --column can name one.", file.name)
+            notice = "Reading %s without a header; %s can name one."
+            notices.warning(notice, file.name, Option("column"))
         above = (
             first.line + first.raw.count("\n") if found else len(_STATED.findall("".join(top[:1])))
         )
         self.header = "".join(line.replace(BOM, "") + "\n" for line in top[:above])
         if (bad := self.header.find(BAD_BYTE)) >= 0:
-            raise NextokError(file.undecodable(self.header.count("\n", 0, bad) + 1))
+            raise file.undecodable(self.header.count("\n", 0, bad) + 1)
         is_bare = self.delimiter == "\t" and re.search('(^|\t)[^"\t]', first.raw)
         bare_width = len(self.columns) if is_bare else None
         self._rows = split_rows(chain(top[above:], lines), self.delimiter, above + 1, bare_width)

@@ -88,7 +88,7 @@ def score_groups(
 def _bad_row(group: Group) -> NextokError | None:
     for record in group:
         if record.error:
-            return NextokError(record.error)
+            return record.error
         if not all(isinstance(text, str) for text in record.texts):
             return NextokError(f"{record.place} has a list; a group needs a string in each row.")
     return None
