@@ -3,6 +3,7 @@
 import ast
 import re
 from dataclasses import fields
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -40,6 +41,7 @@ def test_each_surface_spells_an_option_its_own_way(option, in_python, as_flag, c
     assert caplog.messages == [str(error)] * 2 == [f"top_k must be 100%: use {in_python}."] * 2
 
 
+@cache
 def all_flags():
     return {flag for name in COMMANDS for flag in open_command(name)[1].flags}
 
@@ -66,7 +68,7 @@ def test_every_option_that_a_message_can_carry_is_a_flag():
     }
     assert {Option("precision"), Option("eos"), Option("window")} <= options
     options |= {Option(f.name) for params in (DecodingParams, ScoreParams) for f in fields(params)}
-    only_in_python = {"logits_processor"}
+    only_in_python = {"logits_processor", "logits"}  # the second is of `distribution`
     assert {each.name for each in options if spelled(each) not in all_flags()} == only_in_python
 
 

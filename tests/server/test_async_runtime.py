@@ -169,6 +169,7 @@ def test_a_client_that_leaves_the_queue_never_runs(serve):
     server = serve()
     turnstile = Turnstile(server.runtime.engine)
     with ask(server, prompt=[7], n=64, max_tokens=300, min_new_tokens=300):
+        turnstile.reach(1)  # or the second request might be parsed sooner, and run first
         with ask(server, prompt=ordinary_ids(9)):
             while not server.metric("prompts_waiting"):
                 turnstile.reach(len(turnstile.calls) + 1)
