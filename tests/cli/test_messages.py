@@ -92,3 +92,13 @@ def test_what_python_can_call_writes_out_no_flag():
     modules = {module for flag, module in written_flags() if flag != "--text"}
     for_commands = {module for module in modules if module.startswith(("cli/", "server/"))}
     assert modules - for_commands == {"files/output", "files/writing"}
+
+
+@pytest.mark.parametrize(
+    "words", ["generate -", "score -", "chat", "chat -", "predict -", "explain -"]
+)
+def test_only_a_command_that_takes_an_encoding_asks_for_one(cli, words):
+    command, *rest = words.split()
+    refusal = cli(command, *rest, stdin="北京北京".encode() + b"\xff\n").refusal
+    assert "is not valid UTF-8" in refusal
+    assert ("--encoding" in refusal) == ("--encoding" in open_command(command)[1].flags)

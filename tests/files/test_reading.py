@@ -71,7 +71,7 @@ def test_unicode_forms_agree(save, encoding, ending, pack):
 )
 def test_short_legacy_files_are_guessed_with_a_notice(save, caplog, text, encoding):
     assert read_text(save(text.encode(encoding))) == text
-    assert "pass encoding" in caplog.text
+    assert "with encoding" in caplog.text
 
 
 @pytest.mark.skipif(not DATA.is_dir(), reason="needs the shared corpora")

@@ -43,7 +43,7 @@ def run(arguments: Namespace) -> None:
         elif is_terminal(sys.stdin):
             _converse(conversation)
         else:
-            for line in read_lines("-"):
+            for line in read_lines("-", encoding=False):
                 if line.strip(" \t"):
                     conversation.answer(line)
 

@@ -14,7 +14,7 @@ from nextok.cli.parser import Flags, Parser, text
 from nextok.decoding.params import DECLARATIONS, LogitsProcessor, checked
 from nextok.errors import NextokError, notices
 from nextok.files.output import is_one_of
-from nextok.files.reading import read_text
+from nextok.files.reading import Encoding, read_text
 from nextok.loading import DEFAULT_MODEL, load_runtime
 
 if TYPE_CHECKING:  # `load_runtime` imports it while the weights are loading
@@ -88,7 +88,7 @@ def check_output(path: str | None, arguments: Namespace) -> None:
             raise NextokError(f"The output ({path}) is a file of the model; choose another name.")
 
 
-def given_text(argument: str, encoding: str | None = None) -> str:
+def given_text(argument: str, encoding: Encoding = False) -> str:
     """A text argument. For `-` that is all of standard input, less its last line end."""
     return read_text("-", encoding).removesuffix("\n") if argument == "-" else argument
 

@@ -15,14 +15,7 @@ from nextok.decoding.task import JoinedHypothesis
 from nextok.engines.protocol import Engine, Feed, top
 from nextok.engines.sampler import check_finite
 from nextok.errors import NextokError, Option, notices
-from nextok.explain.explanation import (
-    LISTED_STEPS,
-    Explanation,
-    Omissions,
-    Selection,
-    Step,
-    checked_selection,
-)
+from nextok.explain.explanation import LISTED_STEPS, Explanation, Omissions, Selection, Step
 from nextok.explain.replay import Replay, inspect, labelled
 from nextok.explain.trace import PADDING_STAGE, StepTrace, Tracer
 from nextok.runtime import Runtime, require_one
@@ -46,7 +39,7 @@ def explain(
     steps: object = None,
 ) -> Explanation:
     require_one("explain", prompt)
-    selection = checked_selection(top, layers, steps, _depth(runtime.engine))
+    selection = Selection.checked(top, layers, steps, _depth(runtime.engine))
     given = checked(options)
     if not runtime.can("generate"):
         if name := next(iter(given), None):
@@ -149,9 +142,8 @@ def _explain_masks(runtime: Runtime, text: object, selection: Selection) -> Expl
         trace = StepTrace(check_finite(logits))
         logits.values[list(runtime.token_config.missing)] = -np.inf
         trace.add_scores(PADDING_STAGE, logits.values)
-        steps.append(
-            trace.step(top(logits.values, 1)[0], position, steps, selection.top, tokenizer)
-        )
+        best = top(logits.values, 1)[0]
+        steps.append(trace.step(best, position, steps, selection.top, tokenizer))
     replay = Replay([], tokens, tokens, steps, tokenizer, selection, Omissions())
     steps, facts = _describe_model(runtime, replay)
     prompt = labelled(tokenizer, tokens, range(len(tokens)))

@@ -2,14 +2,13 @@
 
 import html
 import json
-import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, is_dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from importlib.resources import files
 from itertools import islice
 from string import Template
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -120,13 +119,8 @@ class Explanation:
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, float):
-        return value if math.isfinite(value) else None
-    if isinstance(value, list):
-        return [_plain(item) for item in value]
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    return _plain(vars(value)) if is_dataclass(value) else value
+    """With dataclasses as dicts, and None for a figure that is not finite."""
+    return json.loads(json.dumps(value, default=vars), parse_constant=lambda _: None)
 
 
 @cache
@@ -153,6 +147,16 @@ class Selection:
     layers: list[int] | None
     steps: list[int] | None
 
+    @classmethod
+    def checked(cls, top: object, layers: object, steps: object, depth: int) -> Self:
+        """`depth` is how many layers the model has."""
+        top = integer(1, MAX_CANDIDATES)("top", top)
+        selection = cls(top, _indices("layers", layers), _indices("steps", steps))
+        if selection.layers and selection.layers[-1] >= depth:
+            wanted = f"from 0 to {depth - 1}" if depth else "left out for a model that has none"
+            refuse("layers", selection.layers[-1], wanted)
+        return selection
+
     def chosen_steps(self, count: int) -> list[int]:
         if self.steps is not None:
             return [step for step in self.steps if step < count]
@@ -162,19 +166,6 @@ class Selection:
         if self.layers is not None:
             return [layer for layer in self.layers if layer < count]
         return spread(range(count), LAYERS)
-
-
-def checked_selection(top: object, layers: object, steps: object, depth: int) -> Selection:
-    """`depth` is how many layers the model has."""
-    selection = Selection(
-        integer(1, MAX_CANDIDATES)("top", top),
-        _indices("layers", layers),
-        _indices("steps", steps),
-    )
-    if selection.layers and selection.layers[-1] >= depth:
-        wanted = f"from 0 to {depth - 1}" if depth else "left out for a model that has none"
-        refuse("layers", selection.layers[-1], wanted)
-    return selection
 
 
 def _indices(name: str, value: object) -> list[int] | None:

@@ -96,24 +96,19 @@ class StepTrace:
     ) -> Step:
         """It lists the chosen token, and the best `count` before the stages and after them."""
         model, last = self._stages[0], self._stages[-1]
-        listed = {
-            *top(model.scores, count),
-            *top(np.where(last.allowed, last.scores, -np.inf), count),
-        }
+        kept = np.where(last.allowed, last.scores, -np.inf)
+        listed = {*top(model.scores, count), *top(kept, count)}
         listed |= set() if token is None else {token}
         tokens = np.array(sorted(listed, key=lambda each: (-model.scores[each], each)), np.intp)
         shown, stages = self._shown(tokens)
         logits = zip(*(each.logits(tokens) for each in shown), strict=True)
         # The model's own need not sum to one: some ARPA files' do not.
         own = np.exp(model.scores[tokens].astype(np.float64) - self._logits.normaliser)
-        probabilities = np.stack([own, *(each.probabilities[tokens] for each in shown[1:])], 1)
+        later = (each.probabilities[tokens] for each in shown[1:])
+        probabilities = np.stack([own, *later], 1).tolist()
         candidates = [
-            StepCandidate(
-                each, tokenizer.label(each), list(scores), shares, _removed_by(scores, stages)
-            )
-            for each, scores, shares in zip(
-                tokens.tolist(), logits, probabilities.tolist(), strict=True
-            )
+            StepCandidate(each, tokenizer.label(each), [*row], shares, _removed_by(row, stages))
+            for each, row, shares in zip(tokens.tolist(), logits, probabilities, strict=True)
         ]
         logprob = -math.inf if token is None else self._logits.logprob(token)
         return Step(
@@ -133,10 +128,8 @@ class StepTrace:
         shown: list[_Scores] = []
         stages: list[Stage] = []
         for each in self._stages:
-            if (
-                each.name == PADDING_STAGE
-                and (each.allowed[tokens] == shown[-1].allowed[tokens]).all()
-            ):
+            is_padding = each.name == PADDING_STAGE
+            if is_padding and (each.allowed[tokens] == shown[-1].allowed[tokens]).all():
                 # Its ids never count, or the next stage would seem to have removed them.
                 remaining = int(np.count_nonzero(each.allowed))
                 stages = [replace(stage, remaining=remaining) for stage in stages]
@@ -269,9 +262,7 @@ class Tracer(Observer):
 
     def winner(self, generation: Generation) -> Sequence | None:
         """The sequence that became the result, or None if there was no room for a token."""
-        matches = (
-            sequence for sequence in self._finished if sequence.token_ids[:] == generation.token_ids
-        )
+        matches = (each for each in self._finished if each.token_ids[:] == generation.token_ids)
         return next(matches, None)
 
     def _record(self, sequence: Sequence, trace: StepTrace) -> None:

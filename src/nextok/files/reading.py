@@ -11,11 +11,13 @@ from contextlib import AbstractContextManager, suppress
 from itertools import chain
 from pathlib import Path
 from stat import S_ISREG
-from typing import IO, Any
+from typing import IO, Any, Literal
 
 from nextok.errors import NextokError, Option, notices
 
 StrPath = str | os.PathLike[str]
+# None detects it. So does False, which says that the user has no option to name it with.
+Encoding = str | Literal[False] | None
 
 BAD_BYTE = "\udcff"  # a lone surrogate, which stands before the escape of each undecodable byte
 BOM = "\ufeff"  # files joined end to end have one at each joint
@@ -30,14 +32,14 @@ _NARROW = ["utf_8", "gb2312", "cp1252", "cp950", "gb18030", "cp932", "cp1251"]
 _NAMES = {"cp950": "Big5", "cp932": "Shift JIS", "cp1251": "Windows-1251", "cp1252": "Windows-1252"}
 
 
-def read_lines(path: StrPath, encoding: str | None = None) -> Iterator[str]:
+def read_lines(path: StrPath, encoding: Encoding = None) -> Iterator[str]:
     """The lines of a file, or of standard input for `-`, without their ends."""
     with TextFile(path, encoding) as file:
         for block in file.checked(file.blocks(MOST_RECORD_BYTES)):
             yield from block.removesuffix("\n").split("\n")
 
 
-def read_text(path: StrPath, encoding: str | None = None) -> str:
+def read_text(path: StrPath, encoding: Encoding = None) -> str:
     """A whole file, or standard input for `-`, with every line end as a line feed."""
     with TextFile(path, encoding) as file:
         text = bytearray()
@@ -51,11 +53,15 @@ class TextFile(AbstractContextManager["TextFile"]):
     """An open input, to be read once. Given a `stream`, it reads that, and `path` only names it."""
 
     def __init__(
-        self, path: StrPath, encoding: str | None = None, stream: IO[bytes] | None = None
+        self, path: StrPath, encoding: Encoding = None, stream: IO[bytes] | None = None
     ) -> None:
         self.path = os.fspath(path)
         self.name = "standard input" if self.path == "-" else self.path
-        self.encoding = None if encoding is None else _known_encoding(encoding)
+        self.encoding = None if encoding is None or encoding is False else _known_encoding(encoding)
+        named = "name its encoding with ", Option("encoding"), "."
+        self._remedy = (
+            NextokError("save it as UTF-8.") if encoding is False else NextokError(*named)
+        )
         self.has_mark = False
         self.may_wait = False  # every line that a pipe has delivered has been taken
         self.bytes_read = self._bytes_taken = 0
@@ -146,8 +152,7 @@ class TextFile(AbstractContextManager["TextFile"]):
 
     def undecodable(self, line: int) -> NextokError:
         fault = f"{self.name}, line {line} is not valid {_shown(self.encoding or 'utf-8')}"
-        remedy = "repair the line, or name the file's encoding with "
-        return NextokError(f"{fault}; {remedy}", Option("encoding"), ".")
+        return self._remedy.prefixed(f"{fault}; repair the file, or ")
 
     def limit(self, size: int, most: int, what: str, line: int) -> None:
         if size > most:
@@ -206,16 +211,12 @@ class TextFile(AbstractContextManager["TextFile"]):
         names = ((m.chaos, name) for m in found for name in m.could_be_from_charset)
         ranks = [(chaos // 0.05, encodings.index(name)) for chaos, name in names if chaos < 0.5]
         if not ranks and not is_text:
-            raise NextokError(
-                f"{self.name} is a binary file; save it as plain text, CSV or JSON Lines, "
-                "or if it is text, name its encoding with ",
-                Option("encoding"),
-                ".",
-            )
+            fault = f"{self.name} is a binary file; save it as plain text, CSV or JSON Lines"
+            raise self._remedy.prefixed(f"{fault}, or if it is text, ")
         best = encodings[min(ranks)[1]].replace("gb2312", "gb18030") if ranks else "utf_8"
         if best != "utf_8" and not self.encoding:
-            notice = "%s is not UTF-8, and is read as %s; if that is wrong, pass %s."
-            notices.warning(notice, self.name, _shown(best), Option("encoding"))
+            notice = "%s is not UTF-8, and is read as %s; if that is wrong, %s"
+            notices.warning(notice, self.name, _shown(best), self._remedy)
         self.encoding = codecs.lookup(best).name
 
 

@@ -85,7 +85,7 @@ def _token_ids(levels: list[Level], indices: NDArray[np.integer]) -> Ids:
 
 def read_arpa(path: Path, tokenizer: str | None = None) -> Ngrams:
     """`tokenizer` is the kind to assume if the file does not name one."""
-    with TextFile(path, _text_encoding(path)) as file:
+    with TextFile(path, _text_encoding(path) or False) as file:
         parser = _Parser(file)
         sections = parser.parse()
     if parser.kind:  # in other tools' files -99 is a number, as it is to KenLM

@@ -1,8 +1,10 @@
 """`nextok serve`: a model behind OpenAI's API, with metrics and a playground.
 
-A request passes `middleware` to its route in `app`. There a handler from `serving` validates it
-with a model from `protocol` and makes a task of each prompt, `async_runtime` runs the tasks, and
-the handler formats their outputs. This file imports none of them, so that `--help` needs no extra.
+`launcher` runs uvicorn. A request passes `middleware` to its route in `app`. There a handler from
+`serving` validates it with a model from `protocol` and makes a task of each prompt. `async_runtime`
+steps the scheduler and collects each task's new text, and the handler formats that.
+
+This file imports none of them, so that `--help` can show these defaults without the serve extra.
 """
 
 from dataclasses import dataclass, field

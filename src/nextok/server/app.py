@@ -43,18 +43,19 @@ def create_app(runtime: Runtime, config: ServerConfig) -> ASGIApp:
     metrics, playground = Metrics(runtime), Playground(runtime, name)
 
     async def respond(kind: type[Handler[Any]], request: Request) -> Response:
+        """A worker makes the handler, which validates and tokenizes. Then its tasks are run."""
         # FastAPI would parse a declared body on the event loop, so the routes take it raw.
         handler = await workers.run(kind, runtime, name, await request.body())
         if handler.body.stream:
             return _EventStream(stream(handler, request.scope))
-        async with aclosing(async_runtime.generate(handler.prompts)) as batches:
+        async with aclosing(async_runtime.generate(handler.processors)) as batches:
             outputs = [output async for batch in batches for output in batch]
         return Response(await workers.run(handler.response, outputs), media_type="application/json")
 
     async def stream(handler: Handler[Any], scope: Scope) -> AsyncGenerator[str, None]:
         is_first = True
         try:
-            async with aclosing(async_runtime.generate(handler.prompts)) as batches:
+            async with aclosing(async_runtime.generate(handler.processors)) as batches:
                 async for outputs in batches:
                     if is_first:
                         metrics.first_token_seconds.observe(time.monotonic() - scope["arrival"])

@@ -165,9 +165,9 @@ class AsyncRuntime:
         self._arrivals.put(None)
         self._thread.join()
 
-    async def generate(self, prompts: deque[OutputProcessor]) -> AsyncGenerator[list[Output], None]:
-        """Run the prompts, emptying the deque. Closing the generator aborts them before a step."""
-        self._arrivals.put(client := _Client(prompts))
+    async def generate(self, work: deque[OutputProcessor]) -> AsyncGenerator[list[Output], None]:
+        """Run their tasks, emptying the deque. Closing the generator aborts them before a step."""
+        self._arrivals.put(client := _Client(work))
         try:
             while (outputs := await client.queue.get()) is not None:
                 yield outputs

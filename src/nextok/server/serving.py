@@ -63,7 +63,7 @@ class Handler(ABC, Generic[Body]):
         self._usage: Counter[str] = Counter()
         self._begun: set[int] = set()  # choices
         self._requests: list[Request] = []
-        self.prompts: deque[OutputProcessor] = deque()
+        self.processors: deque[OutputProcessor] = deque()  # one for each prompt, with its task
         self._add_prompts()
         notices = [
             self._preface(index) + notice
@@ -138,7 +138,7 @@ class Handler(ABC, Generic[Body]):
         observer = self._top if body.num_logprobs else None
         task = Task(self._runtime.scheduler, request, observer, on_prompt_logits)
         choices, logprobs = range(first, first + body.num_choices), body.num_logprobs is not None
-        self.prompts.append(OutputProcessor(task, choices, self._usage, body.stream, logprobs))
+        self.processors.append(OutputProcessor(task, choices, self._usage, body.stream, logprobs))
         self._requests.append(request)
 
     def _begins(self, output: Output) -> bool:

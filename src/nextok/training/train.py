@@ -84,7 +84,7 @@ def _read_config(path: object) -> dict[str, Any]:
         return {}
     if not isinstance(path, str | os.PathLike):
         refuse("config", path, "the path of a TOML file")
-    text = read_text(path, None)
+    text = read_text(path, encoding=False)
     try:
         stored = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
