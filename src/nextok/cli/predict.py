@@ -29,22 +29,33 @@ def add_arguments(parser: Parser) -> None:
 
 def run(arguments: Namespace) -> None:
     checks.integer(1)("top", arguments.top)
-    if not (fills := "masked" in arguments):
-        prompt, options = flags.given_text(arguments.prompt), flags.decoding_options(arguments)
-        places = [Model(flags.load_model(arguments)).predict(prompt, arguments.top, **options)]
-    elif arguments.model is None:
-        example = "-m google-bert/bert-base-uncased"
-        raise NextokError(f"fill needs a masked model; name one, as in {example}.")
-    else:
-        masked = flags.given_text(arguments.masked)
-        places = Model(flags.load_model(arguments)).fill(masked, arguments.top)
+    (_fill if "masked" in arguments else _predict)(arguments)
+
+
+def _predict(arguments: Namespace) -> None:
+    prompt, options = flags.given_text(arguments.prompt), flags.decoding_options(arguments)
+    candidates = Model(flags.load_model(arguments)).predict(prompt, arguments.top, **options)
     with Report(arguments.json) as report:
-        for index, candidates in enumerate(places):
+        if arguments.json:
+            report.rows(map(vars, candidates))
+        else:
+            report.emit(_table(candidates))
+
+
+def _fill(arguments: Namespace) -> None:
+    if arguments.model is None:
+        raise NextokError(
+            "fill needs a masked model; name one, as in -m google-bert/bert-base-uncased."
+        )
+    masked = flags.given_text(arguments.masked)
+    masks = Model(flags.load_model(arguments)).fill(masked, arguments.top)
+    with Report(arguments.json) as report:
+        for index, candidates in enumerate(masks):
             if arguments.json:
-                report.rows(({"mask": index} if fills else {}) | vars(each) for each in candidates)
-            else:
-                title = f"Mask {index + 1} of {len(places)}\n" if len(places) > 1 else ""
-                report.emit(("\n" if index else "") + title + _table(candidates))
+                report.rows({"mask": index, **vars(each)} for each in candidates)
+                continue
+            title = f"Mask {index + 1} of {len(masks)}\n" if len(masks) > 1 else ""
+            report.emit(("\n" if index else "") + title + _table(candidates))
 
 
 def _table(candidates: list[Candidate]) -> str:
