@@ -210,9 +210,9 @@ class Transformer:
     vocab_size: int
     width: int
     context_length: int
-    encoder: Stack | None
-    decoder: Stack | None
-    head: Head | None  # a bare encoder has none
+    encoder: Stack | None = None
+    decoder: Stack | None = None
+    head: Head | None = None  # a bare encoder has none
 
     @property
     def stacks(self) -> dict[str, Stack]:

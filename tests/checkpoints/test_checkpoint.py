@@ -101,9 +101,9 @@ def test_real_checkpoints_hold_what_transformers_loads(name, architecture):
 def test_defaults_are_those_of_transformers(name, tmp_path):
     tiny.write_json(tmp_path / "config.json", {"model_type": name})
     family, bare = read_config(tmp_path)
+    bare = replace(bare, tensors={"cls.predictions.transform.dense.weight"})
     spelt_out = replace(bare, values=transformers.AutoConfig.for_model(name).to_dict())
-    stored = {"cls.predictions.transform.dense.weight"}
-    assert family.read_spec(bare, stored) == family.read_spec(spelt_out, stored)
+    assert family.read_spec(bare) == family.read_spec(spelt_out)
 
 
 @pytest.mark.parametrize("name", STOCK_FAMILIES)
@@ -116,7 +116,7 @@ def test_a_billion_layers_are_refused_before_they_are_listed(name, tmp_path):
         tiny.write_json(tmp_path / "config.json", {"model_type": name, key: 10**9})
         family, config = read_config(tmp_path)
         with pytest.raises(NextokError, match=f"{key} is 1000000000.*at most 4,096"):
-            family.read_spec(config, ())
+            family.read_spec(config)
 
 
 def test_both_spellings_of_rotary_scaling_agree(built):

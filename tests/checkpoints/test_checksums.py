@@ -125,6 +125,18 @@ def test_any_digit_of_a_default_may_be_edited_but_no_letter_may_flip(digit, tmp_
     checksums.verify_text(path, saved)
 
 
+def test_a_digit_that_differs_by_one_bit_gets_a_notice(saved, tmp_path, caplog):
+    folder = shutil.copytree(saved / "gpt", tmp_path / "model")
+    defaults = folder / "generation_config.json"
+    defaults.write_text(edited := defaults.read_text().replace('_id": 1', '_id": 3', 1))
+    open_checkpoint(folder)
+    assert "generation_config.json, a 3 was a 1" in caplog.text
+    caplog.clear()
+    defaults.write_text(edited + "\n")
+    open_checkpoint(folder)
+    assert not caplog.text
+
+
 def test_a_checksum_is_the_crc_of_each_four_megabytes(tmp_path):
     data = np.random.default_rng(0).integers(0, 256, 9_000_001, np.uint8)
     blocks = [data[start : start + 2**22] for start in range(0, len(data), 2**22)]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from nextok import spec
 from nextok.checkpoints.config import Config, read_generation
 from nextok.checkpoints.families import read_config
 from nextok.checkpoints.families.family import Family, Source
@@ -13,18 +14,7 @@ from nextok.checkpoints.files import damaged, find_entry, text_files, weight_fil
 from nextok.checkpoints.safetensors_file import read_safetensors, verify_safetensors
 from nextok.checkpoints.tensors import StoredTensors, Tensor, Unsupported
 from nextok.errors import NextokError, notices
-from nextok.spec import (
-    Attention,
-    FeedForward,
-    LearnedPositions,
-    MultiHead,
-    RelativePositions,
-    Shape,
-    SinusoidalPositions,
-    Spec,
-    Transformer,
-    tensor_shapes,
-)
+from nextok.spec import Shape, Spec, Transformer, tensor_shapes
 
 _TASK_HEAD = re.compile(r"(classifier|classification_head|multiple_choice_head|qa_outputs|score)\.")
 # The sizes that the engines can run, far above those of any real model.
@@ -59,9 +49,14 @@ def open_checkpoint(folder: Path) -> Checkpoint:
     stored = read_weights(folder)
     if (entry := find_entry(folder)).suffix == ".safetensors":
         verify_safetensors(entry, text_files(folder))
-    spec, tensors = _bind(folder, family, config, stored)
-    _check_limits(config.path, spec)
-    return Checkpoint(folder, family.name, spec, tensors, read_generation(config))
+    model, tensors = _Binder(folder, family, stored).bind(config)
+    for what, size, most in _sizes(model):
+        if size > most:
+            raise NextokError(
+                f"In {config.path}, the {what} is {size:,}, and nextok's limit is {most:,}; "
+                "correct the file or choose a smaller model."
+            )
+    return Checkpoint(folder, family.name, model, tensors, read_generation(config))
 
 
 def read_weights(folder: Path) -> StoredTensors:
@@ -81,8 +76,8 @@ def read_weights(folder: Path) -> StoredTensors:
     return tensors
 
 
-class _Inventory:
-    """The stored tensors, found under any spelling of their names, and which were asked for."""
+class _Binder:
+    """Matches the stored tensors, under any spelling of their names, with those the spec needs."""
 
     def __init__(self, folder: Path, family: Family, stored: StoredTensors) -> None:
         self.folder, self.family, self.stored = folder, family, stored
@@ -92,7 +87,51 @@ class _Inventory:
     def __contains__(self, name: object) -> bool:
         return isinstance(name, str) and self.family.plain(name) in self.spellings
 
-    def claim(self, source: Source, shape: Shape) -> Tensor:
+    def bind(self, config: Config) -> tuple[Spec, dict[str, Tensor]]:
+        """Every stored tensor is accounted for."""
+        family = self.family
+        if task_heads := [name for name in self.stored if _TASK_HEAD.match(name)]:
+            raise NextokError(
+                f"{self.folder} has a task head ({_listed(task_heads)}), which nextok does not "
+                "run; choose the language model that it was fine-tuned from."
+            )
+        model = family.read_spec(replace(config, tensors=self))
+        tensors = {name: self._resolve(model, name, shape) for name, shape in tensor_shapes(model)}
+        if isinstance(model, Transformer) and model.head and model.head.tied:
+            # As in transformers, a head whose values differ is untied, whatever the config says.
+            head, tokens = family.source(model, "head.weight"), tensors["tokens"]
+            source = head if head.name in self else self._original(model, "tokens")
+            if not (weight := self._claim(source, tokens.shape)).equals(tokens):
+                model = replace(model, head=replace(model.head, tied=False))
+                tensors["head.weight"] = weight
+        spare = family.ignored + family.kept
+        if unexplained := [name for name in self.unclaimed if not family.matches(name, spare)]:
+            raise NextokError(
+                f"{self.folder} holds {_listed(unexplained)}, for which the {family.name} model in "
+                "its config.json has no place; check that the config and the weights belong "
+                "together."
+            )
+        return model, tensors
+
+    def _original(self, model: Spec, name: str) -> Source:
+        """Tied tensors may be stored under any one of their names."""
+        sources = [self.family.source(model, name), *map(Source, self.family.copies.get(name, ()))]
+        if name == "tokens" and isinstance(model, Transformer) and model.head and model.head.tied:
+            sources.append(self.family.source(model, "head.weight"))
+        return next((source for source in sources if source.name in self), sources[0])
+
+    def _resolve(self, model: Spec, name: str, shape: Shape) -> Tensor:
+        original = self._claim(self._original(model, name), shape)
+        users = self.family.copies.get(name, ())
+        copies = [self._claim(Source(user), shape) if user in self else original for user in users]
+        if not all(copies[0].equals(other) for other in copies[1:]):
+            raise NextokError(
+                f"In {self.folder}, {' and '.join(users)} differ, which nextok does not support; "
+                "choose a checkpoint whose encoder and decoder share their embeddings."
+            )
+        return copies[0] if copies else original
+
+    def _claim(self, source: Source, shape: Shape) -> Tensor:
         if source.name not in self:
             raise NextokError(
                 f"{self.folder} lacks the tensor {source.name}, which its config.json calls for; "
@@ -114,88 +153,29 @@ class _Inventory:
         return source.extract(tensor)
 
 
-def _bind(
-    folder: Path, family: Family, config: Config, stored: StoredTensors
-) -> tuple[Spec, dict[str, Tensor]]:
-    """Matches the stored tensors with those that the spec needs, accounting for every one."""
-    if task_heads := [name for name in stored if _TASK_HEAD.match(name)]:
-        raise NextokError(
-            f"{folder} has a task head ({_listed(task_heads)}), which nextok does not run; "
-            "choose the language model that it was fine-tuned from."
-        )
-    inventory = _Inventory(folder, family, stored)
-    spec = family.read_spec(config, inventory)
-    tensors = {name: _resolve(inventory, spec, name, shape) for name, shape in tensor_shapes(spec)}
-    if isinstance(spec, Transformer) and spec.head and spec.head.tied:
-        # As in transformers, a head whose stored values differ is untied, whatever the config says.
-        head, tokens = family.source(spec, "head.weight"), tensors["tokens"]
-        source = head if head.name in inventory else _original(inventory, spec, "tokens")
-        if not (weight := inventory.claim(source, tokens.shape)).equals(tokens):
-            spec = replace(spec, head=replace(spec.head, tied=False))
-            tensors["head.weight"] = weight
-    if unexplained := [name for name in inventory.unclaimed if not family.ignores(name)]:
-        raise NextokError(
-            f"{folder} holds {_listed(unexplained)}, for which the {family.name} model in its "
-            "config.json has no place; check that the config and the weights belong together."
-        )
-    return spec, tensors
-
-
-def _original(inventory: _Inventory, spec: Spec, name: str) -> Source:
-    """Tied tensors may be stored under any one of their names."""
-    family = inventory.family
-    sources = [family.source(spec, name), *map(Source, family.copies.get(name, ()))]
-    if name == "tokens" and isinstance(spec, Transformer) and spec.head and spec.head.tied:
-        sources.append(family.source(spec, "head.weight"))
-    return next((source for source in sources if source.name in inventory), sources[0])
-
-
-def _resolve(inventory: _Inventory, spec: Spec, name: str, shape: Shape) -> Tensor:
-    original = inventory.claim(_original(inventory, spec, name), shape)
-    users = inventory.family.copies.get(name, ())
-    first, *others = [
-        inventory.claim(Source(user), shape) if user in inventory else original for user in users
-    ] or [original]
-    if not all(first.equals(other) for other in others):
-        raise NextokError(
-            f"In {inventory.folder}, {' and '.join(users)} differ, which nextok does not support; "
-            "choose a checkpoint whose encoder and decoder share their embeddings."
-        )
-    return first
-
-
 def _listed(names: Collection[str], shown: int = 3) -> str:
     rest = f" and {len(names) - shown} more" if len(names) > shown else ""
     return ", ".join(sorted(names)[:shown]) + rest
 
 
-def _check_limits(path: Path, spec: Spec) -> None:
-    for what, size, most in _sizes(spec):
-        if size > most:
-            raise NextokError(
-                f"In {path}, the {what} is {size:,}, and nextok's limit is {most:,}; "
-                "correct the file or choose a smaller model."
-            )
-
-
-def _sizes(spec: Spec) -> Iterator[tuple[str, int, int]]:
-    yield "vocabulary size", spec.vocab_size, _MAX_ROWS
-    yield "width", spec.width, _MAX_INPUTS
-    if not isinstance(spec, Transformer):
+def _sizes(model: Spec) -> Iterator[tuple[str, int, int]]:
+    yield "vocabulary size", model.vocab_size, _MAX_ROWS
+    yield "width", model.width, _MAX_INPUTS
+    if not isinstance(model, Transformer):
         return
-    for stack in spec.stacks.values():
-        for each in stack.bodies(MultiHead):
+    for stack in model.stacks.values():
+        for each in stack.bodies(spec.MultiHead):
             yield "number of heads", each.heads, 1 << 12
             yield "width of a head", each.head_width, min(1 << 14, _MAX_INPUTS // each.heads)
-        for feed_forward in stack.bodies(FeedForward):
+        for feed_forward in stack.bodies(spec.FeedForward):
             yield "feed-forward width", feed_forward.width, _MAX_INPUTS
-        for attention in stack.bodies(Attention):
-            if isinstance(attention.positions, RelativePositions):
-                reach = min(attention.positions.max_distance, spec.context_length)
+        for attention in stack.bodies(spec.Attention):
+            if isinstance(attention.positions, spec.RelativePositions):
+                reach = min(attention.positions.max_distance, model.context_length)
                 yield "reach of the relative positions", reach, _MAX_DISTANCES // attention.heads
         match stack.embedding.positions:
-            case LearnedPositions():
-                yield "context length", spec.context_length, _MAX_ROWS
-            case SinusoidalPositions():
-                most = min(_MAX_ROWS, _MAX_SINUSOIDS // spec.width)
-                yield "context length", spec.context_length, most
+            case spec.LearnedPositions():
+                yield "context length", model.context_length, _MAX_ROWS
+            case spec.SinusoidalPositions():
+                most = min(_MAX_ROWS, _MAX_SINUSOIDS // model.width)
+                yield "context length", model.context_length, most

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nextok.checkpoints.files import damaged, open_file, truncated
-from nextok.errors import NextokError
+from nextok.errors import NextokError, notices
 from nextok.threads import parallel_map
 
 _BLOCK_BYTES = 4 << 20
@@ -87,8 +87,14 @@ def verify_text(path: Path, saved: object) -> None:
     if path.name.endswith(("config.json", ".jinja")):
         if not (flipped := _flipped_byte(content, change)):
             return
-        # In the file that people edit, 0.6 to 0.7 is one bit too. It alters only a default.
+        # In the file that people edit, 0.6 to 0.7 is one bit too. So it may be either.
         if path.name == "generation_config.json" and flipped.isdigit():
+            notices.warning(
+                "In %s, a %c was a %c when it was saved, which is one bit; if that is no edit of "
+                "yours, copy the file again, or else add a line break at its end.",
+                path,
+                *flipped,
+            )
             return
     raise NextokError(
         f"{path} is damaged ({_MISMATCH}); copy it again or, if you edited it yourself, add a "

@@ -1,7 +1,7 @@
 """Typed access to config.json and generation_config.json. A bad value is an error that names it."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -11,6 +11,7 @@ from nextok.errors import NextokError
 from nextok.spec import Activation
 
 T = TypeVar("T")
+Name = TypeVar("Name", bound=str)
 
 ACTIVATIONS: dict[str, Activation] = {
     "relu": "relu",
@@ -38,6 +39,7 @@ class Config:
     path: Path
     values: Mapping[str, Any]
     within: str = ""  # the keys that lead to these values, each followed by a dot
+    tensors: Container[str] = ()  # the stored names, for what only they can tell
 
     def with_defaults(self, defaults: Mapping[str, Any]) -> Self:
         """Fill in absent keys. An explicit null stays."""
@@ -83,11 +85,13 @@ class Config:
             raise self.invalid(key, "an object")
         return replace(self, values=values, within=f"{self.within}{key}.")
 
+    def one_of(self, key: str, *names: Name) -> Name:
+        if (value := self.get(key)) not in names:
+            raise self.unsupported(key, f"one of {', '.join(names)}")
+        return names[names.index(value)]
+
     def choice(self, key: str, options: Mapping[str, T]) -> T:
-        value = self.get(key)
-        if not isinstance(value, str) or value not in options:
-            raise self.unsupported(key, f"one of {', '.join(options)}")
-        return options[value]
+        return options[self.one_of(key, *options)]
 
     def quotient(self, key: str, divisor_key: str) -> int:
         quotient, remainder = divmod(self.size(key), self.size(divisor_key))

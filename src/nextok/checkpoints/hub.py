@@ -9,7 +9,9 @@ from pathlib import Path
 from nextok.checkpoints.checksums import file_checksum
 from nextok.checkpoints.files import (
     SETTINGS_FILES,
+    SMALL_FILES,
     VOCABULARIES,
+    choose_entry,
     file_names,
     find_entry,
     read_json,
@@ -20,6 +22,7 @@ from nextok.errors import NextokError, Option, notices
 
 _HUB_NAME = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
+_TIMEOUT_SECONDS = 20
 DESCRIPTION, ARRAYS = "ngram.json", "ngram.bin"
 ARPA_ENDINGS = (".arpa", ".arpa.gz")
 
@@ -95,14 +98,91 @@ def _from_hub(name: str, revision: str) -> Path:
 
 
 def _download(name: str, revision: str, cache: Path) -> Path:
-    from nextok.checkpoints.download import download
+    """Fetch what the cache lacks, and return the snapshot's folder."""
+    from huggingface_hub import HfApi  # takes about as long as loading a small model
 
-    snapshot, absent = download(name, revision, cache)
+    from nextok.checkpoints.families import read_config
+
+    api = HfApi(endpoint=os.environ.get("HF_ENDPOINT", "").rstrip("/") or None)
+
+    def fetch(file: str, revision: str) -> Path:
+        return Path(api.hf_hub_download(name, file, revision=revision, cache_dir=cache))
+
+    try:
+        # Unlike a download, this fails at once and with the true cause.
+        commit = api.model_info(name, revision=revision, timeout=_TIMEOUT_SECONDS).sha or revision
+        files = set(api.list_repo_files(name, revision=commit))
+        if "config.json" not in files:
+            raise NextokError(
+                f"{name} has no config.json; choose a checkpoint in transformers' format."
+            )
+        snapshot = fetch("config.json", revision).parent  # also records the branch's commit
+        family, config = read_config(snapshot)
+        family.read_spec(config)  # refuse an unsupported model before the long wait
+        entry = choose_entry(name, files, config.path)
+        for file in SMALL_FILES:
+            if file in files:
+                fetch(file, snapshot.name)
+        for path in weight_files(fetch(entry, snapshot.name)):
+            fetch(path.name, snapshot.name)
+    except NextokError:
+        raise
+    except Exception as error:  # which HTTP library's errors these are depends on the version
+        raise NextokError(_download_failure(error, name, revision, api.endpoint, cache)) from error
     with suppress(OSError):  # without the record, the next load only has to ask again
         _absences(snapshot).mkdir(parents=True, exist_ok=True)
-        for file in absent.intersection(SETTINGS_FILES):
+        for file in set(SETTINGS_FILES) - files:
             (_absences(snapshot) / file).touch()
     return snapshot
+
+
+def _download_failure(error: BaseException, name: str, revision: str, hub: str, cache: Path) -> str:
+    from huggingface_hub import errors
+
+    if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__:
+        error = error.__cause__
+    match error:
+        case errors.OfflineModeIsEnabled():
+            return f"{name} is not fully cached and HF_HUB_OFFLINE is set; unset it to download."
+        case errors.GatedRepoError():
+            return (
+                f"{name} is gated; accept its terms on its Hub page, "
+                "then run `hf auth login` or set HF_TOKEN."
+            )
+        case errors.RevisionNotFoundError():
+            return (
+                f"{name} has no revision {revision!r}; give one of its branches, tags or commits."
+            )
+        case errors.RemoteEntryNotFoundError():
+            file = error.response.url.path.rpartition("/")[2]
+            return f"{name} lacks its file {file} at {hub}; try another revision or mirror."
+        case errors.HfHubHTTPError() if error.response.status_code == 403:
+            return (
+                f"{hub} refused access to {name} (403); "
+                "check your token's permissions, and that your proxy or mirror allows this model."
+            )
+        case errors.HfHubHTTPError() if "Invalid credentials" in str(error.server_message):
+            return f"{hub} rejected your token; run `hf auth login` or correct HF_TOKEN."
+        # The Hub answers 401 for a missing model, so as not to reveal which private ones exist.
+        case errors.HfHubHTTPError() if error.response.status_code in (401, 404):
+            return (
+                f"{name} is neither a folder nor a model at {hub}; "
+                "check the spelling, or run `hf auth login` if it is private."
+            )
+        case errors.HFValidationError():
+            return f"{name} is neither a folder nor a valid Hub name; check the spelling."
+        case errors.HfHubHTTPError():
+            return f"{hub} answered {error.response.status_code} for {name}; try again later."
+        case OSError(errno=int()) if not isinstance(error, ConnectionError | TimeoutError):
+            return (
+                f"Cannot store {name} in {cache} ({error.strerror}); "
+                "make room there, or set HF_HOME to another folder."
+            )
+    reason = str(error).partition("\n")[0].rstrip(".") or type(error).__name__
+    return (
+        f"{name} is not a folder or fully cached, and cannot be downloaded from {hub} ({reason}); "
+        "check the network, or set HF_ENDPOINT to a mirror."
+    )
 
 
 def _cache_folder() -> Path:
@@ -148,18 +228,14 @@ def ngram_path(name: str) -> Path | None:
     path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises for an unknown user)
     named_so = name.lower().endswith((*ARPA_ENDINGS, ".lm", ".lm.gz"))
     if os.path.isdir(path):  # noqa: PTH112 (Path's raises for a name that is too long)
-        return path if _holds(path, DESCRIPTION) or _holds(path, ARRAYS) else None
+        return path if any(os.path.lexists(path / file) for file in (DESCRIPTION, ARRAYS)) else None
     if os.path.isfile(path):  # noqa: PTH113
         if path.name in (DESCRIPTION, ARRAYS):
             return path.parent
-        return path if named_so or not _holds(path.parent, "config.json") else None
+        return path if named_so or not os.path.lexists(path.parent / "config.json") else None
     if named_so:
         raise NextokError(f"There is no file {name!r}; {_near_paths(path) or 'check the path.'}")
     return None
-
-
-def _holds(folder: Path, name: str) -> bool:
-    return os.path.lexists(folder / name)
 
 
 def model_files(name: str, revision: str | None = None) -> list[Path]:

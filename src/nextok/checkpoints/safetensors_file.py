@@ -1,7 +1,6 @@
 """The safetensors format: an 8-byte length, a JSON header of that length, then the data."""
 
 import json
-import math
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
@@ -11,14 +10,7 @@ from numpy.typing import NDArray
 
 from nextok.checkpoints.checksums import checksum, file_checksum, text_checksum, verify, verify_text
 from nextok.checkpoints.files import damaged, open_file, truncated
-from nextok.checkpoints.tensors import (
-    ITEM_BYTES,
-    DType,
-    StoredTensors,
-    Tensor,
-    Unsupported,
-    as_sizes,
-)
+from nextok.checkpoints.tensors import DType, StoredTensors, Tensor, Unsupported, as_sizes
 
 _DTYPES: dict[str, DType] = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
@@ -106,9 +98,8 @@ def _parse(path: Path, header: Any, data_start: int) -> tuple[StoredTensors, int
         if not (dtype := _DTYPES.get(entry["dtype"])):
             tensors[name] = Unsupported(str(entry["dtype"]))
             continue
-        shape = as_sizes(entry["shape"])
-        if math.prod(shape) * ITEM_BYTES[dtype] != end - start:
+        tensor = Tensor.contiguous(path, data_start + start, dtype, as_sizes(entry["shape"]))
+        if tensor.span * tensor.itemsize != end - start:
             raise ValueError(f"the shape of {name} does not fit its data")
-        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
-        tensors[name] = Tensor(path, data_start + start, dtype, shape, strides)
+        tensors[name] = tensor
     return tensors, filled

@@ -15,7 +15,6 @@ from nextok.spec import Shape
 DType = Literal["float32", "float16", "bfloat16"]
 Block = NDArray[np.float32 | np.uint16]  # 16-bit floats come as their bits
 
-ITEM_BYTES: dict[DType, int] = {"float32": 4, "float16": 2, "bfloat16": 2}
 BLOCK_BYTES = 2 << 20  # in float32
 
 
@@ -46,8 +45,12 @@ class Tensor:
     @classmethod
     def of(cls, values: NDArray[np.float32]) -> Self:
         values = np.ascontiguousarray(values, np.float32)
-        strides = tuple(math.prod(values.shape[axis + 1 :]) for axis in range(values.ndim))
-        return cls(Memory(values.reshape(-1).view(np.uint8)), 0, "float32", values.shape, strides)
+        return cls.contiguous(Memory(values.reshape(-1).view(np.uint8)), 0, "float32", values.shape)
+
+    @classmethod
+    def contiguous(cls, source: Path | Memory, offset: int, dtype: DType, shape: Shape) -> Self:
+        strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+        return cls(source, offset, dtype, shape, strides)
 
     def values(self) -> NDArray[np.float32]:
         return np.ascontiguousarray(_widen(self.stored(), self.dtype))
@@ -91,12 +94,13 @@ class Tensor:
         """Up to `count` entries of the first axis."""
         return replace(
             self,
-            offset=self.offset + start * self.strides[0] * ITEM_BYTES[self.dtype],
+            offset=self.offset + start * self.strides[0] * self.itemsize,
             shape=(min(count, self.shape[0] - start), *self.shape[1:]),
         )
 
-    def first_row(self) -> Self:
-        return replace(self, shape=self.shape[1:], strides=self.strides[1:])
+    @property
+    def itemsize(self) -> int:
+        return 4 if self.dtype == "float32" else 2
 
     @property
     def span(self) -> int:

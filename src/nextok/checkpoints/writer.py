@@ -61,7 +61,7 @@ def write_like(folder: Path, original: Checkpoint, tensors: Arrays) -> None:
     if not any(name.startswith(family.prefix) for name in before):
         stored = {name.removeprefix(family.prefix): values for name, values in stored.items()}
     for name, tensor in before.items():
-        if family.keeps(name) and isinstance(tensor, Tensor):
+        if family.matches(name, family.kept) and isinstance(tensor, Tensor):
             stored[name] = tensor.values()
     for path in text_files(original.folder):
         copy = folder / path.relative_to(original.folder)
@@ -83,8 +83,8 @@ def _describe(spec: Spec) -> tuple[Family, dict[str, Any]]:
             else:
                 continue
             names = {family.source(spec, name).name for name, _ in tensor_shapes(spec)}
-            config = Config(Path(), settings).with_defaults(family.defaults)
-            if family.read_spec(config, names) == spec:
+            config = Config(Path(), settings, tensors=names).with_defaults(family.defaults)
+            if family.read_spec(config) == spec:
                 return family, settings
     raise ValueError("no family's config can express this spec")
 
@@ -98,10 +98,8 @@ def _stored(family: Family, spec: Spec, tensors: Arrays) -> dict[str, NDArray[np
     shares = defaultdict(list)
     for name in sorted(tensors, key=lambda name: sources[name].part):
         shares[sources[name].name].append(tensors[name])
-    stored = {}
-    for source in sources.values():
-        if source.part == 0:
-            stored[source.name] = source.join(shares[source.name])
+    firsts = [source for source in sources.values() if source.part == 0]
+    stored = {source.name: source.join(shares[source.name]) for source in firsts}
     # In transformers, one setting ties the head and every other copy.
     if isinstance(spec, Transformer) and spec.head and not (spec.head.tied or family.always_shares):
         for name, users in family.copies.items():

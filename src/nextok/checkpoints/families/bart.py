@@ -1,11 +1,12 @@
 """BART."""
 
-from collections.abc import Callable, Container
+from dataclasses import replace
 
 from nextok import spec
 from nextok.checkpoints.config import ACTIVATIONS, Config
 from nextok.checkpoints.families.family import Family, Source, nested
 
+_NORM = spec.Norm("layer", 1e-5)
 _PROJECTIONS = {"query": "q_proj", "key": "k_proj", "value": "v_proj", "output": "out_proj"}
 _LAYER = {
     **nested("attention", "self_attn", _PROJECTIONS),
@@ -23,22 +24,14 @@ _STACK = {
 }
 
 
-Positions = spec.LearnedPositions | spec.SinusoidalPositions
+def read_spec(config: Config) -> spec.Transformer:
+    embedding = spec.Embedding(positions=spec.LearnedPositions(offset=2), norm=_NORM)
+    return bart_like(config, encoder=embedding, decoder=embedding)
 
 
-def read_spec(config: Config, stored: Container[str]) -> spec.Transformer:
-    return bart_like(config, stored, lambda stack: spec.LearnedPositions(2), embedding_norm=True)
-
-
-def bart_like(
-    config: Config,
-    stored: Container[str],
-    positions: Callable[[str], Positions],
-    *,
-    embedding_norm: bool,
-) -> spec.Transformer:
+def bart_like(config: Config, **embeddings: spec.Embedding) -> spec.Transformer:
     config.require(is_encoder_decoder=True, normalize_before=False)
-    width, norm = config.size("d_model"), spec.Norm("layer", 1e-5)
+    width = config.size("d_model")
 
     def stack(name: str) -> spec.Stack:
         heads = config.size(f"{name}_attention_heads")
@@ -53,22 +46,20 @@ def bart_like(
             gated=False,
             bias=True,
         )
-        embedding = spec.Embedding(
-            scale=width**0.5 if config.flag("scale_embedding") else 1.0,
-            positions=positions(name),
-            norm=norm if embedding_norm else None,
-        )
+        scale = width**0.5 if config.flag("scale_embedding") else 1.0
         layer: list[spec.Body] = [attention, *cross, feed_forward]
         layers = [layer] * config.layers(f"{name}_layers")
-        return spec.Stack(embedding, spec.make_sublayers(name, layers, post_norm=norm))
+        sublayers = spec.make_sublayers(name, layers, post_norm=_NORM)
+        return spec.Stack(replace(embeddings[name], scale=scale), sublayers)
 
+    tied, bias = config.flag("tie_word_embeddings"), "final_logits_bias" in config.tensors
     return spec.Transformer(
         vocab_size=config.size("vocab_size"),
         width=width,
         context_length=config.size("max_position_embeddings"),
         encoder=stack("encoder"),
         decoder=stack("decoder"),
-        head=spec.Head(tied=config.flag("tie_word_embeddings"), bias="final_logits_bias" in stored),
+        head=spec.Head(tied, bias),
     )
 
 

@@ -1,6 +1,5 @@
 """BERT, with its masked-language head or as a bare encoder."""
 
-from collections.abc import Container
 from typing import Any
 
 from nextok import spec
@@ -19,7 +18,7 @@ _LAYER = {
 }
 
 
-def read_spec(config: Config, stored: Container[str]) -> spec.Transformer:
+def read_spec(config: Config) -> spec.Transformer:
     config.require(position_embedding_type="absolute", is_decoder=False, add_cross_attention=False)
     heads = config.size("num_attention_heads")
     head_width = config.quotient("hidden_size", "num_attention_heads")
@@ -41,8 +40,7 @@ def read_spec(config: Config, stored: Container[str]) -> spec.Transformer:
         width=config.size("hidden_size"),
         context_length=config.size("max_position_embeddings"),
         encoder=encoder,
-        decoder=None,
-        head=head if "cls.predictions.transform.dense.weight" in stored else None,
+        head=head if "cls.predictions.transform.dense.weight" in config.tensors else None,
     )
 
 

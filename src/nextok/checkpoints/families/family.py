@@ -1,7 +1,7 @@
 """What describes a family. Its names are data, so they serve for writing as well as for reading."""
 
 import re
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -30,8 +30,9 @@ class Source:
         return shape[::-1] if self.transposed else shape
 
     def extract(self, stored: Tensor) -> Tensor:
-        tensor = stored.first_row() if self.row else stored
-        tensor = tensor.transposed() if self.transposed else tensor
+        tensor = stored.transposed() if self.transposed else stored
+        if self.row:
+            tensor = replace(tensor, shape=tensor.shape[1:], strides=tensor.strides[1:])
         outputs = tensor.shape[0] // self.parts
         return tensor.rows(self.part * outputs, outputs)
 
@@ -54,7 +55,7 @@ def tying(head: Head) -> dict[str, Any]:
 @dataclass(frozen=True)
 class Family:
     name: str  # the config's model_type
-    read_spec: Callable[[Config, Container[str]], Spec]  # also given the stored names
+    read_spec: Callable[[Config], Spec]
     defaults: Mapping[str, Any]  # transformers' values for absent keys
     names: Names  # empty if they are the spec's
     prefix: str = ""  # what names lose when a model is saved without its head
@@ -89,13 +90,7 @@ class Family:
         name = stored_name.removeprefix(self.prefix)
         return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
 
-    def ignores(self, stored_name: str) -> bool:
-        return self._matches(stored_name, self.ignored + self.kept)
-
-    def keeps(self, stored_name: str) -> bool:
-        return self._matches(stored_name, self.kept)
-
-    def _matches(self, stored_name: str, patterns: tuple[str, ...]) -> bool:
+    def matches(self, stored_name: str, patterns: tuple[str, ...]) -> bool:
         return any(re.fullmatch(pattern, self.plain(stored_name)) for pattern in patterns)
 
 

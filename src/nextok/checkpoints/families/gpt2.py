@@ -1,7 +1,5 @@
 """GPT-2. Its matrices are stored transposed, with query, key and value side by side in one."""
 
-from collections.abc import Container
-
 from nextok import spec
 from nextok.checkpoints.config import ACTIVATIONS, Config
 from nextok.checkpoints.families.family import Family, Names, Source, nested
@@ -18,7 +16,7 @@ _LAYER: Names = {
 }
 
 
-def read_spec(config: Config, stored: Container[str]) -> spec.Transformer:
+def read_spec(config: Config) -> spec.Transformer:
     config.require(scale_attn_by_inverse_layer_idx=False, add_cross_attention=False, is_causal=True)
     width, heads = config.size("n_embd"), config.size("n_head")
     head_width = config.quotient("n_embd", "n_head")
@@ -41,7 +39,6 @@ def read_spec(config: Config, stored: Container[str]) -> spec.Transformer:
         vocab_size=config.size("vocab_size"),
         width=width,
         context_length=config.size("n_positions"),
-        encoder=None,
         decoder=decoder,
         head=spec.Head(tied=config.flag("tie_word_embeddings")),
     )

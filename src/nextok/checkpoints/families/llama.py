@@ -1,12 +1,10 @@
 """Llama, and the many models that share its model_type, such as SmolLM2."""
 
-from collections.abc import Container
 from dataclasses import replace
 
 from nextok import spec
 from nextok.checkpoints.config import ACTIVATIONS, Config
 from nextok.checkpoints.families.family import Family, nested
-from nextok.checkpoints.families.positions import read_rotary
 
 _LAYER = {
     "attention.norm": "input_layernorm",
@@ -23,7 +21,7 @@ _LAYER = {
 }
 
 
-def read_spec(config: Config, stored: Container[str]) -> spec.Transformer:
+def read_spec(config: Config) -> spec.Transformer:
     bias = config.flag("attention_bias")
     attention = replace(read_attention(config), qkv_bias=bias, output_bias=bias)
     return llama_like(config, attention, mlp_bias=config.flag("mlp_bias"))
@@ -47,6 +45,27 @@ def read_attention(config: Config) -> spec.Attention:
     return spec.Attention(heads, kv_heads, width, width**-0.5, positions=read_rotary(config))
 
 
+def read_rotary(config: Config) -> spec.RotaryPositions:
+    """As spelt in transformers 4 (rope_theta, rope_scaling) or 5 (rope_parameters)."""
+    section = config.section("rope_scaling") or config.section("rope_parameters")
+    if any(isinstance(value, dict) for value in section.values()):
+        raise config.unsupported("rope_parameters", "the same for every layer")
+    rope = replace(config, values={**config.values, **section})
+    rope = rope.with_defaults({"rope_type": section.get("type", "default")})
+    rope.require(partial_rotary_factor=1.0)
+    kind = rope.one_of("rope_type", "default", "linear", "llama3")
+    theta, wavelengths = rope.number("rope_theta", 10000.0), None
+    if kind == "default":
+        return spec.RotaryPositions(theta)
+    if kind == "llama3":
+        length = rope.size("original_max_position_embeddings", rope.size("max_position_embeddings"))
+        low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
+        if high <= low:
+            raise rope.invalid("high_freq_factor", f"above low_freq_factor ({low})")
+        wavelengths = length / high, length / low
+    return spec.RotaryPositions(theta, spec.RotaryScaling(rope.number("factor"), wavelengths))
+
+
 def read_norm(config: Config) -> spec.Norm:
     return spec.Norm("rms", config.number("rms_norm_eps"))
 
@@ -67,7 +86,6 @@ def llama_like(
         vocab_size=config.size("vocab_size"),
         width=config.size("hidden_size"),
         context_length=config.size("max_position_embeddings"),
-        encoder=None,
         decoder=spec.Stack(spec.Embedding(), sublayers, final_norm=norm),
         head=spec.Head(tied=config.flag("tie_word_embeddings")),
     )

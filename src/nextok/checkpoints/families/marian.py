@@ -1,6 +1,5 @@
 """Marian (OPUS-MT): BART with sinusoidal positions and no norm on the embedding."""
 
-from collections.abc import Container
 from dataclasses import replace
 
 from nextok import spec
@@ -8,18 +7,18 @@ from nextok.checkpoints.config import Config
 from nextok.checkpoints.families import bart
 
 
-def read_spec(config: Config, stored: Container[str]) -> spec.Transformer:
+def read_spec(config: Config) -> spec.Transformer:
     config.require(share_encoder_decoder_embeddings=True)
 
-    def positions(stack: str) -> bart.Positions:
+    def embedding(stack: str) -> spec.Embedding:
         # A stored table may have been rounded to 16 bits, and transformers uses it as it is.
-        if f"model.{stack}.embed_positions.weight" in stored:
-            return spec.LearnedPositions()
+        if f"model.{stack}.embed_positions.weight" in config.tensors:
+            return spec.Embedding(positions=spec.LearnedPositions())
         if config.size("d_model") % 2:
             raise config.unsupported("d_model", "even")
-        return spec.SinusoidalPositions(interleaved=False)
+        return spec.Embedding(positions=spec.SinusoidalPositions(interleaved=False))
 
-    return bart.bart_like(config, stored, positions, embedding_norm=False)
+    return bart.bart_like(config, encoder=embedding("encoder"), decoder=embedding("decoder"))
 
 
 FAMILY = replace(

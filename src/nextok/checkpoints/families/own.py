@@ -5,14 +5,13 @@ format version never change, because saved models are read for ever. In version 
 layer repeated, with one kind of norm and one kind of positions.
 """
 
-from collections.abc import Callable, Container
 from dataclasses import replace
-from typing import Any, Literal
+from typing import Any
 
 from nextok import spec
 from nextok.checkpoints.config import Config
 from nextok.checkpoints.families.family import Family
-from nextok.checkpoints.families.positions import read_relative
+from nextok.checkpoints.families.t5 import read_relative
 from nextok.errors import NextokError
 
 FORMAT_VERSION = 1
@@ -21,29 +20,18 @@ _Json = dict[str, Any]
 _Added = spec.LearnedPositions | spec.SinusoidalPositions
 _Positions = _Added | spec.RotaryPositions | spec.RelativePositions
 
-_ACTIVATIONS: dict[str, spec.Activation] = {
-    "relu": "relu",
-    "relu_squared": "relu_squared",
-    "gelu": "gelu",
-    "gelu_tanh": "gelu_tanh",
-    "silu": "silu",
-}
-_CELLS: dict[str, Literal["rnn", "lstm"]] = {"rnn": "rnn", "lstm": "lstm"}
-_NORMS: dict[str, Literal["layer", "rms"]] = {"layer": "layer", "rms": "rms"}
+_ACTIVATIONS: tuple[spec.Activation, ...] = "relu", "relu_squared", "gelu", "gelu_tanh", "silu"
 
 
-def read_spec(config: Config, stored: Container[str]) -> spec.Spec:
+def read_spec(config: Config) -> spec.Spec:
     if (version := config.size("format_version")) > FORMAT_VERSION:
         raise NextokError(
             f"{config.path} has format_version {version}, and this nextok reads up to "
             f"{FORMAT_VERSION}; upgrade nextok."
         )
-    readers: dict[str, Callable[[Config], spec.Spec]] = {
-        "transformer": _read_transformer,
-        "recurrent": _read_recurrent,
-    }
     section = config.part("spec")
-    model = section.choice("kind", readers)(section)
+    recurrent = section.one_of("kind", "transformer", "recurrent") == "recurrent"
+    model = _read_recurrent(section) if recurrent else _read_transformer(section)
     _refuse_other_keys(section, write_config(model)["spec"])
     return model
 
@@ -62,7 +50,7 @@ def _read_recurrent(config: Config) -> spec.Recurrent:
         vocab_size=config.size("vocab_size"),
         width=config.size("width"),
         layers=config.layers("layers"),
-        cell=config.choice("cell", _CELLS),
+        cell=config.one_of("cell", "rnn", "lstm"),
         tied=config.flag("tied", None),
     )
 
@@ -108,7 +96,7 @@ def _read_stack(config: Config, name: str, cross: bool) -> spec.Stack:
 
 
 def _read_norm(config: Config) -> spec.Norm:
-    return spec.Norm(config.choice("kind", _NORMS), config.number("epsilon"))
+    return spec.Norm(config.one_of("kind", "layer", "rms"), config.number("epsilon"))
 
 
 def _read_attention(config: Config, norm: spec.Norm) -> spec.Attention:
@@ -127,20 +115,21 @@ def _read_attention(config: Config, norm: spec.Norm) -> spec.Attention:
 def _read_feed_forward(config: Config) -> spec.FeedForward:
     return spec.FeedForward(
         width=config.size("width"),
-        activation=config.choice("activation", _ACTIVATIONS),
+        activation=config.one_of("activation", *_ACTIVATIONS),
         gated=config.flag("gated", None),
         bias=config.flag("bias", None),
     )
 
 
 def _read_positions(config: Config) -> _Positions:
-    readers: dict[str, Callable[[], _Positions]] = {
-        "learned": lambda: spec.LearnedPositions(config.size("offset", least=0)),
-        "sinusoidal": lambda: spec.SinusoidalPositions(config.flag("interleaved", None)),
-        "rotary": lambda: spec.RotaryPositions(config.number("theta"), _read_scaling(config)),
-        "relative": lambda: read_relative(config, "buckets", "max_distance"),
-    }
-    return config.choice("kind", readers)()
+    match config.one_of("kind", "learned", "sinusoidal", "rotary", "relative"):
+        case "learned":
+            return spec.LearnedPositions(config.size("offset", least=0))
+        case "sinusoidal":
+            return spec.SinusoidalPositions(config.flag("interleaved", None))
+        case "rotary":
+            return spec.RotaryPositions(config.number("theta"), _read_scaling(config))
+    return read_relative(config, "buckets", "max_distance")
 
 
 def _read_scaling(rotary: Config) -> spec.RotaryScaling | None:
@@ -158,26 +147,27 @@ def _read_scaling(rotary: Config) -> spec.RotaryScaling | None:
 def _read_head(config: Config, norm: spec.Norm) -> spec.Head:
     transform = None
     if config.get("transform") is not None:
-        transform = spec.HeadTransform(config.choice("transform", _ACTIVATIONS), norm)
+        transform = spec.HeadTransform(config.one_of("transform", *_ACTIVATIONS), norm)
     tied, bias = config.flag("tied", None), config.flag("bias", None)
     return spec.Head(tied, bias, config.number("scale"), transform)
 
 
 def write_config(model: spec.Spec) -> _Json:
     """The nearest config. The writer checks that it reads back as the same spec."""
-    sizes = {"vocab_size": model.vocab_size, "width": model.width}
     if isinstance(model, spec.Recurrent):
-        cells = {"layers": model.layers, "cell": model.cell, "tied": model.tied}
-        return {"format_version": FORMAT_VERSION, "spec": {"kind": "recurrent", **sizes, **cells}}
-    section = {
-        "kind": "transformer",
-        **sizes,
-        "context_length": model.context_length,
+        section = _fields(model, "vocab_size", "width", "layers", "cell", "tied")
+        return {"format_version": FORMAT_VERSION, "spec": {"kind": "recurrent", **section}}
+    section = _fields(model, "vocab_size", "width", "context_length") | {
         "encoder": model.encoder and _write_stack(model.encoder),
         "decoder": model.decoder and _write_stack(model.decoder),
         "head": model.head and _write_head(model.head),
     }
-    return {"format_version": FORMAT_VERSION, "spec": section}
+    return {"format_version": FORMAT_VERSION, "spec": {"kind": "transformer", **section}}
+
+
+def _fields(part: object, *keys: str) -> _Json:
+    """The keys that the spec happens to spell as the schema does."""
+    return {key: getattr(part, key) for key in keys}
 
 
 def _write_stack(stack: spec.Stack) -> _Json:
@@ -187,20 +177,11 @@ def _write_stack(stack: spec.Stack) -> _Json:
     return {
         "layers": stack.layers,
         "attention": {
-            "heads": attention.heads,
-            "kv_heads": attention.kv_heads,
-            "head_width": attention.head_width,
-            "scale": attention.scale,
-            "qkv_bias": attention.qkv_bias,
-            "output_bias": attention.output_bias,
+            **_fields(attention, "heads", "kv_heads", "head_width", "scale"),
+            **_fields(attention, "qkv_bias", "output_bias"),
             "qk_norm": bool(attention.qk_norm),
         },
-        "feed_forward": {
-            "width": feed_forward.width,
-            "activation": feed_forward.activation,
-            "gated": feed_forward.gated,
-            "bias": feed_forward.bias,
-        },
+        "feed_forward": _fields(feed_forward, "width", "activation", "gated", "bias"),
         "positions": _write_positions(embedding.positions or attention.positions),
         "norm": norm and {"kind": norm.kind, "epsilon": norm.epsilon},
         "norm_first": bool(first.pre_norm),

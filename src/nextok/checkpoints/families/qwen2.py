@@ -1,6 +1,5 @@
 """Qwen2 and Qwen2.5: Llama with a bias on queries, keys and values."""
 
-from collections.abc import Container
 from dataclasses import replace
 
 from nextok import spec
@@ -8,7 +7,7 @@ from nextok.checkpoints.config import Config
 from nextok.checkpoints.families import llama
 
 
-def read_spec(config: Config, stored: Container[str]) -> spec.Transformer:
+def read_spec(config: Config) -> spec.Transformer:
     refuse_sliding_window(config)
     return llama.llama_like(config, replace(llama.read_attention(config), qkv_bias=True))
 

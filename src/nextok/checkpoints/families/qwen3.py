@@ -1,6 +1,5 @@
 """Qwen3: Llama with a norm on each head's query and key."""
 
-from collections.abc import Container
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +9,7 @@ from nextok.checkpoints.families import llama, qwen2
 from nextok.checkpoints.families.family import tying
 
 
-def read_spec(config: Config, stored: Container[str]) -> spec.Transformer:
+def read_spec(config: Config) -> spec.Transformer:
     qwen2.refuse_sliding_window(config)
     bias, norm = config.flag("attention_bias"), llama.read_norm(config)
     attention = replace(llama.read_attention(config), qkv_bias=bias, output_bias=bias, qk_norm=norm)

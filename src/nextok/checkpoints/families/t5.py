@@ -1,14 +1,16 @@
 """T5, and T5 1.1 and Flan-T5, which have a gated feed-forward and a head of their own."""
 
-from collections.abc import Container
 from typing import Any
 
 from nextok import spec
 from nextok.checkpoints.config import ACTIVATIONS, Config
 from nextok.checkpoints.families.family import Family, nested, tying
-from nextok.checkpoints.families.positions import read_relative
 
 _PROJECTIONS = {"query": "q", "key": "k", "value": "v", "output": "o"}
+_ATTENTION, _CROSS_ATTENTION = (
+    {"norm": "layer_norm"} | {ours: f"{module}.{theirs}" for ours, theirs in _PROJECTIONS.items()}
+    for module in ("SelfAttention", "EncDecAttention")
+)
 _FEED_FORWARD = {"norm": "layer_norm", "up": "DenseReluDense.wi", "down": "DenseReluDense.wo"}
 _GATED = {"gate": "DenseReluDense.wi_0", "up": "DenseReluDense.wi_1"}
 _RELATIVE_BIAS = "block.0.layer.0.SelfAttention.relative_attention_bias.weight"
@@ -22,7 +24,7 @@ _FEED_FORWARD_KINDS = {
 }
 
 
-def read_spec(config: Config, stored: Container[str]) -> spec.Transformer:
+def read_spec(config: Config) -> spec.Transformer:
     width, heads = config.size("d_model"), config.size("num_heads")
     positions = read_relative(config, _BUCKETS, _MAX_DISTANCE)
     attention = spec.Attention(heads, heads, config.size("d_kv"), scale=1.0, positions=positions)
@@ -45,10 +47,20 @@ def read_spec(config: Config, stored: Container[str]) -> spec.Transformer:
             "decoder", config.layers("num_decoder_layers", count), attention, cross, feed_forward
         ),
         head=spec.Head(
-            tied=tied or "lm_head.weight" not in stored,
+            tied=tied or "lm_head.weight" not in config.tensors,
             scale=width**-0.5 if config.flag("scale_decoder_outputs", tied) else 1.0,
         ),
     )
+
+
+def read_relative(config: Config, buckets_key: str, distance_key: str) -> spec.RelativePositions:
+    buckets, max_distance = config.size(buckets_key), config.size(distance_key)
+    # Each direction needs exact buckets and logarithmic ones, which begin at half the count.
+    if buckets < 4:
+        raise config.invalid(buckets_key, "at least 4")
+    if max_distance <= buckets // 2:
+        raise config.invalid(distance_key, f"above {buckets // 2}")
+    return spec.RelativePositions(buckets, max_distance)
 
 
 def _feed_forward(config: Config) -> spec.FeedForward:
@@ -120,17 +132,12 @@ FAMILY = Family(
     names={
         "tokens": "shared.weight",
         "encoder.relative_bias": f"encoder.{_RELATIVE_BIAS}",
-        "encoder.{}.attention.norm": "encoder.block.{}.layer.0.layer_norm",
-        **nested("encoder.{}.attention", "encoder.block.{}.layer.0.SelfAttention", _PROJECTIONS),
+        **nested("encoder.{}.attention", "encoder.block.{}.layer.0", _ATTENTION),
         **nested("encoder.{}.feed_forward", "encoder.block.{}.layer.1", _FEED_FORWARD),
         "encoder.final_norm": "encoder.final_layer_norm",
         "decoder.relative_bias": f"decoder.{_RELATIVE_BIAS}",
-        "decoder.{}.attention.norm": "decoder.block.{}.layer.0.layer_norm",
-        **nested("decoder.{}.attention", "decoder.block.{}.layer.0.SelfAttention", _PROJECTIONS),
-        "decoder.{}.cross_attention.norm": "decoder.block.{}.layer.1.layer_norm",
-        **nested(
-            "decoder.{}.cross_attention", "decoder.block.{}.layer.1.EncDecAttention", _PROJECTIONS
-        ),
+        **nested("decoder.{}.attention", "decoder.block.{}.layer.0", _ATTENTION),
+        **nested("decoder.{}.cross_attention", "decoder.block.{}.layer.1", _CROSS_ATTENTION),
         **nested("decoder.{}.feed_forward", "decoder.block.{}.layer.2", _FEED_FORWARD),
         "decoder.final_norm": "decoder.final_layer_norm",
         "head.weight": "lm_head.weight",
