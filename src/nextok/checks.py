@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from numbers import Integral, Real
+from pathlib import Path
 from typing import NoReturn, TypeVar
 
 from nextok.errors import NextokError, Option
@@ -23,6 +24,20 @@ def suggestion(word: str, known: Iterable[str]) -> str | None:
 
     near = get_close_matches(word, list(known), n=1, cutoff=0.7)
     return f"did you mean {near[0]}?" if near else None
+
+
+def path_suggestion(missing: Path) -> str | None:
+    """Asks about what exists and is spelt like a path, in the first part of it that does not."""
+    from difflib import get_close_matches
+
+    with suppress(OSError, ValueError, StopIteration):
+        parent = next(filter(Path.is_dir, missing.parents))
+        wrong, *rest = missing.relative_to(parent).parts
+        paths = {each.name.lower(): each.joinpath(*rest) for each in parent.iterdir()}
+        close = get_close_matches(wrong.lower(), paths, n=10)
+        if near := [str(paths[name]) for name in close if paths[name].exists()]:
+            return f"did you mean {' or '.join(near[:3])}?"
+    return None
 
 
 def integer(least: int, most: float = math.inf) -> Check[int]:

@@ -18,7 +18,7 @@ from nextok.spec import Recurrent, Spec
 from nextok.threads import MOST_THREADS, default_threads
 
 if TYPE_CHECKING:
-    from nextok.engines.cuda.device import Device
+    from nextok.engines.pytorch.gpu import Device
     from nextok.model import Model
     from nextok.ngram.storage import Ngrams
     from nextok.runtime import Kind, Runtime
@@ -199,7 +199,7 @@ def _find_gpu(precision: str | None) -> "Device":
             Option("device", "cpu"),
             ".",
         )
-    from nextok.engines.cuda.device import Device
+    from nextok.engines.pytorch.gpu import Device
 
     return Device(precision)
 

@@ -23,8 +23,8 @@ import specs
 from simulated_gpu import simulated
 
 from nextok import spec
-from nextok.engines.cuda.device import Device
 from nextok.engines.cuda.engine import CudaEngine
+from nextok.engines.pytorch.gpu import Device
 from nextok.engines.sampler import Edit, Filters, SamplingParams
 
 SHARED_BYTES = {

@@ -17,9 +17,8 @@ from nextok import NextokError, spec
 from nextok.checkpoints.tensors import Tensor
 from nextok.checkpoints.writer import write_checkpoint
 from nextok.engines.cuda import decode, kv_cache, prefill, weights
-from nextok.engines.cuda.device import Device
 from nextok.engines.cuda.engine import CudaEngine
-from nextok.engines.pytorch.gpu import find_gpu
+from nextok.engines.pytorch.gpu import Device, find_gpu
 
 PROMPT = [7, 9, 11]
 
@@ -86,7 +85,7 @@ def test_an_older_gpu_computes_in_float32(device, folder_of, on_cpu, monkeypatch
 
 def test_a_forked_process_is_told_to_spawn(on_gpu, monkeypatch):
     model = on_gpu("rnn")
-    monkeypatch.setattr("nextok.engines.cuda.device.os", SimpleNamespace(getpid=lambda: -1))
+    monkeypatch.setattr("nextok.engines.pytorch.gpu.os", SimpleNamespace(getpid=lambda: -1))
     with pytest.raises(NextokError, match="spawn"):
         model.generate(PROMPT)
 

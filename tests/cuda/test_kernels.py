@@ -14,9 +14,9 @@ from torch.nn import functional
 from torch.testing import assert_close
 
 from nextok import spec
+from nextok.engines.cuda.kernels import pack
 from nextok.engines.cuda.kernels.attention import attend
 from nextok.engines.cuda.kernels.matmul import matmul
-from nextok.engines.cuda.kernels.metadata import pack
 from nextok.engines.cuda.kv_cache import KVCache, PageTable
 from nextok.engines.cuda.weights import Attention, Linear, Norm
 from nextok.engines.pytorch.layers import ACTIVATIONS

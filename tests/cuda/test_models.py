@@ -14,9 +14,9 @@ from nextok import spec
 from nextok.checkpoints.checkpoint import open_checkpoint
 from nextok.checkpoints.tensors import Tensor
 from nextok.engines.cuda import kv_cache
-from nextok.engines.cuda.device import Device
 from nextok.engines.cuda.engine import CudaEngine
 from nextok.engines.protocol import Feed
+from nextok.engines.pytorch.gpu import Device
 from nextok.engines.pytorch.network import build, load_weights
 
 DECODING = [

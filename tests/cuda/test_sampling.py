@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from toy import healed
 
-from nextok.engines.cuda.kernels.metadata import pack
+from nextok.engines.cuda.kernels import pack
 from nextok.engines.cuda.kernels.sampling import Stages, read_output, sample
 from nextok.engines.cuda.kv_cache import PageTable
 from nextok.engines.sampler import Edit, Filters, SamplingParams

@@ -18,6 +18,7 @@ from nextok.checkpoints.files import (
     text_files,
     weight_files,
 )
+from nextok.checks import path_suggestion
 from nextok.errors import NextokError, Option, notices
 
 _HUB_NAME = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
@@ -48,26 +49,12 @@ def locate(name: str | os.PathLike[str], revision: str | None = None) -> Path:
     if not isinstance(name, str) or not _HUB_NAME.fullmatch(name) or re.search(r"--|\.\.", name):
         remedy = "check the path, or give a Hub name such as openai-community/gpt2."
         raise NextokError(
-            f"There is no folder {os.fspath(name)!r}; {_near_paths(folder) or remedy}"
+            f"There is no folder {os.fspath(name)!r}; {path_suggestion(folder) or remedy}"
         )
     revision = "main" if revision is None else revision
     if not isinstance(revision, str) or not re.fullmatch(r"(?!.*\.\.)\w[\w.+@/-]{0,199}", revision):
         raise NextokError(f"{revision!r} is not a revision; give a branch, a tag or a commit hash.")
     return _from_hub(name, revision)
-
-
-def _near_paths(missing: Path) -> str | None:
-    """Asks about what exists and is spelt like a path, in the first part of it that does not."""
-    from difflib import get_close_matches
-
-    with suppress(OSError, ValueError, StopIteration):
-        parent = next(filter(Path.is_dir, missing.parents))
-        wrong, *rest = missing.relative_to(parent).parts
-        paths = {each.name.lower(): each.joinpath(*rest) for each in parent.iterdir()}
-        close = get_close_matches(wrong.lower(), paths, n=10)
-        if near := [str(paths[name]) for name in close if paths[name].exists()]:
-            return f"did you mean {' or '.join(near[:3])}?"
-    return None
 
 
 def _from_hub(name: str, revision: str) -> Path:
@@ -78,7 +65,7 @@ def _from_hub(name: str, revision: str) -> Path:
         try:
             return _download(name, revision, cache)
         except NextokError as error:
-            near, owner = _near_paths(Path(name)), name.rpartition("/")[0]
+            near, owner = path_suggestion(Path(name)), name.rpartition("/")[0]
             if repository.exists() or not (near or is_folder(owner)):
                 raise
             raise NextokError(
@@ -234,7 +221,9 @@ def ngram_path(name: str) -> Path | None:
             return path.parent
         return path if named_so or not os.path.lexists(path.parent / "config.json") else None
     if named_so:
-        raise NextokError(f"There is no file {name!r}; {_near_paths(path) or 'check the path.'}")
+        raise NextokError(
+            f"There is no file {name!r}; {path_suggestion(path) or 'check the path.'}"
+        )
     return None
 
 

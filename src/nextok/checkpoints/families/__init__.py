@@ -1,6 +1,7 @@
 """The checkpoint families: one module each, which translates a config and names to the spec.
 
-To add one, add a module that defines `FAMILY`. qwen2.py is the shortest example.
+To add one, add a module that defines `FAMILY`, as qwen2.py does, and a layout of the same name in
+tests/tiny.py. The tests then compare it with transformers on every engine.
 """
 
 from importlib import import_module

@@ -8,20 +8,18 @@ safe because it only appended to pages.
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple, Protocol, cast
+from typing import NamedTuple, cast
 
 import torch
 import triton
 from torch import Tensor
 
-from nextok.engines.cuda.device import Device
+from nextok.engines.cuda.kernels import pack
 from nextok.engines.cuda.kernels.attention import choose_splits
-from nextok.engines.cuda.kernels.embedding import embed
-from nextok.engines.cuda.kernels.matmul import MAX_ROWS, matmul
-from nextok.engines.cuda.kernels.metadata import pack
+from nextok.engines.cuda.kernels.matmul import MAX_ROWS
 from nextok.engines.cuda.kernels.sampling import Stages, read_output, sample
-from nextok.engines.cuda.kv_cache import KVCache, PageTable
-from nextok.engines.cuda.weights import Embedding, Linear
+from nextok.engines.cuda.kv_cache import PageTable
+from nextok.engines.cuda.models import DecodeStep, Network
 from nextok.engines.protocol import Feed, Logits
 from nextok.engines.pytorch import gpu
 from nextok.engines.sampler import MAX_BEST, Prediction, SamplerOutput, SamplingParams
@@ -29,48 +27,20 @@ from nextok.engines.sampler import MAX_BEST, Prediction, SamplerOutput, Sampling
 _MIN_METADATA_WORDS = 1 << 16
 
 
-@dataclass(frozen=True)
-class DecodeStep:
-    """Launches the kernels of one token for each sequence. A graph can capture them."""
-
-    metadata: Tensor
-    sampled: Tensor  # by the last step
-    rows: int
-    splits: int  # of each sequence, in attention
-    multiprocessors: int
-
-    def embed(self, embedding: Embedding) -> tuple[Tensor, Tensor | None]:
-        return embed(embedding, self.metadata, self.sampled, self.rows)
-
-    def matmul(self, linear: Linear, x: Tensor, out: Tensor | torch.dtype) -> Tensor:
-        if isinstance(out, torch.dtype):
-            out = x.new_empty(self.rows, len(linear.weight) // (1 + linear.gated), dtype=out)
-        return matmul(linear, x, out, self.multiprocessors)
-
-    def add(self, linear: Linear, x: Tensor, sums: Tensor) -> None:
-        matmul(linear, x, sums, self.multiprocessors, accumulate=True)
-
-
-class Network(Protocol):
-    """What decoding asks of a Transformer or a recurrent model."""
-
-    cache: KVCache
-    head: list[Linear]  # from the outputs of `decode` to logits
-    heads: int  # of attention
-
-    def extend(
-        self, page_tables: Sequence[PageTable], counts: Sequence[int]
-    ) -> list[PageTable]: ...
-
-    def decode(self, step: DecodeStep) -> Tensor: ...
-
-
 class Launch:
     """A step in the GPU's queue."""
 
     def __init__(self, logits: Tensor, results: Tensor | None) -> None:
-        self.logits = logits  # the next step overwrites them
+        self._logits = logits  # the next step overwrites them
         self._download = None if results is None else gpu.Download(results)
+
+    def predictions(
+        self, rows: Sequence[int], batch_params: Sequence[SamplingParams | None]
+    ) -> list[Prediction]:
+        pairs = list(zip(rows, batch_params, strict=True))
+        unsampled = [self._logits[row] for row, params in pairs if not params]
+        logits = iter(fetch(torch.stack(unsampled)) if unsampled else ())
+        return [self.output(row, params) if params else next(logits) for row, params in pairs]
 
     def output(self, row: int, params: SamplingParams) -> SamplerOutput:
         """This waits for the step, but not for any that was queued after it."""
@@ -112,7 +82,7 @@ def advance(batch: Sequence[Feed], page_tables: Sequence[PageTable]) -> None:
 class DecodeRunner:
     """Queues decode steps, each as one transfer and one graph."""
 
-    def __init__(self, network: Network, device: Device, vocab_size: int) -> None:
+    def __init__(self, network: Network, device: gpu.Device, vocab_size: int) -> None:
         self._network, self._device, self._vocab_size = network, device, vocab_size
         self._graphs, self._cache_moves = gpu.Graphs(), network.cache.moves
         self.release()
@@ -148,7 +118,7 @@ class DecodeRunner:
         if alone and all(next_params):
             extended = self._network.extend(page_tables, ones)
             ahead = self.launch(extended, [-1 - row for row in rows], next_params)
-        predictions = _predictions(launch, rows, params)
+        predictions = launch.predictions(rows, params)
         advance(batch, page_tables)
         for row, output in enumerate(predictions):
             if ahead and isinstance(output, SamplerOutput) and output.tokens:
@@ -214,15 +184,6 @@ def normalisers(logits: Tensor) -> Tensor:
 def fetch(logits: Tensor) -> list[Logits]:
     sums = normalisers(logits)  # queued before the wait
     return [*map(Logits, logits.cpu().numpy(), sums.tolist())]
-
-
-def _predictions(
-    launch: Launch, rows: list[int], batch_params: Sequence[SamplingParams | None]
-) -> list[Prediction]:
-    pairs = list(zip(rows, batch_params, strict=True))
-    unsampled = [launch.logits[row] for row, params in pairs if not params]
-    logits = iter(fetch(torch.stack(unsampled)) if unsampled else ())
-    return [launch.output(row, params) if params else next(logits) for row, params in pairs]
 
 
 def _states(batch: Sequence[Feed]) -> list[CudaState]:

@@ -14,9 +14,8 @@ from torch import Tensor
 from nextok import spec
 from nextok.checkpoints import tensors
 from nextok.engines.cuda.decode import CudaState, DecodeRunner, advance, fetch, normalisers
-from nextok.engines.cuda.device import Device
 from nextok.engines.cuda.kv_cache import PageTable
-from nextok.engines.cuda.models import Recurrent, Transformer
+from nextok.engines.cuda.models import Network, Recurrent, Transformer
 from nextok.engines.cuda.weights import Loader
 from nextok.engines.protocol import (
     BOUNDARY,
@@ -31,11 +30,12 @@ from nextok.engines.protocol import (
     State,
     Statistics,
     Tokens,
+    chunks,
     wanted_rows,
 )
 from nextok.engines.pytorch import gpu
 from nextok.engines.sampler import Prediction, SamplingParams
-from nextok.errors import ModelFault, Option
+from nextok.errors import ModelFault
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -57,7 +57,12 @@ def _on_device(
                 # Whoever keeps the error, as a notebook does, must not keep the pass's tensors.
                 traceback.clear_frames(error.__traceback__)
                 self._short_of_memory = True
-                raise ModelFault(*self._out_of_memory_message) from None
+                if not self._loaded:
+                    raise gpu.unusable("The model does not fit in the GPU's free memory;") from None
+                raise ModelFault(
+                    "The GPU has too little free memory for this request; use fewer beams or "
+                    "tokens."
+                ) from None
 
     return guarded
 
@@ -66,25 +71,18 @@ class CudaEngine:
     step_tokens = 2048  # with fewer, a small model's pass takes as long as its launches do
 
     def __init__(
-        self, model: spec.Spec, weights: Mapping[str, tensors.Tensor], device: Device
+        self, model: spec.Spec, weights: Mapping[str, tensors.Tensor], device: gpu.Device
     ) -> None:
         self.spec, self.vocab_size, self._device = model, model.vocab_size, device
-        self._short_of_memory = False
-        self._out_of_memory_message: tuple[str | Option, ...] = (
-            "The model does not fit in the GPU's free memory; use ",
-            Option("device", "cpu"),
-            ".",
-        )
+        self._loaded = self._short_of_memory = False
         self._load(Loader(weights, device.device, device.dtype))
-        self._out_of_memory_message = (
-            "The GPU has too little free memory for this request; use fewer beams or tokens.",
-        )
+        self._loaded = True
         self.context_length = self._network.context_length
         self.cache_bytes_per_token = self._network.cache_bytes_per_token
 
     @_on_device
     def _load(self, loader: Loader) -> None:
-        self._network: Recurrent | Transformer = (
+        self._network: Network = (
             Recurrent(self.spec, loader)
             if isinstance(self.spec, spec.Recurrent)
             else Transformer(self.spec, loader)
@@ -156,7 +154,15 @@ class CudaEngine:
     @_on_device
     def embed(self, tokens: Tokens) -> Floats:
         self._check(tokens, position=0)
-        return self._network.embed(tokens, self.step_tokens).cpu().numpy()
+        network = self._network
+        if isinstance(self.spec, spec.Transformer) and self.spec.encoder:
+            return cast(Transformer, network).encode([tokens]).cpu().numpy()
+        page_tables, parts = [network.start(())], []
+        for part in chunks(len(tokens), causal=True, size=self.step_tokens):
+            page_tables = network.extend(page_tables, [part.stop - part.start])
+            parts.append(network.prefill(page_tables, [tokens[part]]))
+        x = torch.cat(parts)
+        return (network.final_norm(x) if network.final_norm else x).cpu().numpy()
 
     @_on_device
     def observe(

@@ -1,7 +1,7 @@
 """A Transformer and a recurrent model on the GPU, with the same methods for the engine."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import chain
 
 import numpy as np
@@ -10,13 +10,32 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence, pad_sequence
 
 from nextok import spec
-from nextok.engines.cuda.decode import DecodeStep
-from nextok.engines.cuda.kernels.attention import attend
-from nextok.engines.cuda.kernels.metadata import FIELDS, PAGES
+from nextok.engines.cuda.kernels import FIELDS, PAGES
+from nextok.engines.cuda.kernels.attention import attend, embed
+from nextok.engines.cuda.kernels.matmul import matmul
 from nextok.engines.cuda.kv_cache import KVCache, PageTable, Source, numbers_of
 from nextok.engines.cuda.prefill import UNOBSERVED, Prefill, Trace
 from nextok.engines.cuda.weights import Embedding, Linear, Loader, Stack
-from nextok.engines.protocol import LONGEST_CONTEXT, UNBOUNDED, Observation, Tokens, chunks
+from nextok.engines.protocol import LONGEST_CONTEXT, UNBOUNDED, Observation, Tokens
+
+
+@dataclass(frozen=True)
+class DecodeStep:
+    """Launches the kernels of one token for each sequence. A graph can capture them."""
+
+    metadata: Tensor
+    sampled: Tensor  # by the last step
+    rows: int
+    splits: int  # of each sequence, in attention
+    multiprocessors: int
+
+    def matmul(self, linear: Linear, x: Tensor, out: Tensor | torch.dtype) -> Tensor:
+        if isinstance(out, torch.dtype):
+            out = x.new_empty(self.rows, len(linear.weight) // (1 + linear.gated), dtype=out)
+        return matmul(linear, x, out, self.multiprocessors)
+
+    def add(self, linear: Linear, x: Tensor, sums: Tensor) -> None:
+        matmul(linear, x, sums, self.multiprocessors, accumulate=True)
 
 
 class Transformer:
@@ -25,7 +44,7 @@ class Transformer:
         stacks = [Stack(model, name, tokens, loader) for name in model.stacks]
         self._first, self._last = stacks[0], stacks[-1]  # with one stack, the same
         self.head = self._load_head(model.head, tokens, loader) if model.head else []
-        self.causal = model.decoder is not None
+        self.causal, self.final_norm = model.decoder is not None, self._last.final_norm
         self.context_length = min(model.context_length, LONGEST_CONTEXT)
         attention, layers = self._last.attention, self._last.layers * self.causal
         slot = 2, attention.kv_heads, attention.head_width
@@ -48,7 +67,7 @@ class Transformer:
     def extend(self, page_tables: Sequence[PageTable], counts: Sequence[int]) -> list[PageTable]:
         """With room for so many more tokens each, and with their sources encoded."""
         if self._first is not self._last:
-            self._encode([page_table.source for page_table in page_tables], UNOBSERVED)
+            self._cache_sources([page_table.source for page_table in page_tables], UNOBSERVED)
         return [*map(self.cache.extend, page_tables, counts)]
 
     def prefill(
@@ -60,7 +79,7 @@ class Transformer:
     def decode(self, step: DecodeStep) -> Tensor:
         """The outputs of the last sublayer, from five kernels a layer."""
         stack = self._last
-        x, rotations = step.embed(stack.embedding)
+        x, rotations = embed(stack.embedding, step.metadata, step.sampled, step.rows)
         if stack.embedding_norm:
             x = stack.embedding_norm(x)
         for sublayer in stack.sublayers:
@@ -75,37 +94,27 @@ class Transformer:
                 x = sublayer.post_norm(x)
         return x
 
-    def embed(self, tokens: Tokens, chunk: int) -> Tensor:
-        if self._first.name == "encoder":
-            return self._encoded([tokens], UNOBSERVED)
-        page_table, parts = PageTable(), []
-        for part in chunks(len(tokens), causal=True, size=chunk):
-            page_table = self.cache.extend(page_table, part.stop - part.start)
-            parts.append(self.prefill([page_table], [tokens[part]]))
-        norm = self._last.final_norm
-        return norm(torch.cat(parts)) if norm else torch.cat(parts)
-
     def observe(
         self, page_table: PageTable, tokens: Tokens, rows: Sequence[int], source_rows: Sequence[int]
     ) -> tuple[PageTable, list[Observation]]:
         of_source, of_tokens = (
             Trace(each, self.cache.values.device) for each in (source_rows, rows)
         )
-        self._encode([page_table.source], of_source)
+        self._cache_sources([page_table.source], of_source)
         page_table = self.cache.extend(page_table, len(tokens))
         self.prefill([page_table], [tokens], of_tokens)
         return page_table, of_source.observations + of_tokens.observations
 
-    def _encoded(self, tokens: Sequence[Tokens], trace: Trace) -> Tensor:
+    def encode(self, tokens: Sequence[Tokens], trace: Trace = UNOBSERVED) -> Tensor:
         x = Prefill(self._first, tokens, None, self.cache.values, trace).run()
         return self._first.final_norm(x) if self._first.final_norm else x
 
-    def _encode(self, sources: Iterable[Source | None], trace: Trace) -> None:
+    def _cache_sources(self, sources: Iterable[Source | None], trace: Trace) -> None:
         """Encode those that are new, and cache each decoder layer's keys and values for them."""
         new = [source for source in dict.fromkeys(sources) if source and not source.page_table]
         if not new:
             return
-        encoded = self._encoded([source.tokens for source in new], trace)
+        encoded = self.encode([source.tokens for source in new], trace)
         page_tables = [self.cache.extend(PageTable(), len(source.tokens)) for source in new]
         slots = np.concatenate([page_table.slots() for page_table in page_tables])
         written, cache = torch.as_tensor(slots, device=encoded.device), self.cache.values
@@ -127,7 +136,7 @@ class Recurrent:
 
     cache_bytes_per_token = heads = 0
     context_length = UNBOUNDED
-    causal = True
+    causal, final_norm = True, None
 
     def __init__(self, model: spec.Recurrent, loader: Loader) -> None:
         self._lstm, self._tokens = model.cell == "lstm", loader.matrix("tokens")
@@ -173,7 +182,7 @@ class Recurrent:
         return torch.cat([rows[:count] for rows, count in zip(padded, counts, strict=True)])
 
     def decode(self, step: DecodeStep) -> Tensor:
-        x, _ = step.embed(Embedding(self._tokens))
+        x, _ = embed(Embedding(self._tokens), step.metadata, step.sampled, step.rows)
         lists = step.metadata[PAGES.value :: FIELDS.value][: step.rows]
         before, after = (step.metadata.index_select(0, at).long() for at in (lists, lists + 1))
         for cell, states in zip(self._cells, self.cache.values, strict=True):
@@ -191,13 +200,6 @@ class Recurrent:
                 states.index_copy_(0, after, x[:, None])
         return x
 
-    def embed(self, tokens: Tokens, chunk: int) -> Tensor:
-        page_tables, parts = [self.start(())], []
-        for part in chunks(len(tokens), causal=True, size=chunk):
-            page_tables = self.extend(page_tables, [part.stop - part.start])
-            parts.append(self.prefill(page_tables, [tokens[part]]))
-        return torch.cat(parts)
-
     def observe(
         self, page_table: PageTable, tokens: Tokens, rows: Sequence[int], source_rows: Sequence[int]
     ) -> tuple[PageTable, list[Observation]]:
@@ -212,3 +214,6 @@ class Recurrent:
             parts = {"cell": cell[0], "hidden": hidden} if cell else {"hidden": hidden}
             seen.append(Observation(f"cells.{layer}", parts))
         return page_table, seen
+
+
+Network = Transformer | Recurrent

@@ -16,7 +16,7 @@ from nextok.engines.cuda.kv_cache import PageTable
 from nextok.engines.cuda.weights import Attention, Stack
 from nextok.engines.protocol import Floats, Observation, Tokens
 from nextok.engines.pytorch.gpu import ATTENTION_BACKENDS
-from nextok.engines.pytorch.layers import rotate
+from nextok.engines.pytorch.layers import make_rotation, rotate
 
 Indices = NDArray[np.int64]
 
@@ -85,11 +85,10 @@ class Prefill:
             if sources
             else None
         )
-        self._rotation = None
-        if (frequencies := stack.embedding.frequencies) is not None:
-            angles = self._positions[:, None, None] * frequencies
-            sines = angles.sin()
-            self._rotation = angles.cos().repeat(1, 1, 2), torch.cat([-sines, sines], -1)
+        frequencies = stack.embedding.frequencies
+        self._rotation = (
+            None if frequencies is None else make_rotation(self._positions, frequencies)
+        )
 
     def run(self) -> Tensor:
         """The outputs of the last sublayer."""

@@ -1,8 +1,12 @@
 """Finding the GPU, and sending it work without waiting for it."""
 
 import gc
+import os
 import re
-from collections.abc import Callable, Hashable
+import subprocess
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -30,7 +34,7 @@ def find_gpu(index: int = 0) -> torch.device:
     try:
         major, minor = torch.cuda.get_device_capability(index)  # this starts CUDA
     except RuntimeError as error:  # as after a fork
-        raise unusable(f"PyTorch cannot start CUDA ({first_line(error)});") from error
+        raise unusable(f"PyTorch cannot start CUDA ({_first_line(error)});") from error
     built_for = re.findall(r"sm_(\d+)", " ".join(torch.cuda.get_arch_list()))
     if 10 * major + minor < min(map(int, built_for), default=0):
         raise unusable(
@@ -45,7 +49,7 @@ def unusable(beginning: str) -> NextokError:
     return NextokError(f"{beginning} use ", Option("device", "cpu"), ".")
 
 
-def first_line(error: BaseException) -> str:
+def _first_line(error: BaseException) -> str:
     return str(error).partition("\n")[0][:200]
 
 
@@ -59,6 +63,72 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or (
         isinstance(error, RuntimeError) and any(phrase in str(error) for phrase in phrases)
     )
+
+
+class Device:
+    """The GPU that the CUDA engine runs on, if this machine can run it."""
+
+    def __init__(self, precision: str | None) -> None:
+        self.device = find_gpu()
+        _check_triton()
+        if precision != "full" and not has_bfloat16(self.device):
+            if precision:
+                raise NextokError(
+                    "This GPU has no bfloat16 arithmetic; use ", Option("precision", "full"), "."
+                )
+            notices.warning("This GPU has no bfloat16 arithmetic, so the model runs in float32.")
+            precision = "full"
+        self.dtype = torch.float32 if precision == "full" else torch.bfloat16
+        self.multiprocessors = torch.cuda.get_device_properties(self.device).multi_processor_count
+        self._stream, self._process = torch.cuda.default_stream(self.device), os.getpid()
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """Whatever stream and modes the calling thread has set for its own use of PyTorch."""
+        if os.getpid() != self._process:
+            raise NextokError(
+                'CUDA does not work after a fork; start other processes with the "spawn" method.'
+            )
+        with (
+            lock.turn(),
+            torch.cuda.stream(self._stream),
+            torch.inference_mode(False),
+            torch.autocast(self.device.type, enabled=False),
+            _without_tf32(),
+        ):
+            yield
+
+
+@contextmanager
+def _without_tf32() -> Iterator[None]:
+    """TF32 keeps 10 bits of each factor. It is cuDNN's default, and many programs turn it on."""
+    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.cudnn.rnn]
+    changed = [backend for backend in backends if backend.fp32_precision == "tf32"]
+    try:
+        for backend in changed:
+            backend.fp32_precision = "ieee"
+        yield
+    finally:
+        for backend in changed:
+            backend.fp32_precision = "tf32"
+
+
+def _check_triton() -> None:
+    if not find_spec("triton"):
+        raise unusable(
+            "A GPU needs Triton, which is made for Linux; install nextok's cuda extra, with "
+            "`pip install '.[cuda]'` in its folder, or"
+        )
+    import triton
+
+    try:
+        if not triton.knobs.runtime.interpret:
+            triton.runtime.driver.active.get_current_target()  # this builds a small C module
+    except (RuntimeError, AssertionError, OSError, subprocess.CalledProcessError) as error:
+        raise NextokError(
+            f"Triton cannot start ({_first_line(error)}); it needs NVIDIA's driver, a C "
+            "compiler and Python's headers."
+        ) from error
 
 
 def upload(destination: Tensor, source: Tensor) -> None:
@@ -113,7 +183,7 @@ class Graphs:
             self._can_capture = False  # the warm-up has done this call's work
             notices.warning(
                 "A CUDA graph could not be captured (%s), so each step will be slower.",
-                first_line(error),
+                _first_line(error),
             )
 
     def _capture(self, kind: Hashable, work: Callable[[], object]) -> None:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -19,7 +19,6 @@ ACTIVATIONS: dict[spec.Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
 }
 
-M = TypeVar("M", bound=spec.MultiHead)
 Rotation = tuple[Tensor, Tensor]  # cosines and sines, positions x 1 x head width
 
 
@@ -30,8 +29,8 @@ class Context(NamedTuple):
     """
 
     causal: bool
-    masks: dict[spec.Attention, Tensor | None]
-    rotations: dict[spec.Attention, Rotation]
+    masks: dict[spec.MultiHead, Tensor | None]
+    rotations: dict[spec.MultiHead, Rotation]
     memory: Tensor | None  # the encoder's output
     memory_mask: Tensor | None
 
@@ -88,10 +87,12 @@ class FeedForward(Sublayer):
         return self.down(self.activation(self.gate(x)) * self.up(x))
 
 
-class _MultiHead(Sublayer, Generic[M]):
+class _MultiHead(Sublayer):
     """Each head gives each position softmax(query . keys * scale + mask) . values."""
 
-    def __init__(self, sublayer: spec.Sublayer, body: M, width: int, dropout: float) -> None:
+    def __init__(
+        self, sublayer: spec.Sublayer, body: spec.MultiHead, width: int, dropout: float
+    ) -> None:
         super().__init__(sublayer, width, dropout)
         self.spec = body
         self.query = nn.Linear(width, body.heads * body.head_width, body.qkv_bias)
@@ -127,17 +128,23 @@ class _MultiHead(Sublayer, Generic[M]):
         return self.output(heads.transpose(1, 2).flatten(2))
 
 
-class Attention(_MultiHead[spec.Attention]):
+class Attention(_MultiHead):
     def body(self, x: Tensor, context: Context) -> Tensor:
         mask = context.masks[self.spec]
         causal = context.causal and mask is None  # a decoder's mask hides the future itself
         return self.attend(x, x, mask, causal, context.rotations.get(self.spec))
 
 
-class CrossAttention(_MultiHead[spec.CrossAttention]):
+class CrossAttention(_MultiHead):
     def body(self, x: Tensor, context: Context) -> Tensor:
         assert context.memory is not None
         return self.attend(x, context.memory, context.memory_mask)
+
+
+def make_rotation(positions: Tensor, frequencies: Tensor) -> Rotation:
+    angles = positions[:, None, None] * frequencies
+    cosines, sines = for_matmul(angles.cos()), for_matmul(angles.sin())
+    return cosines.repeat(1, 1, 2), torch.cat([-sines, sines], -1)
 
 
 def rotate(x: Tensor, rotation: Rotation) -> Tensor:

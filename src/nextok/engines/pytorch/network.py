@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,9 +15,9 @@ from nextok.engines.pytorch.layers import (
     ACTIVATIONS,
     Context,
     Dropout,
-    Rotation,
     for_matmul,
     make_norm,
+    make_rotation,
     make_sublayer,
 )
 
@@ -76,9 +77,16 @@ class Stack(nn.Module):
         self.dropout = Dropout(dropout)
 
         self.attentions = stack.bodies(spec.Attention)
-        self.attention_positions = nn.ModuleList(
-            _AttentionPositions(each, length, self.causal) for each in self.attentions
-        )
+        for index, body in enumerate(self.attentions):
+            match own := body.positions:
+                case spec.RotaryPositions():
+                    table = torch.tensor(rotary_frequencies(own, body.head_width))
+                case spec.RelativePositions(_, max_distance):
+                    reach = min(max_distance, length)
+                    table = torch.tensor(relative_buckets(own, reach, self.causal))
+                case _:
+                    continue
+            self.register_buffer(f"attention_table_{index}", table, persistent=False)
         self.sublayers = [make_sublayer(each, width, dropout) for each in stack.sublayers]
         layers: dict[str, nn.ModuleDict] = defaultdict(nn.ModuleDict)
         for sublayer, module in zip(stack.sublayers, self.sublayers, strict=True):
@@ -95,17 +103,17 @@ class Stack(nn.Module):
         memory: Tensor | None = None,
         memory_mask: Tensor | None = None,
     ) -> Tensor:
-        x, length = self._embed(x), x.shape[1]
+        x, places = self._embed(x), torch.arange(x.shape[1], device=x.device)
         context = Context(
             self.causal, dict.fromkeys(self.attentions, mask), {}, memory, memory_mask
         )
-        for body, positions in zip(self.attentions, self.attention_positions, strict=True):
-            assert isinstance(positions, _AttentionPositions)
+        for index, body in enumerate(self.attentions):
+            table: Any = getattr(self, f"attention_table_{index}", None)
             match body.positions:
                 case spec.RotaryPositions():
-                    context.rotations[body] = positions.rotation(length)
-                case spec.RelativePositions(table=table):
-                    bias = positions.bias(length, getattr(self, table))
+                    context.rotations[body] = make_rotation(places, table)
+                case spec.RelativePositions(table=name):
+                    bias = self._relative_bias(places, table, getattr(self, name))
                     context.masks[body] = bias if mask is None else mask + bias
         for sublayer in self.sublayers:
             x = sublayer(x, context)
@@ -124,33 +132,12 @@ class Stack(nn.Module):
             x = x + self.token_types[0]
         return self.dropout(self.embedding_norm(x))
 
-
-class _AttentionPositions(nn.Module):
-    table: Tensor  # rotary frequencies, or the bucket of each distance
-
-    def __init__(self, attention: spec.Attention, context_length: int, causal: bool) -> None:
-        super().__init__()
-        self.causal, table = causal, None
-        match positions := attention.positions:
-            case spec.RotaryPositions():
-                table = torch.tensor(rotary_frequencies(positions, attention.head_width))
-            case spec.RelativePositions(_, max_distance):
-                reach = min(max_distance, context_length)
-                table = torch.tensor(relative_buckets(positions, reach, causal))
-        self.register_buffer("table", table, persistent=False)
-
-    def rotation(self, length: int) -> Rotation:
-        angles = torch.arange(length, device=self.table.device)[:, None, None] * self.table
-        cosines, sines = for_matmul(angles.cos()), for_matmul(angles.sin())
-        return cosines.repeat(1, 1, 2), torch.cat([-sines, sines], -1)
-
-    def bias(self, length: int, by_bucket: Tensor) -> Tensor:
-        """1 x heads x queries x keys"""
-        places, reach = torch.arange(length, device=self.table.device), len(self.table) // 2
-        offsets = places - places[:, None]
-        buckets = self.table[offsets.clamp(-reach, reach) + reach]
+    def _relative_bias(self, places: Tensor, buckets: Tensor, by_bucket: Tensor) -> Tensor:
+        """1 x heads x queries x keys, from the bucket of each distance and each bucket's bias."""
+        offsets, reach = places - places[:, None], len(buckets) // 2
+        bias = functional.embedding(buckets[offsets.clamp(-reach, reach) + reach], by_bucket)
         # A GPU's fused attention takes a mask only if its keys lie side by side.
-        bias = functional.embedding(buckets, by_bucket).movedim(-1, 0).contiguous()
+        bias = bias.movedim(-1, 0).contiguous()
         return (bias.masked_fill(offsets > 0, -torch.inf) if self.causal else bias)[None]
 
 

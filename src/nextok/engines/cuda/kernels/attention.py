@@ -1,6 +1,7 @@
-"""Attention of one query a row over the paged KV cache.
+"""Attention of one query a row over the paged KV cache, and the embedding that a step begins with.
 
-The same kernel first normalises and rotates the row's query and key, and writes its key and value.
+The embedding's kernel also computes each row's rotation. With it, the attention's kernel first
+normalises and rotates the row's query and key, and writes its key and value.
 """
 
 import torch
@@ -9,19 +10,67 @@ import triton.language as tl
 from torch import Tensor
 
 from nextok.engines.cuda import kv_cache
-from nextok.engines.cuda.kernels import OPTIONS
-from nextok.engines.cuda.kernels.metadata import (
+from nextok.engines.cuda.kernels import (
     FIELDS,
+    OPTIONS,
     PAGES,
     POSITION,
     SOURCE_LENGTH,
     SOURCE_PAGES,
+    TOKEN,
 )
-from nextok.engines.cuda.weights import Attention
+from nextok.engines.cuda.weights import Attention, Embedding
 
 PAGE_SLOTS = tl.constexpr(kv_cache.PAGE_SLOTS)
 _SPLITS = 16
 _LONGEST_UNSPLIT = 512
+
+
+def embed(
+    embedding: Embedding, metadata: Tensor, sampled: Tensor, rows: int
+) -> tuple[Tensor, Tensor | None]:
+    """rows x width, and any rotations: rows x (cosines, sines) x pairs."""
+    width, frequencies = embedding.tokens.shape[1], embedding.frequencies
+    pairs = 1 if frequencies is None else len(frequencies)
+    x = metadata.new_empty(rows, width, dtype=torch.float32)
+    rotations = None if frequencies is None else x.new_empty(rows, 2, pairs)
+    _embed[(rows,)](
+        metadata, sampled, embedding.tokens, embedding.added, frequencies, x, rotations,
+        float(embedding.scale), WIDTH=width, PAIRS=pairs, **OPTIONS,
+    )  # fmt: skip
+    return x, rotations
+
+
+@triton.jit
+def _embed(
+    metadata: tl.tensor,
+    sampled: tl.tensor,
+    tokens: tl.tensor,
+    added: tl.tensor,
+    frequencies: tl.tensor,
+    x: tl.tensor,
+    rotations: tl.tensor,
+    scale: float,
+    WIDTH: tl.constexpr,
+    PAIRS: tl.constexpr,
+) -> None:
+    row = tl.program_id(0)
+    token = tl.load(metadata + row * FIELDS + TOKEN)
+    position = tl.load(metadata + row * FIELDS + POSITION)
+    token = tl.where(token < 0, tl.load(sampled + tl.maximum(-1 - token, 0)), token)
+
+    lane = tl.arange(0, triton.next_power_of_2(WIDTH))
+    vector = tl.load(tokens + token.to(tl.int64) * WIDTH + lane, lane < WIDTH)
+    vector = vector.to(tl.float32) * scale
+    if added is not None:
+        vector += tl.load(added + position.to(tl.int64) * WIDTH + lane, lane < WIDTH)
+    tl.store(x + row * WIDTH + lane, vector, lane < WIDTH)
+
+    if frequencies is not None:
+        pair = tl.arange(0, triton.next_power_of_2(PAIRS))
+        angle = position.to(tl.float32) * tl.load(frequencies + pair, pair < PAIRS, 0.0)
+        tl.store(rotations + row * 2 * PAIRS + pair, tl.cos(angle), pair < PAIRS)
+        tl.store(rotations + (row * 2 + 1) * PAIRS + pair, tl.sin(angle), pair < PAIRS)
 
 
 def choose_splits(programs: int, keys: int, multiprocessors: int) -> int:
@@ -44,7 +93,6 @@ def attend(
     shape, rows, cross = attention.shape, len(projected), attention.cross_kv is not None
     heads, width, bias = shape.heads, shape.head_width, attention.bias
     of_query, of_key = attention.query_norm, attention.key_norm
-    lanes = triton.next_power_of_2(width)
     mixed = slots.new_empty(rows, heads * width)
     parts = None
     if splits > 1:  # each has its weighted values, its highest score and its total weight
@@ -57,8 +105,7 @@ def attend(
         HEADS=heads,
         KV_HEADS=shape.kv_heads,
         WIDTH=width,
-        LANES=lanes,
-        KEYS=min(max(8192 // lanes, 1), 128),
+        KEYS=min(max(8192 // triton.next_power_of_2(width), 1), 128),
         REACH=0 if bias is None else bias.shape[1] // 2,
         CROSS=cross,
         SPLITS=splits,
@@ -66,7 +113,7 @@ def attend(
         **OPTIONS,
     )  # fmt: skip
     if parts is not None:
-        _join[(rows * heads,)](parts, mixed, WIDTH=width, LANES=lanes, SPLITS=splits, **OPTIONS)
+        _join[(rows * heads,)](parts, mixed, WIDTH=width, SPLITS=splits, **OPTIONS)
     return mixed
 
 
@@ -88,7 +135,6 @@ def _attend(
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
-    LANES: tl.constexpr,
     KEYS: tl.constexpr,
     REACH: tl.constexpr,
     CROSS: tl.constexpr,
@@ -96,7 +142,7 @@ def _attend(
 ) -> None:
     row, head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     group = head // (HEADS // KV_HEADS)
-    lane = tl.arange(0, LANES)
+    lane = tl.arange(0, triton.next_power_of_2(WIDTH))
     real = lane < WIDTH
     VALUES: tl.constexpr = KV_HEADS * WIDTH  # how far a slot's values lie from its keys
     slots += group * WIDTH
@@ -108,20 +154,18 @@ def _attend(
         projected += row * (HEADS * WIDTH + 2 * VALUES)
         cached = tl.load(metadata + row * FIELDS + POSITION)
         pages = metadata + tl.load(metadata + row * FIELDS + PAGES)
-    query = _prepared(
-        projected + head * WIDTH, query_gain, query_shift, epsilon, rotations, WIDTH, LANES
-    )
+    query = _prepared(projected + head * WIDTH, query_gain, query_shift, epsilon, rotations, WIDTH)
     query *= scale
     if not CROSS:  # a token's own key stays in registers, so no program waits for another
         own = projected + (HEADS + group) * WIDTH
-        key = _prepared(own, key_gain, key_shift, epsilon, rotations, WIDTH, LANES)
+        key = _prepared(own, key_gain, key_shift, epsilon, rotations, WIDTH)
         value = tl.load(own + VALUES + lane, real, 0.0)
         page = tl.load(pages + cached // PAGE_SLOTS).to(tl.int64)
 
     # A softmax in one pass: sums are kept relative to the highest score so far.
     peak = tl.full([], float("-inf"), tl.float32)
     total = tl.zeros([], tl.float32)
-    weighted = tl.zeros([LANES], tl.float32)
+    weighted = tl.zeros(lane.shape, tl.float32)
     for start in range(split * KEYS, cached, SPLITS * KEYS):
         position = start + tl.arange(0, KEYS)
         seen = position < cached
@@ -172,10 +216,9 @@ def _prepared(
     epsilon: float,
     rotations: tl.tensor,
     WIDTH: tl.constexpr,
-    LANES: tl.constexpr,
 ) -> tl.tensor:
     """A query or a key, normalised and rotated. Each number turns with one half a head away."""
-    lane = tl.arange(0, LANES)
+    lane = tl.arange(0, triton.next_power_of_2(WIDTH))
     real, across = lane < WIDTH, (lane + WIDTH // 2) % WIDTH
     own, partner = tl.load(head + lane, real, 0.0), tl.load(head + across, real, 0.0)
     if shift is not None:
@@ -196,14 +239,8 @@ def _prepared(
 
 
 @triton.jit
-def _join(
-    parts: tl.tensor,
-    mixed: tl.tensor,
-    WIDTH: tl.constexpr,
-    LANES: tl.constexpr,
-    SPLITS: tl.constexpr,
-) -> None:
-    lane = tl.arange(0, LANES)
+def _join(parts: tl.tensor, mixed: tl.tensor, WIDTH: tl.constexpr, SPLITS: tl.constexpr) -> None:
+    lane = tl.arange(0, triton.next_power_of_2(WIDTH))
     parts += (tl.program_id(0) * SPLITS + tl.arange(0, SPLITS)) * (WIDTH + 2)
     peaks = tl.load(parts + WIDTH)
     shares = tl.exp(peaks - tl.max(peaks))

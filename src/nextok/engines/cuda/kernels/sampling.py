@@ -14,8 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from nextok.engines import sampler
-from nextok.engines.cuda.kernels import OPTIONS
-from nextok.engines.cuda.kernels.metadata import (
+from nextok.engines.cuda.kernels import (
     BEST,
     EDIT_COUNT,
     EDITS,
@@ -23,6 +22,7 @@ from nextok.engines.cuda.kernels.metadata import (
     FIELDS,
     FILTER_SCALE,
     MIN_P,
+    OPTIONS,
     SAMPLE_SCALE,
     TOP_K,
     TOP_P,
@@ -66,13 +66,12 @@ def sample(
     logits: Tensor, metadata: Tensor, stages: Stages, results: Tensor, sampled: Tensor
 ) -> None:
     """Fill `results`, rows x result width, and `sampled`, which has each row's first token."""
-    rows, cut = len(logits), _Blocks.of(logits.shape[1])
-    sizes = cut.arguments
+    rows, vocab = logits.shape
     scores = logits.new_empty(logits.shape) if stages.edits else logits
-    own = edited = block_stats(logits, scores if stages.edits else None)
+    own = edited = _measure_blocks(logits, scores if stages.edits else None)
     if stages.edits:
-        _edit[(rows,)](scores, metadata, own.peaks, own.masses, num_warps=8, **sizes)
-        edited = block_stats(scores)
+        _edit[(rows,)](scores, metadata, own.peaks, own.masses, vocab, num_warps=8, **OPTIONS)
+        edited = _measure_blocks(scores)
     drawn = None
     if stages.draws:
         floors = None
@@ -80,13 +79,13 @@ def sample(
             floors = _find_floors(scores, edited.peaks, metadata, floors, by_mass=False)
         if stages.top_p:
             floors = _find_floors(scores, edited.peaks, metadata, floors, by_mass=True)
-        masses, drawn = logits.new_empty(rows, cut.BLOCKS), sampled.new_empty(rows)
-        _weigh[(rows, cut.BLOCKS)](scores, metadata, edited.peaks, floors, masses, **sizes)
-        _draw[(rows,)](scores, metadata, edited.peaks, floors, masses, drawn, **sizes)
+        blocks = _blocks(vocab)
+        masses, drawn = logits.new_empty(rows, blocks), sampled.new_empty(rows)
+        _weigh[(rows, blocks)](scores, metadata, edited.peaks, floors, masses, vocab, **OPTIONS)
+        _draw[(rows,)](scores, metadata, edited.peaks, floors, masses, drawn, vocab, **OPTIONS)
     _report[(rows,)](
         logits, own.peaks, own.masses, scores, *edited, metadata, drawn, results, sampled,
-        stages.result_width,
-        **sizes,
+        stages.result_width, vocab, **OPTIONS,
     )  # fmt: skip
 
 
@@ -99,25 +98,20 @@ def read_output(result: list[float], params: SamplingParams) -> SamplerOutput:
     return SamplerOutput(tokens, result[3:end:3], result[4:end:3], normaliser, result[1])
 
 
-class _Blocks(NamedTuple):
+@triton.constexpr_function
+def _block_size(vocab: int) -> int:
     """A vocabulary is cut into at most 64 blocks, so that a row keeps many programs busy."""
+    return int(max(triton.next_power_of_2(triton.cdiv(vocab, 64)), 256))
 
-    VOCAB: int
-    BLOCK: int
-    BLOCKS: int
-    BLOCK_LANES: int
-    ID_BITS: int
 
-    @classmethod
-    def of(cls, vocab_size: int) -> "_Blocks":
-        block = max(triton.next_power_of_2(triton.cdiv(vocab_size, 64)), 256)
-        blocks = triton.cdiv(vocab_size, block)
-        bits = (vocab_size - 1).bit_length()
-        return cls(vocab_size, block, blocks, triton.next_power_of_2(blocks), bits)
+@triton.constexpr_function
+def _blocks(vocab: int) -> int:
+    return int(triton.cdiv(vocab, _block_size(vocab)))
 
-    @property
-    def arguments(self) -> dict[str, int]:
-        return {**self._asdict(), **OPTIONS}
+
+@triton.constexpr_function
+def _id_bits(vocab: int) -> int:
+    return (vocab - 1).bit_length()
 
 
 class _BlockStats(NamedTuple):
@@ -128,13 +122,13 @@ class _BlockStats(NamedTuple):
     keys: Tensor  # the highest
 
 
-def block_stats(scores: Tensor, copy: Tensor | None = None) -> _BlockStats:
-    cut = _Blocks.of(scores.shape[1])
-    shape = len(scores), cut.BLOCKS
+def _measure_blocks(scores: Tensor, copy: Tensor | None = None) -> _BlockStats:
+    rows, vocab = scores.shape
+    shape = rows, _blocks(vocab)
     found = _BlockStats(
         scores.new_empty(shape), scores.new_empty(shape), scores.new_empty(shape, dtype=torch.int64)
     )
-    _block_stats[shape](scores, copy, *found, **cut.arguments)
+    _block_stats[shape](scores, copy, *found, vocab, **OPTIONS)
     return found
 
 
@@ -142,38 +136,44 @@ def _find_floors(
     scores: Tensor, peaks: Tensor, metadata: Tensor, earlier: Tensor | None, by_mass: bool
 ) -> Tensor:
     """Each row's lowest key under top-k, or under top-p among the keys from `earlier` floors up."""
-    rows, cut = len(scores), _Blocks.of(scores.shape[1])
-    rounds = triton.cdiv(32 + cut.ID_BITS, _BITS.value)
-    sums = scores.new_empty(rows, rounds, cut.BLOCKS, _WAYS.value)
+    (rows, vocab), blocks = scores.shape, peaks.shape[1]
+    rounds = triton.cdiv(32 + _id_bits(vocab), _BITS.value)
+    sums = scores.new_empty(rows, rounds, blocks, _WAYS.value)
     floors = scores.new_empty(rounds + 1, rows, dtype=torch.int64)
     for round in range(rounds + 1):
-        _narrow[(rows, cut.BLOCKS if round < rounds else 1)](
+        _narrow[(rows, blocks if round < rounds else 1)](
             scores, peaks, metadata, earlier, sums, floors, round,
             ROUNDS=rounds,
             BY_MASS=by_mass,
+            VOCAB=vocab,
             num_warps=8,
-            **cut.arguments,
+            **OPTIONS,
         )  # fmt: skip
     return floors[rounds]
 
 
 @triton.jit
 def _load_scores(
-    scores: tl.tensor, ids: tl.tensor, VOCAB: tl.constexpr, ID_BITS: tl.constexpr
+    scores: tl.tensor, ids: tl.tensor, VOCAB: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     """Scores of this program's row, and their keys. Beyond the vocabulary, -inf and -1."""
     values = tl.load(scores + tl.program_id(0) * VOCAB + ids, ids < VOCAB, float("-inf"))
     bits = values.to(tl.int32, bitcast=True).to(tl.int64)
     ordered = tl.where(bits < 0, -1 - bits, bits + 0x7FFFFFFF + 1)
+    ID_BITS: tl.constexpr = _id_bits(VOCAB)
     return values, tl.where(ids < VOCAB, (ordered << ID_BITS) + ((1 << ID_BITS) - 1 - ids), -1)
 
 
 @triton.jit
-def _load_blocks(
-    figures: tl.tensor, beyond: float, BLOCKS: tl.constexpr, BLOCK_LANES: tl.constexpr
-) -> tl.tensor:
+def _block_ids(block: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
+    return block * _block_size(VOCAB) + tl.arange(0, _block_size(VOCAB))
+
+
+@triton.jit
+def _load_blocks(figures: tl.tensor, beyond: float, VOCAB: tl.constexpr) -> tl.tensor:
     """A figure for each block of this program's row."""
-    block = tl.arange(0, BLOCK_LANES)
+    BLOCKS: tl.constexpr = _blocks(VOCAB)
+    block = tl.arange(0, triton.next_power_of_2(BLOCKS))
     return tl.load(figures + tl.program_id(0) * BLOCKS + block, block < BLOCKS, beyond)
 
 
@@ -190,21 +190,17 @@ def _block_stats(
     masses: tl.tensor,
     best_keys: tl.tensor,
     VOCAB: tl.constexpr,
-    BLOCK: tl.constexpr,
-    BLOCKS: tl.constexpr,
-    BLOCK_LANES: tl.constexpr,
-    ID_BITS: tl.constexpr,
 ) -> None:
     row, block = tl.program_id(0), tl.program_id(1)
-    ids = block * BLOCK + tl.arange(0, BLOCK)
-    values, keys = _load_scores(scores, ids, VOCAB, ID_BITS)
+    ids = _block_ids(block, VOCAB)
+    values, keys = _load_scores(scores, ids, VOCAB)
     if copy is not None:
         tl.store(copy + row * VOCAB + ids, values, ids < VOCAB)
     peak = tl.max(values)
     mass = tl.sum(tl.where(values == float("-inf"), 0.0, tl.exp(values - peak)))
-    tl.store(peaks + row * BLOCKS + block, peak)
-    tl.store(masses + row * BLOCKS + block, mass)
-    tl.store(best_keys + row * BLOCKS + block, tl.max(keys))
+    tl.store(peaks + row * _blocks(VOCAB) + block, peak)
+    tl.store(masses + row * _blocks(VOCAB) + block, mass)
+    tl.store(best_keys + row * _blocks(VOCAB) + block, tl.max(keys))
 
 
 @triton.jit(do_not_specialize=["round"])
@@ -219,14 +215,12 @@ def _narrow(
     ROUNDS: tl.constexpr,
     BY_MASS: tl.constexpr,
     VOCAB: tl.constexpr,
-    BLOCK: tl.constexpr,
-    BLOCKS: tl.constexpr,
-    BLOCK_LANES: tl.constexpr,
-    ID_BITS: tl.constexpr,
 ) -> None:
     """Raise the floor as far as the last round's sums allow, then sum above each next step up."""
     row, block, rows = tl.program_id(0), tl.program_id(1), tl.num_programs(0)
-    header, way, blocks = metadata + row * FIELDS, tl.arange(0, _WAYS), tl.arange(0, BLOCK_LANES)
+    BLOCKS: tl.constexpr = _blocks(VOCAB)
+    header, way = metadata + row * FIELDS, tl.arange(0, _WAYS)
+    blocks = tl.arange(0, triton.next_power_of_2(BLOCKS))
     sums += row * ROUNDS * BLOCKS * _WAYS
     lowest = tl.zeros([], tl.int64)
     if earlier is not None:
@@ -249,12 +243,12 @@ def _narrow(
         tl.store(floors + round * rows + row, tl.maximum(floor, lowest))
     else:
         tl.store(floors + round * rows + row, floor, block == 0)
-        peak = tl.max(_load_blocks(peaks, float("-inf"), BLOCKS, BLOCK_LANES))
+        peak = tl.max(_load_blocks(peaks, float("-inf"), VOCAB))
         scale = _load_float(header + FILTER_SCALE)
         found = tl.zeros([_CHUNK, _WAYS], tl.float32)
-        for start in range(0, BLOCK, _CHUNK):
-            ids = block * BLOCK + start + tl.arange(0, _CHUNK)
-            values, keys = _load_scores(scores, ids, VOCAB, ID_BITS)
+        for start in range(0, _block_size(VOCAB), _CHUNK):
+            ids = block * _block_size(VOCAB) + start + tl.arange(0, _CHUNK)
+            values, keys = _load_scores(scores, ids, VOCAB)
             reached = tl.minimum((keys - floor) >> (ROUNDS - 1 - round) * _BITS, _WAYS)
             reached = tl.where(keys >= tl.maximum(floor, lowest), reached, -1).to(tl.int32)
             weights = tl.full([_CHUNK], 1.0, tl.float32)
@@ -265,30 +259,20 @@ def _narrow(
 
 
 @triton.jit
-def _normaliser(
-    peaks: tl.tensor, masses: tl.tensor, BLOCKS: tl.constexpr, BLOCK_LANES: tl.constexpr
-) -> tl.tensor:
-    each = _load_blocks(peaks, float("-inf"), BLOCKS, BLOCK_LANES)
+def _normaliser(peaks: tl.tensor, masses: tl.tensor, VOCAB: tl.constexpr) -> tl.tensor:
+    each = _load_blocks(peaks, float("-inf"), VOCAB)
     peak = tl.max(each)
-    shares = _load_blocks(masses, 0.0, BLOCKS, BLOCK_LANES) * tl.exp(each - peak)
+    shares = _load_blocks(masses, 0.0, VOCAB) * tl.exp(each - peak)
     return peak + tl.log(tl.sum(shares))
 
 
 @triton.jit
 def _edit(
-    scores: tl.tensor,
-    metadata: tl.tensor,
-    peaks: tl.tensor,
-    masses: tl.tensor,
-    VOCAB: tl.constexpr,
-    BLOCK: tl.constexpr,
-    BLOCKS: tl.constexpr,
-    BLOCK_LANES: tl.constexpr,
-    ID_BITS: tl.constexpr,
+    scores: tl.tensor, metadata: tl.tensor, peaks: tl.tensor, masses: tl.tensor, VOCAB: tl.constexpr
 ) -> None:
     header = metadata + tl.program_id(0) * FIELDS
     scores += tl.program_id(0) * VOCAB
-    zero = _normaliser(peaks, masses, BLOCKS, BLOCK_LANES)
+    zero = _normaliser(peaks, masses, VOCAB)
     zero = tl.where(tl.load(header + EDITS_LOGPROBS) != 0, zero, 0.0)
     at = tl.load(header + EDITS)
     for _ in range(tl.load(header + EDIT_COUNT)):
@@ -317,10 +301,9 @@ def _surviving_weights(
     floors: tl.tensor,
     ids: tl.tensor,
     VOCAB: tl.constexpr,
-    ID_BITS: tl.constexpr,
 ) -> tl.tensor:
     header = metadata + tl.program_id(0) * FIELDS
-    values, keys = _load_scores(scores, ids, VOCAB, ID_BITS)
+    values, keys = _load_scores(scores, ids, VOCAB)
     weights = tl.exp((values - peak) * _load_float(header + FILTER_SCALE))
     kept = weights >= _load_float(header + MIN_P)
     if floors is not None:
@@ -336,15 +319,11 @@ def _weigh(
     floors: tl.tensor,
     masses: tl.tensor,
     VOCAB: tl.constexpr,
-    BLOCK: tl.constexpr,
-    BLOCKS: tl.constexpr,
-    BLOCK_LANES: tl.constexpr,
-    ID_BITS: tl.constexpr,
 ) -> None:
-    peak = tl.max(_load_blocks(peaks, float("-inf"), BLOCKS, BLOCK_LANES))
-    ids = tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
-    weights = _surviving_weights(scores, metadata, peak, floors, ids, VOCAB, ID_BITS)
-    tl.store(masses + tl.program_id(0) * BLOCKS + tl.program_id(1), tl.sum(weights))
+    peak = tl.max(_load_blocks(peaks, float("-inf"), VOCAB))
+    ids = _block_ids(tl.program_id(1), VOCAB)
+    weights = _surviving_weights(scores, metadata, peak, floors, ids, VOCAB)
+    tl.store(masses + tl.program_id(0) * _blocks(VOCAB) + tl.program_id(1), tl.sum(weights))
 
 
 @triton.jit
@@ -365,21 +344,15 @@ def _draw(
     masses: tl.tensor,
     drawn: tl.tensor,
     VOCAB: tl.constexpr,
-    BLOCK: tl.constexpr,
-    BLOCKS: tl.constexpr,
-    BLOCK_LANES: tl.constexpr,
-    ID_BITS: tl.constexpr,
 ) -> None:
     row = tl.program_id(0)
-    of_blocks = _load_blocks(masses, 0.0, BLOCKS, BLOCK_LANES)
+    of_blocks = _load_blocks(masses, 0.0, VOCAB)
     target = _load_float(metadata + row * FIELDS + UNIFORM) * tl.sum(of_blocks)
     block, target = _locate(of_blocks, target)
-    peak = tl.max(_load_blocks(peaks, float("-inf"), BLOCKS, BLOCK_LANES))
-    ids = block * BLOCK + tl.arange(0, BLOCK)
-    index, _ = _locate(
-        _surviving_weights(scores, metadata, peak, floors, ids, VOCAB, ID_BITS), target
-    )
-    tl.store(drawn + row, block * BLOCK + index)
+    peak = tl.max(_load_blocks(peaks, float("-inf"), VOCAB))
+    ids = _block_ids(block, VOCAB)
+    index, _ = _locate(_surviving_weights(scores, metadata, peak, floors, ids, VOCAB), target)
+    tl.store(drawn + row, block * _block_size(VOCAB) + index)
 
 
 @triton.jit(do_not_specialize=["width"])
@@ -397,21 +370,17 @@ def _report(
     sampled: tl.tensor,
     width: int,
     VOCAB: tl.constexpr,
-    BLOCK: tl.constexpr,
-    BLOCKS: tl.constexpr,
-    BLOCK_LANES: tl.constexpr,
-    ID_BITS: tl.constexpr,
 ) -> None:
     """The sampled token, or the best ones: each that is taken gives way to its block's next."""
     row = tl.program_id(0)
     results += row * width
-    tl.store(results, _normaliser(peaks, masses, BLOCKS, BLOCK_LANES))
-    tl.store(results + 1, _normaliser(edited_peaks, edited_masses, BLOCKS, BLOCK_LANES))
+    tl.store(results, _normaliser(peaks, masses, VOCAB))
+    tl.store(results + 1, _normaliser(edited_peaks, edited_masses, VOCAB))
     best = tl.load(metadata + row * FIELDS + BEST)
-    leaders = _load_blocks(best_keys, -1, BLOCKS, BLOCK_LANES)
+    leaders = _load_blocks(best_keys, -1, VOCAB)
     for rank in range(tl.maximum(best, 1)):
         key = tl.max(leaders)  # -1 once a small vocabulary is used up, which gives token 0
-        token = ((-1 - key) & ((1 << ID_BITS) - 1)).to(tl.int32)
+        token = ((-1 - key) & ((1 << _id_bits(VOCAB)) - 1)).to(tl.int32)
         if drawn is not None:
             token = tl.where(best == 0, tl.load(drawn + row), token)
         score = tl.load(scores + row * VOCAB + token, key >= 0, float("-inf"))
@@ -420,7 +389,7 @@ def _report(
         tl.store(results + 3 + 3 * rank, score)
         tl.store(results + 4 + 3 * rank, tl.load(logits + row * VOCAB + token))
         if rank + 1 < best:
-            block = token // BLOCK
-            _, keys = _load_scores(scores, block * BLOCK + tl.arange(0, BLOCK), VOCAB, ID_BITS)
+            block = token // _block_size(VOCAB)
+            _, keys = _load_scores(scores, _block_ids(block, VOCAB), VOCAB)
             following = tl.max(tl.where(keys < key, keys, -1))
-            leaders = tl.where(tl.arange(0, BLOCK_LANES) == block, following, leaders)
+            leaders = tl.where(tl.arange(0, leaders.shape[0]) == block, following, leaders)
