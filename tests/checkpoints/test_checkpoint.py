@@ -99,10 +99,12 @@ def test_real_checkpoints_hold_what_transformers_loads(name, architecture):
 
 @pytest.mark.parametrize("name", STOCK_FAMILIES)
 def test_defaults_are_those_of_transformers(name, tmp_path):
-    tiny.write_json(tmp_path / "config.json", {"model_type": name})
+    # A layout's nulls turn off what transformers has by default and nextok refuses.
+    nulls = {key: None for key, value in tiny.LAYOUTS[name].config.items() if value is None}
+    tiny.write_json(tmp_path / "config.json", {"model_type": name, **nulls})
     family, bare = read_config(tmp_path)
     bare = replace(bare, tensors={"cls.predictions.transform.dense.weight"})
-    spelt_out = replace(bare, values=transformers.AutoConfig.for_model(name).to_dict())
+    spelt_out = replace(bare, values=transformers.AutoConfig.for_model(name, **nulls).to_dict())
     assert family.read_spec(bare) == family.read_spec(spelt_out)
 
 
@@ -113,7 +115,8 @@ def test_a_billion_layers_are_refused_before_they_are_listed(name, tmp_path):
     for key in set(keys) - {"max_window_layers"} | (
         {"num_decoder_layers"} if name == "t5" else set()
     ):
-        tiny.write_json(tmp_path / "config.json", {"model_type": name, key: 10**9})
+        values = tiny.LAYOUTS[name].config | {"model_type": name, key: 10**9}
+        tiny.write_json(tmp_path / "config.json", values)
         family, config = read_config(tmp_path)
         with pytest.raises(NextokError, match=f"{key} is 1000000000.*at most 4,096"):
             family.read_spec(config)

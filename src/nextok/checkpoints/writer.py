@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from nextok.checkpoints.checkpoint import Checkpoint, read_weights
 from nextok.checkpoints.config import Config
-from nextok.checkpoints.families import FAMILIES, own
+from nextok.checkpoints.families import FAMILIES, bert, own, qwen3, t5
 from nextok.checkpoints.families.family import Family
 from nextok.checkpoints.files import read_json, text_files
 from nextok.checkpoints.safetensors_file import write_safetensors
@@ -72,16 +72,12 @@ def write_like(folder: Path, original: Checkpoint, tensors: Arrays) -> None:
 
 
 def _describe(spec: Spec) -> tuple[Family, dict[str, Any]]:
-    """The first family whose config reads back as that very spec. nextok's own comes last."""
-    for family in sorted(FAMILIES.values(), key=lambda family: family is own.FAMILY):
+    """The first family whose nearest config reads back as that very spec."""
+    modules: list[Any] = [bert, qwen3, t5, own] if isinstance(spec, Transformer) else [own]
+    for module in modules:
         # A family may lack a stack, a body or a tensor's name, or refuse a setting.
         with suppress(LookupError, NextokError):
-            if family is own.FAMILY:
-                settings = own.write_config(spec)
-            elif family.write_config and isinstance(spec, Transformer):
-                settings = family.write_config(spec)
-            else:
-                continue
+            family, settings = module.FAMILY, module.write_config(spec)
             names = {family.source(spec, name).name for name, _ in tensor_shapes(spec)}
             config = Config(Path(), settings, tensors=names).with_defaults(family.defaults)
             if family.read_spec(config) == spec:

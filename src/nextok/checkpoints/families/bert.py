@@ -65,7 +65,6 @@ def write_config(model: spec.Transformer) -> dict[str, Any]:
 FAMILY = Family(
     name="bert",
     read_spec=read_spec,
-    write_config=write_config,
     defaults={
         "vocab_size": 30522,
         "hidden_size": 768,

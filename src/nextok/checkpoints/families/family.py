@@ -66,8 +66,6 @@ class Family:
     ignored: tuple[str, ...] = ()  # patterns of plain names that a language model has no use for
     kept: tuple[str, ...] = ()  # likewise, but other tasks use them, so fine-tuning keeps them
     aliases: Mapping[str, str] = field(default_factory=dict)  # other spellings of config keys
-    # The nearest config to a spec, in the families that new models are saved in.
-    write_config: Callable[[Transformer], dict[str, Any]] | None = None
     head_settings: Callable[[Head], dict[str, Any]] = tying
 
     def source(self, spec: Spec, name: str) -> Source:

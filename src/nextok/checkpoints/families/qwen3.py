@@ -43,6 +43,5 @@ FAMILY = replace(
     qwen2.FAMILY,
     name="qwen3",
     read_spec=read_spec,
-    write_config=write_config,
     defaults={**qwen2.FAMILY.defaults, "head_dim": 128},
 )

@@ -108,7 +108,6 @@ def _head_settings(head: spec.Head) -> dict[str, Any]:
 FAMILY = Family(
     name="t5",
     read_spec=read_spec,
-    write_config=write_config,
     head_settings=_head_settings,
     defaults={
         "vocab_size": 32128,
