@@ -3,7 +3,10 @@
 import json
 from pathlib import Path
 
+import numpy as np
 from safetensors.numpy import load_file
+
+from nextok.training.dataset import Records
 
 
 def record(folder="model"):
@@ -27,3 +30,11 @@ def downgrade(folder="model"):
     """Rewrites the run's record in format version 1."""
     stored = {key: value for key, value in record(folder).items() if key not in ("base", "crc32")}
     (Path(folder) / "training/run.json").write_text(json.dumps(stored | {"format_version": 1}))
+
+
+def records(folder, ids, lengths):
+    """Records that lie end to end in `ids`, and predict every token."""
+    np.array(ids, np.uint32).tofile(folder / "records.ids")
+    np.ones(len(ids), bool).tofile(folder / "records.mask")
+    totals = lengths.sum(1)
+    return Records(folder / "records.ids", totals.cumsum() - totals, lengths)

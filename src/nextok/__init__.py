@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from nextok.loading import load
     from nextok.model import Model
     from nextok.scoring.results import Score
-    from nextok.training.train import train
+    from nextok.training import train
 
 __version__ = "0.1.0"
 __all__ = [
@@ -42,7 +42,7 @@ _MODULES = {
     "Score": "scoring.results",
     "distribution": "decoding.filters",
     "load": "loading",
-    "train": "training.train",
+    "train": "training",
 }
 
 

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from ngram.reference import SAM, entries_of, estimate, zipf_lines
 
 import nextok
-from nextok.ngram import counting
+from nextok.ngram import estimation
 
 sentences = st.lists(st.sampled_from(["a", "b", "c", "d", "<unk>"]), max_size=7)
 corpora = st.lists(sentences, min_size=1, max_size=25).filter(any)
@@ -58,7 +58,7 @@ def test_probabilities_follow_the_definitions(trained, corpus, order, method, pr
 
 
 def test_defined_discounts_and_a_corpus_sorted_in_many_parts(trained, monkeypatch, caplog):
-    monkeypatch.setattr(counting, "_AT_ONCE", 16)
+    monkeypatch.setattr(estimation, "_AT_ONCE", 16)
     lines = zipf_lines(600, words=400)
     model, p = trained(lines, order=3), estimate([line.split() for line in lines], 3)
     assert not caplog.text

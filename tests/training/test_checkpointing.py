@@ -338,8 +338,6 @@ def test_a_full_disk_leaves_the_last_whole_checkpoint(train, at_step, monkeypatc
 
 
 def test_minutes_are_kept_to_and_the_rate_falls_with_them(train, monkeypatch):
-    from nextok.training import train as entry
-
     now, take_step, places = [0.0], trainer.Trainer.step, []
 
     def slow(self, batch, step, place):
@@ -348,7 +346,7 @@ def test_minutes_are_kept_to_and_the_rate_falls_with_them(train, monkeypatch):
         return take_step(self, batch, step, place)
 
     monkeypatch.setattr(trainer.Trainer, "step", slow)
-    for module in entry, progress, trainer:
+    for module in nextok.training, progress, trainer:
         monkeypatch.setattr(module, "monotonic", lambda: now[0])
     train(minutes=1)
     assert 55 <= now[0] <= 60

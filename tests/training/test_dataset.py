@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 from nextok.errors import NextokError
 from nextok.files.datasets import read_examples
 from nextok.training.dataset import hold_out_records, prepare
+from nextok.training.settings import checked_job
 
 PAIRS = [
     ("Well, yes, I think so; maybe.", "嗯，我想是吧。"),
@@ -30,9 +31,10 @@ CHAT = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": "Hel
 
 @pytest.fixture
 def run(tmp_path):
-    def run(*paths, kind="decoder", tokenizer="char", **settings):
+    def run(*paths, kind="decoder", tokenizer="char", vocab_size=None, **given):
         scratch = Path(tempfile.mkdtemp(dir=tmp_path))
-        return prepare(scratch, list(paths), kind=kind, tokenizer=tokenizer, **settings)
+        job = checked_job(paths, "model", None, given)
+        return prepare(scratch, job.corpus, job.valid, kind, tokenizer, vocab_size)
 
     return run
 

@@ -17,9 +17,8 @@ from hypothesis import strategies as st
 from nextok import NextokError
 from nextok.engines.pytorch import gpu
 from nextok.training import device as devices
-from nextok.training import optimizer, trainer
+from nextok.training import trainer
 from nextok.training.batches import IGNORE_INDEX, MaskedBatches, RecordBatches
-from nextok.training.dataset import Records
 from nextok.training.plan import DataSize, Hardware, Planner
 from nextok.training.settings import Settings
 
@@ -125,7 +124,7 @@ def test_bert_does_not_see_its_padding(train, tiny_folder, cuda, float32, launch
 
 def test_a_replay_takes_the_rate_of_its_own_step(train, cuda, at_step, launches, monkeypatch):
     weights, shares = [], iter([1, 1, 0, 1, 0])
-    monkeypatch.setattr(optimizer, "schedule", lambda *_: next(shares))
+    monkeypatch.setattr(trainer, "schedule", lambda *_: next(shares))
     for step in range(2, 5):
         at_step(step, lambda running: weights.append(running.weights()))
     train(device="cuda", steps=5)
@@ -218,8 +217,8 @@ def test_minutes_are_kept_to_and_a_short_run_saves_once(train, cuda, monkeypatch
         return wait(self)
 
     monkeypatch.setattr(gpu.Download, "wait", slow)
-    for module in "train", "progress", "trainer":
-        monkeypatch.setattr(f"nextok.training.{module}.monotonic", lambda: now[0])
+    for module in "training", "training.progress", "training.trainer":
+        monkeypatch.setattr(f"nextok.{module}.monotonic", lambda: now[0])
     train(device="cuda", minutes=0.1)
     assert 4.5 < now[0] <= 6
     assert runs.record()["step"] == now[0] / 0.125
@@ -265,11 +264,10 @@ def test_berts_windows_take_few_shapes(rows, length, doubling):
         assert (bucketed.attention_mask.sum(1) == batch.inputs.shape[1]).all()
 
 
-def test_a_long_run_has_fewer_shapes_than_graphs():
+def test_a_long_run_has_fewer_shapes_than_graphs(tmp_path):
     windows = MaskedBatches(1, 510, 0, np.arange(10, 5000), 0.2, 1, ([2], [3]), doubling=20)
     lengths = np.random.default_rng(0).integers(5, 250, (500, 1)) + np.array([0, 3])
-    ends, size = lengths.sum(1).cumsum(), lengths.sum()
-    records = Records(np.ones(size, np.uint32), np.ones(size, bool), np.r_[0, ends[:-1]], lengths)
+    records = runs.records(tmp_path, [1] * lengths.sum(), lengths)
     for batches in windows, RecordBatches(1, 252, 0, records, np.arange(500), start=4):
         plain = [batches.at(step) for step in range(500)]
         bucketed = list(map(batches.bucketed, plain))

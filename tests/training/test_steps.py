@@ -6,6 +6,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import runs
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -20,7 +21,6 @@ from nextok.training.batches import (
     RecurrentBatches,
     TextBatches,
 )
-from nextok.training.dataset import Records
 from nextok.training.optimizer import Optimizer, orthogonalise, schedule
 
 SIZES = st.integers(2, 300), st.integers(1, 5), st.integers(1, 20)
@@ -78,9 +78,8 @@ def test_masked_windows_grow_to_their_full_length():
     assert shapes == [(10, 2 + 8), (4, 2 + 16), (2, 2 + 32), (2, 2 + 40)]
 
 
-def test_padding_is_masked_by_position_even_when_the_end_token_has_its_id():
-    ids = np.array([5, 6, 0, 7, 0, 8, 0, 9, 9, 9, 0], np.uint32)
-    records = Records(ids, np.ones(11, bool), np.array([0, 5]), np.array([[3, 2], [2, 4]]))
+def test_padding_is_masked_by_position_even_when_the_end_token_has_its_id(tmp_path):
+    records = runs.records(tmp_path, [5, 6, 0, 7, 0, 8, 0, 9, 9, 9, 0], np.array([[3, 2], [2, 4]]))
     batch = RecordBatches(2, 9, 0, records, np.arange(2), start=4).at(0)
     assert batch.inputs.tolist() == [[4, 7, 0, 0], [4, 9, 9, 9]]
     assert batch.targets.tolist() == [[7, 0, IGNORE_INDEX, IGNORE_INDEX], [9, 9, 9, 0]]
@@ -131,14 +130,12 @@ def test_adamw_equals_pytorchs_class():
     torch.manual_seed(0)
     ours = torch.nn.Parameter(torch.randn(4, 5))
     theirs = torch.nn.Parameter(ours.detach().clone())
-    plan = SimpleNamespace(
-        optimizer="adamw", fine_tuning=False, learning_rate=0.01, warmup=0, weight_decay=0.3
-    )
+    plan = SimpleNamespace(optimizer="adamw", fine_tuning=False, weight_decay=0.3)
     optimizer = Optimizer({"a": ours}, {"a": Scale(0, 0, 1, is_matrix=True)}, plan)
     reference = torch.optim.AdamW([theirs], 0.01, (0.9, 0.999), 1e-10, 0.3)
     for gradient in torch.randn(6, 4, 5):
         ours.grad, theirs.grad = gradient, gradient.clone()
-        optimizer.step(torch.tensor(optimizer.lr_at(0)))
+        optimizer.step(torch.tensor(0.01))
         reference.step()
     torch.testing.assert_close(ours, theirs)
 

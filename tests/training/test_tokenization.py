@@ -20,6 +20,7 @@ import nextok
 from nextok.checkpoints.writer import write_checkpoint
 from nextok.text.tokenizers.loading import load_tokenizer
 from nextok.training import tokenization
+from nextok.training.corpus import Files
 from nextok.training.dataset import prepare
 
 KINDS = ["char", "word", "bpe"]
@@ -42,8 +43,8 @@ def run(tmp_path_factory):
         path = folder / ("corpus.txt" if isinstance(content, str) else "corpus.jsonl")
         text = content if isinstance(content, str) else "\n".join(map(json.dumps, content))
         path.write_bytes(text.encode())
-        scratch, files = Path(tempfile.mkdtemp(dir=root)), [str(path)]
-        return prepare(scratch, files, valid=files, kind=kind, tokenizer=tokenizer, **settings)
+        scratch, files = Path(tempfile.mkdtemp(dir=root)), Files([str(path)])
+        return prepare(scratch, files, files, kind, tokenizer, **settings)
 
     return run
 

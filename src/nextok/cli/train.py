@@ -12,9 +12,9 @@ from nextok.cli.messages import counted, flag_of, is_terminal
 from nextok.cli.parser import Parser, text
 from nextok.files.writing import Report
 from nextok.scoring.results import metrics
+from nextok.training import train_neural
 from nextok.training.ngram import DEFAULT_ORDER, MOST_ORDER, held_out_summary, train_ngram
-from nextok.training.settings import DECLARATIONS
-from nextok.training.train import gather_settings, train_neural
+from nextok.training.settings import DECLARATIONS, gather_settings
 
 _BY_TYPE: dict[object, dict[str, Any]] = {
     int | None: {"type": int},

@@ -49,7 +49,7 @@ class Batch(NamedTuple):
         return int((self.targets != IGNORE_INDEX).sum())
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass
 class Batches(ABC):
     rows: int
     length: int
@@ -70,14 +70,16 @@ class Batches(ABC):
         return np.random.default_rng([self.seed, *keys])
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass
 class TextBatches(Batches):
     """The next token, with teacher forcing. Each epoch cuts the text anew and shuffles the cuts."""
 
     tokens: Integers
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "_starts", lru_cache(1)(self._starts))
+        self._stride = min(self.length, len(self.tokens) - 1)
+        self._count = (len(self.tokens) - 1) // self._stride
+        self._starts = lru_cache(1)(self._shuffled)
 
     def at(self, step: int) -> Batch:
         places = (divmod(step * self.rows + row, self._count) for row in range(self.rows))
@@ -88,15 +90,7 @@ class TextBatches(Batches):
         for index, group in enumerate(_groups(starts, self.rows)):
             yield self._batch(group, index)
 
-    @property
-    def _stride(self) -> int:
-        return min(self.length, len(self.tokens) - 1)
-
-    @property
-    def _count(self) -> int:
-        return (len(self.tokens) - 1) // self._stride
-
-    def _starts(self, epoch: int) -> Integers:
+    def _shuffled(self, epoch: int) -> Integers:
         random, last = self._random(0, epoch), len(self.tokens) - 1 - self._stride
         starts = random.permutation(self._count) * self._stride + random.integers(self._stride)
         return starts % (last + 1)
@@ -106,7 +100,7 @@ class TextBatches(Batches):
         return Batch(rows[:, :-1], rows[:, 1:])
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass
 class MaskedBatches(TextBatches):
     """BERT's objective. Of the tokens to predict, 80% are masked, 10% replaced and 10% left."""
 
@@ -148,7 +142,7 @@ class MaskedBatches(TextBatches):
         return Batch(inputs, torch.nn.functional.pad(targets, edges, value=IGNORE_INDEX))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass
 class RecurrentBatches(Batches):
     """The next token, by truncated backpropagation: each row goes on from where it stopped."""
 
@@ -172,7 +166,7 @@ class RecurrentBatches(Batches):
         return Batch(rows[:, :-1], rows[:, 1:], continues=torch.from_numpy(continues))
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass
 class RecordBatches(Batches):
     """Pairs or conversations, batched with others of like length to save padding."""
 
@@ -181,10 +175,11 @@ class RecordBatches(Batches):
     start: int | None  # the token that an encoder-decoder's decoder starts from
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "_epoch", lru_cache(1)(self._epoch))
+        self._count = -(-len(self.usable) // self.rows)  # of batches in an epoch
+        self._epoch = lru_cache(1)(self._shuffled)
 
     def at(self, step: int) -> Batch:
-        epoch, place = divmod(step, -(-len(self.usable) // self.rows))
+        epoch, place = divmod(step, self._count)
         return self._batch(self._epoch(epoch)[place])
 
     def for_evaluation(self, tokens: int) -> Iterator[Batch]:
@@ -199,9 +194,9 @@ class RecordBatches(Batches):
         source = (longer(each) for each in (batch.source, batch.attention_mask) if each is not None)
         return Batch(longer(batch.inputs), longer(batch.targets, IGNORE_INDEX), *source)
 
-    def _epoch(self, epoch: int) -> Integers:
+    def _shuffled(self, epoch: int) -> Integers:
         """batches x rows"""
-        random, batches = self._random(0, epoch), -(-len(self.usable) // self.rows)
+        random, batches = self._random(0, epoch), self._count
         order = np.resize(random.permutation(self.usable), batches * self.rows)
         pools = map(self._by_length, _groups(order, _BATCHES_SORTED * self.rows))
         return random.permutation(np.concatenate(list(pools)).reshape(batches, self.rows))

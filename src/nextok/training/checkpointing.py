@@ -4,7 +4,9 @@
 the optimizer's state. Format 1 has no checksums, and no fingerprint of the model that is tuned.
 """
 
+import codecs
 import json
+import re
 import shutil
 import zlib
 from collections.abc import Iterator, Mapping
@@ -24,15 +26,19 @@ from nextok.checkpoints.hub import fingerprint, is_folder, locate
 from nextok.checkpoints.tensors import Unsupported
 from nextok.checkpoints.writer import Arrays, write_checkpoint, write_like
 from nextok.errors import NextokError, Option, notices
+from nextok.files.reading import TextFile
+from nextok.files.records import named_format
 from nextok.files.saving import replace_file
 from nextok.spec import Spec
-from nextok.training.corpus import is_plain
 from nextok.training.dataset import Dataset, Text
 from nextok.training.plan import Plan
 from nextok.training.saving import METRICS, RUN_RECORD, RUN_STATE
 from nextok.training.settings import CHECKS, Job
 
 FORMAT_VERSION = 2
+
+# JSON records, a stray carriage return or byte order mark, or an encoding to detect.
+_NOT_PLAIN = re.compile(r'\A[\s\[\ufeff]*\{\s*"|\r(?!\n)|.\ufeff|[\0\ufffd]', re.DOTALL)
 
 
 @dataclass
@@ -250,11 +256,17 @@ def _has_stable_ids(job: Job, state: TrainerState, dataset: Dataset) -> bool:
 
     It differed on pretrained tokenizers, chats, tables and the detection of encodings.
     """
-    files = job.files
-    aligned = files["target"] and (files["valid_target"] or not files["valid"])
-    paths = [p for name in ("corpus", "target", "valid", "valid_target") for p in files[name] or []]
-    return (
-        not (state.plan.fine_tuning or files["column"] or files["target_column"])
-        and bool(aligned or isinstance(dataset.train, Text))
-        and all(is_plain(path, files["encoding"]) for path in paths)
-    )
+    corpus, valid = job.corpus, job.valid
+    aligned = corpus.targets and (not valid or valid.targets)
+    if state.plan.fine_tuning or corpus.column or corpus.target_column:
+        return False
+    if not (aligned or isinstance(dataset.train, Text)):
+        return False
+    for path in job.inputs:
+        if path == "-" or named_format(path) or not Path(path).is_file():
+            return False
+        with TextFile(path, corpus.encoding) as file:
+            pieces = codecs.iterdecode(file.chunks(), corpus.encoding or "utf-8", "replace")
+            if any(map(_NOT_PLAIN.search, pieces)):
+                return False
+    return True

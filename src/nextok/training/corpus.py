@@ -1,31 +1,18 @@
 """Reads the files to train on: plain text, pairs or conversations."""
 
-import codecs
 import marshal
-import os
-import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import zip_longest
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from nextok.checks import refuse
 from nextok.errors import NextokError, Option, notices
 from nextok.files.datasets import Example, Shape, is_filled, read_examples, string
-from nextok.files.reading import TextFile
-from nextok.files.records import Source, named_format
+from nextok.files.records import Source
 
 _BATCH_CHARACTERS = 1 << 18
 _SHAPES: dict[Shape, str] = {"text": "plain text", "pairs": "pairs", "chat": "conversations"}
-_NOT_PLAIN = re.compile(r'\A[\s\[\ufeff]*\{\s*"|\r(?!\n)|.\ufeff|[\0\ufffd]', re.DOTALL)
-
-
-def checked_paths(name: str, value: object) -> list[str]:
-    paths: list[Any] = list(value) if isinstance(value, list | tuple) else [value]
-    if not paths or not all(isinstance(path, str | os.PathLike) for path in paths):
-        refuse(name, value, "the path of a text file, or a list of such paths")
-    return [os.path.expanduser(path) for path in paths]  # noqa: PTH111 (Path's may raise)
 
 
 class Files(NamedTuple):
@@ -36,9 +23,12 @@ class Files(NamedTuple):
     encoding: str | None = None
     target_option: Option = Option("target")
 
+    @property
+    def all_paths(self) -> list[str]:
+        return self.paths + (self.targets or [])
+
     def __str__(self) -> str:
-        paths = self.paths + (self.targets or [])
-        return ", ".join("standard input" if path == "-" else path for path in paths)
+        return ", ".join("standard input" if path == "-" else path for path in self.all_paths)
 
 
 @dataclass(frozen=True)
@@ -181,16 +171,6 @@ def _aligned(sources: Source, targets: Source) -> Iterator[Example]:
             f"{sources.name} has {source_count:,} lines and {targets.name} has {target_count:,}; "
             "parallel files need one line each for every pair."
         )
-
-
-def is_plain(path: str, encoding: str | None) -> bool:
-    """Whether a file is lines that leave a reader nothing to guess or tidy: no table or JSON, no
-    encoding to detect, no stray carriage return or byte order mark."""
-    if path == "-" or named_format(path) or not Path(path).is_file():
-        return False
-    with TextFile(path, encoding) as file:
-        pieces = codecs.iterdecode(file.chunks(), encoding or "utf-8", "replace")
-        return not any(map(_NOT_PLAIN.search, pieces))
 
 
 def even_blocks(blocks: Iterable[str], size: int) -> Iterator[str]:

@@ -24,7 +24,6 @@ from nextok.text.tokenizers.loading import load_tokenizer
 from nextok.text.tokenizers.trained import TokenizerKind
 from nextok.training.corpus import Corpus, Files, copy_corpus
 from nextok.training.tokenization import (
-    Encoded,
     Ids,
     Mask,
     Record,
@@ -47,24 +46,25 @@ _LEAST_TOKENS, _LEAST_HELD_OUT_TOKENS = 16, 2
 _PASSAGE_TOKENS = 2048
 
 
-@dataclass(frozen=True)
 class Text:
     """One stream, in which line feeds are tokens and nothing is added."""
 
-    tokens: Ids
+    def __init__(self, path: Path, dtype: DTypeLike, part: slice = slice(None)) -> None:
+        self._arguments = path, dtype, part
+        self.tokens: Ids = _mapped(path, dtype)[part]
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Text, (_by_reference(self.tokens),)
+        return Text, self._arguments
 
 
-@dataclass(frozen=True)
 class Records:
     """Pairs or conversations."""
 
-    ids: Ids  # each record's source and then its tokens
-    loss_mask: Mask  # for each of `ids`
-    starts: NDArray[np.int64]
-    lengths: NDArray[np.int64]  # records x 2: of the source, and of the tokens
+    def __init__(self, path: Path, starts: NDArray[np.int64], lengths: NDArray[np.int64]) -> None:
+        self._path, self.starts = path, starts
+        self.lengths = lengths  # records x 2: of the source, and of the tokens
+        self.ids: Ids = _mapped(path, np.uint32)  # each record's source and then its tokens
+        self.loss_mask: Mask = _mapped(path.with_suffix(".mask"), np.bool_)  # for each of `ids`
 
     def __len__(self) -> int:
         return len(self.starts)
@@ -76,11 +76,10 @@ class Records:
         return Record(self.ids[start:middle], self.ids[middle:end], self.loss_mask[middle:end])
 
     def __reduce__(self) -> tuple[Any, ...]:
-        on_disk = map(_by_reference, (self.ids, self.loss_mask))
-        return Records, (*on_disk, self.starts, self.lengths)
+        return Records, (self._path, self.starts, self.lengths)
 
     def select(self, chosen: Mask) -> "Records":
-        return Records(self.ids, self.loss_mask, self.starts[chosen], self.lengths[chosen])
+        return Records(self._path, self.starts[chosen], self.lengths[chosen])
 
 
 @dataclass(frozen=True)
@@ -103,15 +102,9 @@ class Dataset:
 
 def prepare(
     scratch: Path,
-    corpus: list[str],
-    *,
+    files: Files,
+    valid: Files | None,
     kind: Kind,
-    target: list[str] | None = None,
-    valid: list[str] | None = None,
-    valid_target: list[str] | None = None,
-    column: str | None = None,
-    target_column: str | None = None,
-    encoding: str | None = None,
     tokenizer: TokenizerKind | Path | None = None,
     vocab_size: int | None = None,
     resuming: bool = False,
@@ -121,21 +114,13 @@ def prepare(
 
     A `tokenizer` that is a path names a model's folder, whose tokenizer is used as it is.
     """
-    if [*corpus, *(target or []), *(valid or []), *(valid_target or [])].count("-") > 1:
-        raise NextokError("Standard input can be read only once; put the other text in a file.")
-    if valid_target and not valid:
-        remedy = "name their file with ", Option("valid"), "."
-        raise NextokError(Option("valid_target"), " has no sources; ", *remedy)
     pretrained = isinstance(tokenizer, Path)
     try:
         announce("Reading")
-        files = Files(corpus, target, column, target_column, encoding)
         corpora = [copy_corpus(files, _SHAPES[kind], scratch / "corpus")]
         shape = corpora[0].shape
         if valid:
-            option = Option("valid_target")
-            files = Files(valid, valid_target, column, target_column, encoding, option)
-            corpora.append(copy_corpus(files, (shape,), scratch / "held-out"))
+            corpora.append(copy_corpus(valid, (shape,), scratch / "held-out"))
 
         if isinstance(tokenizer, Path):
             folder = tokenizer.absolute()
@@ -195,7 +180,7 @@ def _text_splits(
 ) -> tuple[Text, Text]:
     dtype = np.uint16 if tokenizer.size <= 1 << 16 else np.uint32
 
-    def write(part: Corpus, least: int) -> Ids:
+    def write(part: Corpus, least: int) -> Path:
         with (path := part.path.with_suffix(".ids")).open("wb") as file:
             for ids in encode_text(tokenizer, part.blocks()):
                 file.write(ids.astype(dtype).data)
@@ -205,13 +190,13 @@ def _text_splits(
                 "are needed; use more text."
             )
         check(part, tokens)
-        return tokens
+        return path
 
-    tokens = write(corpus, _LEAST_TOKENS)
+    path = write(corpus, _LEAST_TOKENS)
     if held_out:
-        return Text(tokens), Text(write(held_out, _LEAST_HELD_OUT_TOKENS))
-    count = _hold_out_text(np.memmap(corpus.path.with_suffix(".ids"), dtype, "r+"))
-    return Text(tokens[:-count]), Text(tokens[-count:])
+        return Text(path, dtype), Text(write(held_out, _LEAST_HELD_OUT_TOKENS), dtype)
+    count = _hold_out_text(np.memmap(path, dtype, "r+"))
+    return Text(path, dtype, slice(-count)), Text(path, dtype, slice(-count, None))
 
 
 def _hold_out_text(tokens: np.memmap[Any, Any]) -> int:
@@ -241,9 +226,21 @@ def _record_splits(
     """The two splits, and the targets of the held-out pairs."""
 
     def write(part: Corpus) -> tuple[Records, NDArray[np.uint64]]:
-        records, hashes = _write_records(part.path, encode_records(tokenizer, part, has_encoder))
-        check(part, records.ids, records.loss_mask)
-        return records, hashes
+        """The records, and for each a hash of its source."""
+        lengths, hashes, path = array("q"), bytearray(), part.path.with_suffix(".ids")
+        with path.open("wb") as ids, path.with_suffix(".mask").open("wb") as mask:
+            for records, prompt in encode_records(tokenizer, part, has_encoder):
+                digest = hashlib.blake2b(np.array(prompt, "<u4").data, digest_size=8).digest()
+                for source, tokens, loss_mask in records:
+                    ids.write(source.tobytes() + tokens.tobytes())
+                    mask.write(bytes(len(source)) + loss_mask.tobytes())
+                    lengths.extend((len(source), len(tokens)))
+                    hashes += digest
+        sizes = np.frombuffer(lengths, np.int64).reshape(-1, 2)
+        totals = sizes.sum(axis=1)
+        stored = Records(path, totals.cumsum() - totals, sizes)
+        check(part, stored.ids, stored.loss_mask)
+        return stored, np.frombuffer(hashes, "<u8")
 
     train, hashes = write(corpus)
     if held_out:
@@ -254,25 +251,6 @@ def _record_splits(
         train, valid = train.select(~chosen), train.select(chosen)
     pairs = chain.from_iterable((held_out or corpus).batches()) if corpus.shape == "pairs" else ()
     return (train, valid), [target for _, target in compress(pairs, chosen)]
-
-
-def _write_records(stem: Path, encoded: Iterable[Encoded]) -> tuple[Records, NDArray[np.uint64]]:
-    """The records, and for each a hash of its source."""
-    lengths, hashes = array("q"), bytearray()
-    ids_path, mask_path = stem.with_suffix(".ids"), stem.with_suffix(".mask")
-    with ids_path.open("wb") as ids, mask_path.open("wb") as mask:
-        for records, prompt in encoded:
-            digest = hashlib.blake2b(np.array(prompt, "<u4").data, digest_size=8).digest()
-            for source, tokens, loss_mask in records:
-                ids.write(source.tobytes() + tokens.tobytes())
-                mask.write(bytes(len(source)) + loss_mask.tobytes())
-                lengths.extend((len(source), len(tokens)))
-                hashes += digest
-    sizes = np.frombuffer(lengths, np.int64).reshape(-1, 2)
-    totals = sizes.sum(axis=1)
-    starts = totals.cumsum() - totals
-    stored = Records(_mapped(ids_path, np.uint32), _mapped(mask_path, np.bool_), starts, sizes)
-    return stored, np.frombuffer(hashes, "<u8")
 
 
 def hold_out_records(hashes: NDArray[np.uint64], name: str) -> Mask:
@@ -295,33 +273,15 @@ def _fingerprint(splits: Iterable[Text | Records]) -> str:
     """Stored in checkpoints, so the arrays' order and types must stay."""
     digest = hashlib.sha256()
     for split in splits:
-        for values in vars(split).values():
+        names = ["tokens"] if isinstance(split, Text) else ["ids", "loss_mask", "starts", "lengths"]
+        for values in (getattr(split, name) for name in names):
             digest.update(f"{values.shape}".encode())
             digest.update(values.data)
     return digest.hexdigest()[:32]
 
 
-def _mapped(path: Path, dtype: DTypeLike, part: slice = slice(None)) -> NDArray[Any]:
+def _mapped(path: Path, dtype: DTypeLike) -> NDArray[Any]:
     """A file as a read-only plain array, which slices several times faster than a `memmap`."""
     if not path.stat().st_size:
         return np.empty(0, dtype)
-    return np.asarray(np.memmap(path, dtype, "r"))[part]
-
-
-class _Reference:
-    def __init__(self, *arguments: object) -> None:
-        self._arguments = arguments
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _mapped, self._arguments
-
-
-def _by_reference(values: NDArray[Any]) -> object:
-    """What unpickles as the same array, without its content if that lies in a file."""
-    file: Any = values
-    while isinstance(file.base, np.ndarray):
-        file = file.base
-    if not isinstance(file, np.memmap) or not values.flags.c_contiguous:
-        return values
-    start = (values.ctypes.data - file.ctypes.data) // values.itemsize
-    return _Reference(Path(file.filename or ""), values.dtype, slice(start, start + len(values)))
+    return np.asarray(np.memmap(path, dtype, "r"))

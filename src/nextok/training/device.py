@@ -1,22 +1,28 @@
-"""A run's use of the CPU or GPU: threads, memory, speed and CUDA graphs."""
+"""Where a run works: the processes that `torchrun` started, or this one alone, and each one's CPU
+threads or GPU, with its CUDA graphs."""
 
+import os
 import re
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import dataclass
+from datetime import timedelta
 from time import perf_counter
 from traceback import clear_frames
+from typing import Any, TypeVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
 from torch.nn.attention import sdpa_kernel
 
 from nextok.engines.pytorch import gpu
 from nextok.errors import NextokError, Option
 from nextok.spec import Spec
 from nextok.threads import default_threads
-from nextok.training.distributed import World
 from nextok.training.memory import require_memory
 from nextok.training.plan import Hardware, Plan, activation_bytes, count_parameters
+
+T = TypeVar("T")
 
 _USE_LESS = (
     "use a smaller model, a shorter ",
@@ -29,8 +35,83 @@ _MEASURING_SECONDS = 0.1
 _MOST_GRAPHS = 64  # work of any further shape runs eagerly
 
 
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    on_gpu: bool = False
+    dtype: torch.dtype = torch.float32  # of matmuls
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0  # among the processes of this machine
+    local_size: int = 1
+
+    @property
+    def is_main(self) -> bool:
+        return self.rank == 0
+
+    def gpu_lock(self) -> AbstractContextManager[object]:
+        """Other threads may be using the GPU, to generate or to train."""
+        return gpu.lock.turn() if self.on_gpu else nullcontext()
+
+    def all_reduce(self, values: Tensor) -> Tensor:
+        if self.size > 1:
+            distributed.all_reduce(values := values.to(self.device, copy=True))
+        return values
+
+    def all_gather(self, own: T) -> list[T]:
+        values = [own] * self.size
+        if self.size > 1:
+            distributed.all_gather_object(values, own)
+        return values
+
+    def on_main(self, work: Callable[[], T], each_machine: bool = False) -> T:
+        """Rank 0 does the work, or each machine's first. All get its result, or its error."""
+        if self.size == 1:
+            return work()
+        worker = self.rank - self.local_rank if each_machine else 0
+        own: T | NextokError | None
+        try:
+            own = work() if self.rank == worker else None
+        except NextokError as error:
+            own = error
+        results: list[Any] = self.all_gather(own)
+        for result in results:
+            if isinstance(result, NextokError):
+                raise result
+        return results[worker]  # type: ignore[no-any-return]
+
+
 @contextmanager
-def using_torch(world: World, threads: int | None) -> Iterator[None]:
+def join_world(name: str, threads: int | None) -> Iterator[World]:
+    launched = "RANK" in os.environ and os.environ.get("WORLD_SIZE", "1") != "1"
+    local_rank = int(os.environ.get("LOCAL_RANK", 0)) if launched else 0
+    on_gpu = name == "cuda"
+    device = gpu.find_gpu(local_rank) if on_gpu else torch.device(name)
+    dtype = torch.bfloat16 if on_gpu and gpu.has_bfloat16(device) else torch.float32
+    world = World(device, on_gpu, dtype)
+    with torch.accelerator.device_index(device.index), ExitStack() as stack:
+        if launched:
+            if not distributed.is_initialized():
+                _init_process_group("nccl" if on_gpu else "gloo")
+                stack.callback(distributed.destroy_process_group)
+            ranks = distributed.get_rank(), distributed.get_world_size(), local_rank
+            world = World(device, on_gpu, dtype, *ranks, int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+        with _using_torch(world, threads):
+            yield world
+
+
+def _init_process_group(backend: str) -> None:
+    try:  # the others wait while one process tokenizes, however large the corpus is
+        distributed.init_process_group(backend, timeout=timedelta(days=1))
+    except (ValueError, RuntimeError) as error:
+        raise NextokError(
+            f"Cannot join the other processes ({gpu.first_line(error)}); start them with "
+            "torchrun, or unset RANK to train alone."
+        ) from error
+
+
+@contextmanager
+def _using_torch(world: World, threads: int | None) -> Iterator[None]:
     """Sets PyTorch up for training, and afterwards restores its threads, generators and modes."""
     before = torch.get_num_threads()
     torch.set_num_threads(threads or max(1, default_threads() // world.local_size))
@@ -58,10 +139,8 @@ def using_torch(world: World, threads: int | None) -> Iterator[None]:
 def measure_hardware(world: World, timed: bool) -> Hardware:
     """Speed matters only to a run that is timed."""
     memory = torch.cuda.mem_get_info(world.device)[0] if world.on_gpu else 0
-    return Hardware(world.size * _flops(world) if timed else 0, world.size, memory)
-
-
-def _flops(world: World) -> float:
+    if not timed:
+        return Hardware(0, world.size, memory)
     size = 512 if world.device.type == "cpu" else 4096
     matrix = torch.ones(size, size, dtype=world.dtype, device=world.device)
     (matrix @ matrix)[0, 0].item()  # the first starts the threads
@@ -69,7 +148,7 @@ def _flops(world: World) -> float:
     while (seconds := perf_counter() - started) < _MEASURING_SECONDS:
         (matrix @ matrix)[0, 0].item()
         matmuls += 1
-    return matmuls * 2 * size**3 / seconds
+    return Hardware(world.size * matmuls * 2 * size**3 / seconds, world.size, memory)
 
 
 def require_fit(spec: Spec, plan: Plan, world: World, longest_record: int) -> None:

@@ -1,6 +1,6 @@
-"""How good a model is: its held-out loss, a sample, and for pairs BLEU and chrF.
+"""What a saved model writes: a sample, and for pairs BLEU and chrF.
 
-The last two come from the saved model on the native engine, as its user will run it.
+Both come from the native engine, as the model's user will run it.
 """
 
 from collections import Counter
@@ -16,66 +16,35 @@ from nextok.errors import NextokError
 from nextok.loading import load_runtime
 from nextok.model import Model
 from nextok.text.words import is_chinese, is_word_character
-from nextok.training.batches import Batch, Batches
-from nextok.training.dataset import Dataset, Records, Text
-from nextok.training.device import to_device
-from nextok.training.distributed import World
-from nextok.training.loss import ModelWithLoss
-from nextok.training.plan import Plan
+from nextok.training.dataset import Dataset, Records
 
 _SAMPLE_TOKENS, _MASKED_TOKENS = 60, 24
 _MOST_PAIRS = 1000
 _STRAY_SHARE = 0.1  # of the letters: names and quotations in another script
 
 
-@torch.no_grad()
-def mean_loss(
-    model: ModelWithLoss, batches: Batches, plan: Plan, world: World
-) -> tuple[float, int]:
-    """The loss without dropout, smoothing or sampling, and how many targets it is over."""
-    model.eval()
-    total, count, state = torch.zeros((), dtype=torch.float64, device=world.device), 0, None
-    for batch in batches.for_evaluation(plan.survey_tokens):
-        count, rows = count + batch.target_count, len(batch.inputs)
-        carries = batch.continues is not None  # a state from batch to batch, so it stays whole
-        size = rows if carries else -(-rows // (world.size * plan.accumulate))
-        for start in range(0, rows, size):
-            part = Batch._make(to_device(batch.select(slice(start, start + size)), world.device))
-            if state is None or not carries:
-                state = model.initial_state(len(part.inputs))
-            _, plain, state = model(part, state)
-            total += plain
-    model.train()
-    return total.item() / count, count
-
-
 def sample(folder: Path, dataset: Dataset) -> str | None:
     """Always from the same held-out input and seed, so that samples show the progress."""
     runtime = load_runtime(folder, threads=torch.get_num_threads())
-    model = Model(runtime)
-    decode = model.tokenizer.decode
+    model, tokenizer = Model(runtime), runtime.tokenizer
     with suppress(NextokError):  # the context may be too short for it
         if isinstance(dataset.valid, Records):
             prompt = _prompt(dataset.valid, 0)
             answer = model.generate(
                 prompt, max_new_tokens=_SAMPLE_TOKENS, do_sample=False, truncate=True
             )
-            asked = decode(prompt)
+            asked = tokenizer.decode(prompt)
             return f"{'...' * (len(asked) > 80)}{asked[-80:]} -> {answer}"
         if runtime.kind == "masked":
-            return _filled(model, dataset.valid)
+            ids = dataset.valid.tokens[:_MASKED_TOKENS].tolist()
+            ids[len(ids) // 2] = tokenizer.mask
+            (guesses,) = model.fill([*tokenizer.leading, *ids, *tokenizer.trailing], top=3)
+            shown = tokenizer.decode(ids, skip_special_tokens=False)
+            return f"{shown} -> {' / '.join(guess.text for guess in guesses)}"
         prompt = dataset.valid.tokens[:4].tolist()
         rest = model.generate(prompt, max_new_tokens=_SAMPLE_TOKENS, temperature=0.8, seed=0)
-        return decode(prompt + rest.token_ids)
+        return tokenizer.decode(prompt + rest.token_ids)
     return None
-
-
-def _filled(model: Model, text: Text) -> str:
-    tokenizer, ids = model.tokenizer, text.tokens[:_MASKED_TOKENS].tolist()
-    ids[len(ids) // 2] = tokenizer.mask
-    (guesses,) = model.fill([*tokenizer.leading, *ids, *tokenizer.trailing], top=3)
-    shown = tokenizer.decode(ids, skip_special_tokens=False)
-    return f"{shown} -> {' / '.join(guess.text for guess in guesses)}"
 
 
 def translation_scores(

@@ -10,41 +10,23 @@ from pathlib import Path
 
 import numpy as np
 
-from nextok.checkpoints.hub import ARPA_ENDINGS
-from nextok.checks import flag, integer, number, optional, refuse
+from nextok.checks import integer, number, refuse
 from nextok.errors import NextokError, Option, notices
 from nextok.files.records import named_format
 from nextok.loading import ngram_runtime
 from nextok.ngram.arpa import write_arpa
-from nextok.ngram.counting import count_ngrams
-from nextok.ngram.smoothing import METHODS, Smoothing, estimate
+from nextok.ngram.estimation import METHODS, Smoothing, count_ngrams, estimate
 from nextok.ngram.storage import MOST_NGRAMS, Ids, Ngrams, write_folder
 from nextok.ngram.tokenizer import END, START, UNKNOWN, NgramTokenizer, split_lines
 from nextok.runtime import Runtime
 from nextok.scoring.results import Score, joined
-from nextok.text.tokenizers.trained import (
-    NGRAM,
-    TokenizerKind,
-    checked_choices,
-    choose_kind,
-    learn_vocab,
-)
-from nextok.threads import MOST_THREADS, at_most
-from nextok.training.corpus import (
-    Files,
-    checked_paths,
-    read_batches,
-    refuse_mostly_unknown,
-    report_unknown,
-)
+from nextok.text.tokenizers.trained import NGRAM, TokenizerKind, choose_kind, learn_vocab
+from nextok.threads import at_most
+from nextok.training.corpus import Files, read_batches, refuse_mostly_unknown, report_unknown
 from nextok.training.memory import available_bytes, require_memory
-from nextok.training.saving import Destination
+from nextok.training.settings import Job, checked_job
 
 DEFAULT_ORDER, MOST_ORDER = 3, 10
-OPTIONS = (
-    "order", "smoothing", "add_k", "prune", "tokenizer", "vocab_size", "valid", "encoding",
-    "column", "threads", "overwrite",
-)  # fmt: skip
 
 # What training takes at its peak, with a little to spare.
 _BYTES_PER_TOKEN, _BYTES_PER_NGRAM, _BYTES_PER_WORD = 45, 27, 300
@@ -90,28 +72,15 @@ def train_ngram(
 ) -> Result:
     """An `out` that ends in .arpa or .arpa.gz is an ARPA file, and any other a folder."""
     smoothing = _checked_smoothing(given)
-    kind, vocab_size = checked_choices(given.get("tokenizer"), given.get("vocab_size"))
-    paths = checked_paths("The corpus", corpus)
-    valid = optional(checked_paths, "valid", given.get("valid")) or []
-    encoding, column = given.get("encoding"), given.get("column")
-    if not isinstance(encoding, str | None):
-        refuse("encoding", encoding, "a name such as utf-8 or gb18030")
-    if not isinstance(column, str | None):
-        refuse("column", column, "the name of a column or key")
-    threads = optional(integer(1, MOST_THREADS), "threads", given.get("threads"))
-    is_arpa = out.lower().endswith(ARPA_ENDINGS)
-    destination = Destination(out, not is_arpa, flag("overwrite", given.get("overwrite", False)))
-    if [*paths, *valid].count("-") > 1:
-        raise NextokError("Standard input can be read only once; put the held-out text in a file.")
-    destination.refuse_inputs(paths + valid)
+    job = checked_job(corpus, out, "ngram", given)
+    destination = job.destination()
     try:
         announce("Reading")
-        held_out = _read(Files(valid, column=column, encoding=encoding)) if valid else None
-        with at_most(threads):
-            text = _read(Files(paths, column=column, encoding=encoding))
-            model, tokens = _estimate(text, held_out, kind, vocab_size, smoothing, announce)
+        held_out = _read(job.valid) if job.valid else None
+        with at_most(job.threads):
+            model, tokens = _estimate(job, _read(job.corpus), held_out, smoothing, announce)
             announce("Saving")
-            destination.save(partial(write_arpa if is_arpa else write_folder, model))
+            destination.save(partial(write_arpa if job.is_arpa else write_folder, model))
     except MemoryError:
         raise NextokError("Training ran out of memory; use less text or a lower order.") from None
     runtime = ngram_runtime(destination.path, model)  # loading would give these arrays again
@@ -181,18 +150,20 @@ def _read(files: Files) -> _Text:
 
 
 def _estimate(
+    job: Job,
     text: _Text,
     held_out: _Text | None,
-    asked: TokenizerKind | None,
-    vocab_size: int | None,
     smoothing: Smoothing,
     announce: Callable[[str], None],
 ) -> tuple[Ngrams, int]:
     """The model, and how many tokens it learned to predict. Empties `text`."""
-    order, kind = len(smoothing.thresholds), choose_kind(text.sample(_SPACING_SAMPLE), asked)
-    _require_room_to_count(text, kind, vocab_size, order)
+    order, kind = (
+        len(smoothing.thresholds),
+        choose_kind(text.sample(_SPACING_SAMPLE), job.tokenizer),
+    )
+    _require_room_to_count(text, kind, job.vocab_size, order)
     announce("Learning the vocabulary")
-    tokenizer = _learn_tokenizer(text.blocks, kind, vocab_size)
+    tokenizer = _learn_tokenizer(text.blocks, kind, job.vocab_size)
     if "<UNK>" in tokenizer.tokens:
         notices.warning(
             "<UNK> in the corpus is trained as an ordinary word, though KenLM reads it as the "
@@ -206,7 +177,7 @@ def _estimate(
             "Left out %d <s> and </s> that stand inside a line; each line is one sentence.", strays
         )
     unknown = _count_unknown(ids, tokenizer)
-    if vocab_size:  # or else the corpus itself spells them <unk>
+    if job.vocab_size:  # or else the corpus itself spells them <unk>
         refuse_mostly_unknown(*unknown, f"the text of {text.name}")
     if held_out:
         held_out_ids, _ = _sentences(held_out.blocks.copy(), tokenizer)

@@ -72,9 +72,6 @@ class Optimizer:
                 self.state[f"{name}/variance"] = torch.zeros_like(tensors[name])
                 self.state[f"{name}/steps"] = tensors[name].new_zeros(())
 
-    def lr_at(self, progress: float) -> float:
-        return self._plan.learning_rate * schedule(progress, self._plan.warmup)
-
     @torch.no_grad()
     def step(self, rate: Tensor) -> None:
         """The rate is on the device, where a graph finds its new value."""
@@ -105,12 +102,16 @@ class Optimizer:
         torch._foreach_sub_(matrices, updates.unbind())
 
     def _adamw(self, names: list[str], rate: Tensor, decay: float) -> None:
+        momenta, variances, steps = (
+            [self.state[f"{name}/{kind}"] for name in names]
+            for kind in ("momentum", "variance", "steps")
+        )
         adamw(
             *self._with_gradients(names),
-            self._of(names, "momentum"),
-            self._of(names, "variance"),
+            momenta,
+            variances,
             [],
-            self._of(names, "steps"),
+            steps,
             fused=True,
             amsgrad=False,
             beta1=_MOMENTUM,
@@ -124,9 +125,6 @@ class Optimizer:
     def _with_gradients(self, names: list[str]) -> tuple[list[Tensor], list[Tensor]]:
         tensors: list[Tensor] = [self._tensors[name] for name in names]
         return tensors, [cast(Tensor, each.grad) for each in tensors]
-
-    def _of(self, names: list[str], kind: str) -> list[Tensor]:
-        return [self.state[f"{name}/{kind}"] for name in names]
 
 
 def orthogonalise(matrices: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from nextok.checks import refuse
 from nextok.spec import FeedForward, Recurrent, Spec, tensor_shapes
-from nextok.training.architectures import Sizes, make_spec
+from nextok.training.architectures import make_transformer
 from nextok.training.settings import DEFAULT_MINUTES, Settings
 
 # (layers, width), from small to large
@@ -108,7 +108,7 @@ class Planner:
             "shortlist": self._shortlist,
             "seed": 0,
             "survey_tokens": max(2048 if self.base else 8192, round(budget.tokens / 100)),
-            **(self._fine_tuning_rates if self.base else self._rates)(spec, budget, optimizer),
+            **self._rates(spec, budget, optimizer),
         }
         given = settings.given()
         return Plan(**{name: given.get(name, value) for name, value in chosen.items()}), spec
@@ -125,8 +125,7 @@ class Planner:
 
     def _largest_useful_model(self) -> Spec:
         ladder = _RECURRENT if self.arch in ("rnn", "lstm") else _TRANSFORMERS
-        classic = self.settings.preset == "classic"
-        chosen, *larger = (make_spec(self.arch, classic, self._sizes(*rung)) for rung in ladder)
+        chosen, *larger = (self._spec(layers, width) for layers, width in ladder)
         for spec in larger:
             tokens = self._budget(spec).tokens * (_MASK_RATE if self.arch == "bert" else 1)
             if _hidden_parameters(spec) > min(
@@ -136,21 +135,28 @@ class Planner:
             chosen = spec
         return chosen
 
-    def _sizes(self, layers: int, width: int) -> Sizes:
+    def _spec(self, layers: int, width: int) -> Spec:
         settings, classic = self.settings, self.settings.preset == "classic"
         width = settings.width or width + -width % (2 * (settings.heads or 1))
         length = 512 if self.data.records or width >= 512 else 256 if width >= 256 else 128
         # Tying regularizes a large vocabulary's rare tokens, but in Qwen3 it only slows learning.
         many_tokens = self.arch != "gpt" and self.data.vocab_size > 1000
         tied = classic or self.arch in ("seq2seq", "bert") or many_tokens
-        return Sizes(
-            self.data.vocab_size,
-            settings.layers or (_CLASSIC_LAYERS if classic else layers),
-            width,
-            settings.heads or _heads(width),
-            settings.ff or width * (4 if classic else 2),
-            settings.context_length or (length // 2 if self.arch == "bert" else length),
-            tied if settings.tied is None else settings.tied,
+        tied = tied if settings.tied is None else settings.tied
+        layers = settings.layers or (_CLASSIC_LAYERS if classic else layers)
+        if self.arch in ("rnn", "lstm"):
+            cell: Any = self.arch
+            return Recurrent(self.data.vocab_size, width, layers, cell, tied)
+        return make_transformer(
+            self.arch,
+            classic,
+            vocab_size=self.data.vocab_size,
+            layers=layers,
+            width=width,
+            heads=settings.heads or _heads(width),
+            ff=settings.ff or width * (4 if classic else 2),
+            context_length=settings.context_length or length // (2 if self.arch == "bert" else 1),
+            tied=tied,
         )
 
     def _context_length(self, spec: Spec) -> int:
@@ -192,6 +198,10 @@ class Planner:
     def _rates(self, spec: Spec, budget: _Budget, optimizer: str) -> dict[str, float]:
         """The more often the text is repeated, and the less of it there is for each parameter, the
         more dropout and weight decay must keep the model from learning it by heart."""
+        if self.base:
+            rate = round((0.5 if optimizer == "muon" else 0.1) / spec.width, 7)
+            off = dict.fromkeys(("weight_decay", "dropout", "label_smoothing"), 0.0)
+            return {"learning_rate": rate, "warmup": 0.05, "mask_rate": 0.15, **off}
         normed_first = self.arch in ("gpt", "seq2seq") and self.settings.preset != "classic"
         muon_rate = (0.03 if normed_first else 0.02) * min(1, 128 / spec.width) ** 0.5
         usual_rate = muon_rate if optimizer == "muon" else min(0.25 / spec.width, 0.006)
@@ -208,16 +218,6 @@ class Planner:
             "dropout": round(min(dropout, 0.3), 2) if dropout > 0.03 else 0.0,
             "label_smoothing": 0.1 if self.arch == "seq2seq" else 0.0,
             "mask_rate": _MASK_RATE,
-        }
-
-    def _fine_tuning_rates(self, spec: Spec, budget: _Budget, optimizer: str) -> dict[str, float]:
-        return {
-            "learning_rate": round((0.5 if optimizer == "muon" else 0.1) / spec.width, 7),
-            "warmup": 0.05,
-            "weight_decay": 0.0,
-            "dropout": 0.0,
-            "label_smoothing": 0.0,
-            "mask_rate": 0.15,
         }
 
 

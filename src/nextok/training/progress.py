@@ -3,8 +3,7 @@
 import signal
 import sys
 import threading
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from time import monotonic
 from typing import Any, NoReturn
 
@@ -64,9 +63,22 @@ class Clock:
 class Display:
     """Lines that stay, and on a terminal a bar."""
 
-    def __init__(self, bar: Progress, enabled: bool) -> None:
-        self._bar, self._enabled = bar, enabled
-        self._task = bar.add_task("", total=None)
+    def __init__(self, enabled: bool) -> None:
+        self._enabled = enabled
+        self._bar = Progress(
+            BarColumn(24),
+            TaskProgressColumn(),
+            TextColumn("{task.description}", markup=False),
+            console=Console(stderr=True),
+            transient=True,
+            redirect_stdout=False,
+            refresh_per_second=4,
+        )
+        self._task = self._bar.add_task("", total=None)
+
+    def showing(self) -> AbstractContextManager[object]:
+        watched = self._bar.console.is_jupyter or (sys.stderr is not None and sys.stderr.isatty())
+        return self._bar if self._enabled and watched else nullcontext()
 
     def stage(self, name: str) -> None:
         self._bar.update(self._task, description=name)
@@ -78,23 +90,6 @@ class Display:
     def say(self, *parts: str | Option) -> None:
         if self._enabled:
             notices.warning("%s" * len(parts), *parts)
-
-
-@contextmanager
-def open_display(enabled: bool) -> Iterator[Display]:
-    console = Console(stderr=True)
-    bar = Progress(
-        BarColumn(24),
-        TaskProgressColumn(),
-        TextColumn("{task.description}", markup=False),
-        console=console,
-        transient=True,
-        redirect_stdout=False,
-        refresh_per_second=4,
-    )
-    watched = console.is_jupyter or (sys.stderr is not None and sys.stderr.isatty())
-    with bar if enabled and watched else nullcontext():
-        yield Display(bar, enabled)
 
 
 def format_time(seconds: float) -> str:

@@ -1,7 +1,8 @@
 """What a user may set, declared once for Python, the command line and TOML files, and the checked
-request to train a neural model. Nothing here imports PyTorch."""
+request to train a model. Nothing here imports PyTorch."""
 
 import os
+import tomllib
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from importlib.util import find_spec
@@ -10,12 +11,13 @@ from typing import Any
 
 from nextok.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from nextok.checkpoints.hub import ARPA_ENDINGS, locate, ngram_path
-from nextok.checks import Check, flag, integer, number, optional, refuse
+from nextok.checks import Check, flag, integer, number, optional, refuse, suggestion
 from nextok.errors import NextokError, Option, notices
+from nextok.files.reading import read_text
 from nextok.spec import Recurrent
 from nextok.text.tokenizers.trained import TokenizerKind, checked_choices
 from nextok.threads import MOST_THREADS
-from nextok.training.corpus import checked_paths
+from nextok.training.corpus import Files
 from nextok.training.dataset import Kind
 from nextok.training.saving import Destination
 
@@ -93,18 +95,66 @@ KINDS: dict[str, Kind] = {
     "bert": "masked",
 }
 _NGRAM = Option("arch", "ngram")
-_FILES, _NAMES = ("target", "valid", "valid_target"), ("column", "target_column", "encoding")
-OPTIONS = (
-    *DECLARATIONS, *_FILES, *_NAMES, "tokenizer", "vocab_size", "from_model", "resume",
-    "overwrite", "device", "threads",
+_SHARED = "tokenizer", "vocab_size", "valid", "column", "encoding", "threads", "overwrite"
+_NGRAM_OPTIONS = *_SHARED, "order", "smoothing", "add_k", "prune"
+_NEURAL_OPTIONS = (
+    *_SHARED, *DECLARATIONS, "target", "valid_target", "target_column", "from_model", "resume",
+    "device",
 )  # fmt: skip
+
+
+def gather_settings(
+    out: object, arch: object, config: object, settings: Mapping[str, Any]
+) -> tuple[str, str | None, dict[str, Any]]:
+    """The path, the architecture and the settings, of which none is None or of another kind's."""
+    if not isinstance(out, str | os.PathLike) or not (path := os.fsdecode(out)) or path == "-":
+        refuse("out", out, "the path of a new folder or ARPA file")
+    given = {name: value for name, value in {**settings, "arch": arch}.items() if value is not None}
+    stored = _read_config(config)
+    if given.keys() & (lengths := {"minutes", "steps"}):
+        stored = {name: value for name, value in stored.items() if name not in lengths}
+    given = stored | given
+    chosen = optional(one_of(("ngram", *KINDS)), "arch", given.pop("arch", None))
+    own = _NGRAM_OPTIONS if chosen == "ngram" else _NEURAL_OPTIONS
+    for name in given:
+        if name in own:
+            continue
+        if name in _NEURAL_OPTIONS:
+            raise NextokError("An n-gram model has no setting ", Option(name), "; leave it out.")
+        if name in _NGRAM_OPTIONS:
+            choice = "; pass ", _NGRAM, ", or leave it out."
+            raise NextokError("Only an n-gram model has the setting ", Option(name), *choice)
+        remedy = suggestion(name, own) or "leave it out."
+        raise NextokError(f"Training has no setting {name}; {remedy}")
+    return path, chosen, given
+
+
+def _read_config(path: object) -> dict[str, Any]:
+    if path is None:
+        return {}
+    if not isinstance(path, str | os.PathLike):
+        refuse("config", path, "the path of a TOML file")
+    text = read_text(path, encoding=False)
+    try:
+        stored = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise NextokError(
+            f"{path} is not TOML ({error}); write lines like `width = 128`."
+        ) from None
+    keys: dict[str, str] = {}
+    for key in stored:
+        name = "from_model" if key == "from" else key.replace("-", "_")
+        if keys.setdefault(name, key) != key:
+            raise NextokError(f"{path} sets both {keys[name]} and {key}; leave one of them out.")
+    return {name: stored[key] for name, key in keys.items()}
 
 
 @dataclass(frozen=True)
 class Job:
     out: str
     arch: str | None
-    files: dict[str, Any]  # for `prepare`
+    corpus: Files
+    valid: Files | None
     tokenizer: TokenizerKind | None
     vocab_size: int | None
     from_model: str | None
@@ -113,6 +163,14 @@ class Job:
     device: str
     threads: int | None
     settings: Settings
+
+    @property
+    def is_arpa(self) -> bool:
+        return self.out.lower().endswith(ARPA_ENDINGS)
+
+    @property
+    def inputs(self) -> list[str]:
+        return self.corpus.all_paths + (self.valid.all_paths if self.valid else [])
 
     def choices(self) -> dict[str, Any]:
         """What the user has said about the model."""
@@ -126,7 +184,8 @@ class Job:
         return {name: value for name, value in every.items() if value is not None}
 
     def destination(self) -> Destination:
-        destination = Destination(self.out, True, self.overwrite, self.resume)
+        destination = Destination(self.out, not self.is_arpa, self.overwrite, self.resume)
+        destination.refuse_inputs(self.inputs)
         if self.resume and not destination.resumed:
             notices.warning("There is no run to resume in %s, so a new one starts.", self.out)
         base = Path(os.path.expanduser(self.from_model or "")).resolve()  # noqa: PTH111
@@ -143,7 +202,7 @@ class Job:
 
     def architecture(self, base: Checkpoint | None) -> str:
         """The one to train, once the settings are known to suit it."""
-        default = "seq2seq" if self.files["target"] or self.files["target_column"] else "gpt"
+        default = "seq2seq" if self.corpus.targets or self.corpus.target_column else "gpt"
         arch = _architecture_of(base) if base else self.arch or default
         if self.arch not in (None, arch):
             raise _needless("arch", f"The model to go on from is {arch}, not {self.arch}")
@@ -158,18 +217,13 @@ class Job:
 
 
 def checked_job(corpus: object, out: str, arch: str | None, given: Mapping[str, object]) -> Job:
-    if out.lower().endswith(ARPA_ENDINGS):
-        raise NextokError(f"Only an n-gram model can be saved as {out}; pass ", _NGRAM, ".")
-    files: dict[str, Any] = {"corpus": checked_paths("The corpus", corpus)}
-    files |= {name: optional(checked_paths, name, given.get(name)) for name in _FILES}
-    files |= {name: optional(_name, name, given.get(name)) for name in _NAMES}
     base = given.get("from_model")
     if not isinstance(base, str | os.PathLike | None):
         refuse("from_model", base, "a name on the Hub, or the path of a folder")
     job = Job(
         out,
         arch,
-        files,
+        *checked_files(corpus, given),
         *checked_choices(given.get("tokenizer"), given.get("vocab_size")),
         None if base is None else os.fsdecode(base),
         flag("resume", given.get("resume", False)),
@@ -183,6 +237,12 @@ def checked_job(corpus: object, out: str, arch: str | None, given: Mapping[str, 
             raise NextokError(Option(one), " cannot go with ", Option(other), "; choose one.")
     if fixed := job.from_model and job.choices().keys() - {"arch", "from", "context_length"}:
         raise _needless(min(fixed), "A fine-tuned model keeps its shape and tokenizer")
+    if job.inputs.count("-") > 1:
+        raise NextokError("Standard input can be read only once; put the other text in a file.")
+    if arch == "ngram":
+        return job
+    if job.is_arpa:
+        raise NextokError(f"Only an n-gram model can be saved as {out}; pass ", _NGRAM, ".")
     for package in "torch", "sacrebleu", "matplotlib":
         if not find_spec(package):
             raise NextokError(
@@ -192,6 +252,23 @@ def checked_job(corpus: object, out: str, arch: str | None, given: Mapping[str, 
                 ".",
             )
     return job
+
+
+def checked_files(corpus: object, given: Mapping[str, object]) -> tuple[Files, Files | None]:
+    """The files to train on, and those that are held out."""
+    paths = _paths("The corpus", corpus)
+    target, valid, valid_target = (
+        optional(_paths, name, given.get(name)) for name in ("target", "valid", "valid_target")
+    )
+    column, target_column, encoding = (
+        optional(_name, name, given.get(name)) for name in ("column", "target_column", "encoding")
+    )
+    files, option = Files(paths, target, column, target_column, encoding), Option("valid_target")
+    if valid:
+        return files, files._replace(paths=valid, targets=valid_target, target_option=option)
+    if valid_target:
+        raise NextokError(option, " has no sources; name their file with ", Option("valid"), ".")
+    return files, None
 
 
 def _architecture_of(base: Checkpoint) -> str:
@@ -213,3 +290,10 @@ def _name(name: str, value: object) -> str:
     if not isinstance(value, str):
         refuse(name, value, "a name")
     return value
+
+
+def _paths(name: str, value: object) -> list[str]:
+    paths: list[Any] = list(value) if isinstance(value, list | tuple) else [value]
+    if not paths or not all(isinstance(path, str | os.PathLike) for path in paths):
+        refuse(name, value, "the path of a text file, or a list of such paths")
+    return [os.path.expanduser(path) for path in paths]  # noqa: PTH111 (Path's may raise)

@@ -29,12 +29,18 @@ from nextok.training.architectures import initialize, tensor_scales
 from nextok.training.batches import IGNORE_INDEX, Batch, make_batches
 from nextok.training.checkpointing import TrainerState
 from nextok.training.dataset import Dataset, Text, prepare
-from nextok.training.device import GraphRunner, measure_hardware, require_fit, using_torch
-from nextok.training.distributed import World, join_world
+from nextok.training.device import (
+    GraphRunner,
+    World,
+    join_world,
+    measure_hardware,
+    require_fit,
+    to_device,
+)
 from nextok.training.loss import ModelWithLoss, SampledSoftmax
-from nextok.training.optimizer import Optimizer
+from nextok.training.optimizer import Optimizer, schedule
 from nextok.training.plan import DataSize, Planner, count_parameters, saving_seconds
-from nextok.training.progress import Clock, Display, Interrupts, format_time, open_display
+from nextok.training.progress import Clock, Display, Interrupts, format_time
 from nextok.training.saving import Destination
 from nextok.training.settings import KINDS, Job
 
@@ -54,10 +60,9 @@ class Result:
 
 def run(job: Job, called_at: float) -> Result:
     """Starts a new run or a fine-tuning, or resumes either."""
-    with ExitStack() as stack:
-        world = stack.enter_context(join_world(job.device))
-        stack.enter_context(using_torch(world, job.threads))
-        display = stack.enter_context(open_display(world.is_main))
+    with join_world(job.device, job.threads) as world, ExitStack() as stack:
+        display = Display(world.is_main)
+        stack.enter_context(display.showing())
         destination = world.on_main(job.destination)
         state = checkpointing.resume_state(job, destination.path) if destination.resumed else None
         base = open_checkpoint(destination.path) if state else job.open_base()
@@ -70,8 +75,9 @@ def run(job: Job, called_at: float) -> Result:
         def tokenize() -> Dataset:
             return prepare(
                 stack.enter_context(destination.scratch(world.rank)),
-                **job.files,
-                kind=KINDS[arch],
+                job.corpus,
+                job.valid,
+                KINDS[arch],
                 tokenizer=base.folder if base else job.tokenizer,
                 vocab_size=None if base else job.vocab_size,
                 resuming=destination.resumed,
@@ -95,14 +101,20 @@ def run(job: Job, called_at: float) -> Result:
             choices = job.choices() | {"arch": arch}
             state = TrainerState(plan, choices, dataset.fingerprint, started, origin)
 
+        parameter_count, plan = count_parameters(spec), state.plan
         if state.finished:
             longer = "a larger ", Option("minutes"), " or ", Option("steps")
             display.say(f"The run in {job.out} has finished; ", *longer, " goes on.")
         else:
-            display.say(_summary(arch, spec, state, size.tokens))
-            require_fit(spec, state.plan, world, size.longest)
+            verb = "Resuming" if state.step else "Fine-tuning" if plan.fine_tuning else "Training"
+            length = f"up to {plan.minutes:g} min" if plan.minutes else f"{plan.steps:,} steps"
+            display.say(
+                f"{verb} {arch} ({parameter_count:,} parameters, width {spec.width}, vocabulary "
+                f"{spec.vocab_size:,}) on {size.tokens:,} tokens for {length}."
+            )
+            require_fit(spec, plan, world, size.longest)
             Trainer(spec, state, dataset, base, destination, world, display, called_at).train()
-        return Result(world.is_main, arch, count_parameters(spec), state)
+        return Result(world.is_main, arch, parameter_count, state)
 
 
 def _data_size(dataset: Dataset) -> DataSize:
@@ -111,16 +123,6 @@ def _data_size(dataset: Dataset) -> DataSize:
     lengths = dataset.train.lengths
     longest = int(np.percentile(lengths.max(1), 99))
     return DataSize(dataset.tokenizer.size, int(lengths[:, 1].sum()), len(lengths), longest)
-
-
-def _summary(arch: str, spec: Spec, state: TrainerState, tokens: int) -> str:
-    plan = state.plan
-    verb = "Resuming" if state.step else "Fine-tuning" if plan.fine_tuning else "Training"
-    length = f"up to {plan.minutes:g} min" if plan.minutes else f"{plan.steps:,} steps"
-    return (
-        f"{verb} {arch} ({count_parameters(spec):,} parameters, width {spec.width}, vocabulary "
-        f"{spec.vocab_size:,}) on {tokens:,} tokens for {length}."
-    )
 
 
 class _Status(NamedTuple):
@@ -184,7 +186,7 @@ class Trainer:
 
         self.best = self.weights() if world.is_main and state.best_step else None
         if self.best and state.best_loss is None:  # the held-out ids are not what they were
-            state.best_loss, _ = evaluation.mean_loss(self.model, self.held_out, plan, world)
+            state.best_loss, _ = self._held_out_loss()
         if state.step:
             checkpointing.restore_tensors(destination.path, self._state_tensors(self._carried))
 
@@ -243,7 +245,7 @@ class Trainer:
         take whatever varies from tensors, replace none, and never look at a value.
         """
         plan, world, count = self.plan, self.world, batch.target_count
-        self._lr.fill_(self.optimizer.lr_at(progress))
+        self._lr.fill_(plan.learning_rate * schedule(progress, plan.warmup))
         self._loss_scale.fill_(world.size / count)  # DDP averages the processes' gradients
         self._loss.zero_()
         sampled = None
@@ -251,10 +253,8 @@ class Trainer:
             self._seed(step)
             targets = batch.targets[batch.targets != IGNORE_INDEX].to(world.device)
             sampled = SampledSoftmax.draw(self.spec.vocab_size, plan.shortlist, targets)
-        backward, micro_batches = (
-            partial(self._backward, sampled),
-            self._own_rows(len(batch.inputs)),
-        )
+        backward = partial(self._backward, sampled)
+        micro_batches = self._own_rows(len(batch.inputs))
         for rows in micro_batches:
             indices = None if self._carried is None else torch.arange(rows.start, rows.stop)
             self._seed(step, rows.stop)
@@ -339,7 +339,7 @@ class Trainer:
     def evaluate(self) -> None:
         """Logs the held-out loss, and keeps the weights if they are the best so far."""
         state = self.state
-        loss, count = evaluation.mean_loss(self.model, self.held_out, self.plan, self.world)
+        loss, count = self._held_out_loss()
         state.log(valid_loss=round(self._require_finite(loss), 4), valid_tokens=count)
         if state.best_loss is None or loss < state.best_loss:
             self.best, state.best_step, state.best_loss = self.weights(), state.step, loss
@@ -347,6 +347,24 @@ class Trainer:
             f"{format_time(state.seconds)}, step {state.step:,}: loss "
             f"{state.metrics[-1]['loss']:.3f}, held out {loss:.3f}, {self._speed:,.0f} tokens/s."
         )
+
+    @torch.no_grad()
+    def _held_out_loss(self) -> tuple[float, int]:
+        """The loss without dropout, smoothing or sampling, and how many targets it is over."""
+        model, device = self.model.eval(), self.world.device
+        total, count, state = torch.zeros((), dtype=torch.float64, device=device), 0, None
+        for batch in self.held_out.for_evaluation(self.plan.survey_tokens):
+            count, rows = count + batch.target_count, len(batch.inputs)
+            carries = batch.continues is not None  # a state from batch to batch, so it stays whole
+            size = rows if carries else -(-rows // (self.world.size * self.plan.accumulate))
+            for start in range(0, rows, size):
+                part = Batch._make(to_device(batch.select(slice(start, start + size)), device))
+                if state is None or not carries:
+                    state = model.initial_state(len(part.inputs))
+                _, plain, state = model(part, state)
+                total += plain
+        model.train()
+        return total.item() / count, count
 
     def weights(self) -> dict[str, Floats]:
         return {

@@ -1,4 +1,4 @@
-"""From counts to probabilities.
+"""From a corpus to probabilities: counting, with one sort for each order, and then smoothing.
 
 Every method here is an interpolation, and so can be stored exactly as a back-off model:
 
@@ -10,23 +10,84 @@ lies the uniform distribution.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import pairwise, starmap
 from typing import Literal, get_args
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nextok.errors import notices
-from nextok.ngram.counting import Counts
 from nextok.ngram.storage import Floats, Ids, Level, starts_of
-from nextok.ngram.tokenizer import START
+from nextok.ngram.tokenizer import END, START
+from nextok.threads import parallel_map
 
 Method = Literal["kneser-ney", "mle", "add-k"]
 METHODS: tuple[Method, ...] = get_args(Method)
 Doubles = NDArray[np.float64]
 
+# Occurrences are sorted about this many at a time, which keeps the work in the processor's cache.
+_AT_ONCE = 1 << 15
+
 # What an n-gram gives up if it was counted no times, once, twice, or more often.
 _NO_DISCOUNTS = np.zeros(4)
 _FALLBACK_DISCOUNTS = np.array([0, 0.5, 1, 1.5])  # lmplz's
+
+
+@dataclass
+class Counts:
+    """The distinct n-grams of one order, sorted by context and then by last token."""
+
+    contexts: Ids  # each n-gram less its last token, as an index into the order below
+    suffixes: Ids  # each less its first token, likewise
+    tokens: Ids
+    occurrences: Ids
+
+
+def count_ngrams(text: Ids, vocab_size: int, order: int) -> list[Counts]:
+    """`text` is whole sentences, each between START and END."""
+    occurrences = np.bincount(text, minlength=vocab_size).astype(np.uint32)
+    occurrences[START] = 0  # it is never predicted
+    root = np.zeros(vocab_size, np.uint32)
+    levels = [Counts(root, root, np.arange(vocab_size, dtype=np.uint32), occurrences)]
+    ngram_at = text  # the index of the n-gram that ends at each position
+    keys = text.astype(np.uint64) << 32
+    keys |= np.arange(len(text), dtype=np.uint32)
+    keys.sort()
+    ends = keys.astype(np.uint32)  # the positions where n-grams end, with equal n-grams together
+    del keys
+    for _ in range(1, order):
+        level, ngram_at, ends = _extend(text, ngram_at, ends[text[ends] != END])
+        levels.append(level)
+    return levels
+
+
+def _extend(text: Ids, context_at: Ids, ends: Ids) -> tuple[Counts, Ids, Ids]:
+    """Lengthen each occurrence by the token after it."""
+    all_contexts, ngram_at = context_at[ends], np.empty_like(text)
+
+    def sort(part: slice) -> tuple[Ids, Ids, tuple[NDArray[np.integer], ...]]:
+        """The new ends, the n-gram at each, counted within the part, and the fields of Counts."""
+        contexts, positions = all_contexts[part], ends[part] + 1
+        keys = contexts.astype(np.uint64) << 32 | text[positions]
+        order = keys.argsort()
+        keys, positions = keys[order], positions[order]
+        ends[part] = positions
+        is_new = np.concatenate([[True], keys[1:] != keys[:-1]])
+        firsts = np.flatnonzero(is_new)
+        occurrences = np.diff(firsts, append=len(keys))
+        fields = contexts[firsts], context_at[positions[firsts]], keys[firsts], occurrences
+        indices = np.cumsum(is_new, dtype=np.uint32) - 1
+        return positions, indices, fields
+
+    cuts = np.unique(all_contexts.searchsorted(all_contexts[::_AT_ONCE])).tolist()
+    parts = starmap(slice, pairwise([*cuts, len(all_contexts)]))  # none cuts through a context
+    columns, found = [[text[:0]] for _ in range(4)], 0
+    for positions, indices, fields in parallel_map(sort, parts):
+        ngram_at[positions] = indices + found
+        found += len(fields[0])
+        for column, field in zip(columns, fields, strict=True):
+            column.append(field.astype(np.uint32))  # a copy, so that workers' heaps stay small
+    return Counts(*(np.concatenate(columns.pop(0)) for _ in range(4))), ngram_at, ends
 
 
 @dataclass(frozen=True)
