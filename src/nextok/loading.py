@@ -20,7 +20,7 @@ from nextok.threads import MOST_THREADS, default_threads
 if TYPE_CHECKING:
     from nextok.engines.pytorch.gpu import Device
     from nextok.model import Model
-    from nextok.ngram.storage import Ngrams
+    from nextok.ngram.model import Ngrams
     from nextok.runtime import Kind, Runtime
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -139,7 +139,7 @@ def read_ngrams(path: Path, revision: str | None, tokenizer: str | None) -> "Ngr
             f"{path} is on disk, and has no revisions; leave ", Option("revision"), " out."
         )
     from nextok.ngram.arpa import read_arpa
-    from nextok.ngram.storage import read_folder
+    from nextok.ngram.model import read_folder
 
     try:
         ngrams = read_folder(path) if path.is_dir() else read_arpa(path, tokenizer)

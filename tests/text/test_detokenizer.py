@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from text.tokenizer_cases import CORPUS, TINY
 from toy import reciting
 
-from nextok.ngram.tokenizer import NgramTokenizer
+from nextok.ngram.model import NgramTokenizer
 from nextok.text.detokenizer import Detokenizer, PieceIndex, detokenize
 from nextok.text.tokenizers.loading import load_tokenizer
 from nextok.text.tokenizers.trained import MASKED, NGRAM, learn_vocab

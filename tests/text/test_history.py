@@ -4,8 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from nextok.text.history import History
-from nextok.text.prompts import shared_length
+from nextok.text.prompts import History, shared_length
 
 
 @given(st.lists(st.text("ab", max_size=9), min_size=1, max_size=3))

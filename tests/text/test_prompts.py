@@ -7,7 +7,7 @@ import pytest
 from text.tokenizer_cases import cases
 
 from nextok.errors import NextokError
-from nextok.ngram.tokenizer import NgramTokenizer
+from nextok.ngram.model import NgramTokenizer
 from nextok.text.prompts import MOST_CHARACTERS, PromptEncoder
 from nextok.text.tokenizers.trained import NGRAM, learn_vocab
 

@@ -12,7 +12,7 @@ from ngram.reference import MIXED, SAM
 from transformers import AutoTokenizer
 
 from nextok import NextokError
-from nextok.ngram.tokenizer import NgramTokenizer
+from nextok.ngram.model import NgramTokenizer
 from nextok.text.tokenizers import trained
 from nextok.text.tokenizers.loading import load_tokenizer
 from nextok.text.tokenizers.trained import KINDS, NGRAM, choose_kind, learn_vocab

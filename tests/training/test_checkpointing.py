@@ -86,6 +86,23 @@ def test_resuming_refuses_other_text_other_settings_and_damage(train, tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("arch", "edited"),
+    [("gpt", "corpus"), ("gpt", "valid"), ("seq2seq", "target"), ("seq2seq", "valid_target")],
+)
+def test_resuming_refuses_a_file_in_which_one_character_has_changed(arch, edited, train):
+    names = ["corpus", "valid"] + ["target", "valid_target"] * (arch == "seq2seq")
+    for name in names:
+        Path(name).write_text(TEXT)
+    given = {name: name for name in names} | {"resume": True}
+    train(arch, steps=1, **given)
+    before = runs.contents()
+    Path(edited).write_text(TEXT.replace("cat", "mat", 1))
+    with pytest.raises(NextokError, match="on other text"):
+        train(arch, steps=2, **given)
+    assert runs.contents() == before
+
+
+@pytest.mark.parametrize(
     ("version", "name", "old", "new"),
     [
         (2, "run.json", b'"seed": 0', b'"seed": 1'),

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 from nextok import NextokError
 from nextok.cli.main import main
-from nextok.training.plan import DataSize, Hardware, Planner, count_parameters
+from nextok.training.memory import count_parameters
+from nextok.training.plan import DataSize, Hardware, Planner
 from nextok.training.settings import CHECKS, Settings
 
 LAPTOP = Hardware(1e11)

@@ -21,7 +21,7 @@ from nextok.training.batches import (
     RecurrentBatches,
     TextBatches,
 )
-from nextok.training.optimizer import Optimizer, orthogonalise, schedule
+from nextok.training.optimizer import Optimizer, orthogonalize, schedule
 
 SIZES = st.integers(2, 300), st.integers(1, 5), st.integers(1, 20)
 
@@ -118,12 +118,12 @@ def test_sampled_softmax_keeps_the_targets_and_on_average_the_denominator():
 
 
 @pytest.mark.parametrize("shape", [(3, 16, 40), (3, 40, 16), (2, 1, 5)])
-def test_orthogonalising_keeps_the_singular_vectors_and_evens_the_values(shape):
+def test_orthogonalizing_keeps_the_singular_vectors_and_evens_the_values(shape):
     matrices = torch.randn(shape, generator=torch.manual_seed(0)) * 1e-4
     left, _, right = torch.linalg.svd(matrices, full_matrices=False)
-    values = left.mT @ orthogonalise(matrices) @ right.mT
+    values = left.mT @ orthogonalize(matrices) @ right.mT
     assert (values - torch.eye(min(shape[1:]))).abs().max() < 0.22
-    assert not orthogonalise(torch.zeros(shape)).any()
+    assert not orthogonalize(torch.zeros(shape)).any()
 
 
 def test_adamw_equals_pytorchs_class():

@@ -14,7 +14,7 @@ from nextok.cli.parser import Parser, text
 from nextok.errors import NextokError, notices
 from nextok.files.reading import read_lines
 from nextok.files.writing import Report
-from nextok.text.history import History, Message
+from nextok.text.prompts import History, Message
 
 if TYPE_CHECKING:  # `load_runtime` imports it while the weights are loading
     from nextok.runtime import Runtime

@@ -1,1 +1,1 @@
-"""N-gram models: counting, smoothing, ARPA and folders, the engine, and sentence scoring."""
+"""N-gram models: estimating one, its folder and ARPA files, the engine, and sentence scoring."""

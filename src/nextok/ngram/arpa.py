@@ -19,8 +19,16 @@ from nextok._ngram import NONE, Trie, Vocabulary, format_entries, parse_entries
 from nextok.checkpoints.files import open_file
 from nextok.errors import NextokError, Option, notices
 from nextok.files.reading import TextFile
-from nextok.ngram.storage import Floats, Ids, Level, Ngrams, starts_of
-from nextok.ngram.tokenizer import SPECIAL_TOKENS, START, NgramTokenizer
+from nextok.ngram.model import (
+    SPECIAL_TOKENS,
+    START,
+    Floats,
+    Ids,
+    Level,
+    Ngrams,
+    NgramTokenizer,
+    starts_of,
+)
 from nextok.text.tokenizers.trained import NGRAM, TrainedVocab
 from nextok.text.words import is_chinese
 from nextok.threads import parallel_map

@@ -24,8 +24,7 @@ from nextok.engines.protocol import (
     Tokens,
 )
 from nextok.errors import NextokError
-from nextok.ngram.storage import Level
-from nextok.ngram.tokenizer import START, Lines
+from nextok.ngram.model import START, Level, Lines
 
 
 @dataclass(slots=True)

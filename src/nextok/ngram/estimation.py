@@ -17,8 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nextok.errors import notices
-from nextok.ngram.storage import Floats, Ids, Level, starts_of
-from nextok.ngram.tokenizer import END, START
+from nextok.ngram.model import END, START, Floats, Ids, Level, starts_of
 from nextok.threads import parallel_map
 
 Method = Literal["kneser-ney", "mle", "add-k"]

@@ -18,7 +18,7 @@ from nextok.checks import integer, optional, refuse
 from nextok.engines.protocol import LOGPROB, NO_BOUNDARY, Engine, Feed
 from nextok.errors import NextokError
 from nextok.ngram.engine import NgramEngine
-from nextok.ngram.tokenizer import END, START, UNKNOWN, NgramTokenizer
+from nextok.ngram.model import END, START, UNKNOWN, NgramTokenizer
 from nextok.scoring.passages import Passage, boundary_tokens, ending, lead_for
 from nextok.scoring.results import Detail, Score, detail_of, joined
 from nextok.scoring.scorer import Pair, ScoreParams

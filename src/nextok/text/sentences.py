@@ -61,9 +61,8 @@ def split(source: str, language: str | None) -> Sentences | None:
     prefix, text = _prefixed(source)
     blocks = groupby(text.splitlines(keepends=True), str.isspace)
     text = "".join(_unwrapped(list(lines)) for _, lines in blocks)
-    if (
-        len(lines := [*_LINE.finditer(text)]) == 1
-    ):  # as read from a file: that end separates nothing
+    lines = [*_LINE.finditer(text)]
+    if len(lines) == 1:  # as read from a file: that end separates nothing
         text = text.rstrip("\r\n")
     sources, gaps, end, code = [], [], 0, _code(prefix, language)
     for line in lines:

@@ -7,7 +7,6 @@ the optimizer's state. Format 1 has no checksums, and no fingerprint of the mode
 import codecs
 import json
 import re
-import shutil
 import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -21,15 +20,12 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from nextok.checkpoints import safetensors_file
-from nextok.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from nextok.checkpoints.hub import fingerprint, is_folder, locate
 from nextok.checkpoints.tensors import Unsupported
-from nextok.checkpoints.writer import Arrays, write_checkpoint, write_like
 from nextok.errors import NextokError, Option, notices
 from nextok.files.reading import TextFile
 from nextok.files.records import named_format
 from nextok.files.saving import replace_file
-from nextok.spec import Spec
 from nextok.training.dataset import Dataset, Text
 from nextok.training.plan import Plan
 from nextok.training.saving import METRICS, RUN_RECORD, RUN_STATE
@@ -125,17 +121,6 @@ def _reading(path: Path) -> Iterator[Path]:
             Option("from_model"),
             ", into another folder.",
         ) from error
-
-
-def write_model(
-    folder: Path, spec: Spec, weights: Arrays, dataset: Dataset, base: Checkpoint | None
-) -> None:
-    if base:  # opened anew, since each save replaces a resumed run's folder
-        write_like(folder, open_checkpoint(base.folder), weights)
-        return
-    for path in dataset.tokenizer_folder.iterdir():
-        shutil.copyfile(path, folder / path.name)
-    write_checkpoint(folder, spec, weights, dataset.generation)
 
 
 def write_state(folder: Path, state: TrainerState, tensors: Mapping[str, Tensor]) -> None:

@@ -19,8 +19,8 @@ from nextok.engines.pytorch import gpu
 from nextok.errors import NextokError, Option
 from nextok.spec import Spec
 from nextok.threads import default_threads
-from nextok.training.memory import require_memory
-from nextok.training.plan import Hardware, Plan, activation_bytes, count_parameters
+from nextok.training.memory import activation_bytes, count_parameters, require_memory
+from nextok.training.plan import Hardware, Plan
 
 T = TypeVar("T")
 

@@ -1,5 +1,6 @@
-"""How much memory training may still take."""
+"""How much memory a model takes to train, and how much there is left."""
 
+import math
 import os
 import re
 from collections.abc import Iterator
@@ -7,6 +8,22 @@ from contextlib import suppress
 from pathlib import Path
 
 from nextok.errors import NextokError, Option
+from nextok.spec import FeedForward, Recurrent, Spec, tensor_shapes
+from nextok.threads import cgroups
+
+
+def count_parameters(spec: Spec) -> int:
+    return sum(math.prod(shape) for _, shape in tensor_shapes(spec))
+
+
+def activation_bytes(spec: Spec) -> int:
+    """What a token leaves in memory for the backward pass."""
+    if isinstance(spec, Recurrent):
+        return 4 * 12 * spec.layers * spec.width
+    return 4 * sum(
+        stack.layers * (14 * spec.width + 4 * stack.bodies(FeedForward)[0].width)
+        for stack in spec.stacks.values()
+    )
 
 
 def require_memory(needed: float, purpose: str, *remedy: str | Option) -> None:
@@ -21,36 +38,20 @@ def require_memory(needed: float, purpose: str, *remedy: str | Option) -> None:
 
 def available_bytes(root: Path = Path("/")) -> float:
     """The tightest of the limits that this system reports."""
-    limits = [*_machine(root), *_containers(root), *_address_space(root)]
-    return max(0, min(limits, default=float("inf")))
+    return max(0, min(_limits(root), default=math.inf))
 
 
-def _machine(root: Path) -> Iterator[int]:
+def _limits(root: Path) -> Iterator[int]:
+    """What is left of the machine's memory, of each container's, and of the address space."""
     if free := _figure(root / "proc/meminfo", "MemAvailable:"):
         yield 1024 * free
     else:
         with suppress(AttributeError, ValueError, OSError):
             yield os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-
-
-def _containers(root: Path) -> Iterator[int]:
-    """What this process's control group, and each group above it, has left."""
-    with suppress(OSError):
-        for membership in (root / "proc/self/cgroup").read_text(encoding="utf-8").splitlines():
-            _, controllers, group = membership.split(":", 2)
-            if not controllers:  # version 2
-                mount, limit, used = root / "sys/fs/cgroup", "memory.max", "anon "
-            elif "memory" in controllers.split(","):
-                mount, limit, used = root / "sys/fs/cgroup/memory", "memory.limit_in_bytes", "rss "
-            else:
-                continue
-            path = Path(group.lstrip("/"))
-            for folder in (mount / each for each in (path, *path.parents)):
-                if most := _figure(folder / limit):
-                    yield most - _figure(folder / "memory.stat", used)
-
-
-def _address_space(root: Path) -> Iterator[int]:
+    for version, folder in cgroups("memory", root):
+        limit, used = ("memory.max", "anon ") if version == 2 else ("memory.limit_in_bytes", "rss ")
+        if most := _figure(folder / limit):
+            yield most - _figure(folder / "memory.stat", used)
     with suppress(ImportError):
         import resource
 

@@ -16,8 +16,17 @@ from nextok.files.records import named_format
 from nextok.loading import ngram_runtime
 from nextok.ngram.arpa import write_arpa
 from nextok.ngram.estimation import METHODS, Smoothing, count_ngrams, estimate
-from nextok.ngram.storage import MOST_NGRAMS, Ids, Ngrams, write_folder
-from nextok.ngram.tokenizer import END, START, UNKNOWN, NgramTokenizer, split_lines
+from nextok.ngram.model import (
+    END,
+    MOST_NGRAMS,
+    START,
+    UNKNOWN,
+    Ids,
+    Ngrams,
+    NgramTokenizer,
+    split_lines,
+    write_folder,
+)
 from nextok.runtime import Runtime
 from nextok.scoring.results import Score, joined
 from nextok.text.tokenizers.trained import NGRAM, TokenizerKind, choose_kind, learn_vocab

@@ -96,7 +96,7 @@ class Optimizer:
         updates = torch.stack(gradients)
         updates.lerp_(momenta.lerp_(updates, 1 - _MOMENTUM), _MOMENTUM)
         _, outputs, inputs = updates.shape
-        updates.copy_(orthogonalise(updates.to(self._dtype)))
+        updates.copy_(orthogonalize(updates.to(self._dtype)))
         updates *= rate * max(1, outputs / inputs) ** 0.5
         torch._foreach_mul_(matrices, 1 - rate * decay)
         torch._foreach_sub_(matrices, updates.unbind())
@@ -127,10 +127,10 @@ class Optimizer:
         return tensors, [cast(Tensor, each.grad) for each in tensors]
 
 
-def orthogonalise(matrices: Tensor) -> Tensor:
+def orthogonalize(matrices: Tensor) -> Tensor:
     """U V^T for each U S V^T of a stack, roughly, by Newton-Schulz iteration."""
     if matrices.shape[1] > matrices.shape[2]:
-        return orthogonalise(matrices.mT).mT
+        return orthogonalize(matrices.mT).mT
     x: Tensor = matrices / (matrices.norm(dim=(1, 2), keepdim=True) + 1e-12)
     for a, b, c in _QUINTICS:
         gram = x @ x.mT

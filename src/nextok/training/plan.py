@@ -9,8 +9,9 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from nextok.checks import refuse
-from nextok.spec import FeedForward, Recurrent, Spec, tensor_shapes
+from nextok.spec import Recurrent, Spec, tensor_shapes
 from nextok.training.architectures import make_transformer
+from nextok.training.memory import activation_bytes, count_parameters
 from nextok.training.settings import DEFAULT_MINUTES, Settings
 
 # (layers, width), from small to large
@@ -231,10 +232,6 @@ def _heads(width: int) -> int:
 # Estimates of the time and memory that training takes.
 
 
-def count_parameters(spec: Spec) -> int:
-    return sum(math.prod(shape) for _, shape in tensor_shapes(spec))
-
-
 def _hidden_parameters(spec: Spec) -> int:
     return sum(
         math.prod(shape)
@@ -265,13 +262,3 @@ def _activation_room(spec: Spec, hardware: Hardware) -> float:
     # A weight has a gradient, two moments and a narrow copy. Of the rest, the graphs hold a padded
     # batch's activations while the first batch of another shape needs its own.
     return max(hardware.gpu_bytes - 18 * count_parameters(spec), hardware.gpu_bytes / 16) / 4
-
-
-def activation_bytes(spec: Spec) -> int:
-    """What a token leaves in memory for the backward pass."""
-    if isinstance(spec, Recurrent):
-        return 4 * 12 * spec.layers * spec.width
-    return 4 * sum(
-        stack.layers * (14 * spec.width + 4 * stack.bodies(FeedForward)[0].width)
-        for stack in spec.stacks.values()
-    )

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from nextok.errors import NextokError, Option
 from nextok.files import saving
-from nextok.ngram import storage
+from nextok.ngram.model import FILES as NGRAM_FILES
 
 RUN_RECORD = "training/run.json"  # in a neural model's folder
 RUN_STATE = "training/state.safetensors"
@@ -139,8 +139,8 @@ class Destination:
 
 def _own_files(folder: Path) -> set[Path]:
     """What training put in a folder."""
-    if (folder / storage.FILES[0]).exists():
-        return {folder / name for name in storage.FILES}
+    if (folder / NGRAM_FILES[0]).exists():
+        return {folder / name for name in NGRAM_FILES}
     with suppress(OSError, ValueError, KeyError, TypeError):
         listed = json.loads((folder / RUN_RECORD).read_bytes())["files"]
         own = {folder / name for name in (*listed, RUN_RECORD, RUN_STATE)}

@@ -1,6 +1,7 @@
 """Trains a neural model: sets a run up, then takes steps, evaluates and saves checkpoints."""
 
 import math
+import shutil
 from collections.abc import Callable
 from contextlib import ExitStack, nullcontext
 from dataclasses import dataclass
@@ -18,6 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from nextok.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from nextok.checkpoints.hub import fingerprint
+from nextok.checkpoints.writer import write_checkpoint, write_like
 from nextok.engines.protocol import Floats
 from nextok.engines.pytorch import gpu
 from nextok.engines.pytorch.network import build, load_weights, parameters
@@ -38,8 +40,9 @@ from nextok.training.device import (
     to_device,
 )
 from nextok.training.loss import ModelWithLoss, SampledSoftmax
+from nextok.training.memory import count_parameters
 from nextok.training.optimizer import Optimizer, schedule
-from nextok.training.plan import DataSize, Planner, count_parameters, saving_seconds
+from nextok.training.plan import DataSize, Planner, saving_seconds
 from nextok.training.progress import Clock, Display, Interrupts, format_time
 from nextok.training.saving import Destination
 from nextok.training.settings import KINDS, Job
@@ -383,7 +386,12 @@ class Trainer:
 
         def write(folder: Path) -> None:
             weights = self.best or self.weights()
-            checkpointing.write_model(folder, self.spec, weights, self.dataset, self.base)
+            if self.base:  # opened anew, since each save replaces a resumed run's folder
+                write_like(folder, open_checkpoint(self.base.folder), weights)
+            else:
+                for path in self.dataset.tokenizer_folder.iterdir():
+                    shutil.copyfile(path, folder / path.name)
+                write_checkpoint(folder, self.spec, weights, self.dataset.generation)
             checkpointing.write_state(folder, self.state, self._state_tensors(carried))
 
         self.world.on_main(partial(self.destination.save, write))

@@ -1,7 +1,7 @@
 """Training the `char`, `word` and `bpe` tokenizers, and saving them as transformers does.
 
 A saved one loads like any checkpoint's. Only n-gram models run theirs without `tokenizers`, in
-`ngram/tokenizer.py`, so that library is imported lazily here.
+`ngram/model.py`, so that library is imported lazily here.
 """
 
 import json

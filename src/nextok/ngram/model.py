@@ -1,27 +1,104 @@
-"""An n-gram model as arrays, and the folder that holds them ready for use."""
+"""An n-gram model: its tokenizer, its arrays, and the folder that holds them ready for use."""
 
 import json
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from nextok._ngram import Unit, Vocabulary
 from nextok.checkpoints.checksums import checksum, file_checksum, text_checksum, verify, verify_text
 from nextok.checkpoints.files import damaged, open_file, read_json, truncated
 from nextok.checkpoints.hub import ARRAYS, DESCRIPTION
 from nextok.errors import NextokError
-from nextok.ngram.tokenizer import NgramTokenizer
 from nextok.text.tokenizers import trained
+from nextok.text.tokenizers.base import Span, Tokenizer
+from nextok.text.tokenizers.decoders import byte_level, whole_word
 
 Ids = NDArray[np.uint32]
 Floats = NDArray[np.float32]
+Lines = tuple[Ids, NDArray[np.int64]]  # all the ids, and where each line's ids end
+
+SPECIAL_TOKENS = tuple(trained.NGRAM.by_role.values())
+UNKNOWN, START, END = range(3)
 
 FORMAT_VERSION = 1
 FILES = (DESCRIPTION, ARRAYS, *trained.FILES)
 MOST_NGRAMS = 2**32 - 2  # of one order
 
 _STORED_TYPES = ("<u4", "<u4", "<f4", "<f4")
+
+
+class NgramTokenizer(Tokenizer):
+    """`a<s>b` holds no special token. Only to `word` is a whole `<unk>`, `<s>` or `</s>` one.
+
+    Scoring a word takes less time than the `tokenizers` library needs to find it, so words and
+    characters are looked up natively, many lines in one call.
+    """
+
+    leading, bos, eos = (START,), START, END
+
+    def __init__(self, vocab: trained.TrainedVocab, skips_spaces: bool = False) -> None:
+        """Raises ValueError if the vocabulary is malformed.
+
+        `skips_spaces` suits other tools' character models, to which a space was a separator.
+        """
+        self.vocab, self.kind, self.tokens = vocab, vocab.kind, vocab.tokens
+        self.size = self._gapless = len(vocab.tokens)
+        self._skips_spaces = skips_spaces
+        if self.kind not in trained.KINDS:
+            raise ValueError(f"{self.kind!r:.40} is no kind of tokenizer")
+        if tuple(self.tokens[: len(SPECIAL_TOKENS)]) != SPECIAL_TOKENS:
+            raise ValueError(f"the vocabulary does not begin with {' '.join(SPECIAL_TOKENS)}")
+        self.strips_leading_space = self.whole_words = self.kind == "word"
+        # To `word`, <unk> is not special but written out: corpora use it as a word.
+        self.special = frozenset([START, END] if self.whole_words else [UNKNOWN, START, END])
+        if self.kind == "bpe":
+            _check_bpe(vocab)
+            self._backend = vocab.backend()
+        else:
+            character = Unit.nonspace_character if skips_spaces else Unit.character
+            self._unit = Unit.word if self.whole_words else character
+            self._table, self.unknown = Vocabulary(self.tokens), UNKNOWN
+
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return NgramTokenizer, (self.vocab, self._skips_spaces)
+
+    def encode_lines(self, block: str) -> Lines:
+        """Many lines at once, with nothing added. The last needs no line feed."""
+        if self.kind != "bpe":
+            return self._table.encode_lines(block.encode(), self._unit)
+        lines = [self._backend.encode(line).ids for line in split_lines(block)]
+        ends = np.cumsum([len(ids) for ids in lines], dtype=np.int64)
+        return np.fromiter(chain.from_iterable(lines), np.uint32), ends
+
+    def _split(self, text: str, target: bool) -> tuple[list[int], list[Span]]:
+        if self.kind != "bpe":
+            return self._table.split(text.encode(), self._unit)
+        encoding = self._backend.encode(text)
+        return encoding.ids, encoding.offsets
+
+    def _token(self, token_id: int) -> str:
+        return self.tokens[token_id]
+
+    def _to_bytes(self, token_id: int, token: str) -> bytes:
+        if self.kind == "bpe":
+            return byte_level(token)
+        return whole_word(token) if self.whole_words else token.encode()
+
+
+def _check_bpe(vocab: trained.TrainedVocab) -> None:
+    from tokenizers.pre_tokenizers import ByteLevel
+
+    merged = chain.from_iterable((a, b, a + b) for a, b in vocab.merges)
+    if lacking := {*ByteLevel.alphabet(), *merged}.difference(vocab.tokens):
+        raise ValueError(f"the vocabulary lacks {min(lacking)!r}")
+
+
+def split_lines(block: str) -> list[str]:
+    return block.removesuffix("\n").split("\n") if block else []
 
 
 class Level(NamedTuple):
