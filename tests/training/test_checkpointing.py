@@ -3,6 +3,7 @@
 import errno
 import json
 import os
+import pickle
 import shutil
 import signal
 import subprocess
@@ -19,6 +20,8 @@ import torch
 import nextok
 from nextok import NextokError
 from nextok.training import checkpointing, evaluation, progress, trainer
+from nextok.training.dataset import Text
+from nextok.training.device import World
 from nextok.training.settings import checked_job
 
 FIXTURES = Path(__file__).parent.parent / "fixtures"
@@ -328,6 +331,25 @@ def test_a_rank_without_a_launcher_is_refused(train, monkeypatch):
     monkeypatch.delenv("MASTER_ADDR", raising=False)
     with pytest.raises(NextokError, match="start them with torchrun"):
         train()
+
+
+def test_a_machine_never_opens_the_tokenized_corpus_of_another(tmp_path, monkeypatch):
+    """Two machines without a shared disk. The second has sent its result when the first gathers."""
+    sent = []
+
+    def gather(values, own):
+        sent.insert(0, pickle.dumps(own))
+        values[-len(sent) :] = map(pickle.loads, sent)
+
+    def tokenized(rank):
+        np.full(5, rank, np.uint16).tofile(path := tmp_path / f"{rank}.ids")
+        world = World(torch.device("cpu"), rank=rank, size=2)
+        return world.on_main(lambda: Text(path, np.uint16), each_machine=True).tokens.tolist()
+
+    monkeypatch.setattr(torch.distributed, "all_gather_object", gather)
+    assert tokenized(1) == [1] * 5
+    (tmp_path / "1.ids").unlink()
+    assert tokenized(0) == [0] * 5
 
 
 def test_a_loss_that_is_not_finite_keeps_the_last_good_checkpoint(train, at_step, saving_always):

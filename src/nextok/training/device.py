@@ -2,6 +2,7 @@
 threads or GPU, with its CUDA graphs."""
 
 import os
+import pickle
 import re
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
@@ -69,16 +70,16 @@ class World:
         if self.size == 1:
             return work()
         worker = self.rank - self.local_rank if each_machine else 0
-        own: T | NextokError | None
-        try:
-            own = work() if self.rank == worker else None
+        own: bytes | NextokError | None
+        try:  # a dataset opens its files as it is unpickled, and another machine's are not here
+            own = pickle.dumps(work()) if self.rank == worker else None
         except NextokError as error:
             own = error
         results: list[Any] = self.all_gather(own)
         for result in results:
             if isinstance(result, NextokError):
                 raise result
-        return results[worker]  # type: ignore[no-any-return]
+        return pickle.loads(results[worker])  # type: ignore[no-any-return]
 
 
 @contextmanager
@@ -104,8 +105,9 @@ def _init_process_group(backend: str) -> None:
     try:  # the others wait while one process tokenizes, however large the corpus is
         distributed.init_process_group(backend, timeout=timedelta(days=1))
     except (ValueError, RuntimeError) as error:
+        cause = str(error).partition("\n")[0]
         raise NextokError(
-            f"Cannot join the other processes ({gpu.first_line(error)}); start them with "
+            f"Cannot join the other processes ({cause}); start them with "
             "torchrun, or unset RANK to train alone."
         ) from error
 
