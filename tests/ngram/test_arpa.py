@@ -191,9 +191,8 @@ def test_a_missing_file_is_not_taken_for_a_hub_name(tmp_path, monkeypatch):
 
 def test_another_tools_character_model(loaded, caplog):
     content = SMALL.replace("\ta", "\t京").replace(" a\n", " 京\n")
-    assert loaded(content).score("京京").unknown == 1
-    assert 'tokenizer="char"' in caplog.text
-    model = loaded(content, tokenizer="char")
+    assert loaded(content, tokenizer="word").score("京京").unknown == 1
+    model = loaded(content)
     assert log10(model, "京京") == log10(model, "京 京") == pytest.approx(-0.1 - 0.375 - 0.2)
     spaced = content.replace("1=4", "1=5").replace("-1\t<unk>", "-1\t<unk>\n-2\t<space>")
     assert log10(loaded(spaced, tokenizer="char"), "京 京") == pytest.approx(
@@ -201,6 +200,10 @@ def test_another_tools_character_model(loaded, caplog):
     )
     with pytest.raises(NextokError, match="no BPE merges"):
         loaded(content, tokenizer="bpe")
+    assert 'tokenizer="char"' not in caplog.text
+    words = content.replace("1=4", "1=6").replace("-1\t<unk>", "-1\t<unk>\n-2\t北\n-2\t北京")
+    assert loaded(words).score("北京").count == 2  # the word, and the end
+    assert 'tokenizer="char"' in caplog.text
 
 
 @pytest.mark.parametrize("out", ["model.arpa", "model.ARPA.gz"])

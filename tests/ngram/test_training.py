@@ -172,7 +172,7 @@ def test_a_failed_save_leaves_the_last_model(failure, out, train, tmp_path, monk
     assert {path.name for path in tmp_path.iterdir()} == {"sam.txt", out}
 
 
-def test_a_kill_while_saving_leaves_the_last_model(train):
+def test_a_kill_while_saving_leaves_the_last_model(train, tmp_path):
     before = train(order=1).score("I am")
     script = (
         "import os, nextok; os.fsync = lambda _: os._exit(9);"
@@ -180,6 +180,8 @@ def test_a_kill_while_saving_leaves_the_last_model(train):
     )
     assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == 9
     assert nextok.load("model").score("I am") == before
+    train(overwrite=True)
+    assert {path.name for path in tmp_path.iterdir()} == {"sam.txt", "model"}
 
 
 def test_a_corpus_that_cannot_fit_is_refused_before_the_work(train, tmp_path, monkeypatch):

@@ -351,7 +351,12 @@ def _interpolated(section: _Section, lower: list[Level]) -> Floats:
 
 
 def _tokenizer(name: str, parser: _Parser, tokens: list[str], asked: str | None) -> NgramTokenizer:
-    kind: Any = parser.kind or asked or "word"
+    words = [_CHARACTERS.get(token, token) for token in tokens[len(SPECIAL_TOKENS) :]]
+    singles = [word for word in words if len(word) == 1]
+    is_chinese_model = not (parser.kind or asked) and 2 * sum(map(is_chinese, singles)) > len(words)
+    # `char` could never find a longer word, so a model that has one is left to `word`.
+    guess = "char" if is_chinese_model and len(singles) == len(words) else "word"
+    kind: Any = parser.kind or asked or guess
     if kind == "char":
         tokens = [_CHARACTERS.get(token, token) for token in tokens]
     if not parser.kind and kind == "bpe":
@@ -360,7 +365,7 @@ def _tokenizer(name: str, parser: _Parser, tokens: list[str], asked: str | None)
             Option("tokenizer", "word"),
             ", and separate the pieces of a text with spaces.",
         )
-    if not parser.kind and not asked and _are_chinese_characters(tokens[len(SPECIAL_TOKENS) :]):
+    if is_chinese_model and kind == "word":
         notices.warning(
             "The words of %s are mostly single Chinese characters; unless your text has spaces "
             "between them, load it with %s.",
@@ -374,8 +379,3 @@ def _tokenizer(name: str, parser: _Parser, tokens: list[str], asked: str | None)
         raise NextokError(
             f"{name} does not fit its {kind:.20} tokenizer ({error}); correct the file."
         ) from None
-
-
-def _are_chinese_characters(tokens: list[str]) -> bool:
-    singles = [token for token in tokens if len(token) == 1]
-    return 2 * len(singles) > len(tokens) and 2 * sum(map(is_chinese, singles)) > len(tokens)

@@ -89,7 +89,8 @@ def train_ngram(
         with at_most(job.threads):
             model, tokens = _estimate(job, _read(job.corpus), held_out, smoothing, announce)
             announce("Saving")
-            destination.save(partial(write_arpa if job.is_arpa else write_folder, model))
+            with destination.scratch(0):  # which clears away what a killed save has left
+                destination.save(partial(write_arpa if job.is_arpa else write_folder, model))
     except MemoryError:
         raise NextokError("Training ran out of memory; use less text or a lower order.") from None
     runtime = ngram_runtime(destination.path, model)  # loading would give these arrays again
