@@ -6,9 +6,11 @@ from pathlib import Path
 
 import pytest
 
+from nextok.checkpoints.config import Config
 from nextok.cli.main import COMMANDS, open_command
 from nextok.decoding.params import DECLARATIONS
 from nextok.scoring.scorer import ScoreParams
+from nextok.spec import Attention
 
 ROOT = Path(__file__).parents[1]
 PACKAGE = ROOT / "src/nextok"
@@ -64,6 +66,14 @@ def test_the_architecture_names_real_classes_and_methods():
         assert re.search(rf"(?m)^class {owner}\b.*\n(\n| .*\n)*?    def {method}\(", source), method
     for name in re.findall(r"`(\w+::\w+)`", page):
         assert f"{name}(" in source
+
+
+def test_the_example_family_builds_its_spec():
+    (example,) = re.findall(r"(?s)```python\n(.*?)```", read(ROOT / "docs/architecture.md"))
+    exec(example, module := {})
+    family = module["FAMILY"]
+    model = family.read_spec(Config(Path("config.json"), {}).with_defaults(family.defaults))
+    assert [each.qkv_bias for each in model.decoder.bodies(Attention)] == [True]
 
 
 def test_every_option_and_flag_is_documented():
