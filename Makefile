@@ -7,7 +7,7 @@ NATIVE := CMakeLists.txt $(shell find native -type f)
 CXX_FILES := $(shell find native tests benchmarks -name '*.cpp' -o -name '*.h')
 CMAKE := PATH="$(BIN):$$PATH" cmake
 
-.PHONY: run textbook test lint format test-native test-neon test-sanitizers test-install bench clean
+.PHONY: run textbook test lint format test-native test-neon test-vnni test-sanitizers test-install bench clean
 
 run: $(VENV)/installed
 	$(BIN)/nextok chat "$(PROMPT)"
@@ -41,7 +41,12 @@ test-native: $(VENV)/group-test
 test-neon: $(VENV)/group-test
 	$(call build,neon,-DNEXTOK_CHECKS=ON -DCMAKE_SYSTEM_NAME=Linux \
 		-DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++)
-	qemu-aarch64 -L /usr/aarch64-linux-gnu build/neon/checks
+	qemu-aarch64 -cpu max -L /usr/aarch64-linux-gnu build/neon/checks
+
+# For a processor without AVX-512 or VNNI. Needs Debian's libsimde-dev.
+test-vnni: $(VENV)/group-test
+	$(call build,vnni,-DNEXTOK_CHECKS=ON -DNEXTOK_SIMDE=ON)
+	build/vnni/checks
 
 # The C++ checks, then the Python tests that drive the engine. Needs gcc on Linux.
 test-sanitizers: $(VENV)/extras

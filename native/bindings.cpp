@@ -67,7 +67,8 @@ void bind_layers(nb::module_& m) {
       .value("float32", Format::float32)
       .value("float16", Format::float16)
       .value("bfloat16", Format::bfloat16)
-      .value("int8", Format::int8);
+      .value("int8", Format::int8)
+      .value("int4", Format::int4);
   nb::enum_<Activation>(m, "Activation")
       .value("none", Activation::none)
       .value("relu", Activation::relu)
@@ -75,7 +76,17 @@ void bind_layers(nb::module_& m) {
       .value("gelu", Activation::gelu)
       .value("gelu_tanh", Activation::gelu_tanh)
       .value("silu", Activation::silu);
-  nb::class_<Matrix>(m, "Matrix").def_prop_ro("bytes", &Matrix::bytes);
+  nb::class_<Matrix>(m, "Matrix")
+      .def_prop_ro(
+          "packed",
+          [](Matrix& self) {
+            return nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>>(self.bytes().data(),
+                                                                {self.bytes().size()});
+          },
+          nb::rv_policy::reference_internal)
+      .def("watch", &Matrix::watch)
+      .def("input_squares", &Matrix::input_squares)
+      .def("weight_squares", &Matrix::weight_squares, Unlocked());
   using Source = std::variant<Bytes, std::filesystem::path>;
   using Pair = std::pair<int64_t, int64_t>;
   nb::class_<Stored>(m, "Stored")
@@ -240,13 +251,22 @@ NB_MODULE(_native, m) {
   m.attr("PANEL") = kPanel;
   m.def("instruction_set", [] { return kernels().name; });
   m.def("highest_indices", [](const Floats& values, size_t count) {
-    require(values.size() < INT_MAX - kLanes, "too many values");
+    require(values.size() < INT_MAX / 2, "too many values");
     std::vector<int> indices(std::min(count, values.size()));
     keep_highest({values.data(), values.size()}, indices);
     return indices;
   });
+  m.def("softmax_weights",
+        [](const Floats& scores, float peak, float scale, const Array<float, 1>& weights) {
+          require(scores.size() < INT_MAX / 2 && weights.size() == scores.size(),
+                  "an array has the wrong shape");
+          kernels().softmax_weights(scores.data(), static_cast<int>(scores.size()), peak, scale,
+                                    weights.data());
+        });
+  m.def("draw",
+        [](const Floats& weights, double uniform) { return draw(all_of(weights), uniform); });
   m.def("nucleus", [](const Floats& weights, double share) {
-    require(weights.size() < INT_MAX - kLanes, "too many values");
+    require(weights.size() < INT_MAX / 2, "too many values");
     std::vector<int64_t> kept = nucleus({weights.data(), weights.size()}, share);
     return nb::ndarray<nb::numpy, int64_t, nb::ndim<1>>(kept.data(), {kept.size()}).cast();
   });

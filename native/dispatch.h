@@ -7,7 +7,7 @@
 namespace nextok {
 
 // The instruction sets that this processor runs, fastest first.
-std::vector<const Kernels*> available_kernels();
+std::vector<Kernels> available_kernels();
 
 // The fastest of them, or the one that the environment variable NEXTOK_ISA names.
 const Kernels& kernels();

@@ -76,7 +76,6 @@ class Forward::Pass {
   struct OutputProjection {
     const Matrix& matrix;
     Rows<float> input;
-    bool after_relu = false;
   };
   // What self-attention and cross-attention tell `attend`.
   struct AttentionInputs {
@@ -123,8 +122,7 @@ class Forward::Pass {
 
     bool fused = !sublayer.output_norm && sublayer.residual_scale == 1;
     Rows<float> update = fused ? x_ : owner_.update_.rows(rows_, width_);
-    space_.matmul(output.matrix, nullptr, output.input, rows_, update,
-                  {.accumulate = fused, .after_relu = output.after_relu});
+    space_.matmul(output.matrix, nullptr, output.input, rows_, update, {.accumulate = fused});
     if (!fused) {
       space_.for_each_row(rows_, [&](int row) {
         if (sublayer.output_norm) apply(*sublayer.output_norm, update[row], update[row]);
@@ -144,8 +142,7 @@ class Forward::Pass {
     Rows<float> hidden = owner_.projected_.rows(rows_, body.down.inputs());
     space_.matmul(body.up, pre_norm, x_, rows_, hidden, {body.activation, body.gated});
     record("hidden", hidden, body.down.inputs());
-    bool relu = body.activation == Activation::relu || body.activation == Activation::relu_squared;
-    return {body.down, hidden, relu};
+    return {body.down, hidden};
   }
 
   OutputProjection run_body(const Attention& body, const Norm* pre_norm) {

@@ -9,29 +9,42 @@
 
 namespace nextok {
 
-enum class Format { float32, float16, bfloat16, int8 };
+enum class Format { float32, float16, bfloat16, int8, int4 };
 enum class Activation { none, relu, relu_squared, gelu, gelu_tanh, silu };
 
-constexpr int kLanes = 8;           // floats in a vector
-constexpr int kPanel = 2 * kLanes;  // outputs in a weight panel, and positions in a cache page
-constexpr int kBlock = 64;          // int8 weights that share a scale
-constexpr int kBlockBytes = kPanel * (kBlock + 2);  // a panel's block, then its bfloat16 scales
+constexpr int kPanel = 16;  // floats in a vector, outputs in a weight panel, positions in a KV page
+constexpr int kGates = kPanel / 2;  // in a gated panel, before the values that they multiply
+constexpr int kBlock = 64;          // quantised weights, or inputs, that share a scale
 constexpr int kMostTileRows = 6;
 // A core reads memory about 40% faster from this many places at once than from one.
 constexpr int kStreams = 4;
 
-// A matrix as panels of 16 outputs, each of which is read strictly in order:
+// A matrix is stored as panels of 16 outputs, each of which is read strictly in order:
 //   float32, float16  [input][output]
 //   bfloat16          [input][output % 8][output / 8], so that a shift and a mask widen a pair
-//   int8              [block] of { [input / 2][output][input % 2], scales }
+//   int8, int4        a WeightBlock for every 64 inputs
 struct Panels {
   std::byte* data;
   size_t panel_bytes;
   Format format;
   int inputs;
-  // Optional, for int8: each input's weights are stored divided by this, and the input is
-  // multiplied by it instead.
-  const float* balance;
+  // Before they are quantised, inputs are multiplied by these and weights divided by them, and
+  // then each block of both is rotated, which leaves their dot products as they were.
+  const float* factors;
+};
+
+// Four inputs of an output lie together, as VNNI and dotprod take them: [input / 4][output][4].
+// With 4 bits, a byte holds inputs i and i + 4, low and high. simd/portable.h has the offsets.
+template <int Bits>
+struct WeightBlock {
+  int8_t values[kBlock * kPanel * Bits / 8];
+  uint16_t scales[kPanel];  // laid out as bfloat16 weights are
+};
+
+struct InputBlock {
+  int8_t values[kBlock];
+  float scale;
+  int32_t first_sum;  // what the sums start from; see simd/portable.h
 };
 
 // One output's weights as a checkpoint stores them. Without data, they are zero.
@@ -46,17 +59,12 @@ struct Matmul {
   Panels weights;
   const float* bias;  // may be null
   Activation activation;
-  bool gated;       // a panel holds 8 gates, then the 8 values that they multiply
+  bool gated;       // see kGates
   bool accumulate;  // add to y
-  const void* x;    // float32; for int8 weights, int16 in whole blocks
+  const void* x;    // rows of float or, for quantised weights, of InputBlock
   size_t x_stride;
-  const float* x_scales;  // one for each int16 row
   float* y;
   size_t y_stride;
-  // Optional, for int16 rows that are mostly zero: where each row's nonzero pairs start, in order,
-  // and then INT32_MAX. Integer sums are exact, so skipping the rest changes no bit.
-  const int32_t* nonzero = nullptr;
-  size_t nonzero_stride = 0;
 };
 
 // One task's share of a matmul: a run of rows, and panels that lie `step` apart.
@@ -87,14 +95,16 @@ struct Query {
 
 struct Kernels {
   const char* name;
+  size_t cache_bytes;  // of inputs, that stay in a core's own cache while the panels pass over them
 
   // Fills a panel from 16 rows that begin at input `first`, which starts a block. A 16-bit
   // matrix takes rows of its own format only.
   void (*pack)(const Panels&, int panel, const StoredRow* rows, int first, int last);
   void (*unpack)(const Panels&, int output, float* row);
-  // Rounds to int16, fills the last block with zeros, and returns the scale.
-  float (*quantise)(const float* x, int count, int16_t* rounded);
+  // A row of inputs as a quantised matrix takes them. A block that is not finite has a NaN scale.
+  void (*quantise)(const Panels&, const float* x, InputBlock* blocks);
   void (*matmul)(const Matmul&, const Part&);
+  void (*quantised_matmul)(const Matmul&, const Part&);
 
   // A layer norm if there is a bias, else an RMS norm.
   void (*normalise)(const float* x, float* y, int count, const float* weight, const float* bias,
@@ -115,6 +125,10 @@ struct Kernels {
   // The sum of exp(x - normaliser) * (values - origin).
   double (*expectation)(const float* x, int count, float normaliser, const float* values,
                         float origin);
+  // exp((x - peak) * scale)
+  void (*softmax_weights)(const float* x, int count, float peak, float scale, float* weights);
+  // The sum of the values that exceed `threshold`.
+  double (*sum_above)(const float* x, int count, float threshold);
   // The first index from `start` whose value exceeds `threshold`, or `count`.
   int (*find_above)(const float* x, int start, int count, float threshold);
 };

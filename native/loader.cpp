@@ -21,8 +21,8 @@ struct Origin {
 
 Origin origin(const std::vector<Stored>& parts, bool gated, int output) {
   if (gated) {
-    int row = output / kPanel * kLanes + output % kLanes;
-    return row < parts[0].outputs ? Origin{output / kLanes % 2, row} : Origin{};
+    int row = output / kPanel * kGates + output % kGates;
+    return row < parts[0].outputs ? Origin{output / kGates % 2, row} : Origin{};
   }
   for (int part = 0; part < std::ssize(parts); output -= parts[part++].outputs) {
     if (output < parts[part].outputs) return {part, output};
@@ -49,20 +49,20 @@ const std::byte* read(const Stored& part, int64_t first, int64_t last, Scratch<s
 Matrix Loader::add(std::vector<Stored> parts, bool gated, std::optional<Format> quantised,
                    std::vector<float> balance) {
   require(!parts.empty() && parts.size() <= kMostParts && next_ == 0, "parts cannot be added");
-  require(!quantised || quantised == Format::int8, "that format is not a quantised one");
+  require(!quantised || is_quantised(*quantised), "that format is not a quantised one");
   const Stored& first = parts[0];
   int outputs = 0, inputs = first.inputs;
   Format format = first.format;
   for (const Stored& part : parts) {
     auto within = [](int64_t value, int bits) { return value >= 0 && value < int64_t{1} << bits; };
-    require(part.format != Format::int8 && part.inputs == inputs && part.outputs > 0 &&
+    require(!is_quantised(part.format) && part.inputs == inputs && part.outputs > 0 &&
                 within(part.outputs, 24) && within(part.offset, 60) &&
                 (part.source.index() == 0 || part.offset % element_bytes(part.format) == 0) &&
                 within(part.output_stride, 32) && within(part.input_stride, 32) &&
                 std::ssize(part.bias) == (first.bias.empty() ? 0 : part.outputs) &&
                 (!gated || (parts.size() == 2 && part.outputs == first.outputs)),
             "the parts of a matrix do not fit together");
-    outputs += gated ? round_up(part.outputs, kLanes) : part.outputs;
+    outputs += gated ? round_up(part.outputs, kGates) : part.outputs;
     if (part.format != format) format = Format::float32;
   }
   std::vector<float> bias(first.bias.empty() ? 0 : outputs);

@@ -1,8 +1,26 @@
 #include "matrix.h"
 
 #include "common.h"
+#include "dispatch.h"
 
 namespace nextok {
+namespace {
+
+// A sign for each input of a block, or a rotation would gather inputs that share a mean into one.
+constexpr uint64_t kSigns = 0x9e3779b97f4a7c15;
+
+size_t panel_bytes(Format format, size_t inputs) {
+  size_t blocks = divide_up<size_t>(inputs, kBlock);
+  if (format == Format::int8) return blocks * sizeof(WeightBlock<8>);
+  if (format == Format::int4) return blocks * sizeof(WeightBlock<4>);
+  return inputs * kPanel * (format == Format::float32 ? 4 : 2);
+}
+
+void add_squares(const float* x, std::vector<double>& squares) {
+  for (size_t i = 0; i < squares.size(); i++) squares[i] += double{x[i]} * x[i];
+}
+
+}  // namespace
 
 Matrix::Matrix(Arena& arena, int outputs, int inputs, Format format, std::vector<float> bias,
                std::vector<float> balance)
@@ -10,19 +28,32 @@ Matrix::Matrix(Arena& arena, int outputs, int inputs, Format format, std::vector
   require(outputs > 0 && outputs <= 1 << 24 && inputs > 0 && inputs <= 1 << 20,
           "a matrix has a size out of range");
   require(bias_.empty() || std::ssize(bias_) == outputs, "a bias does not fit its matrix");
-  size_t panel_bytes = format == Format::int8
-                           ? divide_up(inputs, kBlock) * kBlockBytes
-                           : inputs * kPanel * (format == Format::float32 ? 4 : 2);
-  memory_ = arena.take(panel_count() * panel_bytes);
-  panels_ = {memory_.get(), panel_bytes, format, inputs, nullptr};
-  if (!balance.empty()) {
-    require(format == Format::int8 && std::ssize(balance) == inputs,
-            "a balance does not fit its matrix");
-    balance.resize(round_up(inputs, kBlock), 1);
-    balance_ = std::make_shared<const std::vector<float>>(std::move(balance));
-    panels_.balance = balance_->data();
-  }
+  require(balance.empty() || (is_quantised(format) && std::ssize(balance) == inputs),
+          "a balance does not fit its matrix");
   if (!bias_.empty()) bias_.resize(panel_count() * kPanel);
+  shared_->memory = arena.take(panel_count() * panel_bytes(format, inputs));
+  panels_ = {shared_->memory.get(), panel_bytes(format, inputs), format, inputs, nullptr};
+  if (!is_quantised(format)) return;
+  balance.resize(round_up(inputs, kBlock), 1);
+  for (size_t i = 0; i < balance.size(); i++) balance[i] *= kSigns >> i % kBlock & 1 ? -1 : 1;
+  shared_->factors = std::move(balance);
+  panels_.factors = shared_->factors.data();
+}
+
+void Matrix::observe(Rows<float> x, int count) const {
+  for (int row = 0; row < count && !shared_->input_squares.empty(); row++) {
+    add_squares(x[row], shared_->input_squares);
+  }
+}
+
+std::vector<double> Matrix::weight_squares() const {
+  std::vector<double> squares(inputs());
+  std::vector<float> row(inputs());
+  for (int output = 0; output < outputs_; output++) {
+    kernels().unpack(panels_, output, row.data());
+    add_squares(row.data(), squares);
+  }
+  return squares;
 }
 
 }  // namespace nextok

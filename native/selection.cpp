@@ -1,11 +1,11 @@
 #include "selection.h"
 
 #include <algorithm>
-#include <array>
 #include <bit>
 #include <cmath>
-#include <numeric>
+#include <functional>
 
+#include "common.h"
 #include "dispatch.h"
 
 namespace nextok {
@@ -33,36 +33,64 @@ void keep_highest(std::span<const float> values, std::vector<int>& indices) {
   std::ranges::sort_heap(heap, better);
 }
 
-// Floats order as their bits do. Summing by the leading bits finds the one bucket to sort.
+// Each pass over the weights halves the range of bits in which the cut lies, as floats order as
+// their bits do. Only the few weights that are left in that range are sorted.
 std::vector<int64_t> nucleus(std::span<const float> weights, double share) {
-  constexpr int kShift = 20, kBuckets = 1 << (31 - kShift);
-  auto bucket = [](float weight) {
-    return std::bit_cast<uint32_t>(weight) >> kShift & (kBuckets - 1);
-  };
-  std::array<double, kBuckets> masses{};
-  for (float weight : weights) masses[bucket(weight)] += weight;
-  // A little short, so that 0.5 + 0.3 reaches 0.8 in spite of rounding.
-  double missing = share * (1 - 2e-7) * std::accumulate(masses.begin(), masses.end(), 0.0);
-  uint32_t last = kBuckets - 1;
-  for (; last > 0 && (masses[last] == 0 || masses[last] < missing); last--) missing -= masses[last];
-
-  std::vector<int64_t> kept, edge;
   int size = static_cast<int>(weights.size());
-  float below = last ? std::bit_cast<float>((last << kShift) - 1) : 0;
-  for (int i = 0; (i = kernels().find_above(weights.data(), i, size, below)) < size; i++) {
-    kept.push_back(i);
-    if (bucket(weights[i]) == last) edge.push_back(i);
-  }
-  auto better = [&](int64_t a, int64_t b) {
-    return weights[a] != weights[b] ? weights[a] > weights[b] : a < b;
+  auto above = [&](uint32_t bits) {
+    return kernels().sum_above(weights.data(), size, std::bit_cast<float>(bits));
   };
-  std::ranges::sort(edge, better);
-  for (int64_t worst : edge) {
-    if ((missing -= weights[worst]) > 0) continue;
-    std::erase_if(kept, [&](int64_t index) { return better(worst, index); });
+  // A little short, so that 0.5 + 0.3 reaches 0.8 in spite of rounding.
+  double wanted = share * (1 - 4e-7) * above(0), missing = wanted;
+  uint32_t low = 0, high = std::bit_cast<uint32_t>(1.0f);
+  constexpr uint32_t kOctave = 1 << 23;
+  for (uint32_t reach = 4 * kOctave; high - low > kOctave; reach *= 2) {
+    uint32_t middle = high - std::min(reach, (high - low) / 2);  // most cuts are near the top
+    double mass = above(middle);
+    if (mass >= wanted) {
+      low = middle;
+    } else {
+      high = middle, missing = wanted - mass;
+    }
+    reach = std::min(reach, 64 * kOctave);
+  }
+
+  std::vector<int64_t> kept;
+  std::vector<uint64_t> edge;  // a weight's bits, then its index counted from the end
+  auto rank = [&](int64_t i) {
+    return uint64_t{std::bit_cast<uint32_t>(weights[i])} << 32 | (size - i);
+  };
+  float least = std::bit_cast<float>(low), most = std::bit_cast<float>(high);
+  for (int i = 0; (i = kernels().find_above(weights.data(), i, size, least)) < size; i++) {
+    kept.push_back(i);
+    if (weights[i] <= most) edge.push_back(rank(i));
+  }
+  std::ranges::sort(edge, std::greater());
+  for (uint64_t worst : edge) {
+    if ((missing -= std::bit_cast<float>(static_cast<uint32_t>(worst >> 32))) > 0) continue;
+    std::erase_if(kept, [&](int64_t index) { return rank(index) < worst; });
     break;
   }
   return kept;
+}
+
+// Stretches are summed first, so that only the one that holds the draw is walked.
+int64_t draw(std::span<const float> weights, double uniform) {
+  constexpr size_t kStretch = 512;
+  std::vector<double> ends{0};
+  for (size_t first = 0; first < weights.size(); first += kStretch) {
+    int count = static_cast<int>(std::min(kStretch, weights.size() - first));
+    ends.push_back(ends.back() + kernels().sum_above(&weights[first], count, 0));
+  }
+  require(ends.back() > 0 && uniform >= 0 && uniform < 1, "there is nothing to draw");
+  double target = uniform * ends.back();
+  size_t stretch = std::upper_bound(ends.begin() + 1, ends.end() - 1, target) - ends.begin() - 1;
+  size_t drawn = stretch * kStretch, end = std::min(weights.size(), drawn + kStretch);
+  double sum = ends[stretch];
+  for (size_t i = drawn; i < end && sum <= target; i++) {
+    if (weights[i] > 0) drawn = i, sum += weights[i];
+  }
+  return static_cast<int64_t>(drawn);
 }
 
 }  // namespace nextok

@@ -11,7 +11,10 @@ namespace nextok {
 void keep_highest(std::span<const float> values, std::vector<int>& indices);
 
 // The ascending indices of the fewest weights that hold `share` of the total, taking lower indices
-// first among equals. The weights are not negative.
+// first among equals. The weights are from 0 to 1.
 std::vector<int64_t> nucleus(std::span<const float> weights, double share);
+
+// The index at which the running sum of the weights passes the share `uniform` of their total.
+int64_t draw(std::span<const float> weights, double uniform);
 
 }  // namespace nextok

@@ -94,6 +94,13 @@ class ThreadPool::Crew {
   }
 
   void run(int count, const void* function, Call call) {
+    // A caller that turns to another model, as to a draft model, needs these cores for that one.
+    thread_local std::shared_ptr<std::atomic<bool>> last_used;
+    if (last_used != expects_work_) {
+      if (last_used) *last_used = false;
+      last_used = expects_work_;
+    }
+    if (!*expects_work_) *expects_work_ = true;
     function_ = function, call_ = call;
     unfinished_.store(count, std::memory_order_relaxed);
     uint64_t threads = shares_.size();
@@ -128,7 +135,7 @@ class ThreadPool::Crew {
       auto announced = [&] { return round_ != seen; };
       auto deadline = std::chrono::steady_clock::now() + kPatience;
       while (!spin(announced)) {
-        if (std::chrono::steady_clock::now() < deadline) continue;
+        if (*expects_work_ && std::chrono::steady_clock::now() < deadline) continue;
         std::unique_lock lock(mutex_);
         sleepers_++;
         wake_.wait(lock, announced);
@@ -142,6 +149,7 @@ class ThreadPool::Crew {
 
   std::vector<Share> shares_;
   std::vector<std::thread> workers_;
+  std::shared_ptr<std::atomic<bool>> expects_work_ = std::make_shared<std::atomic<bool>>();
   std::mutex mutex_;
   std::condition_variable wake_;
   alignas(128) std::atomic<uint64_t> round_{0};

@@ -38,7 +38,7 @@ bool fits(const CrossAttention& body, int width) {
 
 bool fits(const FeedForward& body, int width) {
   int hidden = body.down.inputs();
-  return fits(body.up, body.gated ? 2 * round_up(hidden, kLanes) : hidden, width) &&
+  return fits(body.up, body.gated ? 2 * round_up(hidden, kGates) : hidden, width) &&
          body.down.outputs() == width;
 }
 

@@ -13,7 +13,6 @@ namespace nextok {
 struct Epilogue {
   Activation activation = Activation::none;
   bool gated = false, accumulate = false;
-  bool after_relu = false;  // so most inputs may be zero
 };
 
 void apply(const Norm& norm, const float* x, float* y);
@@ -41,9 +40,8 @@ class Workspace {
 
  private:
   ThreadPool pool_;
-  Scratch<float> normalised_, scales_;
-  Scratch<int16_t> rounded_;
-  Scratch<int32_t> nonzero_;
+  Scratch<float> normalised_;
+  Scratch<InputBlock> quantised_;
 };
 
 }  // namespace nextok

@@ -6,7 +6,7 @@
 namespace nextok::NEXTOK_ISA {
 
 inline void rotate(float* x, int pairs, const float* cosines, const float* sines) {
-  for (int i = 0; i < pairs; i += kLanes) {
+  for (int i = 0; i < pairs; i += kPanel) {
     int left = pairs - i;
     Floats a = load_some(x + i, left), b = load_some(x + pairs + i, left);
     Floats cosine = load_some(cosines + i, left), sine = load_some(sines + i, left);
@@ -24,9 +24,6 @@ struct Pages {
   }
   // The panel of values that starts at dimension `first`.
   Stored* values(int page, int first) const { return keys(page) + (cache.width + first) * kPanel; }
-  static Prefetcher towards(const Stored* panel) {
-    return {reinterpret_cast<uintptr_t>(panel), kPanel * sizeof(Stored)};
-  }
 };
 
 inline void prefetch(const HeadCache& cache, int page) {
@@ -43,16 +40,14 @@ template <class Stored>
 void store_kv_in(Pages<Stored> pages, int position, const float* key, const float* value) {
   int page = position / kPanel, slot = position % kPanel, width = pages.cache.width;
   Stored* keys = pages.keys(page) + slot;
-  for (int i = 0; i < width; i += kLanes) {
-    Stored lanes[kLanes];
+  for (int i = 0; i < width; i += kPanel) {
+    Stored lanes[kPanel];
     store_in_range(lanes, load_some(key + i, width - i));
-    for (int j = 0; j < smaller(kLanes, width - i); j++) keys[(i + j) * kPanel] = lanes[j];
+    for (int j = 0; j < smaller(kPanel, width - i); j++) keys[(i + j) * kPanel] = lanes[j];
   }
   for (int first = 0; first < width; first += kPanel) {
-    Stored* values = pages.values(page, first) + slot * kPanel;
-    store_in_range(values, load_some(value + first, width - first));
-    int second = smaller(width, first + kLanes);
-    store_in_range(values + kLanes, load_some(value + second, width - second));
+    store_in_range(pages.values(page, first) + slot * kPanel,
+                   load_some(value + first, width - first));
   }
 }
 
@@ -70,13 +65,10 @@ inline float exponentiate(const Query& query, float* scores, int padded) {
     }
   }
   for (int key = query.visible; key < padded; key++) scores[key] = -INFINITY;
-  Floats left = splat(-INFINITY), right = left, sum = splat(0);
+  Floats most = splat(-INFINITY), sum = splat(0);
+  for (int i = 0; i < padded; i += kPanel) most = max(most, load(scores + i));
+  Floats peak = splat(highest(most));
   for (int i = 0; i < padded; i += kPanel) {
-    left = max(left, load(scores + i));
-    right = max(right, load(scores + i + kLanes));
-  }
-  Floats peak = splat(highest(max(left, right)));
-  for (int i = 0; i < padded; i += kLanes) {
     Floats weights = exp(load(scores + i) - peak);
     store(scores + i, weights);
     sum = sum + weights;
@@ -90,20 +82,31 @@ NEXTOK_NOINLINE void attend_tile(Pages<Stored> pages, const Query* queries, floa
                                  float* scratch) {
   int width = pages.cache.width, visible = 0;
   for (int r = 0; r < Rows; r++) visible = larger(visible, queries[r].visible);
-  int page_count = groups_of(kPanel, visible), padded = page_count * kPanel;
+  int page_count = groups_of(kPanel, visible), padded = page_count * kPanel,
+      last_page = page_count - 1;
   const float *vectors[Rows], *weights[Rows];
   for (int r = 0; r < Rows; r++) vectors[r] = queries[r].vector, weights[r] = scratch + r * padded;
 
-  for (int page = 0; page < page_count; page++) {
-    Prefetcher ahead =
-        pages.towards(page + 1 < page_count ? pages.keys(page + 1) : pages.values(0, 0));
-    Tile<Rows> tile;
-    tile.add(vectors, 0, width, pages.keys(page), ahead);
+  // At the end of the pages, or of the head's width, a tile's spare streams repeat the last.
+  constexpr int kWide = streams_for(simd::kFloatTile, Rows);
+  const Stored *panels[kWide], *next[kWide];
+  auto prefetch = [&](ptrdiff_t i) {
     NEXTOK_UNROLL
-    for (int r = 0; r < Rows; r++) {
-      float* scores = scratch + r * padded + page * kPanel;
-      store(scores, tile.sums[r][0] * splat(scale));
-      store(scores + kLanes, tile.sums[r][1] * splat(scale));
+    for (const Stored* panel : next) NEXTOK_PREFETCH(panel + i * kPanel);
+  };
+  for (int start = 0; start < page_count; start += kWide) {
+    for (int s = 0; s < kWide; s++) {
+      int later = start + kWide + s;
+      panels[s] = pages.keys(smaller(start + s, last_page));
+      next[s] = later < page_count ? pages.keys(later)
+                                   : pages.values(smaller(later - page_count, last_page), 0);
+    }
+    Tile<Rows, kWide> tile;
+    tile.add(vectors, 0, panels, width, prefetch);
+    NEXTOK_UNROLL
+    for (int j = 0; j < kWide * Rows; j++) {
+      int page = smaller(start + j / Rows, last_page);
+      store(scratch + j % Rows * padded + page * kPanel, tile.sums[j] * splat(scale));
     }
   }
 
@@ -120,26 +123,29 @@ NEXTOK_NOINLINE void attend_tile(Pages<Stored> pages, const Query* queries, floa
   constexpr int kPagesAtOnce = 4;
   for (int start = 0; start < page_count; start += kPagesAtOnce) {
     int end = smaller(page_count, start + kPagesAtOnce);
-    for (int first = 0; first < width; first += kPanel) {
-      int second = smaller(width, first + kLanes);
-      Tile<Rows> tile;
+    for (int first = 0; first < width; first += kWide * kPanel) {
+      auto dimension = [&](int s) {
+        return smaller(first + s * kPanel, (width - 1) / kPanel * kPanel);
+      };
+      Tile<Rows, kWide> tile;
       NEXTOK_UNROLL
-      for (int r = 0; r < Rows && start > 0; r++) {
-        tile.sums[r][0] = load_some(queries[r].output + first, width - first);
-        tile.sums[r][1] = load_some(queries[r].output + second, width - second);
+      for (int j = 0; j < kWide * Rows; j++) {
+        int at = dimension(j / Rows);
+        if (start > 0) tile.sums[j] = load_some(queries[j % Rows].output + at, width - at);
       }
       for (int page = start; page < end; page++) {
-        Prefetcher ahead =
-            pages.towards(pages.values(smaller(page + kPagesAtOnce, page_count - 1), first));
+        for (int s = 0; s < kWide; s++) {
+          panels[s] = pages.values(page, dimension(s));
+          next[s] = pages.values(smaller(page + kPagesAtOnce, last_page), dimension(s));
+        }
         int position = page * kPanel;
-        tile.add(weights, position, smaller(kPanel, visible - position), pages.values(page, first),
-                 ahead);
+        tile.add(weights, position, panels, smaller(kPanel, visible - position), prefetch);
       }
       NEXTOK_UNROLL
-      for (int r = 0; r < Rows; r++) {
-        Floats factor = splat(end == page_count ? inverses[r] : 1);
-        store_some(queries[r].output + first, width - first, tile.sums[r][0] * factor);
-        store_some(queries[r].output + second, width - second, tile.sums[r][1] * factor);
+      for (int j = 0; j < kWide * Rows; j++) {
+        int at = dimension(j / Rows);
+        Floats factor = splat(end == page_count ? inverses[j % Rows] : 1);
+        store_some(queries[j % Rows].output + at, width - at, tile.sums[j] * factor);
       }
     }
   }
@@ -147,7 +153,7 @@ NEXTOK_NOINLINE void attend_tile(Pages<Stored> pages, const Query* queries, floa
 
 inline void attend(const HeadCache& cache, const Query* queries, int count, float scale,
                    float* scratch) {
-  for_each_group<kFloatRows>(count, [&]<int Rows>(int first) {
+  for_each_group<simd::kFloatTile.rows>(count, [&]<int Rows>(int first) {
     if (cache.half) return attend_tile<Rows>(Pages<Half>{cache}, queries + first, scale, scratch);
     attend_tile<Rows>(Pages<float>{cache}, queries + first, scale, scratch);
   });

@@ -1,33 +1,9 @@
-// Weights into panels and back, and activations into int16.
+// Weights into panels and back.
 #pragma once
 
-#include "kernels/functions.h"
+#include "kernels/quantise.h"
 
 namespace nextok::NEXTOK_ISA {
-
-// The largest magnitude, or NaN unless all values are finite, so that rounding hides no fault.
-NEXTOK_INLINE float magnitude(const float* x, int count) {
-  Floats largest = splat(0), faults = splat(0);
-  for (int i = 0; i < count; i += kLanes) {
-    Floats values = load_some(x + i, count - i);
-    largest = max(largest, abs(values));
-    faults = faults + (values - values);
-  }
-  return highest(largest) + total(faults);
-}
-
-NEXTOK_INLINE void round_blocks(const float* x, int count, float scale, int16_t* rounded) {
-  Floats inverse = splat(scale > 1e-37f ? 1 / scale : 0);
-  int i = 0;
-  for (; i < count; i += kLanes) store(rounded + i, load_some(x + i, count - i) * inverse);
-  for (; i % kBlock; i += kLanes) store(rounded + i, splat(0));
-}
-
-inline float quantise(const float* x, int count, int16_t* rounded) {
-  float scale = magnitude(x, count) / 32767;
-  round_blocks(x, count, scale, rounded);
-  return scale;
-}
 
 inline float from_bfloat(uint16_t bits) {
   uint32_t wide = uint32_t{bits} << 16;
@@ -59,11 +35,11 @@ NEXTOK_INLINE void widen(const StoredRow& row, int first, int count, float (&val
   }
   Half halves[kBlock];
   gather(row, first, count, halves);
-  for (int i = 0; i < kBlock; i += kLanes) store(values + i, load(halves + i));
+  for (int i = 0; i < kBlock; i += kPanel) store(values + i, load(halves + i));
 }
 
 // Where an output lies among a panel's bfloat16 values.
-constexpr int paired(int output) { return output % kLanes * 2 + output / kLanes; }
+constexpr int paired(int output) { return output % 8 * 2 + output / 8; }
 
 // With the outputs unrolled, compilers turn this into vector shuffles.
 template <class T, int Size>
@@ -75,31 +51,59 @@ NEXTOK_INLINE void transpose(const T (&rows)[kPanel][Size], int count, void* tar
   }
 }
 
-inline void pack_int8(const StoredRow* rows, int first, int count, const float* balance,
-                      std::byte* block) {
-  uint16_t pairs[kPanel][kBlock / 2], scales[kPanel];
-  float values[kPanel][kBlock];
-  for (int output = 0; output < kPanel; output++) widen(rows[output], first, count, values[output]);
-  for (int i = 0; balance && i < kBlock; i += kLanes) {
-    Floats inverse = splat(1) / load(balance + i);
-    for (float* row : values) store(row + i, load(row + i) * inverse);
+// The scale as bfloat16: for int8 rounded up, so that no weight exceeds 127 steps.
+template <int Bits>
+uint16_t stored_scale(const Block& block) {
+  float exact = Bits == 8 ? block.magnitude() / 127 : block.int4_scale();
+  uint32_t bits;
+  std::memcpy(&bits, &exact, sizeof bits);
+  return exact == exact ? (bits + (Bits == 8 ? 0xffff : 0x8000)) >> 16 : 0x7fc0;
+}
+
+template <int Bits>
+void pack_block(const StoredRow* rows, int first, int count, const float* factors, void* target) {
+  auto& packed = *static_cast<WeightBlock<Bits>*>(target);
+  Block inverses, blocks[kPanel];
+  for (int i = 0; i < Block::kVectors; i++) {
+    inverses.v[i] = splat(1.0f / kBlock) / load(factors + i * kPanel);
   }
   for (int output = 0; output < kPanel; output++) {
-    float exact = magnitude(values[output], kBlock) / 127;
-    uint32_t bits;
-    std::memcpy(&bits, &exact, sizeof bits);
-    // Rounded up, so that no weight exceeds 127 steps.
-    scales[paired(output)] = exact == exact ? (bits + 0xffff) >> 16 : 0x7fc0;
+    float values[kBlock];
+    widen(rows[output], first, count, values);
+    Block& block = blocks[output];
+    for (int i = 0; i < Block::kVectors; i++)
+      block.v[i] = load(values + i * kPanel) * inverses.v[i];
+    block.rotate();
+    packed.scales[paired(output)] = stored_scale<Bits>(block);
   }
+  uint32_t fours[kPanel][kBlock / 4];
   for (int output = 0; output < kPanel; output++) {
-    int16_t rounded[kBlock];
-    round_blocks(values[output], kBlock, from_bfloat(scales[paired(output)]), rounded);
-    int8_t steps[kBlock];
-    for (int i = 0; i < kBlock; i++) steps[i] = static_cast<int8_t>(rounded[i]);
-    std::memcpy(pairs[output], steps, sizeof steps);
+    uint32_t* own = fours[output];
+    blocks[output].round<Bits == 4>(from_bfloat(packed.scales[paired(output)]),
+                                    reinterpret_cast<int8_t*>(own));
+    for (int i = 0; Bits == 8 && i < kBlock / 4; i++) own[i] ^= simd::kByteOffset * 0x01010101u;
+    for (int i = 0; Bits == 4 && i < kBlock / 8; i++) {
+      own[i] = ((own[2 * i] & 0x0f0f0f0f) | (own[2 * i + 1] & 0x0f0f0f0f) << 4) ^ 0x88888888;
+    }
   }
-  transpose(pairs, kBlock / 2, block);
-  std::memcpy(block + sizeof pairs, scales, sizeof scales);
+  transpose(fours, kBlock / 4 * Bits / 8, packed.values);
+}
+
+template <int Bits>
+void unpack_block(const WeightBlock<Bits>& packed, int output, const float* factors,
+                  float* values) {
+  for (int i = 0; i < kBlock; i++) {
+    int8_t byte = packed.values[(i / 4 * Bits / 8 * kPanel + output) * 4 + i % 4];
+    values[i] =
+        Bits == 8 ? static_cast<int8_t>(byte ^ simd::kByteOffset) : (byte >> (i & 4) & 15) - 8;
+  }
+  Block block;
+  for (int i = 0; i < Block::kVectors; i++) block.v[i] = load(values + i * kPanel);
+  block.rotate();
+  Floats scale = splat(from_bfloat(packed.scales[paired(output)]));
+  for (int i = 0; i < Block::kVectors; i++) {
+    store(values + i * kPanel, block.v[i] * scale * load(factors + i * kPanel));
+  }
 }
 
 inline void pack(const Panels& matrix, int panel, const StoredRow* rows, int first, int last) {
@@ -107,8 +111,11 @@ inline void pack(const Panels& matrix, int panel, const StoredRow* rows, int fir
   for (int input = first; input < last; input += kBlock) {
     int count = smaller(kBlock, last - input);
     if (matrix.format == Format::int8) {
-      pack_int8(rows, input - first, count, matrix.balance ? matrix.balance + input : nullptr,
-                data + input / kBlock * kBlockBytes);
+      pack_block<8>(rows, input - first, count, matrix.factors + input,
+                    data + input / kBlock * sizeof(WeightBlock<8>));
+    } else if (matrix.format == Format::int4) {
+      pack_block<4>(rows, input - first, count, matrix.factors + input,
+                    data + input / kBlock * sizeof(WeightBlock<4>));
     } else if (matrix.format == Format::float32) {
       float values[kPanel][kBlock];
       for (int i = 0; i < kPanel; i++) widen(rows[i], input - first, count, values[i]);
@@ -132,12 +139,11 @@ inline void unpack(const Panels& matrix, int output, float* row) {
     int count = smaller(kBlock, matrix.inputs - first);
     float values[kBlock];
     if (format == Format::int8) {
-      auto* block = reinterpret_cast<const int8_t*>(data) + first / kBlock * kBlockBytes;
-      auto* scales = reinterpret_cast<const uint16_t*>(block + kBlock * kPanel);
-      float scale = from_bfloat(scales[paired(output)]);
-      for (int i = 0; i < count; i++)
-        values[i] = scale * block[(i / 2 * kPanel + output) * 2 + i % 2];
-      for (int i = 0; matrix.balance && i < count; i++) values[i] *= matrix.balance[first + i];
+      unpack_block(reinterpret_cast<const WeightBlock<8>*>(data)[first / kBlock], output,
+                   matrix.factors + first, values);
+    } else if (format == Format::int4) {
+      unpack_block(reinterpret_cast<const WeightBlock<4>*>(data)[first / kBlock], output,
+                   matrix.factors + first, values);
     } else {
       int place = format == Format::bfloat16 ? paired(output) : output;
       widen({data + place * (format == Format::float32 ? 4 : 2), format, kPanel}, first, count,

@@ -1,7 +1,7 @@
 // Passes over a row of logits.
 #pragma once
 
-#include "kernels/functions.h"
+#include "kernels/vector.h"
 
 namespace nextok::NEXTOK_ISA {
 
@@ -10,16 +10,15 @@ constexpr int kStretch = 1024;  // float32 would drop small terms from a longer 
 inline double log_sum_exp(const float* x, int count) {
   Floats largest = splat(x[0]), faults = splat(0);
   for (int i = 0; i < count; i += kPanel) {
-    int second = smaller(count, i + kLanes);
-    Floats a = load_some(x + i, count - i, x[0]), b = load_some(x + second, count - second, x[0]);
-    largest = max(largest, max(a, b));
-    faults = faults + ((a - a) + (b - b));
+    Floats values = load_some(x + i, count - i, x[0]);
+    largest = max(largest, values);
+    faults = faults + (values - values);
   }
   float peak = highest(largest);
   double sum = total(faults);
   for (int first = 0; first < count; first += kStretch) {
     Floats terms = splat(0);
-    for (int i = first; i < smaller(count, first + kStretch); i += kLanes) {
+    for (int i = first; i < smaller(count, first + kStretch); i += kPanel) {
       terms = terms + exp(load_some(x + i, count - i, -INFINITY) - splat(peak));
     }
     sum += total(terms);
@@ -32,7 +31,7 @@ inline double expectation(const float* x, int count, float normaliser, const flo
   double sum = 0;
   for (int first = 0; first < count; first += kStretch) {
     Floats terms = splat(0);
-    for (int i = first; i < smaller(count, first + kStretch); i += kLanes) {
+    for (int i = first; i < smaller(count, first + kStretch); i += kPanel) {
       Floats probability = exp(load_some(x + i, count - i, -INFINITY) - splat(normaliser));
       terms = fma(probability, load_some(values + i, count - i) - splat(origin), terms);
     }
@@ -41,9 +40,29 @@ inline double expectation(const float* x, int count, float normaliser, const flo
   return sum;
 }
 
+inline void softmax_weights(const float* x, int count, float peak, float scale, float* weights) {
+  for (int i = 0; i < count; i += kPanel) {
+    store_some(weights + i, count - i,
+               exp((load_some(x + i, count - i) - splat(peak)) * splat(scale)));
+  }
+}
+
+inline double sum_above(const float* x, int count, float threshold) {
+  constexpr int kRun = 8 * kPanel;  // few enough that the sum is good to a float's last bits
+  double sum = 0;
+  for (int first = 0; first < count; first += kRun) {
+    Floats terms = splat(0);
+    for (int i = first; i < smaller(count, first + kRun); i += kPanel) {
+      terms = terms + if_above(load_some(x + i, count - i), threshold);
+    }
+    sum += total(terms);
+  }
+  return sum;
+}
+
 inline int find_above(const float* x, int start, int count, float threshold) {
   int i = start;
-  while (i + kLanes <= count && !any_above(load(x + i), splat(threshold))) i += kLanes;
+  while (i + kPanel <= count && !any_above(load(x + i), threshold)) i += kPanel;
   while (i < count && !(x[i] > threshold)) i++;
   return i;
 }

@@ -1,116 +1,119 @@
-// The innermost loops: a few rows times one panel, with the sums held in registers.
+// The innermost loops: a few rows times a few panels, with the sums held in registers.
 #pragma once
 
-#include "kernels/functions.h"
+#include "kernels/vector.h"
 
 namespace nextok::NEXTOK_ISA {
 
-// Asks for memory that will be needed soon, a little at each turn of a loop.
-struct Prefetcher {
-  uintptr_t address;
-  uintptr_t step;
-
-  template <int Streams>
-  NEXTOK_INLINE void advance(ptrdiff_t gap_bytes) {
-    NEXTOK_UNROLL
-    for (int s = 0; s < Streams; s++) NEXTOK_PREFETCH(address + s * gap_bytes);
-    address += step;
-  }
-};
-
-template <class Weight>
-NEXTOK_INLINE void load_outputs(const Weight* p, Floats& first, Floats& second) {
-  first = load(p);
-  second = load(p + kLanes);
+// Few rows leave registers free to read several panels side by side.
+constexpr int streams_for(TileLimits limits, int rows) {
+  int streams = kStreams;
+  while (streams * rows > limits.sums) streams /= 2;
+  return streams;
 }
 
-NEXTOK_INLINE void load_outputs(const BFloat* p, Floats& first, Floats& second) {
-  load_pairs(p, first, second);
-}
-
-// Rows times `Streams` panels, each of which lies `gap` elements after the last.
-template <int Rows, int Streams = 1>
+// Each `add` calls `prefetch` once for every input, or for every cache line of a block.
+template <int Rows, int Streams>
 struct Tile {
-  Floats sums[Streams * Rows][2];  // by panel, then by row
+  Floats sums[Streams * Rows];  // by panel, then by row
 
   NEXTOK_INLINE Tile() {
     NEXTOK_UNROLL
-    for (auto& pair : sums) pair[0] = pair[1] = splat(0);
+    for (Floats& sum : sums) sum = splat(0);
   }
 
-  // Adds x[r][first + i] * panel[i] for `count` inputs, prefetching once an input.
-  template <class Weight>
-  NEXTOK_INLINE void add(const float* const (&x)[Rows], ptrdiff_t first, int count,
-                         const Weight* panel, Prefetcher& ahead, ptrdiff_t gap = 0) {
-    for (ptrdiff_t i = first; i < first + count; i++, panel += kPanel) {
-      ahead.advance<Streams>(gap * sizeof(Weight));
+  // Adds x[r][first + i] * panels[s][i] for `count` inputs.
+  template <class Weight, class Prefetch>
+  NEXTOK_INLINE void add(const float* const (&x)[Rows], ptrdiff_t first,
+                         const Weight* const (&panels)[Streams], int count, Prefetch& prefetch) {
+    for (ptrdiff_t i = 0; i < count; i++) {
+      prefetch(i);
+      Floats weights[Streams];
       NEXTOK_UNROLL
-      for (int s = 0; s < Streams; s++) {
-        Floats left, right;
-        load_outputs(panel + s * gap, left, right);
+      for (int s = 0; s < Streams; s++) weights[s] = load(panels[s] + i * kPanel);
+      NEXTOK_UNROLL
+      for (int r = 0; r < Rows; r++) {
+        Floats input = splat(x[r][first + i]);
         NEXTOK_UNROLL
-        for (int r = 0; r < Rows; r++) {
-          Floats input = splat(x[r][i]), *pair = sums[s * Rows + r];
-          pair[0] = fma(left, input, pair[0]);
-          pair[1] = fma(right, input, pair[1]);
-        }
+        for (int s = 0; s < Streams; s++)
+          sums[s * Rows + r] = fma(weights[s], input, sums[s * Rows + r]);
       }
     }
   }
 
-  // Adds one block of int8 weights, prefetching once in four inputs. The integer sums are exact:
-  // 64 products of 16 by 8 bits need 29.
-  NEXTOK_INLINE void add_block(const int16_t* const (&x)[Rows], ptrdiff_t first,
-                               const int8_t* block, Prefetcher& ahead, ptrdiff_t gap) {
-    Sums exact[Streams * Rows][2] = {};
-    for (ptrdiff_t i = first; i < first + kBlock; i += 8) {
+  // The same for `count` blocks. Within a block the sums are integers, and exact.
+  template <int Bits, class Prefetch>
+  NEXTOK_INLINE void add(const InputBlock* const (&x)[Rows], ptrdiff_t first,
+                         const WeightBlock<Bits>* const (&panels)[Streams], int count,
+                         Prefetch& prefetch) {
+    for (ptrdiff_t b = first; b < first + count; b++) {
+      simd::Int exact[Rows][kWide];
       NEXTOK_UNROLL
-      for (int step = 0; step < 8; step += 2, block += 2 * kPanel) {
-        if (step % 4 == 0) ahead.advance<Streams>(gap);
-        add_pair(exact, x, i + step, block, gap);
+      for (int j = 0; j < Rows * kWide; j++) {
+        exact[j / kWide][j % kWide] = simd::splat_int(&x[j / kWide][b].first_sum);
+      }
+      add_block<Bits>(exact, x, panels, b, prefetch);
+      prefetch(b);
+      NEXTOK_UNROLL
+      for (int j = 0; j < Streams * Rows; j++) {
+        int s = j / Rows, r = j % Rows;
+        Floats scales = load(reinterpret_cast<const BFloat*>(panels[s][b].scales));
+        sums[j] =
+            fma(to_floats<Bits>(&exact[r][s * kRegisters]), scales * splat(x[r][b].scale), sums[j]);
       }
     }
-    add_scaled(exact, block, gap);
-  }
-
-  // The same, from only the listed inputs and the one after each. Returns the rest of the list.
-  NEXTOK_INLINE const int32_t* add_listed(const int16_t* const (&x)[Rows], ptrdiff_t first,
-                                          const int32_t* listed, const int8_t* block,
-                                          Prefetcher& ahead, ptrdiff_t gap) {
-    Sums exact[Streams * Rows][2] = {};
-    ahead.advance<Streams>(gap);
-    for (; *listed < first + kBlock; listed++) {
-      add_pair(exact, x, *listed, block + (*listed - first) * kPanel, gap);
-    }
-    add_scaled(exact, block + kBlock * kPanel, gap);
-    return listed;
   }
 
  private:
-  static NEXTOK_INLINE void add_pair(Sums (&exact)[Streams * Rows][2],
-                                     const int16_t* const (&x)[Rows], ptrdiff_t i,
-                                     const int8_t* weights, ptrdiff_t gap) {
-    NEXTOK_UNROLL
-    for (int s = 0; s < Streams; s++) {
-      Pairs left = load_pairs(weights + s * gap), right = load_pairs(weights + s * gap + kPanel);
-      NEXTOK_UNROLL
-      for (int r = 0; r < Rows; r++) {
-        Pairs input = splat_pair(x[r] + i);
-        Sums* pair = exact[s * Rows + r];
-        pair[0] = dot(left, input, pair[0]);
-        pair[1] = dot(right, input, pair[1]);
-      }
-    }
+  static constexpr int kWide = Streams * kRegisters;
+#ifdef NEXTOK_PAIRS_ROWS
+  static constexpr int kPaired = Rows / 2 * 2;
+#else
+  static constexpr int kPaired = 0;
+#endif
+
+  template <int Bits>
+  static NEXTOK_INLINE Floats to_floats(const simd::Int* exact) {
+    NEXTOK_EACH(simd::to_float<Bits>(exact[k]));
   }
 
-  NEXTOK_INLINE void add_scaled(const Sums (&exact)[Streams * Rows][2], const int8_t* scales,
-                                ptrdiff_t gap) {
-    NEXTOK_UNROLL
-    for (int j = 0; j < Streams * Rows; j++) {
-      Floats left, right;
-      load_pairs(reinterpret_cast<const BFloat*>(scales + j / Rows * gap), left, right);
-      sums[j][0] = fma(to_floats(exact[j][0]), left, sums[j][0]);
-      sums[j][1] = fma(to_floats(exact[j][1]), right, sums[j][1]);
+  template <int Bits, class Prefetch>
+  static NEXTOK_INLINE void add_block(simd::Int (&exact)[Rows][kWide],
+                                      const InputBlock* const (&x)[Rows],
+                                      const WeightBlock<Bits>* const (&panels)[Streams],
+                                      ptrdiff_t b, Prefetch& prefetch) {
+    // Register k of the weights for inputs i + 4 * back onwards.
+    auto weights_at = [&](ptrdiff_t i, int back, int k) {
+      const int8_t* p =
+          panels[k / kRegisters][b].values + i * kPanel * Bits / 8 + k % kRegisters * 4 * kLanes;
+      if constexpr (Bits == 8) return simd::load_int(p + back * 4 * kPanel);
+      return back ? simd::high_nibbles(simd::load_int(p)) : simd::low_nibbles(simd::load_int(p));
+    };
+    for (ptrdiff_t i = 0; i < kBlock; i += 8) {
+      NEXTOK_UNROLL
+      for (int back = 0; back < 2; back++) {
+        if (Bits == 8 || !back) prefetch(b);
+        simd::Int weights[kWide];
+        NEXTOK_UNROLL
+        for (int k = 0; k < kWide; k++) weights[k] = weights_at(i, back, k);
+        NEXTOK_UNROLL
+        for (int r = kPaired; r < Rows; r++) {
+          simd::Int inputs = simd::load_inputs(x[r][b].values + i + 4 * back);
+          NEXTOK_UNROLL
+          for (int k = 0; k < kWide; k++)
+            exact[r][k] = simd::dot<Bits>(exact[r][k], weights[k], inputs);
+        }
+      }
+#ifdef NEXTOK_PAIRS_ROWS
+      NEXTOK_UNROLL
+      for (int j = 0; j < kPaired / 2 * kWide; j++) {
+        int k = j % kWide, r = j / kWide * 2;
+        if (i == 0) simd::transpose_pairs(exact[r][k], exact[r + 1][k]);
+        simd::dot_pairs(exact[r][k], exact[r + 1][k], weights_at(i, 0, k), weights_at(i, 1, k),
+                        x[r][b].values + i, x[r + 1][b].values + i);
+        if (i == kBlock - 8) simd::transpose_pairs(exact[r][k], exact[r + 1][k]);
+      }
+#endif
     }
   }
 };
@@ -123,7 +126,7 @@ NEXTOK_INLINE void call_with_size(int size, int first, Function& function) {
   function.template operator()<Size>(first);
 }
 
-// Covers `count` rows or panels in groups of nearly equal size: function<size>(first).
+// Covers `count` rows in groups of nearly equal size: function<size>(first).
 template <int Most, class Function>
 NEXTOK_INLINE void for_each_group(int count, Function function) {
   for (int first = 0, groups = groups_of(Most, count); groups > 0; groups--) {

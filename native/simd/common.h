@@ -10,18 +10,28 @@
 #ifdef __GNUC__
 #define NEXTOK_INLINE inline __attribute__((always_inline))
 #define NEXTOK_NOINLINE __attribute__((noinline))
-#define NEXTOK_UNROLL _Pragma("GCC unroll 16")
+#define NEXTOK_UNROLL _Pragma("GCC unroll 32")
 #define NEXTOK_PREFETCH(address) __builtin_prefetch(reinterpret_cast<const void*>(address))
 #else
+#include <intrin.h>
 #define NEXTOK_INLINE __forceinline
 #define NEXTOK_NOINLINE __declspec(noinline)
 #define NEXTOK_UNROLL
-#define NEXTOK_PREFETCH(address) static_cast<void>(address)
+#ifdef _M_X64
+#define NEXTOK_PREFETCH(address) _mm_prefetch(reinterpret_cast<const char*>(address), _MM_HINT_T0)
+#else
+#define NEXTOK_PREFETCH(address) __prefetch(reinterpret_cast<const void*>(address))
+#endif
 #endif
 
 namespace nextok {
 
 enum class Half : uint16_t {};
 enum class BFloat : uint16_t {};
+
+// The most rows in a tile of a matmul, and the most rows times panels.
+struct TileLimits {
+  int rows, sums;
+};
 
 }  // namespace nextok

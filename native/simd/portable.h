@@ -1,130 +1,98 @@
-// The vector operations that the kernels are written in, as plain loops for any processor.
+// What the kernels need of an instruction set, here for any processor: a register is one number.
 #pragma once
-
-#include <bit>
 
 #include "simd/common.h"
 
-namespace nextok::portable {
+namespace nextok::NEXTOK_ISA::simd {
 
-// Rows in a tile of a job.
-constexpr int kFloatRows = 2;
-constexpr int kIntegerRows = 2;
+constexpr int kLanes = 1;
+constexpr TileLimits kFloatTile{2, 2}, kIntegerTile{2, 2};
+constexpr size_t kCacheBytes = 192 << 10;  // of inputs, that stay in a core's second-level cache
 
-struct Floats {
-  float lane[kLanes];
-};
+using Float = float;
+using Int = int32_t;
 
-template <class Function>
-NEXTOK_INLINE Floats lanes(Function function) {
-  Floats result;
-  for (int i = 0; i < kLanes; i++) result.lane[i] = function(i);
-  return result;
+template <class To, class From>
+NEXTOK_INLINE To bits_as(From from) {
+  To to;
+  std::memcpy(&to, &from, sizeof to);
+  return to;
 }
 
-inline float widen(BFloat x) { return std::bit_cast<float>(static_cast<uint32_t>(x) << 16); }
-
+inline Float splat(float x) { return x; }
+inline Float load(const float* p) { return *p; }
 // The exponents of float32 and float16 are biased by 127 and 15, which differ by 112.
-inline float widen(Half x) {
-  uint32_t bits = static_cast<uint32_t>(x), magnitude = (bits & 0x7fff) << 13;
-  uint32_t scaled = std::bit_cast<uint32_t>(std::bit_cast<float>(magnitude) * 0x1p112f);
+inline Float load(const Half* p) {
+  uint32_t bits = static_cast<uint32_t>(*p), magnitude = (bits & 0x7fff) << 13;
+  uint32_t scaled = bits_as<uint32_t>(bits_as<float>(magnitude) * 0x1p112f);
   uint32_t not_finite = (bits & 0x7c00) == 0x7c00 ? 0x7f800000 : 0;
-  return std::bit_cast<float>((bits & 0x8000) << 16 | scaled | not_finite);
+  return bits_as<float>((bits & 0x8000) << 16 | scaled | not_finite);
 }
-
+// The register that begins at output `first`, of a panel's 16 values in their order: 0, 8, 1, 9...
+inline Float load(const BFloat* panel, int first) {
+  return bits_as<float>(static_cast<uint32_t>(panel[first % 8 * 2 + first / 8]) << 16);
+}
+inline void store(float* p, Float a) { *p = a; }
 // For NaN and values within the range of float16. Rounds to nearest, ties to even.
-inline Half narrow(float x) {
-  if (x != x) return Half{0x7e00};
-  uint32_t bits = std::bit_cast<uint32_t>(x), sign = bits >> 16 & 0x8000;
-  bits &= 0x7fffffff;
-  if (float size = std::bit_cast<float>(bits); size < 0x1p-14f) {
-    // Subnormal: floats from 0.5 to 1 have the same spacing, 2^-24, so the addition rounds.
-    return static_cast<Half>(sign | (std::bit_cast<uint32_t>(size + 0.5f) & 0x7ff));
-  }
-  bits += 0xfff + (bits >> 13 & 1);
-  return static_cast<Half>(sign | ((bits >> 13) - (112 << 10)));
+inline void store(Half* p, Float a) {
+  uint32_t bits = bits_as<uint32_t>(a) & 0x7fffffff, sign = bits_as<uint32_t>(a) >> 16 & 0x8000;
+  uint32_t normal = ((bits + 0xfff + (bits >> 13 & 1)) >> 13) - (112 << 10);
+  // Floats from 0.5 to 1 have the spacing of subnormal halves, 2^-24, so the addition rounds.
+  float size = bits_as<float>(bits);
+  uint32_t subnormal = bits_as<uint32_t>(size + 0.5f) & 0x7ff;
+  *p = static_cast<Half>(a != a ? 0x7e00 : sign | (size < 0x1p-14f ? subnormal : normal));
 }
+// The lowest byte of each value's bits.
+inline void store_low_bytes(int8_t* p, Float a) { *p = static_cast<int8_t>(bits_as<uint32_t>(a)); }
 
-inline Floats splat(float x) {
-  return lanes([&](int) { return x; });
-}
-inline Floats load(const float* p) {
-  return lanes([&](int i) { return p[i]; });
-}
-inline Floats load(const Half* p) {
-  return lanes([&](int i) { return widen(p[i]); });
-}
-// Eight pairs: the first of each pair, and the second.
-inline void load_pairs(const BFloat* p, Floats& first, Floats& second) {
-  first = lanes([&](int i) { return widen(p[2 * i]); });
-  second = lanes([&](int i) { return widen(p[2 * i + 1]); });
-}
-inline void store(float* p, Floats a) { std::memcpy(p, a.lane, sizeof a); }
-inline void store(Half* p, Floats a) {
-  for (int i = 0; i < kLanes; i++) p[i] = narrow(a.lane[i]);
-}
-// Rounds values within the range of int16. After adding 1.5 * 2^23, the low bits are the integer.
-inline void store(int16_t* p, Floats a) {
-  for (int i = 0; i < kLanes; i++) {
-    p[i] = static_cast<int16_t>(std::bit_cast<uint32_t>(a.lane[i] + 0x1.8p23f));
-  }
-}
-
-inline Floats operator+(Floats a, Floats b) {
-  return lanes([&](int i) { return a.lane[i] + b.lane[i]; });
-}
-inline Floats operator-(Floats a, Floats b) {
-  return lanes([&](int i) { return a.lane[i] - b.lane[i]; });
-}
-inline Floats operator*(Floats a, Floats b) {
-  return lanes([&](int i) { return a.lane[i] * b.lane[i]; });
-}
-inline Floats operator/(Floats a, Floats b) {
-  return lanes([&](int i) { return a.lane[i] / b.lane[i]; });
-}
-inline Floats fma(Floats a, Floats b, Floats c) { return a * b + c; }
+inline Float add(Float a, Float b) { return a + b; }
+inline Float sub(Float a, Float b) { return a - b; }
+inline Float mul(Float a, Float b) { return a * b; }
+inline Float div(Float a, Float b) { return a / b; }
+inline Float fma(Float a, Float b, Float c) { return a * b + c; }
 // On every instruction set, min and max pass on a NaN in their second argument.
-inline Floats min(Floats a, Floats b) {
-  return lanes([&](int i) { return a.lane[i] < b.lane[i] ? a.lane[i] : b.lane[i]; });
-}
-inline Floats max(Floats a, Floats b) {
-  return lanes([&](int i) { return a.lane[i] > b.lane[i] ? a.lane[i] : b.lane[i]; });
-}
-inline Floats abs(Floats a) { return max(splat(0) - a, a); }
-inline Floats shift_into_exponent(Floats a) {
-  return lanes(
-      [&](int i) { return std::bit_cast<float>(std::bit_cast<uint32_t>(a.lane[i]) << 23); });
-}
-inline bool any_above(Floats a, Floats b) {
-  bool any = false;
-  for (int i = 0; i < kLanes; i++) any |= a.lane[i] > b.lane[i];
-  return any;
-}
+inline Float min(Float a, Float b) { return a < b ? a : b; }
+inline Float max(Float a, Float b) { return a > b ? a : b; }
+inline Float abs(Float a) { return max(0 - a, a); }
+inline Float shift_into_exponent(Float a) { return bits_as<float>(bits_as<uint32_t>(a) << 23); }
+inline Float if_above(Float a, Float b) { return a > b ? a : 0; }
+inline bool any_above(Float a, Float b) { return a > b; }
+// Lane i takes the value of lane i ^ Distance.
+template <int Distance>
+Float swap(Float a);
 
-// Eight pairs of int16, and eight exact sums of their products.
-struct Pairs {
-  int16_t lane[2 * kLanes];
-};
-struct Sums {
-  int32_t lane[2 * kLanes];
-};
+// A lane of Int holds four bytes, of weights or of inputs, or one exact sum of their products.
+inline Int load_int(const void* p) {
+  Int a;
+  std::memcpy(&a, p, sizeof a);
+  return a;
+}
+inline Int splat_int(const void* p) { return load_int(p); }
+inline Int load_inputs(const int8_t* p) { return splat_int(p); }  // four, as `dot` takes them
+inline Int low_nibbles(Int a) { return a & 0x0f0f0f0f; }
+inline Int high_nibbles(Int a) { return low_nibbles(a >> 4); }
 
-inline Pairs load_pairs(const int8_t* p) {
-  Pairs pairs;
-  for (int i = 0; i < 2 * kLanes; i++) pairs.lane[i] = p[i];
-  return pairs;
+// A nibble holds its weight plus 8, and a byte its weight plus this.
+constexpr int kByteOffset = 0;
+// Whether `dot` saturates on int8 weights unless two neighbouring inputs sum to a byte's range.
+constexpr bool kPairsSaturate = false;
+
+// Where a block's sums start, so as to cancel those offsets. It is given the sum of the first two
+// inputs in every four, and that of the rest.
+template <int Bits>
+int32_t first_sum(int32_t front, int32_t back) {
+  return Bits == 4 ? -8 * (front + back) : 0;
 }
-inline Pairs splat_pair(const int16_t* p) {
-  Pairs pairs;
-  for (int i = 0; i < kLanes; i++) std::memcpy(pairs.lane + 2 * i, p, 2 * sizeof *p);
-  return pairs;
-}
-inline Sums dot(Pairs a, Pairs b, Sums sums) {
-  for (int i = 0; i < 2 * kLanes; i++) sums.lane[i] += a.lane[i] * b.lane[i];
+template <int Bits>
+NEXTOK_INLINE Int dot(Int sums, Int weights, Int inputs) {
+  for (int shift = 0; shift < 32; shift += 8) {
+    sums += static_cast<int8_t>(weights >> shift) * static_cast<int8_t>(inputs >> shift);
+  }
   return sums;
 }
-inline Floats to_floats(Sums sums) {
-  return lanes([&](int i) { return static_cast<float>(sums.lane[2 * i] + sums.lane[2 * i + 1]); });
+template <int Bits>
+NEXTOK_INLINE Float to_float(Int sums) {
+  return static_cast<float>(sums);
 }
 
-}  // namespace nextok::portable
+}  // namespace nextok::NEXTOK_ISA::simd

@@ -26,7 +26,7 @@ def cached_tokens(model):
 
 
 @pytest.mark.parametrize("name", ["gpt2", "llama-bfloat16", "qwen3", "t5", "bart"])
-@pytest.mark.parametrize("precision", ["full", "int8"])
+@pytest.mark.parametrize("precision", ["full", "int8", "int4"])
 @pytest.mark.parametrize("search", [{"temperature": 1.5}, {"num_beams": 3}], ids=str)
 def test_results_are_the_same_bit_for_bit(name, precision, search, tiny_folder):
     def load(threads):

@@ -69,14 +69,37 @@ double activated(Activation activation, double x) {
   }
 }
 
+// What a matmul sees of a row: its blocks' values, rotated back by the definition of the transform.
+std::vector<double> dequantised(const Panels& matrix, const InputBlock* blocks) {
+  std::vector<double> x(matrix.inputs);
+  for (int i = 0; i < matrix.inputs; i++) {
+    const InputBlock& block = blocks[i / kBlock];
+    for (unsigned j = 0; j < kBlock; j++) {
+      x[i] += (std::popcount(i & j) % 2 ? -1 : 1) * block.values[j] * double{block.scale};
+    }
+    x[i] /= kBlock * matrix.factors[i];
+  }
+  return x;
+}
+
+// Whether the squared error is within a share of the squared size.
+bool close(std::span<const float> values, const auto& found, double share) {
+  double error = 0, size = 0;
+  for (size_t i = 0; i < values.size(); i++) {
+    error += std::pow(found[i] - values[i], 2), size += std::pow(values[i], 2);
+  }
+  return error <= share * size;
+}
+
 void check_matmul(const Kernels& k, Format format, int rows, int outputs, int inputs, int variant) {
   Arena arena;
-  std::vector<float> weights = normal(outputs * inputs, 1 / std::sqrt(inputs)), row(inputs);
-  std::vector<float> bias = normal(outputs), x = normal(rows * inputs, 2);
-  for (float& value : x) value *= generator() % 2;
+  bool quantised = is_quantised(format), sixteen = !quantised && format != Format::float32;
+  std::vector<float> weights = normal(outputs * inputs, 1 / std::sqrt(inputs));
+  std::vector<float> bias = normal(outputs), x = normal(rows * inputs, 2),
+                     balance = normal(quantised * inputs, 0.2f);
+  for (float& factor : balance) factor = std::exp(factor);
   weights[0] = 3e-6f;  // subnormal in float16
-  Matrix matrix(arena, outputs, inputs, format, bias);
-  bool int8 = format == Format::int8, sixteen = !int8 && format != Format::float32, kept = true;
+  Matrix matrix(arena, outputs, inputs, format, bias, balance);
   std::vector<uint16_t> bits;
   for (size_t i = 0; sixteen && i < weights.size(); i++)
     bits.push_back(shorten(weights[i], format));
@@ -87,21 +110,20 @@ void check_matmul(const Kernels& k, Format format, int rows, int outputs, int in
   }
   for (int p = 0; p < matrix.panel_count(); p++)
     k.pack(matrix.panels(), p, &stored[p * kPanel], 0, inputs);
-  for (int o = 0; o < outputs; o++) {
-    float* own = &weights[o * inputs];
-    k.unpack(matrix.panels(), o, row.data());
-    float largest = 0;
-    for (int i = 0; i < inputs; i++) largest = std::max(largest, std::abs(own[i]));
-    for (int i = 0; i < inputs; i++) kept &= std::abs(row[i] - own[i]) <= int8 * largest / 250;
-    std::ranges::copy(row, own);
-  }
-  expect(kept, k.name, "packing keeps the weights");
+  std::vector<float> unpacked(weights.size());
+  for (int o = 0; o < outputs; o++) k.unpack(matrix.panels(), o, &unpacked[o * inputs]);
+  double share = format == Format::int4 ? 0.015 : format == Format::int8 ? 1e-4 : 0;
+  expect(close(weights, unpacked, share), k.name, "packing keeps the weights");
 
-  size_t padded = round_up(inputs, kBlock), stride = round_up(outputs, kPanel);
-  std::vector<int16_t> rounded(rows * padded);
-  std::vector<float> scales(rows), before = normal(rows * stride), y = before, alone = before;
-  for (int r = 0; r < rows; r++)
-    scales[r] = k.quantise(&x[r * inputs], inputs, &rounded[r * padded]);
+  size_t blocks = divide_up(inputs, kBlock), stride = round_up(outputs, kPanel);
+  std::vector<InputBlock> rounded(rows * blocks);
+  std::vector<double> seen(x.begin(), x.end());
+  for (int r = 0; quantised && r < rows; r++) {
+    k.quantise(matrix.panels(), &x[r * inputs], &rounded[r * blocks]);
+    std::ranges::copy(dequantised(matrix.panels(), &rounded[r * blocks]), &seen[r * inputs]);
+  }
+  expect(close(x, seen, 2e-4), k.name, "quantising keeps the inputs");
+  std::vector<float> before = normal(rows * stride), y = before, alone = before;
   bool gated = outputs % kPanel == 0, accumulate = !gated && variant % 2;
   auto activation = static_cast<Activation>(variant % 6);
   Matmul job{matrix.panels(),
@@ -109,47 +131,57 @@ void check_matmul(const Kernels& k, Format format, int rows, int outputs, int in
              activation,
              gated,
              accumulate,
-             int8 ? static_cast<void*>(rounded.data()) : x.data(),
-             int8 ? padded : inputs,
-             int8 ? scales.data() : nullptr,
+             quantised ? static_cast<void*>(rounded.data()) : x.data(),
+             quantised ? blocks : inputs,
              y.data(),
              stride};
-  k.matmul(job, {0, rows, 0, matrix.panel_count(), 1});
+  auto matmul = quantised ? k.quantised_matmul : k.matmul;
+  matmul(job, {0, rows, 0, matrix.panel_count(), 1});
   job.y = alone.data();
   for (int r = 0; r < rows; r++) {
-    for (int first : {0, 1})
-      k.matmul(job, {r, 1, first, (matrix.panel_count() + 1 - first) / 2, 2});
+    for (int first : {0, 1}) matmul(job, {r, 1, first, (matrix.panel_count() + 1 - first) / 2, 2});
   }
   expect(y == alone, k.name, "a row's matmul does not depend on its neighbours");
-  if (int8) {
-    std::vector<int32_t> listed(rows * padded, INT32_MAX);
-    for (int r = 0; r < rows; r++) {
-      for (int i = 0, count = 0; i < inputs; i += 2) {
-        if (rounded[r * padded + i] || rounded[r * padded + i + 1])
-          listed[r * padded + count++] = i;
-      }
-    }
-    alone = before;
-    job.y = alone.data(), job.nonzero = listed.data(), job.nonzero_stride = padded;
-    k.matmul(job, {0, rows, 0, matrix.panel_count(), 1});
-    expect(y == alone, k.name, "skipping zeros changes nothing");
-  }
 
+  // The rounding errors of a last block's padding have a product too, which unpacking omits.
+  double tolerance = quantised && inputs % kBlock ? 5e-3 : 5e-5;
   bool right = true;
   for (int r = 0; r < rows; r++) {
     auto sum = [&](int o) {
       double total = bias[o];
-      for (int i = 0; i < inputs; i++) total += double{weights[o * inputs + i]} * x[r * inputs + i];
+      for (int i = 0; i < inputs; i++) total += unpacked[o * inputs + i] * seen[r * inputs + i];
       return total;
     };
     for (int o = 0; o < (gated ? outputs / 2 : outputs); o++) {
-      int gate = o / kLanes * kPanel + o % kLanes;
-      double expected = gated ? activated(activation, sum(gate)) * sum(gate + kLanes)
+      int gate = o / kGates * kPanel + o % kGates;
+      double expected = gated ? activated(activation, sum(gate)) * sum(gate + kGates)
                               : activated(activation, sum(o)) + accumulate * before[r * stride + o];
-      right &= near(y[r * stride + o], expected, int8 ? 5e-3 : 5e-5);
+      right &= near(y[r * stride + o], expected, tolerance);
     }
   }
   expect(right, k.name, "matmuls");
+}
+
+// The largest integers of either sign, where a sum in 16 bits could saturate or wrap. An input of
+// the first place rotates to equal values, and one of the second to values that alternate.
+void check_extremes(const Kernels& k, Format format) {
+  Arena arena;
+  Matrix matrix(arena, kPanel, kBlock, format, {});
+  for (int variant = 0; variant < 16; variant++) {
+    float weights[kBlock] = {}, x[kBlock] = {}, y[kPanel];
+    weights[variant & 1] = variant & 2 ? 127 : -127, x[variant >> 2 & 1] = variant & 8 ? 3 : -3;
+    std::vector<StoredRow> rows(kPanel, {weights, Format::float32, 1});
+    k.pack(matrix.panels(), 0, rows.data(), 0, kBlock);
+    k.unpack(matrix.panels(), 0, weights);
+    InputBlock rounded;
+    k.quantise(matrix.panels(), x, &rounded);
+    k.quantised_matmul(
+        {matrix.panels(), nullptr, Activation::none, false, false, &rounded, 1, y, kPanel},
+        {0, 1, 0, 1, 1});
+    std::vector<double> seen = dequantised(matrix.panels(), &rounded);
+    expect(near(y[0], weights[0] * seen[0] + weights[1] * seen[1], 1e-5), k.name,
+           "extreme integers");
+  }
 }
 
 void check_attention(const Kernels& k, int width, int length, int count, bool half) {
@@ -233,14 +265,25 @@ void check_rows(const Kernels& k, int count) {
   for (int i = 0; i < count; i++) mean += std::exp(double{x[i]} - normaliser) * (weight[i] - 9.0);
   expect(near(k.expectation(x.data(), count, normaliser, weight.data(), 9), mean, 1e-4), k.name,
          "expectation");
+  k.softmax_weights(x.data(), count, 40, 0.25f, y.data());
+  double large = 0;
+  right = true;
+  for (int i = 0; i < count; i++) {
+    right &= near(y[i] / std::exp((x[i] - 40.0) / 4), 1, 2e-6), large += x[i] > 3 ? x[i] : 0;
+  }
+  expect(right && near(k.sum_above(x.data(), count, 3), large, 1e-7), k.name, "sampling weights");
   auto above = std::ranges::find_if(x, [](float value) { return value > 20; });
   expect(k.find_above(x.data(), 0, count, 20) == above - x.begin(), k.name, "finding");
-  std::vector<int16_t> rounded(round_up(count, kBlock));
+  Arena arena;
+  Matrix matrix(arena, 1, count, Format::int8, {});
+  std::vector<InputBlock> rounded(divide_up(count, kBlock));
   for (float fault : {NAN, INFINITY, -INFINITY}) {
     y = x;
-    y[generator() % count] = fault;
+    int place = generator() % count;
+    y[place] = fault;
     expect(std::isnan(k.log_sum_exp(y.data(), count)), k.name, "a fault shows in the log-sum-exp");
-    expect(std::isnan(k.quantise(y.data(), count, rounded.data())), k.name, "and in the scale");
+    k.quantise(matrix.panels(), y.data(), rounded.data());
+    expect(std::isnan(rounded[place / kBlock].scale), k.name, "and in the scale");
   }
 }
 
@@ -297,27 +340,29 @@ void check_thread_pool() {
 }  // namespace
 
 int main() {
-  for (const Kernels* k : available_kernels()) {
-    std::printf("checking %s\n", k->name);
+  for (const Kernels& k : available_kernels()) {
+    std::printf("checking %s\n", k.name);
     int variant = 0;
-    for (Format format : {Format::float32, Format::float16, Format::bfloat16, Format::int8}) {
-      for (int rows : {1, 2, 3, 4, 5, 6, 13}) {
+    for (Format format :
+         {Format::float32, Format::float16, Format::bfloat16, Format::int8, Format::int4}) {
+      for (int rows : {1, 2, 3, 4, 5, 6, 7, 13}) {
         for (int outputs : {1, 21, 32, 107}) {
-          for (int inputs : {1, 7, 64, 203, 1100}) {
-            check_matmul(*k, format, rows, outputs, inputs, variant++);
+          for (int inputs : {1, 7, 64, 203, 1088}) {
+            check_matmul(k, format, rows, outputs, inputs, variant++);
           }
         }
       }
     }
-    for (int width : {2, 10, 24, 64}) {
+    check_extremes(k, Format::int8), check_extremes(k, Format::int4);
+    for (int width : {2, 10, 24, 64, 88}) {
       for (int length : {1, 16, 17, 150}) {
         for (int count : {1, 3, 11}) {
-          for (bool half : {false, true}) check_attention(*k, width, length, count, half);
+          for (bool half : {false, true}) check_attention(k, width, length, count, half);
         }
       }
     }
-    for (int count : {1, 7, 8, 65, 5000}) check_rows(*k, count);
-    for (int width : {1, 7, 8, 203}) check_cells(*k, width);
+    for (int count : {1, 7, 8, 65, 5000}) check_rows(k, count);
+    for (int width : {1, 7, 8, 203}) check_cells(k, width);
   }
   check_selection();
   check_thread_pool();

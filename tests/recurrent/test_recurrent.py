@@ -121,7 +121,7 @@ def test_the_portable_kernels_agree(folders, tmp_path):
 @given(
     st.lists(token_lists, min_size=1, max_size=9),
     st.sampled_from(["lstm-wide", "rnn"]),
-    st.sampled_from(["full", "int8"]),
+    st.sampled_from(["full", "int8", "int4"]),
 )
 def test_neither_batch_nor_threads_change_a_bit(load, sequences, name, precision):
     engine = load(name, precision=precision, threads=2)._runtime.engine
@@ -134,7 +134,7 @@ def test_neither_batch_nor_threads_change_a_bit(load, sequences, name, precision
     assert [row.normaliser for row in together] == [row.normaliser for row in alone]
 
 
-@pytest.mark.parametrize("precision", ["full", "int8"])
+@pytest.mark.parametrize("precision", ["full", "int8", "int4"])
 @pytest.mark.parametrize(
     "search",
     [
@@ -227,7 +227,7 @@ def test_a_model_pickles_and_starts_from_nothing(load):
 
 
 @pytest.mark.parametrize("tensor", ["tokens", "cells.0.state.weight", "cells.1.input.bias"])
-@pytest.mark.parametrize("precision", ["full", "int8"])
+@pytest.mark.parametrize("precision", ["full", "int8", "int4"])
 def test_weights_that_are_not_finite_are_an_error(tensor, precision, tmp_path):
     tensors = specs.save(tmp_path, SPECS["lstm"])
     tensors[tensor][2] = np.nan

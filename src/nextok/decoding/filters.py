@@ -8,7 +8,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from nextok.checks import refuse
 from nextok.decoding.params import DecodingParams, checked
-from nextok.engines._native import nucleus
+from nextok.engines import _native as native
 from nextok.engines.protocol import Floats, top
 from nextok.engines.sampler import Filters
 
@@ -25,8 +25,7 @@ class Distribution(NamedTuple):
         return Distribution(chosen if self.ids is None else self.ids[chosen], self.weights[chosen])
 
     def sample(self, uniform: float) -> int:
-        cumulative = self.weights.cumsum(dtype=np.float64)
-        index = int(cumulative.searchsorted(uniform * cumulative[-1], side="right"))
+        index = native.draw(self.weights, uniform)
         return index if self.ids is None else int(self.ids[index])
 
 
@@ -47,11 +46,9 @@ def softmax_weights(
 ) -> Distribution:
     """A softmax in which the best of these tokens weighs 1. `peak` is its score, if known."""
     scores = scores if ids is None else scores[ids]
-    with np.errstate(over="ignore", under="ignore"):
-        weights = scores - (scores.max() if peak is None else peak)
-        if temperature != 1:
-            weights *= inverse_temperature(temperature)
-        return Distribution(ids, np.exp(weights, out=weights))
+    weights, peak = np.empty(len(scores), np.float32), scores.max() if peak is None else peak
+    native.softmax_weights(scores, float(peak), inverse_temperature(temperature), weights)
+    return Distribution(ids, weights)
 
 
 def apply_filters(
@@ -80,7 +77,7 @@ def apply_filters(
     else:
         kept = softmax_weights(scores, None, first, peak)
     if options.top_p < 1:
-        kept = after("top_p", kept.keep(nucleus(kept.weights, options.top_p)))
+        kept = after("top_p", kept.keep(native.nucleus(kept.weights, options.top_p)))
     if options.min_p:
         kept = after("min_p", kept.keep(np.flatnonzero(kept.weights >= options.min_p)))
     if first != options.temperature:
