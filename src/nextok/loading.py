@@ -1,17 +1,17 @@
 """From a name to a model."""
 
 import os
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from functools import cached_property, partial
 from importlib.util import find_spec
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
 
 from nextok.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from nextok.checkpoints.hub import fingerprint, is_folder, locate, ngram_path, stamps
 from nextok.checks import integer, optional, refuse
-from nextok.engines.cpu.engine import RecurrentEngine, TransformerEngine
-from nextok.engines.cpu.weights import Precision, Weights
+from nextok.engines.cpu.engine import cpu_engine
+from nextok.engines.cpu.weights import Weights
 from nextok.engines.protocol import Engine
 from nextok.errors import NextokError, Option, notices
 from nextok.spec import Recurrent, Spec
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
     from nextok.runtime import Kind, Runtime
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-_PRECISIONS = {"cpu": ("full", "int8"), "cuda": ("bf16", "full")}
+_PRECISIONS = {"cpu": ("full", "int8", "int4"), "cuda": ("bf16", "full")}
 
 
 def load(
@@ -39,9 +39,10 @@ def load(
     """Load a neural model, by its name on the Hub or from a folder, or an n-gram model.
 
     `device` is `"cpu"` or `"cuda"`. `precision="full"`, the CPU's default, keeps the stored weights
-    and computes in float32, and `"int8"` quantises them while loading. A GPU takes `"bf16"`, its
-    default, or `"full"`. `threads` defaults to the cores that this process may use. `tokenizer` is
-    for an ARPA file from another tool: `"word"`, the default, or `"char"`.
+    and computes in float32, `"int8"` quantises them while loading, and `"int4"` does so once and
+    caches the result. A GPU takes `"bf16"`, its default, or `"full"`. `threads` defaults to the
+    cores that this process may use. `tokenizer` is for an ARPA file from another tool: `"word"`,
+    the default, or `"char"`.
     """
     runtime = load_runtime(name, precision, threads, device, revision, tokenizer)
     from nextok.model import Model
@@ -64,11 +65,8 @@ def load_runtime(
     if not isinstance(device, str) or device not in _PRECISIONS:
         refuse("device", device, '"cpu" or "cuda" (CUDA_VISIBLE_DEVICES chooses among GPUs)')
     if not isinstance(precision, str | None) or precision not in (None, *_PRECISIONS[device]):
-        refuse(
-            "precision",
-            precision,
-            '"{}" or "{}" on the device {}'.format(*_PRECISIONS[device], device),
-        )
+        known = " or ".join(f'"{each}"' for each in _PRECISIONS[device])
+        refuse("precision", precision, f"{known} on the device {device}")
     threads = optional(integer(1, MOST_THREADS), "threads", threads)
     name = DEFAULT_MODEL if name is None else os.fspath(name)
     if not isinstance(tokenizer, str | None) or tokenizer not in (None, "word", "char", "bpe"):
@@ -76,7 +74,7 @@ def load_runtime(
     if path := ngram_path(name):
         if device != "cpu":
             notices.warning("%s is an n-gram model, which runs on the CPU.", name)
-        elif precision == "int8":
+        elif precision in ("int8", "int4"):
             notices.warning("%s is an n-gram model, which has only full precision.", name)
         reference = _Reference(str(path.resolve()), tokenizer=tokenizer)
         return ngram_runtime(path, read_ngrams(path, revision, tokenizer), reference)
@@ -172,8 +170,15 @@ def _load_checkpoint(
     reload = _Reference(name, revision, precision=precision, threads=threads, device=device)
     checkpoint = open_checkpoint(folder)
     try:
-        engine, loading = _engine(checkpoint, gpu, precision, threads)
-        with loading:  # these imports too take time that the weights can use
+        if gpu:
+            from nextok.engines.cuda.engine import CudaEngine
+
+            engine: Engine = CudaEngine(checkpoint.spec, checkpoint.tensors, gpu)
+        else:
+            threads = threads or default_threads()
+            weights = _cpu_weights(checkpoint, folder, revision is not None, precision, threads)
+            engine = cpu_engine(checkpoint.spec, weights)
+        with nullcontext() if gpu else weights.loading():  # the weights load meanwhile
             from nextok.runtime import Runtime
             from nextok.text.tokenizers.loading import load_tokenizer
 
@@ -204,20 +209,14 @@ def _find_gpu(precision: str | None) -> "Device":
     return Device(precision)
 
 
-def _engine(
-    checkpoint: Checkpoint, gpu: "Device | None", precision: str | None, threads: int | None
-) -> tuple[Engine, AbstractContextManager[None]]:
-    """The engine, which has its weights once the block has ended."""
-    if gpu:
-        from nextok.engines.cuda.engine import CudaEngine
+def _cpu_weights(
+    checkpoint: Checkpoint, folder: Path, on_hub: bool, precision: str | None, threads: int
+) -> Weights:
+    if precision == "int4":
+        from nextok.engines.cpu.int4 import Int4Weights
 
-        return CudaEngine(checkpoint.spec, checkpoint.tensors, gpu), nullcontext()
-    weights = Weights(
-        checkpoint.tensors, cast(Precision, precision or "full"), threads or default_threads()
-    )
-    if isinstance(checkpoint.spec, Recurrent):
-        return RecurrentEngine(checkpoint.spec, weights), weights.loading()
-    return TransformerEngine(checkpoint.spec, weights), weights.loading()
+        return Int4Weights(checkpoint, folder, on_hub, threads)
+    return Weights(checkpoint.tensors, "int8" if precision == "int8" else "full", threads)
 
 
 def kind_of(spec: Spec) -> "Kind":

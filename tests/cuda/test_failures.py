@@ -65,7 +65,8 @@ def test_no_c_compiler(device, folder_of, monkeypatch):
     ("settings", "message"),
     [
         ({"device": "cuda", "precision": "int8"}, '"bf16" or "full" on the device cuda'),
-        ({"precision": "bf16"}, '"full" or "int8" on the device cpu'),
+        ({"precision": "bf16"}, '"int8" or "int4" on the device cpu'),
+        ({"device": "cuda", "precision": "int4"}, "on the device cuda, not 'int4'"),
         ({"device": "cuda:1"}, "CUDA_VISIBLE_DEVICES"),
     ],
 )

@@ -37,7 +37,7 @@ def add_model_flags(
     group.add_argument(
         "--precision",
         metavar="NAME",
-        help="full (the default), or int8: smaller and faster; cuda has bf16 (its default) or full",
+        help="full (the default), or the faster int8 or int4; cuda has bf16 (its default) or full",
     )
     group.add_argument("--threads", type=int, help="default: the available cores")
     group.add_argument("--device", metavar="NAME", help="cpu (the default) or cuda")

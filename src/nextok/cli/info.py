@@ -2,6 +2,9 @@
 
 import math
 from argparse import Namespace
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from nextok import __version__
@@ -12,6 +15,7 @@ from nextok.cli.messages import flag_of, quoted
 from nextok.cli.parser import Parser
 from nextok.decoding.generation_config import GenerationConfig, read_token_config
 from nextok.decoding.params import DecodingParams
+from nextok.engines.cpu.int4 import cache_file, cache_folder
 from nextok.engines.cpu.weights import instruction_set
 from nextok.errors import NextokError
 from nextok.files.output import json_text
@@ -40,9 +44,11 @@ def run(arguments: Namespace) -> None:
         "instruction_set": instruction_set(),
         "threads": default_threads(),
     }
-    facts |= (
-        describe(names.pop(), arguments.revision) if names else {"default_model": DEFAULT_MODEL}
-    )
+    if names:
+        facts |= describe(names.pop(), arguments.revision)
+    else:
+        cached = _cached(cache_folder(), cache_folder().glob("*.int4"))
+        facts |= {"default_model": DEFAULT_MODEL, "int4_cache": cached}
     with Report(arguments.json) as report:
         if arguments.json:
             report.rows([facts])
@@ -73,6 +79,7 @@ def describe(name: str, revision: str | None) -> dict[str, Any]:
         "parameters": sum(math.prod(shape) for _, shape in tensor_shapes(spec)),
         "vocab_size": spec.vocab_size,
         **_structure(spec),
+        "int4_cache": _cached(cache_file(folder), [cache_file(folder)]),
     }
     if kind in ("decoder", "encoder-decoder"):
         generation = checkpoint.generation
@@ -87,6 +94,13 @@ def describe(name: str, revision: str | None) -> dict[str, Any]:
             **defaults.options(),
         }
     return facts
+
+
+def _cached(place: Path, files: Iterable[Path]) -> dict[str, Any]:
+    size = 0
+    with suppress(OSError):  # it may not have been made
+        size = sum(file.stat().st_size for file in files)
+    return {"path": str(place), "bytes": size}
 
 
 def _structure(spec: Spec) -> dict[str, Any]:
@@ -117,6 +131,8 @@ def _shown(key: str, value: Any) -> str:
             ).format_map(value)
         case "context_length" if value is None:
             return "unbounded"
+        case "int4_cache":
+            return f"{value['path']} ({value['bytes'] / 1e6:,.1f} MB)"
         case "ngrams":
             return " + ".join(f"{count:,}" for count in value)
         case "end_tokens":

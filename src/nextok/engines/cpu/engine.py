@@ -17,6 +17,7 @@ from nextok.engines.protocol import (
     NO_BOUNDARY,
     STEP_TOKENS,
     UNBOUNDED,
+    Engine,
     Feed,
     Floats,
     Logits,
@@ -32,6 +33,12 @@ from nextok.errors import ModelFault, Option
 from nextok.spec import Recurrent, Transformer
 
 _NONE = np.empty(0, np.float32)
+
+
+def cpu_engine(model: spec.Spec, weights: Weights) -> Engine:
+    if isinstance(model, Recurrent):
+        return RecurrentEngine(model, weights)
+    return TransformerEngine(model, weights)
 
 
 class TransformerEngine:

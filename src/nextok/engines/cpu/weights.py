@@ -10,9 +10,10 @@ import numpy as np
 
 from nextok.checkpoints.tensors import Memory, Tensor
 from nextok.engines import _native as native
+from nextok.engines.protocol import Floats
 from nextok.errors import NextokError
 
-Precision = Literal["full", "int8"]
+Precision = Literal["full", "int8", "int4"]
 
 _LOADING_THREADS = 8  # more would only wait for the disk
 _JOBS_BETWEEN_SIGNALS = 64
@@ -26,37 +27,54 @@ def instruction_set() -> str:
 
 
 class Weights:
-    """An engine asks for its matrices, which stay empty until `loading` has ended."""
+    """An engine asks for its matrices, which stay empty until `loading` has ended.
 
-    def __init__(self, tensors: Mapping[str, Tensor], precision: Precision, threads: int) -> None:
+    `balances` has, by a matrix's name, a factor for each input. The input is multiplied by it and
+    its weights divided, so that where inputs are large, weights are quantised in finer steps.
+    """
+
+    def __init__(
+        self,
+        tensors: Mapping[str, Tensor],
+        precision: Precision,
+        threads: int,
+        balances: Mapping[str, Floats] = {},
+    ) -> None:
         instruction_set()  # a bad choice is an error here, not in the middle of a step
         self.tensors, self.precision, self.threads = tensors, precision, threads
+        self.balances = balances
         # Beside quantised weights, a float16 KV cache costs far less accuracy than they do.
         self.kv_format = native.Format.float32 if precision == "full" else native.Format.float16
-        self.bytes = 0
-        self._format = None if precision == "full" else native.Format[precision]
+        self.matrices: dict[str, native.Matrix] = {}
+        self.linears: list[str] = []  # the matrices that int4 applies to
         self._loader = native.Loader()
+
+    @property
+    def bytes(self) -> int:
+        return sum(matrix.packed.size for matrix in self.matrices.values())
 
     def linear(self, *names: str, gated: bool = False) -> native.Matrix:
         """One matrix for layers that take the same input: their `.weight`, and any `.bias`."""
         parts = [self._stored(f"{name}.weight", f"{name}.bias") for name in names]
-        return self._add(parts, gated, self._format, [])
+        self.linears.append(names[0])
+        return self._add(names[0], parts, gated, self.precision, self.balances.get(names[0]))
 
     def embedding(self, name: str, exact: bool = False) -> native.Matrix:
-        return self._add([self._stored(name, "")], False, None if exact else self._format, [])
+        precision: Precision = "full" if exact or self.precision == "full" else "int8"
+        return self._add(name, [self._stored(name, "")], False, precision, None)
 
     def head(self, weight: str, norm: str | None) -> native.Matrix:
-        """The head's inputs can differ widely in size, which in T5 causes most of int8's error.
+        """A head has 8 bits at least, as its errors go straight into the logits.
 
-        The weight of the `norm` before it says which are large, and their weights get finer steps.
+        Its inputs can differ widely in size, and the weight of the `norm` before it says how.
         """
-        balance = []
-        if self._format and norm:
+        precision: Precision = "full" if self.precision == "full" else "int8"
+        balance = None
+        if norm and precision != "full":
             with np.errstate(all="ignore"):
                 gains = np.abs(self.tensors[norm].values())
-                factors = np.nan_to_num(np.sqrt(gains.mean() / gains), nan=1).clip(1 / 8, 8)
-            balance = factors.tolist()
-        return self._add([self._stored(weight, "head.bias")], False, self._format, balance)
+                balance = np.nan_to_num(np.sqrt(gains.mean() / gains), nan=1).clip(1 / 8, 8)
+        return self._add(weight, [self._stored(weight, "head.bias")], False, precision, balance)
 
     @contextmanager
     def loading(self) -> Iterator[None]:
@@ -87,11 +105,13 @@ class Weights:
 
     def _add(
         self,
+        name: str,
         parts: list[native.Stored],
         gated: bool,
-        quantised: native.Format | None,
-        balance: list[float],
+        precision: Precision,
+        balance: Floats | None,
     ) -> native.Matrix:
-        matrix = self._loader.add(parts, gated, quantised, balance)
-        self.bytes += matrix.bytes
-        return matrix
+        quantised = None if precision == "full" else native.Format[precision]
+        factors = [] if balance is None else balance.tolist()
+        self.matrices[name] = self._loader.add(parts, gated, quantised, factors)
+        return self.matrices[name]
