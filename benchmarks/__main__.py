@@ -8,6 +8,7 @@ from pathlib import Path
 
 from benchmarks import (
     beams,
+    divergence,
     explain,
     footprint,
     generation,
@@ -18,8 +19,10 @@ from benchmarks import (
     scoring,
     serving,
     serving_checks,
+    speculation,
     surprisal,
     training,
+    tuning,
 )
 from benchmarks.gpu import accuracy, speed
 from benchmarks.gpu import training as gpu_training
@@ -31,12 +34,25 @@ from nextok import NextokError
 
 # A case is a function from a Run to rows. Its name and docstring are its entry in the help.
 GROUPS = {
+    "tuning": [tuning.tune_llama, tuning.tune_drafting, tuning.tune_ctranslate2],
+    "speculation": [
+        speculation.speculate_large,
+        speculation.speculate_small,
+        speculation.speculate_draft,
+        speculation.speculate_batch,
+    ],
+    "int4": [
+        generation.stream_large,
+        generation.prefill_large,
+        generation.stream_int4,
+        footprint.launch_large,
+    ],
     "speed": [
         generation.stream_int8,
         generation.stream_full,
         generation.stream_gpt2,
         generation.stream_long,
-        generation.prompt,
+        generation.prefill,
         generation.batch,
         generation.sampling,
         footprint.launch,
@@ -47,7 +63,7 @@ GROUPS = {
         surprisal.surprisal,
         explain.explain,
     ],
-    "resources": [footprint.memory, scoring.score_length, growth.growth],
+    "resources": [footprint.memory, footprint.quantise, scoring.score_length, growth.growth],
     "ngram": [ngram.ngram_train, ngram.ngram_use, ngram.ngram_growth],
     "serving": [serving.serve_one, serving.serve_many],
     "training": [
@@ -61,7 +77,9 @@ GROUPS = {
     "quality": [
         quality.logprobs,
         surprisal.surprisal_errors,
-        quality.int8_divergence,
+        divergence.int8_divergence,
+        divergence.int4_divergence,
+        divergence.int4_divergence_large,
         quality.beam_tokens,
         quality.int8_bleu,
         quality.summaries,
@@ -94,7 +112,7 @@ def parse() -> argparse.Namespace:
         prog="python -m benchmarks",
         description="Measure nextok beside its peers. Run nothing else meanwhile.",
         epilog="\n\n".join(
-            f"{name}:" + "".join(f"\n  {NAMES[case]:17}{case.__doc__}" for case in group)
+            f"{name}:" + "".join(f"\n  {NAMES[case]:23}{case.__doc__}" for case in group)
             for name, group in GROUPS.items()
         ),
         formatter_class=argparse.RawDescriptionHelpFormatter,
@@ -107,7 +125,13 @@ def parse() -> argparse.Namespace:
         metavar="CASE",
         help="a case, a group, gpu (both of its groups), or all (every other group)",
     )
-    add("--pairs", type=int, default=5, metavar="N", help="timed turns a side (5)")
+    add("--pairs", type=int, metavar="N", help="timed turns a side (5, or 3 for the 1.7B)")
+    add(
+        "--prompts",
+        type=int,
+        metavar="N",
+        help="real prompts of each task in a pair (2, or 1 for the 1.7B); a task has 40",
+    )
     add("--quick", action="store_true", help="tiny sizes, only to see that the cases run")
     add("--rehearse", action="store_true", help="--quick, with the gpu cases on the CPU")
     add("--reuse", action="store_true", help="score or resume the models trained earlier")
@@ -121,8 +145,9 @@ def parse() -> argparse.Namespace:
     arguments = parser.parse_args()
     if unknown := [name for name in arguments.cases if name not in CHOICES]:
         parser.error(f"there is no case {unknown[0]}; choose from {', '.join(CHOICES)}")
-    if arguments.pairs < 1:
-        parser.error("--pairs must be at least 1")
+    for flag in "pairs", "prompts":
+        if (count := getattr(arguments, flag)) is not None and count < 1:
+            parser.error(f"--{flag} must be at least 1")
     arguments.cases = dict.fromkeys(case for name in arguments.cases for case in CHOICES[name])
     # The GPU's cases mostly read no data, and the rest say what they lack.
     if arguments.cases.keys() - ON_GPU and not arguments.data.is_dir():
@@ -136,7 +161,15 @@ def parse() -> argparse.Namespace:
 def main() -> int:
     arguments = parse()
     quick = arguments.quick or arguments.rehearse
-    run = Run(arguments.pairs, arguments.data, quick, arguments.reuse, arguments.rehearse)
+    run = Run(
+        arguments.pairs or 5,
+        arguments.data,
+        quick,
+        arguments.reuse,
+        arguments.rehearse,
+        arguments.pairs or 3,
+        arguments.prompts,
+    )
     caveat = " These quick sizes measure nothing." if run.quick else ""
     hardware = machine()
     if run.rehearsal:
@@ -147,7 +180,8 @@ def main() -> int:
         except BenchmarkError as error:
             print(error, file=sys.stderr)
             return 2
-    print(f"{hardware}\nPairs: {run.pairs}, after a warm-up.{caveat}\n\n{HEADER}", flush=True)
+    pairs = f"Pairs: {run.pairs} ({run.large_pairs} for the 1.7B), after a warm-up."
+    print(f"{hardware}\n{pairs}{caveat}\n\n{HEADER}", flush=True)
     status = 0
     for case in arguments.cases:
         start = time.perf_counter()

@@ -12,6 +12,7 @@ from benchmarks.runners.onnx import OnnxRuntime
 from benchmarks.runners.ours import Nextok
 
 BEAMS = 4
+FILE_BATCH = 32  # CTranslate2's
 
 
 def beam(run: Run) -> Iterator[Row]:
@@ -41,11 +42,11 @@ def translate_one(run: Run) -> Iterator[Row]:
 
 def translate_file(run: Run) -> Iterator[Row]:
     """Beam 4 on t5-small, a file of sentences, against CTranslate2."""
-    count, size = run.size(192, 8), 32
+    count, size = run.size(192, 8), FILE_BATCH
     rounds = [[to_german(texts)] for texts in run.sentences(count)]
     ours, theirs = _translate(run, rounds, replicas=2, batch_size=size)
     work = f"t5-small, beam {BEAMS}, a file of {count} sentences, int8"
-    yield speed_row(work, "sentences", ours, f"CTranslate2 int8, batches of {size}", theirs, 1.2)
+    yield speed_row(work, "sentences", ours, f"CTranslate2 int8, batches of {size}", theirs, 1.3)
 
 
 def _translate(

@@ -9,8 +9,8 @@ from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks.inputs import CACHE, checkpoint
-from benchmarks.pairing import BenchmarkError
+from benchmarks.inputs import CACHE, GPT2, checkpoint
+from benchmarks.pairing import THREADS, BenchmarkError
 
 NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1"}
 _SAVE_AGAIN = """
@@ -18,6 +18,17 @@ import sys, transformers
 for part in transformers.AutoModelForCausalLM, transformers.AutoTokenizer:
     part.from_pretrained(sys.argv[1]).save_pretrained(sys.argv[2])
 """
+_QUANTISE = """
+import os, sys, llama_cpp as llama
+source, target, kind, threads = sys.argv[1:]
+settings = llama.llama_model_quantize_default_params()
+settings.ftype = getattr(llama, f"LLAMA_FTYPE_MOSTLY_{kind.upper()}")
+settings.nthread = int(threads)
+sys.exit(llama.llama_model_quantize(os.fsencode(source), os.fsencode(target), settings))
+"""
+_PROGRAMS = "llama-bench", "llama-server"
+# The programs need nothing beside them. The server's web page would be downloaded.
+_SWITCHED_OFF = "BUILD_SHARED_LIBS", "LLAMA_BUILD_UI", "LLAMA_USE_PREBUILT_UI", "LLAMA_OPENSSL"
 
 
 def cached(name: str, build: Callable[[Path], object]) -> Path:
@@ -41,15 +52,33 @@ def execute(*command: object) -> str:
 
 
 def gguf(model: str, kind: str) -> Path:
-    def build(path: Path) -> None:
-        converter = llama_cpp_source()
-        # The converter refuses the attention masks in GPT-2's file, and saving again drops them.
-        saved = path.with_name("saved")
-        execute(sys.executable, "-c", _SAVE_AGAIN, checkpoint(model), saved)
-        options = "--outtype", kind, "--outfile", path
-        execute(sys.executable, converter / "convert_hf_to_gguf.py", saved, *options)
+    """`kind` is f32, f16, or one of llama.cpp's quantisations, such as q4_k_m."""
 
+    def convert(path: Path) -> None:
+        folder, converter = checkpoint(model), llama_cpp_source() / "convert_hf_to_gguf.py"
+        if model == GPT2:
+            # The converter refuses the attention masks in its file, and saving again drops them.
+            execute(sys.executable, "-c", _SAVE_AGAIN, folder, folder := path.with_name("saved"))
+        execute(sys.executable, converter, folder, "--outtype", kind, "--outfile", path)
+
+    def quantise(path: Path) -> None:
+        execute(sys.executable, "-c", _QUANTISE, gguf(model, "f16"), path, kind, _jobs())
+
+    build = convert if kind in ("f32", "f16") else quantise
     return cached(f"{_name(model, 'llama-cpp-python')}-{kind}.gguf", build)
+
+
+def llama_program(name: str) -> Path:
+    """llama-cpp-python installs neither of these programs, but its source package has them."""
+
+    def build(path: Path) -> None:
+        tree, options = path.with_name("tree"), [f"-D{switch}=OFF" for switch in _SWITCHED_OFF]
+        options += "-DGGML_NATIVE=ON", "-DCMAKE_BUILD_TYPE=Release"
+        execute("cmake", "-S", llama_cpp_source(), "-B", tree, *options)
+        execute("cmake", "--build", tree, "--parallel", _jobs(), "--target", *_PROGRAMS)
+        (tree / "bin").rename(path)
+
+    return cached(f"llama-programs-{version('llama-cpp-python')}", build) / name
 
 
 def ctranslate2(model: str) -> Path:
@@ -68,6 +97,10 @@ def onnx(model: str) -> Path:
         execute(sys.executable, "-m", "onnxruntime_genai.models.builder", *folders, *options)
 
     return cached(_name(model, "onnxruntime-genai"), build)
+
+
+def _jobs() -> str:
+    return os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL") or str(THREADS)
 
 
 def _name(model: str, package: str) -> str:

@@ -2,17 +2,28 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from statistics import median
 
-from benchmarks import conversion
+from benchmarks import conversion, settings
 from benchmarks.bandwidth import read_memory
 from benchmarks.inputs import GPT2, LABELS, SMOLLM2, Run
-from benchmarks.pairing import Worker, alternate
-from benchmarks.report import Row, bandwidth_row, speed_row
+from benchmarks.pairing import Turn, Worker, alternate
+from benchmarks.report import Row, bandwidth_row, rate, speed_row
 from benchmarks.runners.ctranslate import CTranslate2
-from benchmarks.runners.llama import LlamaCpp
+from benchmarks.runners.llama import LlamaBench, LlamaCpp
 from benchmarks.runners.ours import Nextok
 
-SHORT_PROMPT = 16
+SHORT_PROMPT, LONG_CONTEXT = 16, 4096
+
+
+def stream_large(run: Run) -> Iterator[Row]:
+    """One stream of the 1.7B in int4, against llama.cpp Q4_0."""
+    yield from _stream(run.for_large(), run.large, "int4", "q4_0", least=1.35, count=64)
+
+
+def stream_int4(run: Run) -> Iterator[Row]:
+    """One stream in int4, against llama.cpp Q4_0."""
+    yield from _stream(run, SMOLLM2, "int4", "q4_0", least=1.9)
 
 
 def stream_int8(run: Run) -> Iterator[Row]:
@@ -33,15 +44,15 @@ def stream_gpt2(run: Run) -> Iterator[Row]:
 
 def stream_long(run: Run) -> Iterator[Row]:
     """One stream at 4,096 tokens of context, against llama.cpp Q8_0."""
-    length, count = run.size(4096, 600), run.size(64, 8)
+    length, count = run.size(LONG_CONTEXT, 600), run.size(64, 8)
     # Only the steps after the prompt are timed, so the rounds may share all but its end.
     (context,) = run.windows(SMOLLM2, length - SHORT_PROMPT, 1)
     prompts = [context + end for end in run.windows(SMOLLM2, SHORT_PROMPT, run.pairs + 1)]
     path = conversion.gguf(SMOLLM2, "q8_0")
+    best = settings.llama_cpp(SMOLLM2, "q8_0", "decode", LONG_CONTEXT).best()
     with (
         Worker(Nextok, SMOLLM2, "int8") as nextok,
-        # This deep into a context, flash attention costs llama.cpp a third of its speed.
-        Worker(LlamaCpp, path, length + count, flash_attention=False) as peer,
+        Worker(LlamaCpp, path, length + count, best) as peer,
     ):
         ours, theirs = alternate(
             run.pairs,
@@ -52,7 +63,23 @@ def stream_long(run: Run) -> Iterator[Row]:
     yield speed_row(work, "tokens", ours, "llama.cpp Q8_0", theirs)
 
 
-def prompt(run: Run) -> Iterator[Row]:
+def prefill_large(run: Run) -> Iterator[Row]:
+    """A 256-token prompt to the 1.7B in int4, against llama.cpp Q4_0."""
+    model, length, run = run.large, run.size(256, 32), run.for_large()
+    prompts = run.windows(model, length, run.pairs + 1)
+    path, best = conversion.gguf(model, "q4_0"), settings.llama_cpp(model, "q4_0", "prefill").best()
+    with Worker(Nextok, model, "int4") as nextok, Worker(LlamaCpp, path, length, best) as peer:
+        ours, direct, benched = alternate(
+            run.pairs,
+            lambda number: nextok.prefill(prompts[number]),
+            lambda number: peer.prefill(prompts[number]),
+            lambda number: LlamaBench(path, best).prefill(prompts[number]),
+        )
+    work = f"{LABELS[model]}, {length}-token prompt, int4"
+    yield _llama_row(work, ours, "q4_0", direct, benched, 2.2)
+
+
+def prefill(run: Run) -> Iterator[Row]:
     """A 512-token prompt, against CTranslate2."""
     length = run.size(512, 64)
     prompts = run.windows(SMOLLM2, length, run.pairs + 1)
@@ -62,8 +89,8 @@ def prompt(run: Run) -> Iterator[Row]:
     ):
         ours, theirs = alternate(
             run.pairs,
-            lambda number: nextok.read(prompts[number]),
-            lambda number: peer.read(prompts[number]),
+            lambda number: nextok.prefill(prompts[number]),
+            lambda number: peer.prefill(prompts[number]),
         )
     work = f"SmolLM2, {length}-token prompt, int8"
     yield speed_row(work, "tokens", ours, "CTranslate2 int8", theirs, 1.1)
@@ -101,7 +128,7 @@ def sampling(run: Run) -> Iterator[Row]:
             lambda number: greedy.generate([prompts[number]], count),
         )
     work = "SmolLM2, top-p 0.9, repetition penalty, 100 banned words, int8"
-    yield speed_row(work, "tokens", sampled, "nextok greedy", plain, 0.9)
+    yield speed_row(work, "tokens", sampled, "nextok greedy", plain, 0.95)
 
 
 def _stream(
@@ -111,22 +138,40 @@ def _stream(
     kind: str,
     least: float | None = None,
     least_bandwidth: float | None = None,
+    count: int = 128,
 ) -> Iterator[Row]:
-    count = run.size(128, 8)
+    count = run.size(count, 8)
+    path, best = conversion.gguf(model, kind), settings.llama_cpp(model, kind, "decode").best()
     prompts = run.windows(model, SHORT_PROMPT, run.pairs + 1)
     probes = [lambda _: read_memory()] if least_bandwidth else []
     with (
         Worker(Nextok, model, precision) as nextok,
-        Worker(LlamaCpp, conversion.gguf(model, kind), SHORT_PROMPT + count) as peer,
+        Worker(LlamaCpp, path, SHORT_PROMPT + count, best) as peer,
     ):
         weight_bytes = nextok.weight_bytes()
-        ours, theirs, *probed = alternate(
+        ours, direct, benched, *probed = alternate(
             run.pairs,
             lambda number: nextok.decode(prompts[number], count),
             lambda number: peer.decode(prompts[number], count),
+            lambda number: LlamaBench(path, best).decode(prompts[number], count),
             *probes,
         )
     work = f"{LABELS[model]}, one stream, {precision}"
-    yield speed_row(work, "tokens", ours, f"llama.cpp {kind.upper()}", theirs, least)
+    yield _llama_row(work, ours, kind, direct, benched, least)
     for reads in probed:
         yield bandwidth_row(work, ours, weight_bytes, reads, least_bandwidth)
+
+
+def _llama_row(
+    work: str,
+    ours: list[Turn],
+    kind: str,
+    direct: list[Turn],
+    benched: list[Turn],
+    least: float | None,
+) -> Row:
+    """Against the faster of llama.cpp's C interface and llama-bench, with the other in brackets."""
+    sides = {"C interface": direct, "llama-bench": benched}
+    slower, faster = sorted(sides, key=lambda name: median(turn.rate for turn in sides[name]))
+    row = speed_row(work, "tokens", ours, f"llama.cpp {kind.upper()}", sides[faster], least)
+    return row._replace(against=f"{row.against} ({slower}: {rate(sides[slower], 'tokens')})")

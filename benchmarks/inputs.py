@@ -1,6 +1,6 @@
 """What a case is given: the run's settings, the models' names and the texts."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from tokenizers import Tokenizer
@@ -12,10 +12,11 @@ ROOT = Path(__file__).resolve().parent.parent
 CACHE = ROOT / "build" / "benchmarks"
 
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMOLLM2_LARGE = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 GPT2 = "openai-community/gpt2"
 T5 = "google-t5/t5-small"
 BART = "facebook/bart-large-cnn"
-LABELS = {SMOLLM2: "SmolLM2", GPT2: "GPT-2"}
+LABELS = {SMOLLM2: "SmolLM2", SMOLLM2_LARGE: "SmolLM2-1.7B", GPT2: "GPT-2", T5: "t5-small"}
 
 
 def checkpoint(name: str) -> Path:
@@ -34,6 +35,16 @@ class Run:
     quick: bool
     reuse: bool = False  # models that the training cases have left
     rehearsal: bool = False  # of the GPU's cases, on the CPU
+    large_pairs: int = 3  # for the 1.7B
+    prompts: int | None = None  # of each of Spec-Bench's tasks, in a pair
+
+    @property
+    def large(self) -> str:
+        """The 1.7B, or its stand-in in a quick run."""
+        return SMOLLM2 if self.quick else SMOLLM2_LARGE
+
+    def for_large(self) -> "Run":
+        return replace(self, pairs=self.large_pairs)
 
     @property
     def device(self) -> str:
@@ -56,9 +67,12 @@ class Run:
         lines = (line.strip() for line in self.lines("wikitext2/test.txt"))
         return [line for line in lines if line and not line.startswith("=")]
 
-    def windows(self, model: str, length: int, count: int) -> list[list[int]]:
-        """Token ids of prose. Each window starts with a different token, so none shares a cache."""
-        encodings = tokenizer(model).encode_batch([f"{line}\n" for line in self.paragraphs()])
+    def windows(
+        self, model: str, length: int, count: int, lines: list[str] | None = None
+    ) -> list[list[int]]:
+        """Token ids of `lines`, or of English prose. No two start alike, so none shares a cache."""
+        texts = [f"{line}\n" for line in lines or self.paragraphs()]
+        encodings = tokenizer(model).encode_batch(texts)
         ids = [token for encoding in encodings for token in encoding.ids]
         windows: dict[int, list[int]] = {}
         for start in range(0, len(ids) - length + 1, length):

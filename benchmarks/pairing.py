@@ -4,12 +4,13 @@ import functools
 import multiprocessing
 import os
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple, Self
 from unittest import mock
 
 THREADS = 2
+SETTLING_SECONDS = 0.2  # for a server's threads to stop spinning
 
 
 class BenchmarkError(Exception):
@@ -23,6 +24,18 @@ class Turn(NamedTuple):
     @property
     def rate(self) -> float:
         return self.units / self.seconds
+
+
+class Answer(NamedTuple):
+    """To one prompt. Its turn and its steps are those after the first token."""
+
+    turn: Turn
+    steps: int
+    tokens: list[int]
+
+
+def total(turns: Sequence[Turn]) -> Turn:
+    return Turn(sum(turn.units for turn in turns), sum(turn.seconds for turn in turns))
 
 
 def timed(work: Callable[..., float]) -> Callable[..., Turn]:

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 import nextok
 from benchmarks.beams import BEAMS
+from benchmarks.divergence import log_softmax
 from benchmarks.inputs import BART, GPT2, LABELS, SMOLLM2, T5, Run, checkpoint, to_german, tokenizer
 from benchmarks.pairing import THREADS
 from benchmarks.report import Row, verdict
@@ -25,7 +25,7 @@ def logprobs(run: Run) -> Iterator[Row]:
         (ids,) = run.windows(name, length, 1)
         with torch.inference_mode():
             expected = reference(torch.tensor([ids])).logits[0].numpy()
-        largest = np.abs(_log_softmax(model.logits(ids)) - _log_softmax(expected)).max()
+        largest = np.abs(log_softmax(model.logits(ids)) - log_softmax(expected)).max()
         yield Row(
             f"{LABELS[name]}, largest difference in any log-probability, {length} tokens",
             f"{largest:.1e}",
@@ -39,24 +39,6 @@ def logprobs(run: Run) -> Iterator[Row]:
             for prompt in prompts
         )
         yield _agreement(f"{LABELS[name]}, same {count} greedy tokens", same, len(prompts))
-
-
-def int8_divergence(run: Run) -> Iterator[Row]:
-    """int8's mean KL divergence from float32, on WikiText-2."""
-    length, count = run.size(512, 64), run.size(8, 1)
-    for name, most in (SMOLLM2, 0.003), (GPT2, 0.02):
-        models = _load(name), _load(name, "int8")
-        divergences = []
-        for ids in run.windows(name, length, count):
-            full, int8 = (_log_softmax(model.logits(ids)) for model in models)
-            divergences.append((np.exp(full) * (full - int8)).sum(axis=1).mean())
-        mean = np.mean(divergences)
-        yield Row(
-            f"{LABELS[name]}, int8 mean KL divergence, {count} windows of {length} tokens",
-            f"{mean:.4f} nats",
-            "nextok full",
-            target=verdict(f"{most} at most", mean <= most),
-        )
 
 
 def beam_tokens(run: Run) -> Iterator[Row]:
@@ -133,8 +115,3 @@ def _generate(reference: Any, prompt: list[int], **options: Any) -> tuple[list[i
     result = reference.generate(ids, attention_mask=torch.ones_like(ids), **outputs, **options)
     start = 1 if reference.config.is_encoder_decoder else len(prompt)
     return result.sequences[0, start:].tolist(), float(result.get("sequences_scores", np.nan))
-
-
-def _log_softmax(logits: NDArray[np.float32]) -> NDArray[np.float64]:
-    shifted = logits.astype(np.float64) - logits.max(axis=1, keepdims=True)
-    return shifted - np.log(np.exp(shifted).sum(axis=1, keepdims=True))

@@ -45,6 +45,15 @@ def spread(ratios: Sequence[float]) -> str:
     return f"{median(ratios):.2f}x ({min(ratios):.2f}-{max(ratios):.2f})"
 
 
+def rate(turns: Iterable[Turn], unit: str) -> str:
+    return f"{figure(median(turn.rate for turn in turns))} {unit}/s"
+
+
+def rate_ratios(ours: Sequence[Turn], theirs: Sequence[Turn]) -> list[float]:
+    """For sides that do different amounts of work. An answer of one token has no rate."""
+    return [a.rate / b.rate for a, b in zip(ours, theirs, strict=True) if a.units and b.units]
+
+
 def verdict(target: str, met: bool) -> str:
     return f"{target}: {'met' if met else '**missed**'}"
 
@@ -72,9 +81,7 @@ def speed_row(
         ratios.append(their.seconds / our.seconds)
 
     def typical(turns: Iterable[Turn]) -> str:
-        if unit:
-            return f"{figure(median(turn.rate for turn in turns))} {unit}/s"
-        return f"{figure(median(turn.seconds for turn in turns))} s"
+        return rate(turns, unit) if unit else f"{figure(median(turn.seconds for turn in turns))} s"
 
     return ratio_row(work, typical(ours), f"{peer}: {typical(theirs)}", ratios, least)
 

@@ -4,21 +4,20 @@ import asyncio
 import json
 import time
 from collections.abc import Iterator
-from statistics import median
+from contextlib import AbstractContextManager
 
 import numpy as np
 
-from benchmarks import conversion
+from benchmarks import conversion, settings
 from benchmarks.generation import SHORT_PROMPT
 from benchmarks.inputs import SMOLLM2, Run
-from benchmarks.pairing import BenchmarkError, Turn, Worker, alternate
-from benchmarks.report import Row, figure, ratio_row, speed_row
+from benchmarks.pairing import SETTLING_SECONDS, BenchmarkError, Turn, Worker, alternate, total
+from benchmarks.report import Row, figure, rate, rate_ratios, ratio_row, speed_row
 from benchmarks.runners.ours import Nextok
 from benchmarks.serving_processes import llama_server, nextok_server
 
 CLIENTS = 16
 PEER = "llama-server Q8_0"
-_SETTLING_SECONDS = 0.2  # for a server's threads to stop spinning
 
 
 def serve_one(run: Run) -> Iterator[Row]:
@@ -27,15 +26,14 @@ def serve_one(run: Run) -> Iterator[Row]:
     rounds = _rounds(run, run.size(3, 1))
 
     def in_turn(prompts: list[list[int]]) -> Turn:
-        turns = [library.generate([prompt], count) for prompt in prompts]
-        return Turn(*map(sum, zip(*turns, strict=True)))
+        return total([library.generate([prompt], count) for prompt in prompts])
 
     with (
         nextok_server(SMOLLM2, "int8") as our_url,
-        llama_server(conversion.gguf(SMOLLM2, "q8_0"), 1, 256) as their_url,
+        _peer(1) as their_url,
         Worker(Nextok, SMOLLM2, "int8") as library,
     ):
-        client = Clients(our_url, 1, count, min_new_tokens=count)
+        client = Clients(our_url, 1, count, min_new_tokens=count, speculate=False)
         peer = Clients(their_url, 1, count, ignore_eos=True)
         ours, direct, theirs = alternate(
             run.pairs,
@@ -55,10 +53,10 @@ def serve_many(run: Run) -> Iterator[Row]:
     rounds = _rounds(run, (CLIENTS + 1) * each)
     with (
         nextok_server(SMOLLM2, "int8") as our_url,
-        llama_server(conversion.gguf(SMOLLM2, "q8_0"), CLIENTS, 256) as their_url,
+        _peer(CLIENTS) as their_url,
     ):
-        clients = Clients(our_url, CLIENTS, count, min_new_tokens=count)
-        client = Clients(our_url, 1, count, min_new_tokens=count)
+        clients = Clients(our_url, CLIENTS, count, min_new_tokens=count, speculate=False)
+        client = Clients(our_url, 1, count, min_new_tokens=count, speculate=False)
         peer = Clients(their_url, CLIENTS, count, ignore_eos=True)
         alone, ours, theirs = alternate(
             run.pairs,
@@ -69,9 +67,9 @@ def serve_many(run: Run) -> Iterator[Row]:
     work = f"SmolLM2, {CLIENTS} clients, {count} new tokens a request, int8"
     yield ratio_row(
         work,
-        f"{figure(median(turn.rate for turn in ours))} tokens/s",
-        f"one client: {figure(median(turn.rate for turn in alone))} tokens/s",
-        [many.rate / one.rate for many, one in zip(ours, alone, strict=True)],
+        rate(ours, "tokens"),
+        f"one client: {rate(alone, 'tokens')}",
+        rate_ratios(ours, alone),
         2.2,
     )
     yield speed_row(work, "tokens", ours, f"{PEER}, {CLIENTS} slots", theirs, 1.5)
@@ -90,7 +88,7 @@ class Clients:
     def ask(self, prompts: list[list[int]]) -> Turn:
         self._waits.append([])
         turn = asyncio.run(self._ask(iter(prompts)))
-        time.sleep(_SETTLING_SECONDS)
+        time.sleep(SETTLING_SECONDS)
         return turn
 
     def waits(self) -> str:
@@ -122,6 +120,11 @@ class Clients:
             start = time.perf_counter()
             tokens = await asyncio.gather(*(client() for _ in range(self._clients)))
             return Turn(sum(tokens), time.perf_counter() - start)
+
+
+def _peer(slots: int) -> AbstractContextManager[str]:
+    best = settings.llama_cpp(SMOLLM2, "q8_0", "decode").best()
+    return llama_server(conversion.gguf(SMOLLM2, "q8_0"), slots, 256, best)
 
 
 def _rounds(run: Run, size: int) -> list[list[list[int]]]:

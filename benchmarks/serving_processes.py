@@ -8,51 +8,35 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from http.client import HTTPConnection
-from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryFile
 
-from benchmarks.conversion import cached, execute, llama_cpp_source
+from benchmarks.conversion import llama_program
 from benchmarks.pairing import THREADS, BenchmarkError
 from benchmarks.runners import TUNED_ALLOCATOR
+from benchmarks.settings import Settings, flags
 
 HOST = "127.0.0.1"
-# One program that needs nothing beside it. Its web page would be downloaded, so it is left out.
-_SWITCHED_OFF = "BUILD_SHARED_LIBS", "LLAMA_BUILD_UI", "LLAMA_USE_PREBUILT_UI", "LLAMA_OPENSSL"
 
 
 def nextok_server(model: str, precision: str) -> AbstractContextManager[str]:
-    flags = "-m", model, "--precision", precision, "--threads", THREADS
-    return _serving([sys.executable, "-m", "nextok", "serve", *flags], {})
+    options = "-m", model, "--precision", precision, "--threads", THREADS
+    return _serving([sys.executable, "-m", "nextok", "serve", *options], {})
 
 
-def llama_server(path: Path, slots: int, context_length: int) -> AbstractContextManager[str]:
-    settings = {
-        "--model": path,
-        "--threads": THREADS,
-        "--parallel": slots,
-        "--ctx-size": slots * context_length,
-        "--flash-attn": "on",
-        "--load-mode": "none",  # a mapped file gets no huge pages
-        "--cache-ram": 0,  # no prompt comes twice, so saving each would only cost it time
+def llama_server(
+    path: Path, slots: int, context_length: int, settings: Settings
+) -> AbstractContextManager[str]:
+    given = settings | {
+        "model": str(path),
+        "threads": str(THREADS),
+        "parallel": str(slots),
+        "ctx-size": str(slots * context_length),
+        "cache-ram": "0",  # no prompt comes twice, so saving each would only cost it time
     }
-    flags = [word for pair in settings.items() for word in pair]
-    return _serving([_llama_program(), "--offline", *flags], TUNED_ALLOCATOR)
-
-
-def _llama_program() -> Path:
-    """llama-cpp-python does not install the server, but its source package has it."""
-    release = version("llama-cpp-python")
-
-    def build(path: Path) -> None:
-        source, folder = llama_cpp_source(), path.parent / "b"
-        options = [f"-D{name}=OFF" for name in _SWITCHED_OFF]
-        options += "-DGGML_NATIVE=ON", "-DCMAKE_BUILD_TYPE=Release"
-        execute("cmake", "-S", source, "-B", folder, *options)
-        execute("cmake", "--build", folder, "--target", "llama-server", "--parallel", THREADS)
-        (folder / "bin" / "llama-server").rename(path)
-
-    return cached(f"llama-server-{release}", build)
+    repack = "--repack" if given.pop("repack") == "1" else "--no-repack"
+    command = [llama_program("llama-server"), "--offline", repack, *flags(given)]
+    return _serving(command, TUNED_ALLOCATOR)
 
 
 @contextmanager

@@ -2,9 +2,10 @@
 
 Runners share method names, so a case calls both sides alike:
 
-- `decode(prompt, count)` times `count` steps of one stream, after the prompt has been read.
+- `decode(prompt, count)` times `count` steps of one stream, after the prompt has been prefilled.
+- `answer(prompt, count)` does so until the end token, or for `count` new tokens in all.
 - `generate(prompts, count)` and `search(prompt, count, beams)` time a whole call for `count` new
-  tokens each, and `read(prompt)` a prompt up to the first new token.
+  tokens each, and `prefill(prompt)` a prompt up to the first new token.
 - `translate(batches, beams)` and `score(texts)` start from text, so they include tokenising.
 - `clock_after(prompt, count)` makes `count` new tokens, and gives the time of day.
 

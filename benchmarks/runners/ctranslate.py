@@ -1,21 +1,28 @@
 """CTranslate2, in int8."""
 
+import os
 from pathlib import Path
 
 from benchmarks import inputs
 from benchmarks.pairing import THREADS, timed
 from benchmarks.runners import TUNED_ALLOCATOR
+from benchmarks.settings import Settings, ctranslate
 
 
 class CTranslate2:
-    """`replicas` share the threads, and each takes batches of its own.
-
-    It picks its matrix library by the processor: forcing MKL on AMD is four to nine times slower.
-    """
+    """`replicas` share the threads, and each takes batches of its own."""
 
     ENVIRONMENT = TUNED_ALLOCATOR
 
-    def __init__(self, name: str, path: Path, replicas: int = 1, batch_size: int = 0) -> None:
+    def __init__(
+        self,
+        name: str,
+        path: Path,
+        replicas: int = 1,
+        batch_size: int = 0,
+        settings: Settings | None = None,
+    ) -> None:
+        os.environ.update(ctranslate(name).best() if settings is None else settings)
         import ctranslate2
 
         kind = ctranslate2.Translator if name == inputs.T5 else ctranslate2.Generator
@@ -29,7 +36,7 @@ class CTranslate2:
         self._batch_size = batch_size  # a longer list is sorted by length, then cut up
 
     @timed
-    def read(self, prompt: list[int]) -> int:
+    def prefill(self, prompt: list[int]) -> int:
         self.generate([prompt], 1)
         return len(prompt)
 

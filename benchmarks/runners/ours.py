@@ -1,16 +1,19 @@
 """nextok."""
 
 import time
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import nextok
-from benchmarks.pairing import THREADS, Turn, timed
+from benchmarks.pairing import THREADS, Answer, Turn, timed
 
 
 class Nextok:
-    def __init__(self, name: str, precision: str) -> None:
-        self._model = nextok.load(name, precision=precision, threads=THREADS)
+    """Only `answer` and `answer_all` speculate: the other prompts get text that repeats itself."""
+
+    def __init__(self, name: str, precision: str, **loading: Any) -> None:
+        self._model = nextok.load(name, precision=precision, threads=THREADS, **loading)
 
     def weight_bytes(self) -> int:
         return self._model._runtime.engine.weight_bytes
@@ -22,8 +25,24 @@ class Nextok:
         tokens = sum(len(piece.token_ids) for piece in pieces)
         return Turn(tokens, time.perf_counter() - start)
 
+    def answer(self, prompt: list[int], count: int, **options: Any) -> Answer:
+        stream = self._model.stream(prompt, max_new_tokens=count, **options)
+        first = next(stream).token_ids
+        start = time.perf_counter()
+        steps = [piece.token_ids for piece in stream]  # a step yields one piece
+        turn = Turn(sum(map(len, steps)), time.perf_counter() - start)
+        return Answer(turn, len(steps), list(chain(first, *steps)))
+
     @timed
-    def read(self, prompt: list[int]) -> int:
+    def answer_all(self, prompts: list[list[int]], count: int, **options: Any) -> int:
+        results = self._model.generate(prompts, max_new_tokens=count, **options)
+        return sum(len(result.token_ids) for result in results)
+
+    def logits(self, prompt: list[int]) -> Any:
+        return self._model.logits(prompt)
+
+    @timed
+    def prefill(self, prompt: list[int]) -> int:
         self._model.generate(prompt, **self._exactly(1))
         return len(prompt)
 
@@ -47,7 +66,7 @@ class Nextok:
         return sum(score.count for score in self._model.score(texts))
 
     def _exactly(self, count: int) -> dict[str, Any]:
-        return {"min_new_tokens": count, "max_new_tokens": count}
+        return {"min_new_tokens": count, "max_new_tokens": count, "speculate": False}
 
 
 class NextokOnGpu(Nextok):
@@ -60,9 +79,6 @@ class NextokOnGpu(Nextok):
     def clock_after(self, prompt: list[int], count: int) -> float:
         self.generate([prompt], count)
         return time.time()
-
-    def logits(self, prompt: list[int]) -> Any:
-        return self._model.logits(prompt)
 
     def continuations(
         self, prompts: list[list[int]], count: int, **options: Any
