@@ -81,7 +81,8 @@ def _chat(model: Model, turns: int) -> None:
         Report(True, str(Path(scratch, "chat.jsonl"))) as report,
         redirect_stderr(io.StringIO()),
     ):
-        chat = Conversation(model, {"min_new_tokens": 16, "max_new_tokens": 16}, None, report)
+        options = {"min_new_tokens": 16, "max_new_tokens": 16}
+        chat = Conversation(model._runtime, options, None, report)
         for number in range(turns):
             chat.answer(f"Question {number}: what happened next, and why did it matter?")
 
