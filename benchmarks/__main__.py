@@ -9,6 +9,7 @@ from pathlib import Path
 from benchmarks import (
     beams,
     divergence,
+    estimates,
     explain,
     footprint,
     generation,
@@ -64,6 +65,7 @@ GROUPS = {
         explain.explain,
     ],
     "resources": [footprint.memory, footprint.quantise, scoring.score_length, growth.growth],
+    "processors": [estimates.estimates],
     "ngram": [ngram.ngram_train, ngram.ngram_use, ngram.ngram_growth],
     "serving": [serving.serve_one, serving.serve_many],
     "training": [
