@@ -12,12 +12,15 @@ from dataclasses import replace
 from typing import Any, Literal, TypeVar
 
 from nextok.decoding.bans import WordBans
+from nextok.decoding.draft_model import DraftModel
 from nextok.decoding.generation_config import GenerationConfig, read_token_config
+from nextok.decoding.lookup import MAX_VOCAB_SIZE
 from nextok.decoding.params import DecodingParams, checked
-from nextok.decoding.request import Generation, Piece, Request, preprocess
+from nextok.decoding.request import PRIVATE, Generation, Piece, Request, Scope, preprocess
 from nextok.decoding.scheduler import Scheduler
 from nextok.decoding.search import Observer
 from nextok.decoding.sequence import Sequence
+from nextok.decoding.speculation import Speculator
 from nextok.decoding.task import Streamer, Task
 from nextok.engines.protocol import Engine, Logits
 from nextok.errors import NextokError, Option, notices
@@ -70,8 +73,28 @@ class Runtime:
             translates,
         )
         self.generation_config = GenerationConfig(generation)
-        self.scheduler = Scheduler(engine)
+        # Each row of an n-gram model costs as much as the first, so a draft cannot pay.
+        drafts = kind != "n-gram" and size <= MAX_VOCAB_SIZE
+        self.scheduler = Scheduler(engine, Speculator() if drafts else None, self.token_config.eos)
         self._last_bans: tuple[object, WordBans] | None = None
+
+    def use_draft(self, draft: "Runtime") -> None:
+        """Let another model draft for this one."""
+        option, has_source = Option("draft"), draft.kind == "encoder-decoder"
+        if not self.can("generate"):
+            raise NextokError(f"{self.name} does not generate; leave ", option, " out.")
+        if not draft.can("generate") or (has_source and self.kind != draft.kind):
+            raise NextokError(
+                option,
+                f" names {_with_article(draft.kind)} model, which cannot draft for "
+                f"{_with_article(self.kind)} model; choose a smaller model of the same family.",
+            )
+        target = self.tokenizer, self.engine.vocab_size, self.token_config.eos
+        model = DraftModel(draft.engine, draft.tokenizer, has_source, *target)
+        if self.scheduler.speculator:
+            self.scheduler.speculator.draft_model = model
+        else:
+            notices.warning("A GPU or an n-gram model does not speculate, so %s is unused.", option)
 
     def options(self, given: Mapping[str, Any]) -> DecodingParams:
         """The options in force, or the error that any prompt would get with them."""
@@ -94,6 +117,7 @@ class Runtime:
         *,
         body: list[int] | None = None,
         scored: bool = False,
+        scope: Scope = PRIVATE,
     ) -> Request:
         """`given` holds checked options, and `index` is the prompt's position in its list.
 
@@ -110,7 +134,9 @@ class Runtime:
             seed = random.SystemRandom().randrange(2**31)
         max_tokens = min(options.max_new_tokens, self.engine.context_length - len(request.prompt))
         bans = self._bans(options) if options.bad_words else None
-        return replace(request, options=options, max_tokens=max_tokens, seed=seed, bans=bans)
+        return replace(
+            request, options=options, max_tokens=max_tokens, seed=seed, bans=bans, scope=scope
+        )
 
     def generate(
         self,
@@ -239,7 +265,7 @@ class Runtime:
     def require(self, call: str) -> None:
         if not self.can(call):
             raise NextokError(
-                f"{self.name} is {'an' if self.kind[0] in 'en' else 'a'} {self.kind} model, "
+                f"{self.name} is {_with_article(self.kind)} model, "
                 f"which cannot {call}; use {_CALLS[self.kind][0]}."
             )
 
@@ -299,6 +325,10 @@ class Runtime:
 class _LastLogits(Observer):
     def on_logits(self, sequence: Sequence, logits: Logits) -> None:
         self.logits = logits._replace(values=logits.values.copy())
+
+
+def _with_article(kind: Kind) -> str:
+    return f"{'an' if kind[0] in 'en' else 'a'} {kind}"
 
 
 def _outcome(task: Task | NextokError) -> Generation | NextokError:

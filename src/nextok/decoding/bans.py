@@ -41,7 +41,11 @@ class Matcher:
     ) -> tuple[PartialMatches, list[Match]]:
         """`text` follows `position` characters, of which `previous` is the last."""
         found: list[Match] = []
+        # Most tokens are letters after any space, and no whole word can start past the first.
+        is_one_word = self._whole_words and text.isascii() and text[1:].isalnum()
         for start, character in enumerate(text, position):
+            if is_one_word and not matches and start > position + 1:
+                break
             may_start = character in self._firsts and not (
                 self._whole_words
                 and previous
@@ -123,6 +127,8 @@ class WordBans:
     def scan(self, state: BanState, text: str, position: int, stops: PartialMatches) -> BanState:
         """`stops` are those that have begun once `text` is written."""
         matches, found = self._words.scan(state.matches, text, position, state.last)
+        if not stops:
+            return BanState(text[-1:] or state.last, matches)
         ends = state.ends.union(match.end for match in found).intersection(stops.values())
         return BanState(text[-1:] or state.last, matches, ends)
 
@@ -136,12 +142,14 @@ class WordBans:
         # Spacing never joins two words, so most detokenizers are alike for the words inside tokens.
         alike = (
             detokenizer
-            if detokenizer.healed
+            if detokenizer.healed or detokenizer.before == ""
             else Detokenizer(detokenizer.tokenizer, "", b"", detokenizer.partial)
         )
         complete = self._cached_completions
         found = [self._cached_whole_words(alike, within_word)]
-        found += [complete(self._words, prefix, detokenizer, False) for prefix in state.matches]
+        for prefix in state.matches:
+            if len(tokens := complete(self._words, prefix, detokenizer, False)):
+                found.append(tokens)
         if detokenizer.partial:
             found.append(complete(self._words, "", detokenizer, within_word))
         for prefix, start in stops.items():

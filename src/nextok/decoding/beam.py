@@ -10,9 +10,8 @@ from numpy.typing import NDArray
 
 from nextok.decoding.constraints import Constraints
 from nextok.decoding.filters import Ids, apply_filters, inverse_temperature, softmax_weights
-from nextok.decoding.sampling import random_stream
 from nextok.decoding.search import BeamCandidate, Observer, Search
-from nextok.decoding.sequence import Sequence
+from nextok.decoding.sequence import Sequence, random_stream
 from nextok.engines.protocol import Floats, Logits, top
 from nextok.engines.sampler import MAX_BEST, Prediction, SamplerOutput, SamplingParams, check_finite
 

@@ -221,6 +221,10 @@ class DecodingParams:
         "Vocabulary", None, _function, "f(token_ids, logits) -> logits"
     )
 
+    speculate: bool = _option(
+        "Speed", True, flag, "draft tokens and verify them in one step; it never changes a result"
+    )
+
     ignore_settings: tuple[str, ...] = _option(
         "Checkpoint", (), _settings, "go on without this setting, which nextok lacks"
     )

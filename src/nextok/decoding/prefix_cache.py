@@ -1,8 +1,16 @@
-"""The KV caches of recent sequences, so that a prompt that begins alike skips that much prefill."""
+"""The KV caches of recent sequences, so that a prompt that begins alike skips that much prefill.
 
+A hit shows in `cached_tokens` and in the time, so it confirms a guess at an earlier prompt. Entries
+therefore serve only their owner. Where several clients may share an owner, they serve only up to
+the end of a whole message or prompt, and a guess cannot be improved a token at a time.
+"""
+
+from bisect import bisect_right
+from collections.abc import Hashable
 from typing import NamedTuple
 
-from nextok.engines.protocol import Engine, State
+from nextok.decoding.request import PRIVATE, Scope
+from nextok.engines.protocol import Engine, State, Tokens
 from nextok.text.prompts import shared_length
 
 MAX_ENTRIES = 16
@@ -13,50 +21,87 @@ PAGE_TOKENS = 16  # the KV cache is paged, so a sequence may hold this many more
 class _Entry(NamedTuple):
     tokens: list[int]
     state: State
+    owner: Hashable
+    boundaries: list[int] | None  # the lengths at which it may be used, ascending; None for any
+
+    def usable(self, prompt: list[int]) -> int:
+        length = shared_length([self.tokens, prompt])
+        return _last_within(self.boundaries, length)
 
 
 class PrefixCache:
     def __init__(
-        self, engine: Engine, max_entries: int = MAX_ENTRIES, max_bytes: int = MAX_BYTES
+        self,
+        engine: Engine,
+        max_entries: int = MAX_ENTRIES,
+        max_bytes: int = MAX_BYTES,
+        ends: frozenset[int] = frozenset(),
     ) -> None:
-        self._engine, self._max_entries = engine, max_entries
+        """`ends` are the tokens that end a message."""
+        self._engine, self._max_entries, self.ends = engine, max_entries, ends
         self._max_tokens = max_bytes / (engine.cache_bytes_per_token or 1)
         self._entries: list[_Entry] = []  # oldest first
+        self._tokens = 0  # that the entries hold, with their last pages
 
-    def open(self, prompt: list[int]) -> tuple[State, int]:
+    def open(self, prompt: list[int], scope: Scope = PRIVATE) -> tuple[State, int]:
         """A new state with the longest cached prefix of a prompt, and the length of that.
 
         It never has the last token, whose prefill gives the first logits.
         """
-        tokens = prompt[:-1]
-        hits = [(shared_length([entry.tokens, tokens]), entry.state) for entry in self._entries]
+        own = (entry for entry in self._entries if entry.owner == scope.owner)
+        hits = [(min(entry.usable(prompt), len(prompt) - 1), entry.state) for entry in own]
         length, state = max(hits, key=lambda hit: hit[0], default=(0, None))
         state = state.fork(length) if state and length else self._engine.open()
         self.evict(self._max_tokens)
         return state, length
 
-    def insert(self, tokens: list[int], state: State) -> None:
-        """Cache a state that holds exactly these tokens. The caller still owns it."""
+    def insert(
+        self, prompt: list[int], state: State, scope: Scope = PRIVATE, output: Tokens = ()
+    ) -> None:
+        """Cache a state that holds exactly a prompt and an output. The caller still owns it."""
         if self._engine.cache_bytes_per_token:  # a state of fixed size cannot be cut to a prefix
-            self.discard(tokens)
-            self._entries.append(_Entry(tokens, state.fork()))
+            tokens = [*prompt, *output]
+            boundaries = self._boundaries(tokens, len(prompt)) if scope.is_shared else None
+            self._discard(tokens, scope.owner, boundaries)
+            self._entries.append(_Entry(tokens, state.fork(), scope.owner, boundaries))
+            self._count()
             self.evict(self._max_tokens, spared=1)
 
-    def discard(self, tokens: list[int]) -> None:
-        """Drop the entries that are prefixes of these tokens."""
-        kept: list[_Entry] = []
-        dropped: list[_Entry] = []
-        for entry in self._entries:
-            (dropped if tokens[: len(entry.tokens)] == entry.tokens else kept).append(entry)
-        self._entries = kept  # first, so that Ctrl-C leaves no closed state in the cache
-        for entry in dropped:
-            entry.state.close()
+    def discard(self, prompt: list[int], scope: Scope = PRIVATE) -> None:
+        """Drop the entries that are prefixes of a prompt."""
+        boundaries = self._boundaries(prompt, len(prompt)) if scope.is_shared else None
+        self._discard(prompt, scope.owner, boundaries)
 
     def evict(self, max_tokens: float, spared: int = 0) -> None:
         """Drop the oldest entries, until the rest fit or only `spared` are left."""
         entries = self._entries
         while len(entries) > spared and (
-            len(entries) > self._max_entries
-            or sum(len(entry.tokens) + PAGE_TOKENS for entry in entries) > max_tokens
+            len(entries) > self._max_entries or self._tokens > max_tokens
         ):
             entries.pop(0).state.close()
+            self._count()
+
+    def _count(self) -> None:
+        self._tokens = sum(len(entry.tokens) + PAGE_TOKENS for entry in self._entries)
+
+    def _boundaries(self, tokens: list[int], prompt_length: int) -> list[int]:
+        ends = [index for index, token in enumerate(tokens) if token in self.ends]
+        return sorted({0, prompt_length, len(tokens), *ends, *(end + 1 for end in ends)})
+
+    def _discard(self, tokens: list[int], owner: Hashable, boundaries: list[int] | None) -> None:
+        """An entry that ends between boundaries stays: its loss would confirm a guess too."""
+        kept: list[_Entry] = []
+        dropped: list[_Entry] = []
+        for entry in self._entries:
+            length = len(entry.tokens)
+            is_prefix = entry.owner == owner and tokens[:length] == entry.tokens
+            is_whole = _last_within(boundaries, length) == length
+            (dropped if is_prefix and is_whole else kept).append(entry)
+        self._entries = kept  # first, so that Ctrl-C leaves no closed state in the cache
+        self._count()
+        for entry in dropped:
+            entry.state.close()
+
+
+def _last_within(boundaries: list[int] | None, length: int) -> int:
+    return length if boundaries is None else boundaries[bisect_right(boundaries, length) - 1]

@@ -17,6 +17,7 @@ from nextok.decoding.params import DecodingParams
 # At 127 bits, a collision is far less likely than a fault in the hardware.
 _PRIME, _BASE = 2**127 - 1, 0x5851F42D4C957F2D14057B7EF767814F
 _BRANCH_BITS, _LEVELS = 5, 3  # of a `SharedMap`
+_NO_COUNTS = np.empty(0)
 
 T = TypeVar("T")
 
@@ -33,6 +34,16 @@ class Counts(NamedTuple):
     def moved(self, entering: int, leaving: int | None) -> "Counts":
         counts = self.changed(entering, 1)
         return counts if leaving is None else counts.changed(leaving, -1)
+
+    def including(self, token: int) -> "Counts":
+        """`moved`, where no token ever leaves and only the ids matter. It keeps no counts."""
+        ids = self.ids
+        at = ids.searchsorted(token)
+        if at < len(ids) and ids[at] == token:
+            return self
+        grown = np.empty(len(ids) + 1, np.intp)
+        grown[:at], grown[at], grown[at + 1 :] = ids[:at], token, ids[at:]
+        return Counts(grown, _NO_COUNTS)
 
     def changed(self, token: int, change: int) -> "Counts":
         ids, counts = self
@@ -143,7 +154,7 @@ class Repetitions(NamedTuple):
 
         leaving = back(window) if window else None
         return Repetitions(
-            seen and seen.moved(token, leaving),
+            seen and (seen.moved(token, leaving) if window else seen.including(token)),
             generated and generated.moved(token, leaving if window < length else None),
             ngrams and ngrams.moved(token, back(options.no_repeat_ngram_size - 1)),
         )

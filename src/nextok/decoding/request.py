@@ -1,6 +1,6 @@
 """A request, the preprocessing that makes one of a prompt, and the outputs that answer it."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
@@ -61,6 +61,21 @@ class Paragraph(NamedTuple):
     gaps: list[str]  # what stands before each sentence, and after the last
 
 
+@dataclass(frozen=True, eq=False)
+class Scope:
+    """Whose earlier text may speed a request up, through the prefix cache and through drafts.
+
+    If `is_shared`, several clients may be behind the owner, as behind a network address. Then only
+    whole messages and prompts are reused, and what drafting learns stays with this very object.
+    """
+
+    owner: Hashable = None
+    is_shared: bool = False
+
+
+PRIVATE = Scope()  # of a program that has the model to itself
+
+
 @dataclass(frozen=True)
 class Request:
     source: list[int]  # the encoder's input, if there is one; a paragraph's longest sentence
@@ -75,11 +90,18 @@ class Request:
     max_tokens: int = 1  # new ones: the option's, or what the context has left
     seed: int | None = None
     bans: WordBans | None = None
+    scope: Scope = PRIVATE
 
     @property
     def num_sequences(self) -> int:
         """The most that it has in a step."""
         return max(self.options.num_beams, self.options.num_return_sequences)
+
+    @property
+    def may_speculate(self) -> bool:
+        """Drafts would change the order of a logits processor's calls among its sequences."""
+        options = self.options
+        return options.speculate and options.num_beams == 1 and not options.logits_processor
 
     def sentences(self) -> Iterator["Request"]:
         """The same request for each sentence of a paragraph, or else itself."""

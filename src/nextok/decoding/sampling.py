@@ -4,44 +4,50 @@ A step may verify a draft. Each position is sampled exactly as it would be witho
 drafted token is accepted if it is the one sampled. So a draft changes the speed and nothing else.
 """
 
-import numpy as np
-
 from nextok.decoding.constraints import Constraints
 from nextok.decoding.filters import apply_filters, device_filters
-from nextok.decoding.search import Observer, Proposer, Search
-from nextok.decoding.sequence import Sequence
-from nextok.engines.protocol import Feed, Logits
-from nextok.engines.sampler import Prediction, SamplerOutput, SamplingParams, check_finite
+from nextok.decoding.search import Observer, Search
+from nextok.decoding.sequence import Sequence, Uniforms
+from nextok.engines.protocol import Logits
+from nextok.engines.sampler import Edit, Prediction, SamplerOutput, SamplingParams, check_finite
 
 
-def random_stream(seed: int | None, sequence: int) -> "np.random.Generator":
-    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=[sequence]))
+def sample_edited(
+    logits: Logits, edits: list[Edit], sequence: Sequence, ahead: int = 0
+) -> list[int]:
+    """A sequence's next token, or that of so many positions later. None if all are forbidden.
+
+    Undoing the edits is far quicker than copying a row. Only banned tokens may stay changed.
+    """
+    values, changed = logits.values, []
+    for edit in edits:
+        if (before := edit.apply(values)) is not None:
+            changed.append((edit.ids, before))
+    tokens = _sample_scores(Logits(values, 0) if changed else logits, sequence, ahead, None)
+    for ids, before in reversed(changed):
+        values[ids] = before
+    return tokens
+
+
+def _sample_scores(
+    scores: Logits, sequence: Sequence, ahead: int, observer: Observer | None
+) -> list[int]:
+    if not sequence.uniforms:
+        return scores.best(1)
+    on_filter = observer.on_filter if observer else None
+    kept = apply_filters(scores.values, sequence.request.options, on_filter)
+    return [kept.sample(sequence.uniforms.at(len(sequence.token_ids) + ahead))] if kept else []
 
 
 class Sampling(Search):
-    def __init__(
-        self, first: Sequence, observer: Observer | None, proposer: Proposer | None
-    ) -> None:
+    def __init__(self, first: Sequence, observer: Observer | None) -> None:
         super().__init__(first, observer)
-        self._options, self._proposer = self.request.options, proposer
+        self._options = self.request.options
         self._constraints = Constraints(self.request, observer)
         self._filters = device_filters(self._options)
-        self._random: dict[Sequence, np.random.Generator] = {}
         # Those that the engine was given a step early.
         self._next_params: dict[Sequence, SamplingParams | None] = {}
         self.sequences: list[Sequence] = []  # live or finished, in the order of their generators
-
-    def feeds(self, budget: int, max_length: int) -> list[Feed]:
-        if not self._proposer:
-            return super().feeds(budget, max_length)
-        feeds = []
-        for sequence in self.live:
-            draft, room = [], min(budget, max_length - len(sequence.token_ids) - 1)
-            if room > 0 and sequence.can_speculate:
-                draft = self._proposer(sequence, room)[:room]
-            budget -= len(draft)
-            feeds.append(sequence.feed(draft))
-        return feeds
 
     def sampling_params(self) -> list[SamplingParams | None]:
         batch = []
@@ -57,7 +63,7 @@ class Sampling(Search):
             self.live += [self.live[0].fork() for _ in range(self.request.num_sequences - 1)]
             self.sequences, rows = self.live.copy(), rows * len(self.live)
             for index, sequence in enumerate(self.live if self._options.do_sample else ()):
-                self._random[sequence] = random_stream(self.request.seed, index)
+                sequence.uniforms = Uniforms(self.request.seed, index)
         generated = sum(map(self._extend, self.live, rows))
         if ended := [sequence for sequence in self.live if sequence.finish_reason]:
             self.finished += ended
@@ -93,23 +99,19 @@ class Sampling(Search):
 
     def _sample(self, logits: Logits, sequence: Sequence) -> list[int]:
         """One token, or none if all are forbidden."""
+        if (edits := self._constraints.edits(sequence)) is not None:
+            return sample_edited(logits, edits, sequence)
         if self._observer:
             self._observer.on_logits(sequence, logits)
-        # Sequences may share a row, and an observer must see it untouched each time.
-        in_place = self._constraints.only_bans(sequence) and not self._observer
-        scores = logits if in_place else Logits(logits.values.copy(), 0)
+        scores = Logits(logits.values.copy(), 0)  # sequences may share the row
         self._constraints.apply(scores.values, sequence)
-        if not self._options.do_sample:
-            return scores.best(1)
-        on_filter = self._observer.on_filter if self._observer else None
-        kept = apply_filters(scores.values, self._options, on_filter)
-        return [kept.sample(self._random[sequence].random())] if kept else []
+        return _sample_scores(scores, sequence, 0, self._observer)
 
     def _params(self, sequence: Sequence, ahead: int = 0) -> SamplingParams | None:
         """`_sample`, as a description that a GPU can follow."""
         if (edits := self._constraints.edits(sequence, ahead)) is None:
             return None
-        if not self._options.do_sample:
+        if not sequence.uniforms:
             return SamplingParams(edits)
-        uniform = self._random[sequence].random()
+        uniform = sequence.uniforms.at(len(sequence.token_ids) + ahead)
         return SamplingParams(edits, best=0, filters=self._filters, uniform=uniform)

@@ -15,8 +15,9 @@ from nextok.decoding.beam import BeamSearch
 from nextok.decoding.prefix_cache import PAGE_TOKENS, PrefixCache
 from nextok.decoding.request import Request
 from nextok.decoding.sampling import Sampling
-from nextok.decoding.search import Observer, Proposer, Search
+from nextok.decoding.search import Observer, Search
 from nextok.decoding.sequence import Sequence
+from nextok.decoding.speculation import Speculator
 from nextok.engines.locks import Lock
 from nextok.engines.protocol import STEP_TOKENS, Engine, Feed, Logits
 from nextok.engines.sampler import Prediction, Sampler, SamplingParams, check_finite
@@ -55,6 +56,7 @@ class Job:
 
     def __post_init__(self) -> None:
         self.done = not (self.request.max_tokens or self.on_prompt_logits)
+        self.may_speculate = self.request.may_speculate
         self.reserve(FIRST_RESERVE)
 
     @property
@@ -84,14 +86,30 @@ class Stats:
     prompt_tokens: int = 0  # prefilled, or encoded
     cached_tokens: int = 0  # of prompts, from the prefix cache
     generated_tokens: int = 0
+    drafted_tokens: int = 0
+    accepted_tokens: int = 0  # of those; each saved its sequence a step
+
+    def tokens_per_step(self, since: "Stats | None" = None) -> float:
+        """For one sequence, so it is 1 without speculation, whatever the batch."""
+        since = since or Stats()
+        generated = self.generated_tokens - since.generated_tokens
+        steps = generated - (self.accepted_tokens - since.accepted_tokens)
+        return generated / steps if steps > 0 else 1.0
 
 
 class Scheduler:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(
+        self,
+        engine: Engine,
+        speculator: Speculator | None = None,
+        ends: frozenset[int] = frozenset(),
+    ) -> None:
+        """`ends` are the tokens that end a message."""
         self._engine = engine
         self._sampler = engine if isinstance(engine, Sampler) else None
-        self.proposer: Proposer | None = None
-        self.prefix_cache = PrefixCache(engine)
+        # A device samples one token a sequence, and so cannot verify a draft.
+        self.speculator = None if self._sampler else speculator
+        self.prefix_cache = PrefixCache(engine, ends=ends)
         self.cache_capacity = self._tokens_in(MAX_CACHE_BYTES)
         self.stats = Stats()
         self.waiting: deque[Job] = deque()
@@ -104,7 +122,9 @@ class Scheduler:
         """Hold the KV cache to `size` bytes. The prefix cache may use whatever the jobs do not."""
         with self.lock.turn():
             self.cache_capacity = self._tokens_in(size)
-            self.prefix_cache = PrefixCache(self._engine, max_prefixes, size)
+            self.prefix_cache = PrefixCache(
+                self._engine, max_prefixes, size, self.prefix_cache.ends
+            )
 
     @property
     def has_room(self) -> bool:
@@ -144,7 +164,10 @@ class Scheduler:
                 self._in_step = True
                 self._remove_done()
                 if batch := self._schedule():
-                    self._postprocess(batch, self._forward(batch))
+                    predictions = self._forward(batch)
+                    self._postprocess(batch, iter(predictions))
+                    if self.speculator:
+                        self.speculator.end(predictions)
             except BaseException as error:
                 # After Ctrl-C, say, the states are in doubt. Other callers' jobs start over.
                 while self.running:
@@ -159,7 +182,7 @@ class Scheduler:
     def _schedule(self) -> list[_Scheduled]:
         """The next batch. Every decoding sequence is in it, whatever the token budget.
 
-        The budget goes to chunks of prefill, oldest first, and what is left of it to drafts.
+        The budget goes to chunks of prefill, oldest first.
         """
         self._grow_reservations()
         decoding, prefilling = list[Job](), deque[Job]()
@@ -172,21 +195,37 @@ class Scheduler:
             job = prefilling.popleft() if prefilling else self._admit()
             prefills.append(chunk := self._prefill(job, budget))
             budget -= len(job.request.source) + len(chunk.feeds[0].tokens)
+        if self.speculator:
+            self._propose(self.speculator, decoding, bool(prefills))
         for job in decoding:
             assert job.search
-            feeds = job.search.feeds(budget, job.reserved_length)
-            if self.proposer:
-                budget -= sum(len(feed.tokens) - 1 for feed in feeds)
+            feeds = [sequence.feed() for sequence in job.search.live]
             decodes.append(_Scheduled(job, job.search, feeds, is_prefill=False))
         self.prefix_cache.evict(self._free_tokens(self.running))
         return decodes + prefills
+
+    def _propose(self, speculator: Speculator, decoding: list[Job], prefills: bool) -> None:
+        """Give sequences their drafts, which never outgrow the KV cache that is reserved."""
+        drafting = [job for job in decoding if job.may_speculate]
+        if prefills or not drafting:  # a prefill fills the arithmetic units by itself
+            speculator.skip()
+            return
+        live = [sequence for job in decoding if job.search for sequence in job.search.live]
+        for job in drafting if speculator.begin(live) else ():
+            assert job.search
+            for sequence in job.search.live:
+                room = job.reserved_length - len(sequence.token_ids) - 1
+                if room > 0 and sequence.can_speculate:
+                    sequence.draft = speculator.propose(sequence, room)
+                    self.stats.drafted_tokens += len(sequence.draft)
 
     def _grow_reservations(self) -> None:
         """If the KV cache then overflows, the youngest jobs are preempted."""
         for job in self.running:
             assert job.search
-            if max(len(each.token_ids) for each in job.search.live) >= job.reserved_length:
-                job.reserve(2 * job.reserved_length)
+            for sequence in job.search.live:
+                if len(sequence.token_ids) >= job.reserved_length:
+                    job.reserve(2 * job.reserved_length)
         for job in self.running[::-1]:
             if len(self.running) == 1 or self._free_tokens(self.running) >= 0:
                 return
@@ -214,14 +253,13 @@ class Scheduler:
         if request.source or job.on_prompt_logits:
             state, job.cached_tokens = self._engine.open(request.source), 0
         else:
-            state, job.cached_tokens = self.prefix_cache.open(request.prompt)
+            state, job.cached_tokens = self.prefix_cache.open(request.prompt, request.scope)
         job.prefilled = job.cached_tokens
         self.stats.cached_tokens += job.cached_tokens
         first = Sequence(request, state, can_truncate=self._engine.cache_bytes_per_token > 0)
-        if request.options.num_beams > 1:
-            job.search = BeamSearch(first, job.observer)
-        else:  # a device samples one token a sequence, and so cannot verify a draft
-            job.search = Sampling(first, job.observer, None if self._sampler else self.proposer)
+        job.search = (BeamSearch if request.options.num_beams > 1 else Sampling)(
+            first, job.observer
+        )
         self._steps_until_prefill = STEPS_BETWEEN_PREFILLS if self._sampler else 0
         self.running.append(job)
         self.waiting.popleft()  # last, so that Ctrl-C cannot lose the job
@@ -241,14 +279,14 @@ class Scheduler:
         feed = Feed(job.search.live[0].state, tokens, wanted)
         return _Scheduled(job, job.search, [feed], is_prefill=True)
 
-    def _forward(self, batch: list[_Scheduled]) -> Iterator[Prediction]:
+    def _forward(self, batch: list[_Scheduled]) -> list[Prediction]:
         feeds = [feed for each in batch for feed in each.feeds]
         if not self._sampler:
-            return iter(self._engine.step(feeds))
+            return [*self._engine.step(feeds)]
         params: list[SamplingParams | None] = []
         for each in batch:
             params += [None] if each.is_prefill else each.search.sampling_params()
-        return iter(self._sampler.sample(feeds, params))
+        return self._sampler.sample(feeds, params)
 
     def _postprocess(self, batch: list[_Scheduled], predictions: Iterator[Prediction]) -> None:
         for job, search, feeds, is_prefill in batch:
@@ -273,34 +311,41 @@ class Scheduler:
         if job.prefilled < len(request.prompt):
             return
         if not request.source:
-            self.prefix_cache.insert(request.prompt, search.live[0].state)
+            self.prefix_cache.insert(request.prompt, search.live[0].state, request.scope)
         if request.max_tokens:
             self._advance(job, search, [[rows[-1]]])
         else:
             job.done = True
 
     def _advance(self, job: Job, search: Search, rows: list[list[Prediction]]) -> None:
+        drafting = [(each, len(each.token_ids)) for each in search.live if each.draft]
         self.stats.generated_tokens += search.advance(rows)
+        for sequence, length in drafting:
+            self.stats.accepted_tokens += max(0, len(sequence.token_ids) - length - 1)
         if search.live:
             return
         job.done, request = True, job.request
         if request.num_sequences == 1 and not request.source:  # a chat's next turn begins so
             (sequence,) = search.finished
             computed = sequence.token_ids[: sequence.num_computed]
-            self.prefix_cache.insert(request.prompt + computed, sequence.state)
+            self.prefix_cache.insert(request.prompt, sequence.state, request.scope, computed)
 
     def _remove_done(self) -> None:
         # The queues are replaced, not changed, since the garbage collector may call `abort` here.
-        for job in [job for job in self.running if job.done]:
-            self._free(job)
-            self.running = [each for each in self.running if each is not job]
-        self.waiting = deque(job for job in self.waiting if not job.done)
+        for job in self.running:
+            if job.done:
+                self._free(job)
+                self.running = [each for each in self.running if each is not job]
+        if self.waiting:
+            self.waiting = deque(job for job in self.waiting if not job.done)
 
     def _free(self, job: Job) -> None:
         for sequence in (*job.search.live, *job.search.finished) if job.search else ():
             sequence.close()
+            if self.speculator:
+                self.speculator.release(sequence)
         if job.error or not job.done:
-            self.prefix_cache.discard(job.request.prompt)
+            self.prefix_cache.discard(job.request.prompt, job.request.scope)
 
     def _free_tokens(self, jobs: Iterable[Job]) -> float:
         return self.cache_capacity - sum(job.reserved_tokens for job in jobs)

@@ -1,16 +1,12 @@
 """The interface between the scheduler and a decoding strategy, and the hooks to observe one."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from typing import NamedTuple
 
 from nextok.decoding.filters import Distribution
 from nextok.decoding.sequence import Sequence
-from nextok.engines.protocol import Feed, Floats, Logits
+from nextok.engines.protocol import Floats, Logits
 from nextok.engines.sampler import Prediction, SamplingParams
-
-# For speculative decoding: guesses at most so many of a sequence's next tokens.
-Proposer = Callable[[Sequence, int], list[int]]
 
 
 class BeamCandidate(NamedTuple):
@@ -54,7 +50,7 @@ class Search(ABC):
     """Starts as one empty sequence, and is over when none is live.
 
     The scheduler prefills that sequence, and gives `advance` the prompt's last row. From then on, a
-    step is `feeds`, the engine, and `advance`.
+    step is each live sequence's `feed`, the engine, and `advance`.
     """
 
     def __init__(self, first: Sequence, observer: Observer | None) -> None:
@@ -63,13 +59,6 @@ class Search(ABC):
         self.finished: list[Sequence] = []
         if observer:
             observer.on_start()
-
-    def feeds(self, budget: int, max_length: int) -> list[Feed]:
-        """The tokens that each live sequence feeds in a decode step, and the rows that it wants.
-
-        Drafts may add `budget` tokens in all, and take no output beyond `max_length`.
-        """
-        return [sequence.feed() for sequence in self.live]
 
     def sampling_params(self) -> list[SamplingParams | None]:
         """How a `Sampler` could pick each live sequence's token. Whoever asks must use them."""

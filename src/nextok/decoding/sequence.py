@@ -8,6 +8,8 @@ from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any, TypeVar, overload
 
+import numpy as np
+
 from nextok.decoding.bans import BanState, Match, Matcher, PartialMatches
 from nextok.decoding.repetition import Repetitions
 from nextok.decoding.request import FinishReason, Hypothesis, Request
@@ -75,6 +77,22 @@ class SharedList(abc.Sequence[T]):
         return self._chunks[number] if number < len(self._chunks) else self._tail
 
 
+def random_stream(seed: int | None, sequence: int) -> "np.random.Generator":
+    return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=[sequence]))
+
+
+class Uniforms:
+    """The random number that samples each position. A GPU or a draft model may look ahead."""
+
+    def __init__(self, seed: int | None, sequence: int) -> None:
+        self._random, self._drawn = random_stream(seed, sequence), list[float]()
+
+    def at(self, position: int) -> float:
+        while position >= len(self._drawn):
+            self._drawn += self._random.random(64).tolist()
+        return self._drawn[position]
+
+
 def detokenizer_for(request: Request) -> Detokenizer:
     """The detokenizer at the start of a request's output."""
     if request.starts_text:
@@ -85,10 +103,11 @@ def detokenizer_for(request: Request) -> Detokenizer:
 class Sequence:
     def __init__(self, request: Request, state: State, can_truncate: bool) -> None:
         """`can_truncate` says that the state is a KV cache, which can be cut to any length."""
-        self.request, self.state, self._can_truncate = request, state, can_truncate
+        self.request, self.state, self.can_truncate = request, state, can_truncate
         self.num_computed = 0  # output tokens in the state: after a step, usually all but the last
         self.draft: list[int] = []  # fed in the step in progress, and not verified yet
         self._snapshot: State | None = None  # from before the draft, if the state cannot be cut
+        self.uniforms: Uniforms | None = None  # if it is sampled, and not a beam
         self.token_ids: SharedList[int] = SharedList()
         self.logprobs: SharedList[float] = SharedList()
         self.characters: SharedList[str] = SharedList()  # of the text, and of a stop string
@@ -121,13 +140,13 @@ class Sequence:
         """Not while the state catches up after a rollback, or it could fall ever further behind."""
         return self.num_computed == len(self.token_ids) - 1
 
-    def feed(self, draft: Iterable[int] = ()) -> Feed:
+    def feed(self) -> Feed:
         """The input of a decode step: the tokens that the state lacks, and then any draft.
 
         It asks for a row after the last real token, and one after each drafted token.
         """
-        tokens, self.draft = self.token_ids[self.num_computed :], list(draft)
-        if self.draft and not self._can_truncate:
+        tokens = self.token_ids[self.num_computed :]
+        if self.draft and not self.can_truncate:
             self._snapshot = self.state.fork()
         fed = tokens + self.draft
         self.num_computed += len(fed)

@@ -31,10 +31,11 @@ class Edit:
     def bans(self) -> bool:
         return isinstance(self.added, float) and self.added == -math.inf
 
-    def apply(self, scores: Floats) -> None:
+    def apply(self, scores: Floats) -> Floats | None:
+        """Unless it bans, it returns the scores that these tokens had."""
         if self.bans:
             scores[self.ids] = -np.inf
-            return
+            return None
         before = scores[self.ids]
         after: NDArray[np.floating] = before
         with np.errstate(over="ignore"):
@@ -42,10 +43,13 @@ class Edit:
                 after = (np.minimum if penalty > 1 else np.maximum)(
                     before * penalty, before / penalty
                 )
-            after = after + self.added
-        if np.abs(after).max(initial=0) > LARGEST:  # what the model itself rules out stays so
+            if not isinstance(self.added, float) or self.added:
+                after = after + self.added
+            may_be_huge = not after.dot(after) < LARGEST  # one call, where a maximum takes two
+        if may_be_huge:  # what the model itself rules out stays so
             after = np.where(before == -np.inf, before, after.clip(-LARGEST, LARGEST))
         scores[self.ids] = after
+        return before
 
 
 class Filters(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from nextok.decoding.params import DECLARATIONS, DecodingParams, checked
-from nextok.decoding.request import Generation, Request
+from nextok.decoding.request import PRIVATE, Generation, Request, Scope
 from nextok.decoding.sequence import Sequence
 from nextok.decoding.task import JoinedHypothesis
 from nextok.engines.protocol import Engine, Feed, top
@@ -37,6 +37,7 @@ def explain(
     top: object = 10,
     layers: object = None,
     steps: object = None,
+    scope: Scope = PRIVATE,
 ) -> Explanation:
     require_one("explain", prompt)
     selection = Selection.checked(top, layers, steps, _depth(runtime.engine))
@@ -45,7 +46,7 @@ def explain(
         if name := next(iter(given), None):
             raise NextokError(Option(name), f" must be left out: {runtime.name} does not generate.")
         return _explain_masks(runtime, prompt, selection)
-    request = runtime.request(prompt, given)
+    request = runtime.request(prompt, given, scope=scope)
     if (count := request.num_sequences) > MAX_SEQUENCES:
         raise NextokError(
             f"explain follows at most {MAX_SEQUENCES} sequences, not {count:,}; lower ",
@@ -185,6 +186,8 @@ def _describe_options(
     unused = _unused(request)
     described = {}
     for name in DECLARATIONS:
+        if name == "speculate":  # it explains nothing, since it changes no token
+            continue
         value = getattr(options, name)
         if isinstance(value, tuple):
             omissions.note(name, MAX_VALUES, len(value))

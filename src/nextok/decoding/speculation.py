@@ -1,0 +1,303 @@
+"""Speculative decoding: what to draft, and how far that pays.
+
+Reading the weights takes most of a decode step, so a few more rows cost little. A token is drafted
+while the chance that it and those before it are accepted is worth more than its row. The chances
+and the costs are both measured as the model runs. `Sampling` verifies the draft, so nothing here,
+and no timing, can change a result.
+"""
+
+import math
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass, field
+from time import perf_counter
+from typing import cast
+from weakref import WeakKeyDictionary
+
+from nextok.decoding.draft_model import DraftModel, DraftSequence
+from nextok.decoding.lookup import (
+    WINDOW,
+    AcceptanceRates,
+    Context,
+    Estimate,
+    Guess,
+    Successors,
+    as_text,
+)
+from nextok.decoding.params import DecodingParams
+from nextok.decoding.request import Scope
+from nextok.decoding.sequence import Sequence
+from nextok.engines.protocol import Logits
+from nextok.engines.sampler import Prediction
+from nextok.errors import NextokError, notices
+
+MAX_ROWS = 16  # in a step with drafts: so many fill the arithmetic units of any CPU
+MAX_MEMORIES = 8  # of owners; the least recently used is forgotten
+# Guessing and learning take tens of microseconds, which a quicker step would not win back.
+MIN_STEP_SECONDS = 250e-6
+# Tokens that speculation usually makes in the time of a plain step. Extra time must match that.
+_USUAL_SPEEDUP = 1.4
+_MAX_PRICE = 0.9  # hardly any guess is surer
+
+_PRIOR_GROWTH, _LEAST_GROWTH = 0.08, 0.005
+_PRIOR_VARIANCE, _LEAST_VARIANCE, _NOISE_VARIANCE = 0.08**2, 0.015**2, 0.15**2
+_OUTLIER = 0.25
+
+
+class StepCosts:
+    """How much longer each further row makes a step, on this machine and with this model.
+
+    A step is compared only with the one before it, so the length of the context and the load on
+    the machine cancel out. A Kalman filter shares the difference among the rows between the two.
+    """
+
+    def __init__(self) -> None:
+        self.growth = [_PRIOR_GROWTH] * MAX_ROWS  # [r] is log(time of r + 1 rows / time of r)
+        self._variances = [_PRIOR_VARIANCE] * MAX_ROWS
+        self._last = 0, 0, 0.0  # sequences, rows and seconds
+        self.seconds = math.inf  # of a recent step, had it had no drafts
+        self._plain_seconds = math.inf
+
+    def interrupt(self) -> None:
+        """The next step does not follow the last that was recorded."""
+        self._last = 0, 0, 0.0
+
+    def record(self, sequences: int, rows: int, seconds: float) -> None:
+        if rows > MAX_ROWS or seconds <= 0:
+            self.interrupt()
+            return
+        last_sequences, last_rows, last_seconds = self._last
+        self._last, growth = (sequences, rows, seconds), self.growth
+        if sequences == last_sequences and rows != last_rows:
+            observed = math.log(seconds / last_seconds) * (1 if rows > last_rows else -1)
+            self._correct(min(rows, last_rows), max(rows, last_rows), observed)
+        if rows < MAX_ROWS and growth[rows] > _PRIOR_GROWTH:
+            # A row that seems dear is never tried, and so a wrong estimate of it must fade.
+            growth[rows] += (_PRIOR_GROWTH - growth[rows]) / 200
+        plain = seconds / math.exp(sum(growth[sequences:rows]))
+        self.seconds, self._plain_seconds = min(plain, self._plain_seconds), plain
+
+    def prices(self, sequences: int, rows: int) -> Iterator[float]:
+        """For each row after so many, the chance of acceptance at which it starts to pay."""
+        tokens = _USUAL_SPEEDUP * sequences * math.exp(sum(self.growth[sequences:rows]))
+        for growth in self.growth[rows:]:
+            yield (price := tokens * math.expm1(growth))
+            tokens += price
+
+    def _correct(self, fewer: int, more: int, observed: float) -> None:
+        growth, variances = self.growth, self._variances
+        error = max(-_OUTLIER, min(observed - sum(growth[fewer:more]), _OUTLIER))
+        total = _NOISE_VARIANCE + sum(variances[fewer:more])
+        for row in range(fewer, more):
+            gain = variances[row] / total
+            growth[row] = max(growth[row] + gain * error, _LEAST_GROWTH)
+            variances[row] = max(variances[row] * (1 - gain), _LEAST_VARIANCE)
+
+
+@dataclass
+class Memory:
+    """All that drafting has learnt from the text of one scope."""
+
+    successors: Successors = field(default_factory=Successors)
+    rates: dict[Hashable, AcceptanceRates] = field(default_factory=dict)
+    draft_cost: Estimate = field(default_factory=lambda: Estimate(0.1))  # of a guess, in steps
+
+    def rates_under(self, options: DecodingParams) -> AcceptanceRates:
+        """Guesses are right less often the hotter the sampling, and if repetition is penalised."""
+        heat = math.ceil(min(options.temperature, 2) * 2.5) if options.do_sample else 0
+        penalises = bool(
+            options.repetition_penalty > 1
+            or options.presence_penalty > 0
+            or options.frequency_penalty > 0
+        )
+        manner = heat, penalises, bool(options.no_repeat_ngram_size)
+        return self.rates.setdefault(manner, AcceptanceRates(0.9**heat * 0.75 ** sum(manner[1:])))
+
+
+class Drafter:
+    """Drafts for one sequence, and learns from what becomes of each guess."""
+
+    def __init__(self, sequence: Sequence, memory: Memory, model: DraftModel | None) -> None:
+        request = sequence.request
+        self._sequence, self._memory = sequence, memory
+        self._rates = memory.rates_under(request.options)
+        self._model = DraftSequence(model, sequence) if model else None
+        text = as_text(request.source[:WINDOW]) + as_text(request.prompt[-WINDOW:])
+        self._contexts = [Context(text, 0, 0)]  # before the draft, and after each of its tokens
+        self._length = 0  # of the output in the first of them
+        self._guesses: list[list[Guess]] = []  # at each position, drafted or not
+        self.model_seconds = 0.0  # in this step
+
+    def close(self) -> None:
+        if self._model:
+            self._model.close()
+
+    def propose(self, prices: Iterator[float], limit: int, costs: StepCosts, n: int) -> list[int]:
+        """A draft of at most `limit` tokens, for a step with `n` sequences."""
+        output, context = self._sequence.token_ids, self._contexts[0]
+        if missed := output[self._length :]:  # of steps without speculation
+            context = Context.of(context.text + as_text(missed))
+            self._length += len(missed)
+        self._contexts, self._guesses, self.model_seconds = [context], [], 0.0
+        draft: list[int] = []
+        chain, ends = 1.0, self._sequence.request.token_config.eos
+        for price in prices:
+            guesses = self._memory.successors.guesses(context, self._rates)
+            self._guesses.append(guesses)
+            token, chance = _surest(guesses)
+            if self._model and self._model_pays(chance, chain, price, n):
+                token, chance = self._ask_model(draft, limit, (token, chance), costs.seconds)
+            chain *= chance
+            if chain <= price or token in ends:  # no row is needed after an end token
+                break
+            draft.append(token)
+            self._contexts.append(context := context.after(token))
+            if len(draft) == limit:
+                break
+        return draft
+
+    def learn(self, rows: list[Logits]) -> None:
+        """`rows` are the step's predictions, which `Sampling` has now turned into tokens."""
+        contexts, new = self._contexts, self._sequence.token_ids[self._length :]
+        for context, row in zip(contexts, rows, strict=True):
+            self._memory.successors.learn(context.text, row)
+        for guesses, token in zip(self._guesses, new, strict=False):
+            for guessed, rate in guesses:
+                rate.add(guessed == token)
+        if new:
+            self._contexts = [contexts[len(new) - 1].after(new[-1])]
+            self._length += len(new)
+        if self._model:
+            self._model.roll_back()
+
+    def _model_rate(self, chance: float) -> Estimate:
+        """How often the draft model is right, where the lookup has this chance."""
+        evidence = "model", int(chance * 5)
+        return self._rates.get(evidence) or self._rates.new(evidence, 0.65 + 0.3 * chance)
+
+    def _model_pays(self, chance: float, chain: float, price: float, sequences: int) -> bool:
+        rate, cost = self._model_rate(chance), self._memory.draft_cost
+        gain = chain * rate.value - max(chain * chance, price)
+        if gain > _USUAL_SPEEDUP * sequences * cost.value:
+            return True
+        rate.relax()
+        cost.relax()
+        return False
+
+    def _ask_model(
+        self, draft: list[int], limit: int, lookup: tuple[int, float], step_seconds: float
+    ) -> tuple[int, float]:
+        """The better of the draft model's guess and the lookup's, each in the other's light."""
+        model, rates, (looked_up, chance) = self._model, self._rates, lookup
+        assert model
+        started, guess = perf_counter(), None
+        is_prefill = model.backlog > MAX_ROWS
+        try:
+            # In one step, one chunk of prefill at most.
+            if not model.backlog or (not self.model_seconds and model.catch_up(limit)):
+                guess = model.guess(draft)
+        except NextokError as error:  # the target can do without it
+            notices.warning("Going on without the draft model: %s", error)
+            model.close()
+            self._model = None
+        self.model_seconds += (seconds := max(perf_counter() - started, 1e-9))
+        if not guess:
+            return lookup
+        if not is_prefill and step_seconds < math.inf:
+            cost = self._memory.draft_cost
+            cost.add(min(seconds / step_seconds, 3 * cost.value))
+        token, probability = guess
+        agrees, sureness = token == looked_up, (int(probability * 4.99), int(chance * 3))
+        prior = 0.3 + 0.65 * probability
+        prior += (1 - prior) * chance if agrees else -prior * chance / 2
+        evidence = "model", agrees, sureness
+        guesses = [(token, rates.get(evidence) or rates.new(evidence, prior))]
+        if chance and not agrees:
+            overruled, prior = ("overruled", sureness), chance * (1 - probability)
+            guesses.append((looked_up, rates.get(overruled) or rates.new(overruled, prior)))
+        self._guesses[-1] += [*guesses, (token, self._model_rate(chance))]
+        return _surest(guesses)
+
+
+def _surest(guesses: list[Guess]) -> tuple[int, float]:
+    best, chance = -1, 0.0
+    for token, rate in guesses:
+        if rate.value > chance:
+            best, chance = token, rate.value
+    return best, chance
+
+
+class Speculator:
+    """A step is `skip`, or `begin` and perhaps a `propose` for each sequence; and then `end`."""
+
+    def __init__(self, draft_model: DraftModel | None = None) -> None:
+        self.draft_model, self.costs = draft_model, StepCosts()
+        self._memories: dict[Hashable, Memory] = {}  # by owner, the least recently used first
+        self._passing: WeakKeyDictionary[Scope, Memory] = WeakKeyDictionary()
+        self._drafters: dict[Sequence, Drafter] = {}
+        # Of the step in progress:
+        self._sequences: list[Sequence] = []  # none if it is not timed
+        self._drafts: dict[Sequence, int] = {}  # their lengths
+        self._rows, self._started = 0, 0.0
+
+    def skip(self) -> None:
+        """Begin a step that has no drafts, and whose time says nothing about them."""
+        self._sequences = []
+        self.costs.interrupt()
+
+    def begin(self, sequences: list[Sequence]) -> bool:
+        """Begin a step that only decodes these sequences, and say whether drafts may pay."""
+        if len(sequences) >= MAX_ROWS or not _share_a_memory(sequences):
+            self.skip()
+            return False
+        self._sequences, self._drafts, self._started = sequences, {}, perf_counter()
+        costs = self.costs
+        self._rows = sum(len(each.token_ids) - each.num_computed for each in sequences)
+        price = next(costs.prices(len(sequences), self._rows), math.inf)
+        return price < _MAX_PRICE and costs.seconds >= MIN_STEP_SECONDS
+
+    def propose(self, sequence: Sequence, limit: int) -> list[int]:
+        if not (drafter := self._drafters.get(sequence)):
+            memory = self._memory(sequence.request.scope)
+            drafter = self._drafters[sequence] = Drafter(sequence, memory, self.draft_model)
+        count = len(self._sequences)
+        prices = self.costs.prices(count, self._rows)
+        if not sequence.can_truncate:  # after a rejection, the accepted tokens are fed again
+            prices = (2 * price for price in prices)
+        draft = drafter.propose(prices, min(limit, MAX_ROWS), self.costs, count)
+        self._drafts[sequence] = len(draft)
+        self._rows += len(draft)
+        self._started += drafter.model_seconds
+        return draft
+
+    def end(self, predictions: list[Prediction]) -> None:
+        """The rows of the step, in the order of its sequences."""
+        if not self._sequences:
+            return
+        first = 0
+        for sequence in self._sequences if self._drafts else ():
+            count = 1 + self._drafts.get(sequence, 0)
+            if sequence in self._drafts:
+                rows = cast(list[Logits], predictions[first : first + count])
+                self._drafters[sequence].learn(rows)
+            first += count
+        self.costs.record(len(self._sequences), self._rows, perf_counter() - self._started)
+        self._sequences, self._drafts = [], {}
+
+    def release(self, sequence: Sequence) -> None:
+        if drafter := self._drafters.pop(sequence, None):
+            drafter.close()
+
+    def _memory(self, scope: Scope) -> Memory:
+        if scope.is_shared:
+            return self._passing.setdefault(scope, Memory())
+        memories = self._memories
+        memory = memories[scope.owner] = memories.pop(scope.owner, None) or Memory()
+        if len(memories) > MAX_MEMORIES:
+            del memories[next(iter(memories))]
+        return memory
+
+
+def _share_a_memory(sequences: list[Sequence]) -> bool:
+    """A draft makes the whole step longer, and that must tell no client about another's text."""
+    scopes = {sequence.request.scope for sequence in sequences}
+    return len({scope if scope.is_shared else scope.owner for scope in scopes}) == 1
