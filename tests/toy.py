@@ -6,7 +6,9 @@ from dataclasses import replace
 
 import numpy as np
 
+from nextok.decoding import speculation
 from nextok.decoding.params import checked
+from nextok.decoding.speculation import Speculator
 from nextok.engines.protocol import Logits
 from nextok.model import Model
 from nextok.runtime import Runtime
@@ -113,7 +115,43 @@ def tracked(pieces, logits, kind="decoder", kv_cache=True):
     tokenizer = ToyTokenizer(pieces)
     engine = TrackedEngine(tokenizer.size, logits, kv_cache)
     generation = {"eos_token_id": [], "decoder_start_token_id": END}
-    return Runtime("toy", kind, engine, tokenizer, generation)
+    runtime = Runtime("toy", kind, engine, tokenizer, generation)
+    runtime.scheduler.speculator = None  # its steps would depend on the clock
+    return runtime
+
+
+class Guessing(Speculator):
+    """Drafts whatever `guess(sequence)` says, whatever it costs."""
+
+    def __init__(self, guess):
+        super().__init__()
+        self._guess = guess
+
+    def begin(self, sequences):
+        return True
+
+    def propose(self, sequence, limit):
+        return self._guess(sequence)[:limit]
+
+
+class Clock:
+    """Stands in for speculation's clock. Only the steps of the engines that it times move it."""
+
+    def __init__(self, monkeypatch):
+        self.now, self._monkeypatch = 0.0, monkeypatch
+        monkeypatch.setattr(speculation, "perf_counter", lambda: self.now)
+
+    def time(self, engine, seconds=lambda rows: 0.01 + 1e-4 * rows):
+        """Returns a list that will get the number of rows of each step."""
+        step, steps = engine.step, []
+
+        def timed(batch):
+            steps.append(sum(len(feed.tokens) for feed in batch))
+            self.now += seconds(steps[-1])
+            return step(batch)
+
+        self._monkeypatch.setattr(engine, "step", timed)
+        return steps
 
 
 def toy(pieces, logits):

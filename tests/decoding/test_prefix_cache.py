@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 from toy import TrackedEngine, TrackedState
 
 from nextok.decoding.prefix_cache import PAGE_TOKENS, PrefixCache
+from nextok.decoding.request import Scope
 
 TOKENS = st.lists(st.integers(0, 1), min_size=1, max_size=6)
 
@@ -63,3 +64,31 @@ def test_an_entry_that_is_too_large_serves_the_next_prompt_only():
 def test_states_of_fixed_size_are_not_cached():
     engine, cache = filled([1, 2], kv_cache=False)
     assert engine.held == [] and cache.open([1, 2, 3])[1] == 0
+
+
+def test_an_entry_serves_and_gives_way_to_its_own_owner_only():
+    engine, cache = filled()
+    cache.insert([1, 2, 3], TrackedState(engine, [1, 2, 3]), Scope("ann"))
+    cache.insert([1, 2, 3, 4], TrackedState(engine, [1, 2, 3, 4]), Scope("bob"))
+    cache.discard([1, 2, 3, 5], Scope("eve"))
+    hits = {name: cache.open([1, 2, 3, 4, 5], Scope(name))[1] for name in ("ann", "bob", "eve")}
+    assert hits == {"ann": 3, "bob": 4, "eve": 0}
+    assert cache.open([1, 2, 7], Scope("ann"))[1] == 2
+
+
+def test_a_shared_owner_reuses_only_whole_messages_and_prompts():
+    engine, cache = filled(ends=frozenset([0]))
+    prompt, output, shared = [1, 2, 0, 3, 4, 5], [6, 7, 8], Scope("proxy", is_shared=True)
+    cache.insert(prompt, TrackedState(engine, prompt + output), shared, output)
+    guesses = [[*(prompt + output)[:right], 9, 9] for right in range(10)]
+    assert [cache.open(guess, shared)[1] for guess in guesses] == [0, 0, 2, 3, 3, 3, 6, 6, 6, 9]
+    assert [cache.open(prompt[:end], shared)[1] for end in (5, 6)] == [3, 5]
+
+
+def test_a_planted_guess_is_not_replaced_by_the_prompt_that_it_begins():
+    engine, cache = filled(ends=frozenset([0]))
+    shared = Scope("proxy", is_shared=True)
+    for tokens in [1], [1, 2], [1, 2, 0, 3]:
+        cache.insert(tokens, state := TrackedState(engine, tokens), shared)
+        state.close()
+    assert engine.held == [[1], [1, 2, 0, 3]]

@@ -1,6 +1,7 @@
 """Verifying drafts: right, wrong and partly right guesses all give the result of none."""
 
 import math
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,10 +9,11 @@ import specs
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from ngram.reference import zipf_lines
-from toy import END, arbitrary_logits, ordinary_ids, tracked
+from toy import END, Guessing, arbitrary_logits, ordinary_ids, tracked
 
 import nextok
 from nextok.decoding import scheduler as module
+from nextok.decoding.search import Observer
 from nextok.decoding.task import Task
 from nextok.model import Model
 
@@ -33,13 +35,13 @@ def proposer(results, right, size=SIZE):
     """Knows the answers, and guesses four tokens of one, of which the first `right` are right."""
     answers = [each.token_ids for result in results for each in result.hypotheses]
 
-    def propose(sequence, count):
+    def propose(sequence):
         output = sequence.token_ids[:]
         answer = next(each for each in answers if each[: len(output)] == output)
-        guesses = [*answer[len(output) :], 1, 1, 1, 1][:4]  # on past the end, and past `count`
+        guesses = [*answer[len(output) :], 1, 1, 1, 1][:4]  # on past the end, and past the limit
         return guesses[:right] + [(token + 1) % size for token in guesses[right:]]
 
-    return propose
+    return Guessing(propose)
 
 
 def exactly(count):
@@ -60,7 +62,7 @@ def test_drafts_change_no_result_stream_counter_or_cached_prefix(
 ):
     def run(propose):
         runtime = tracked(PIECES, arbitrary_logits(SIZE, salt), kv_cache=kv_cache)
-        runtime.engine.context_length, runtime.scheduler.proposer = context, propose
+        runtime.engine.context_length, runtime.scheduler.speculator = context, propose
         model, given = Model(runtime), options | {"seed": salt}
         several = {"num_return_sequences": samples, "temperature": 1.5} if samples > 1 else {}
         results = [model.generate([1, 2], **given | several), model.generate([1, 2], **given)]
@@ -70,9 +72,10 @@ def test_drafts_change_no_result_stream_counter_or_cached_prefix(
         steps = model.explain([1, 2], **given).steps
         # What the prefix cache has is right if a prompt that goes on from it gets the same answer.
         prompt = [1, 2, *results[1].token_ids[:6], 3]
-        runtime.scheduler.proposer = None
+        runtime.scheduler.speculator = None
         results.append(model.generate(prompt, max_new_tokens=2))
-        return results, steps, runtime.scheduler.stats, runtime.engine.held
+        stats = replace(runtime.scheduler.stats, drafted_tokens=0, accepted_tokens=0)
+        return results, steps, stats, runtime.engine.held
 
     expected = run(None)
     assert run(proposer(expected[0], right)) == expected
@@ -91,27 +94,29 @@ def test_drafts_change_no_result_stream_counter_or_cached_prefix(
 def test_an_accepted_token_saves_a_step(kv_cache, right, fed):
     runtime = tracked(PIECES, arbitrary_logits(SIZE), kv_cache=kv_cache)
     expected = Model(runtime).generate([1], **exactly(10))
-    runtime.scheduler.proposer = proposer([expected], right)
+    runtime.scheduler.speculator = proposer([expected], right)
     runtime.engine.steps.clear()
+    before = replace(runtime.scheduler.stats)
     assert Model(runtime).generate([1], **exactly(10)) == expected
     assert [len(tokens) for (tokens,) in runtime.engine.steps[1:]] == fed
+    assert runtime.scheduler.stats.tokens_per_step(before) == 10 / (1 + len(fed))
 
 
-def test_drafts_get_what_prefills_leave_of_the_budget():
+def test_a_step_with_a_prefill_has_no_drafts():
     runtime = tracked(PIECES, lambda _: np.eye(SIZE)[1])
-    runtime.engine.step_tokens, runtime.scheduler.proposer = 4, lambda *_: [1] * 3
+    runtime.engine.step_tokens, runtime.scheduler.speculator = 4, Guessing(lambda _: [1] * 3)
     several = {"num_return_sequences": 2, "top_k": 1}
     requests = ([2], several | exactly(9)), ([3], exactly(9)), ([4] * 9, exactly(1))
     list(runtime.generate(runtime.request(*each) for each in requests))
     fed = [[len(tokens) for tokens in step] for step in runtime.engine.steps[:4]]
-    assert fed == [[1, 1, 2], [1, 1, 1, 4], [2, 1, 1, 3], [4, 2, 1]]
+    assert fed == [[1, 1, 2], [1, 1, 1, 4], [1, 1, 1, 3], [4, 4, 4]]
 
 
 def test_drafts_stay_within_the_reservation_of_the_longest_sequence(monkeypatch):
     monkeypatch.setattr(module, "FIRST_RESERVE", 4)
     runtime = tracked(PIECES, lambda _: np.eye(SIZE)[1])
     request = runtime.request([2], {"num_return_sequences": 2, "top_k": 1, **exactly(40)})
-    runtime.scheduler.proposer = lambda sequence, _: [1] * 99 if sequence is fast else []
+    runtime.scheduler.speculator = Guessing(lambda sequence: [1] * 99 if sequence is fast else [])
     task = Task(runtime.scheduler, request)
     task.step()
     (job,) = task.jobs
@@ -129,13 +134,13 @@ def test_equal_scores_rank_alike_whichever_sequence_ends_first():
     expected = Model(runtime).generate([1], **options)
     assert len({each.score for each in expected.hypotheses}) == 1
     last = expected.hypotheses[-1].token_ids
-    runtime.scheduler.proposer = lambda sequence, _: last[len(sequence.token_ids) :]
+    runtime.scheduler.speculator = Guessing(lambda sequence: last[len(sequence.token_ids) :])
     assert Model(runtime).generate([1], **options) == expected
 
 
 def test_the_logits_after_a_rejected_token_are_never_looked_at():
     runtime = tracked(PIECES, lambda tokens: np.eye(SIZE)[1] + (math.nan if 2 in tokens else 0))
-    runtime.scheduler.proposer = lambda *_: [1, 2, 1]
+    runtime.scheduler.speculator = Guessing(lambda _: [1, 2, 1])
     with np.errstate(invalid="ignore"):
         assert Model(runtime).generate([END], **exactly(6)).text == "aaaaaa"
 
@@ -143,9 +148,14 @@ def test_the_logits_after_a_rejected_token_are_never_looked_at():
 @pytest.mark.parametrize("kv_cache", [True, False])
 def test_a_failure_in_the_middle_of_a_draft_leaves_no_state(kv_cache):
     runtime = tracked(PIECES, lambda _: np.eye(SIZE)[1], kv_cache=kv_cache)
-    runtime.scheduler.proposer = lambda *_: [1] * 4
-    with pytest.raises(ZeroDivisionError):
-        Model(runtime).generate([1], logits_processor=lambda ids, x: x + 1 / (3 - len(ids)))
+    runtime.scheduler.speculator = Guessing(lambda _: [1] * 4)
+
+    class Failing(Observer):
+        def on_token(self, sequence):
+            assert len(sequence.token_ids) < 3, "in the draft"
+
+    with pytest.raises(AssertionError, match="in the draft"):
+        runtime.run(runtime.request([1], {}), Failing())
     assert runtime.engine.held == []
 
 
@@ -163,7 +173,7 @@ def test_real_engines_verify_drafts_bit_for_bit(name, tiny_folder, tmp_path):
     options = {"temperature": 1.5, "seed": 1, **exactly(40)}
     expected = model.generate(prompt, **options)
     for right in 0, 2, 4:
-        model._runtime.scheduler.proposer = proposer([expected], right, model.tokenizer.size)
+        model._runtime.scheduler.speculator = proposer([expected], right, model.tokenizer.size)
         pieces = list(model.stream(prompt, **options))
         assert max(len(piece.token_ids) for piece in pieces) == right + 1
         assert model.generate(prompt, **options) == expected

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 import pytest
-from toy import END, TrackedEngine, arbitrary_logits, tracked
+from toy import END, Guessing, TrackedEngine, arbitrary_logits, tracked
 
 from nextok.decoding import scheduler as module
 from nextok.decoding.scheduler import Job, Scheduler, Stats, cache_tokens
@@ -336,6 +336,6 @@ def test_on_a_gpu_new_jobs_join_a_prefill_in_progress(gpu):
 
 def test_a_gpu_bounds_the_cache_and_verifies_no_drafts(gpu):
     assert gpu.scheduler.cache_capacity == 10_000
-    gpu.scheduler.proposer = lambda sequence, count: [1] * count
+    gpu.scheduler = Scheduler(gpu.engine, Guessing(lambda _: [1, 1]))
     gpu.add([1], 4)
     assert gpu.run() == [[[1]]] * 4

@@ -9,6 +9,7 @@ from nextok.decoding.prefix_cache import PrefixCache
 from nextok.decoding.sampling import sample_edited
 from nextok.decoding.sequence import Sequence
 from nextok.engines.protocol import Engine, Feed, Logits, State
+from nextok.engines.sampler import check_finite
 from nextok.errors import NextokError, Option
 from nextok.text.prompts import shared_length
 from nextok.text.tokenizers.base import Tokenizer
@@ -24,7 +25,13 @@ class DraftModel:
     """Its vocabulary has the target's tokens, though perhaps under other ids or with padding."""
 
     def __init__(
-        self, engine: Engine, tokenizer: Tokenizer, has_source: bool, target: Tokenizer, size: int, ends: frozenset[int]
+        self,
+        engine: Engine,
+        tokenizer: Tokenizer,
+        has_source: bool,
+        target: Tokenizer,
+        size: int,
+        ends: frozenset[int],
     ) -> None:
         """`target`, `size` and `ends` are the target's tokenizer, vocab size and end tokens."""
         self.engine, self.has_source = engine, has_source
@@ -145,7 +152,7 @@ class DraftSequence:
             certain, self._snapshot = [], self._state.fork()
         self._drafted += drafted
         (row,) = self._feed(certain + drafted, predicts=True)
-        return None if math.isnan(row.normaliser) else self._sample(row, len(draft))
+        return self._sample(check_finite(row), len(draft))
 
     def _sample(self, row: Logits, ahead: int) -> tuple[int, float] | None:
         """As the target will, but for what the drafted tokens add to the penalties and bans."""

@@ -40,7 +40,8 @@ _MAX_PRICE = 0.9  # hardly any guess is surer
 
 _PRIOR_GROWTH, _LEAST_GROWTH = 0.08, 0.005
 _PRIOR_VARIANCE, _LEAST_VARIANCE, _NOISE_VARIANCE = 0.08**2, 0.015**2, 0.15**2
-_OUTLIER = 0.25
+_OUTLIER = 0.25  # a larger error counts as this much
+_PATIENCE = 100  # steps
 
 
 class StepCosts:
@@ -53,6 +54,7 @@ class StepCosts:
     def __init__(self) -> None:
         self.growth = [_PRIOR_GROWTH] * MAX_ROWS  # [r] is log(time of r + 1 rows / time of r)
         self._variances = [_PRIOR_VARIANCE] * MAX_ROWS
+        self._untried = [0] * MAX_ROWS  # steps that have stopped just short of each row
         self._last = 0, 0, 0.0  # sequences, rows and seconds
         self.seconds = math.inf  # of a recent step, had it had no drafts
         self._plain_seconds = math.inf
@@ -71,8 +73,10 @@ class StepCosts:
             observed = math.log(seconds / last_seconds) * (1 if rows > last_rows else -1)
             self._correct(min(rows, last_rows), max(rows, last_rows), observed)
         if rows < MAX_ROWS and growth[rows] > _PRIOR_GROWTH:
-            # A row that seems dear is never tried, and so a wrong estimate of it must fade.
-            growth[rows] += (_PRIOR_GROWTH - growth[rows]) / 200
+            self._untried[rows] += 1
+            if self._untried[rows] > _PATIENCE:  # it seems dear, and only a try can correct that
+                growth[rows] += (_PRIOR_GROWTH - growth[rows]) / _PATIENCE
+                self._variances[rows] = _PRIOR_VARIANCE
         plain = seconds / math.exp(sum(growth[sequences:rows]))
         self.seconds, self._plain_seconds = min(plain, self._plain_seconds), plain
 
@@ -90,7 +94,9 @@ class StepCosts:
         for row in range(fewer, more):
             gain = variances[row] / total
             growth[row] = max(growth[row] + gain * error, _LEAST_GROWTH)
-            variances[row] = max(variances[row] * (1 - gain), _LEAST_VARIANCE)
+            if abs(error) < _OUTLIER:
+                variances[row] = max(variances[row] * (1 - gain), _LEAST_VARIANCE)
+            self._untried[row] = 0
 
 
 @dataclass
