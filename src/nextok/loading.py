@@ -35,6 +35,7 @@ def load(
     device: str = "cpu",
     revision: str | None = None,
     tokenizer: str | None = None,
+    draft: str | os.PathLike[str] | None = None,
 ) -> "Model":
     """Load a neural model, by its name on the Hub or from a folder, or an n-gram model.
 
@@ -42,9 +43,10 @@ def load(
     and computes in float32, `"int8"` quantises them while loading, and `"int4"` does so once and
     caches the result. A GPU takes `"bf16"`, its default, or `"full"`. `threads` defaults to the
     cores that this process may use. `tokenizer` is for an ARPA file from another tool: `"word"`,
-    the default, or `"char"`.
+    the default, or `"char"`. `draft` names a smaller model of the same vocabulary, which speeds
+    generation up and never changes a result.
     """
-    runtime = load_runtime(name, precision, threads, device, revision, tokenizer)
+    runtime = load_runtime(name, precision, threads, device, revision, tokenizer, draft)
     from nextok.model import Model
 
     return Model(runtime)
@@ -57,7 +59,10 @@ def load_runtime(
     device: str = "cpu",
     revision: str | None = None,
     tokenizer: str | None = None,
+    draft: str | os.PathLike[str] | None = None,
 ) -> "Runtime":
+    if not isinstance(draft, str | os.PathLike | None):
+        refuse("draft", draft, "a name on the Hub, or the path of a folder or an ARPA file")
     if not isinstance(name, str | os.PathLike | None):
         refuse("The model", name, "a name on the Hub, or the path of a folder or an ARPA file")
     if not isinstance(revision, str | None):
@@ -77,12 +82,26 @@ def load_runtime(
         elif precision in ("int8", "int4"):
             notices.warning("%s is an n-gram model, which has only full precision.", name)
         reference = _Reference(str(path.resolve()), tokenizer=tokenizer)
-        return ngram_runtime(path, read_ngrams(path, revision, tokenizer), reference)
-    if tokenizer is not None:
+        runtime = ngram_runtime(path, read_ngrams(path, revision, tokenizer), reference)
+    elif tokenizer is not None:
         raise NextokError(
             "Only an ARPA file takes ", Option("tokenizer"), f", and {name} is none; leave it out."
         )
-    return _load_checkpoint(name, device, precision, threads, revision)
+    else:
+        runtime = _load_checkpoint(name, device, precision, threads, revision)
+    if draft is not None:
+        _add_draft(runtime, os.fspath(draft), threads)
+    return runtime
+
+
+def _add_draft(runtime: "Runtime", name: str, threads: int | None) -> None:
+    """It cannot change a result, so it takes a cheap precision, and a pickle does not pin it."""
+    try:
+        draft = load_runtime(name, None if ngram_path(name) else "int8", threads)
+    except NextokError as error:
+        raise NextokError("The ", Option("draft"), " model cannot be loaded. ", *error.args) from None
+    runtime.use_draft(draft)
+    cast(_Reference, runtime.reload).options["draft"] = draft.name
 
 
 class _Reference:
@@ -93,7 +112,7 @@ class _Reference:
     """
 
     def __init__(self, name: str, commit: str | None = None, **options: Any) -> None:
-        self._name, self._commit, self._options = name, commit, options
+        self._name, self._commit, self.options = name, commit, options
         self._stamps = None if commit else stamps(name)
 
     def is_stale(self) -> bool:
@@ -108,11 +127,11 @@ class _Reference:
     @cached_property
     def _pinned(self) -> "partial[Model]":
         if self._commit:
-            return partial(load, self._name, revision=self._commit, **self._options)
+            return partial(load, self._name, revision=self._commit, **self.options)
         content = fingerprint(self._name) if self._stamps else None
         if content is None or self.is_stale():
             raise _changed(self._name)
-        return partial(_load_unchanged, self._name, content, self._options)
+        return partial(_load_unchanged, self._name, content, self.options)
 
 
 def _load_unchanged(name: str, content: str, options: dict[str, Any]) -> "Model":

@@ -25,7 +25,7 @@ NO_WORK = NextokError()
 
 # What may differ when a run is resumed. The model and the input are compared by their contents.
 _INPUT_AND_MODEL = "input", "text", "prompt", "encoding", "model", "revision"
-_FREE_FLAGS = *_INPUT_AND_MODEL, "output", "resume", "on_error", "threads"
+_FREE_FLAGS = *_INPUT_AND_MODEL, "output", "resume", "on_error", "threads", "speculate", "draft"
 
 
 class Batch(Generic[T]):

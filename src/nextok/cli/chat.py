@@ -27,7 +27,7 @@ def add_arguments(parser: Parser) -> None:
     parser.add_argument("message", nargs="?", type=text, metavar="MESSAGE", help=summary)
     parser.add_argument("--system", type=text, help="the system message")
     flags.add_json_flag(parser)
-    flags.add_model_flags(parser)
+    flags.add_model_flags(parser, generates=True)
     flags.add_decoding_flags(parser)
 
 

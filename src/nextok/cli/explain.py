@@ -72,7 +72,7 @@ def add_arguments(parser: Parser) -> None:
     for name in "layers", "steps":
         summary = f"the {name} to look into, counted from 0, as in 0,4-7"
         add(f"--{name}", type=_numbers, metavar="LIST", help=summary)
-    flags.add_model_flags(parser)
+    flags.add_model_flags(parser, generates=True)
     flags.add_decoding_flags(parser)
 
 

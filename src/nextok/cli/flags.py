@@ -22,7 +22,7 @@ if TYPE_CHECKING:  # `load_runtime` imports it while the weights are loading
 
 
 def add_model_flags(
-    parser: Parser, *, several: bool = False, default: str | None = DEFAULT_MODEL
+    parser: Parser, *, several: bool = False, default: str | None = DEFAULT_MODEL, generates: bool = False
 ) -> None:
     group = parser.add_argument_group("model")
     group.add_argument(
@@ -46,6 +46,10 @@ def add_model_flags(
         metavar="NAME",
         help="for another tool's ARPA file: word (the default) or char",
     )
+    parser.set_defaults(draft=None)
+    if generates:
+        summary = "a smaller model of the same vocabulary, to speculate with"
+        group.add_argument("--draft", metavar="MODEL", help=summary)
 
 
 def add_revision_flag(group: Flags) -> None:
@@ -72,7 +76,7 @@ def add_file_flags(parser: Parser, *, several_columns: bool = False) -> None:
 
 def load_model(arguments: Namespace, name: str | None = None) -> "Runtime":
     """The model that `add_model_flags` describes, or another with the same settings."""
-    names = "precision", "threads", "device", "revision", "tokenizer"
+    names = "precision", "threads", "device", "revision", "tokenizer", "draft"
     settings = {key: value for key in names if (value := getattr(arguments, key)) is not None}
     if name is not None and not ((path := ngram_path(name)) and path.is_file()):
         settings.pop("tokenizer", None)  # among several models, it is meant for the ARPA files
@@ -83,8 +87,12 @@ def check_output(path: str | None, arguments: Namespace) -> None:
     """Refuses an output that would overwrite a file of a model in use."""
     if path is None or path == "-" or not os.path.exists(path):  # noqa: PTH110 (Path's may raise)
         return
-    for name in arguments.model if isinstance(arguments.model, list) else [arguments.model]:
-        if is_one_of(path, model_files(name or DEFAULT_MODEL, arguments.revision)):
+    names = arguments.model if isinstance(arguments.model, list) else [arguments.model]
+    models = [(name or DEFAULT_MODEL, arguments.revision) for name in names]
+    if draft := getattr(arguments, "draft", None):
+        models.append((draft, None))
+    for name, revision in models:
+        if is_one_of(path, model_files(name, revision)):
             raise NextokError(f"The output ({path}) is a file of the model; choose another name.")
 
 

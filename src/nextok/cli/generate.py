@@ -4,6 +4,7 @@ from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import closing
+from dataclasses import replace
 from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
@@ -28,7 +29,7 @@ def add_arguments(parser: Parser) -> None:
     add("prompt", nargs="?", type=text, metavar="PROMPT", help="- is all of standard input")
     add("--prefix", type=text, default="", help="put this before each prompt")
     flags.add_json_flag(parser)
-    flags.add_model_flags(parser)
+    flags.add_model_flags(parser, generates=True)
     flags.add_file_flags(parser)
     flags.add_decoding_flags(parser)
 
@@ -93,7 +94,8 @@ def _each_record(arguments: Namespace, options: Mapping[str, Any], source: Sourc
             reasons[generation.finish_reason] += 1
     notes = {"length": "ended by length (see --max-new-tokens)", "blocked": _BLOCKED}
     counts = [f"{reasons[reason]:,} {note}" for reason, note in notes.items() if reasons[reason]]
-    remark("; ".join([batch.summary(tokens), *counts]))
+    summary = batch.summary(tokens) + _per_step(runtime.scheduler.stats.tokens_per_step())
+    remark("; ".join([summary, *counts]))
 
 
 class Completion:
@@ -114,9 +116,10 @@ class Completion:
 
     def show(self, report: Report) -> None:
         request, started = self._request, perf_counter()
+        before = replace(stats := self._runtime.scheduler.stats)
         streams = report.format == "lines" and request.options.num_return_sequences == 1
         tokens, reasons = self._stream(report) if streams else self._all_at_once(report)
-        notes = [speed(tokens, perf_counter() - started)]
+        notes = [speed(tokens, perf_counter() - started) + _per_step(stats.tokens_per_step(before))]
         if "length" in reasons:
             full = request.max_tokens < request.options.max_new_tokens
             limit = (
@@ -156,6 +159,10 @@ class Completion:
             report.rows([_fields(generation, report.format)])
         tokens = sum(len(each.token_ids) for each in hypotheses)
         return tokens, [each.finish_reason for each in hypotheses]
+
+
+def _per_step(tokens: float) -> str:
+    return f", {tokens:.2f} tokens a step"
 
 
 def _field_names(format: Format, sequences: int) -> list[str]:

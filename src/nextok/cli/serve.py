@@ -30,7 +30,7 @@ def add_arguments(parser: Parser) -> None:
     summary = "for the KV cache, with the prefix cache in it (default: %(default)s)"
     size = ServerConfig.cache_bytes // _MEBIBYTE
     add("--cache-size", type=int, default=size, metavar="MIB", help=summary)
-    add_model_flags(parser)
+    add_model_flags(parser, generates=True)
 
 
 def run(arguments: Namespace) -> None:

@@ -17,7 +17,7 @@ from nextok import __version__
 from nextok.runtime import Runtime
 from nextok.server import ServerConfig
 from nextok.server.async_runtime import AsyncRuntime, Workers
-from nextok.server.middleware import Guard, Metrics
+from nextok.server.middleware import Guard, Metrics, client_address
 from nextok.server.playground import Playground, reference_page
 from nextok.server.protocol import (
     INTERNAL_ERROR,
@@ -45,7 +45,8 @@ def create_app(runtime: Runtime, config: ServerConfig) -> ASGIApp:
     async def respond(kind: type[Handler[Any]], request: Request) -> Response:
         """A worker makes the handler, which validates and tokenizes. Then its tasks are run."""
         # FastAPI would parse a declared body on the event loop, so the routes take it raw.
-        handler = await workers.run(kind, runtime, name, await request.body())
+        content, address = await request.body(), client_address(request)
+        handler = await workers.run(kind, runtime, name, content, address)
         if handler.body.stream:
             return _EventStream(stream(handler, request.scope))
         async with aclosing(async_runtime.generate(handler.processors)) as batches:

@@ -59,6 +59,8 @@ class Metrics(Collector):
             ("prompt_tokens", "Prompt tokens that were prefilled.", stats.prompt_tokens),
             ("cached_tokens", "Prompt tokens from the prefix cache.", stats.cached_tokens),
             ("generated_tokens", "Tokens generated, in every beam.", stats.generated_tokens),
+            ("drafted_tokens", "Tokens that speculation drafted.", stats.drafted_tokens),
+            ("accepted_tokens", "Drafted tokens that each saved a step.", stats.accepted_tokens),
         ):
             yield CounterMetricFamily(f"nextok_{name}", summary, value)
         in_use = getattr(self._engine, "cache_bytes_in_use", 0)
@@ -66,6 +68,7 @@ class Metrics(Collector):
             ("prompts_running", "Prompts that take part in each step.", len(scheduler.running)),
             ("prompts_waiting", "Prompts that wait for room.", len(scheduler.waiting)),
             ("cache_bytes", "KV cache in use, with the prefix cache.", in_use),
+            ("tokens_per_step", "For a sequence, since the start.", stats.tokens_per_step()),
         ):
             yield GaugeMetricFamily(f"nextok_{name}", summary, value)
 
@@ -193,3 +196,8 @@ def _check_size(size: int) -> None:
     if size > MAX_BODY_BYTES:
         message = f"The body is over the limit of {MAX_BODY_BYTES:,} bytes; send less at once."
         raise ApiError(413, message, code="request_too_large")
+
+
+def client_address(connection: HTTPConnection) -> str:
+    """The peer's own. A header such as X-Forwarded-For could name anyone."""
+    return connection.client.host if connection.client else ""

@@ -15,8 +15,9 @@ from nextok.explain.explanation import page_script, page_style
 from nextok.files.output import encode, json_text
 from nextok.runtime import Runtime, raising
 from nextok.server.async_runtime import Workers
+from nextok.server.middleware import client_address
 from nextok.server.protocol import DecodingRequest, RequestBody, api_errors, with_decoding_options
-from nextok.server.serving import fit
+from nextok.server.serving import client_scope, fit
 
 MAX_NEW_TOKENS = 256
 _NEW_TOKENS = 32
@@ -72,11 +73,11 @@ class Playground:
         async def describe() -> Response:
             return _json(self._description)
 
-        def in_worker(respond: Callable[[bytes], Response]) -> Callable[[Request], Any]:
+        def in_worker(respond: Callable[[bytes, str], Response]) -> Callable[[Request], Any]:
             """The work takes the model a step at a time, in turn with the streams."""
 
             async def route(request: Request) -> Response:
-                return await self.workers.run(respond, await request.body())
+                return await self.workers.run(respond, await request.body(), client_address(request))
 
             return route
 
@@ -86,7 +87,7 @@ class Playground:
         app.post("/playground/explain", include_in_schema=False)(in_worker(self._explain))
         app.post("/playground/score", include_in_schema=False)(in_worker(self._score))
 
-    def _explain(self, content: bytes) -> Response:
+    def _explain(self, content: bytes, address: str) -> Response:
         body = ExplainRequest.parse(content)
         prompt = [{"role": "user", "content": body.prompt}] if body.chat else body.prompt
         options = body.options()
@@ -99,7 +100,7 @@ class Playground:
         explanation["model"]["name"] = self._name
         return _json(explanation)
 
-    def _score(self, content: bytes) -> Response:
+    def _score(self, content: bytes, address: str) -> Response:
         body = ScoreRequest.parse(content)
         with api_errors():
             (score,) = raising(self._runtime.scorer().each([(body.text, body.context or None)]))

@@ -283,7 +283,9 @@ class OpenAIRequest(DecodingRequest):
     stream_options: StreamOptions | None = None
     user: _Label = None
     safety_identifier: _Label = None
-    prompt_cache_key: _Label = None
+    prompt_cache_key: str | None = Field(
+        None, description="A secret. Requests with the same one share any prefix, and drafts."
+    )
 
     @cached_property
     def num_choices(self) -> int:

@@ -1,5 +1,6 @@
 """A handler for each kind of request: it turns a body into tasks, and outputs into a response."""
 
+import hashlib
 import math
 import time
 import uuid
@@ -15,7 +16,7 @@ from typing import Any, Generic, TypeVar
 
 from pydantic import BaseModel
 
-from nextok.decoding.request import Request
+from nextok.decoding.request import Request, Scope
 from nextok.decoding.scheduler import OnPromptLogits, cache_tokens
 from nextok.decoding.sequence import detokenizer_for
 from nextok.decoding.task import Task
@@ -48,8 +49,9 @@ class Handler(ABC, Generic[Body]):
     _ID: str
     _OBJECTS: tuple[str, str]  # what `object` says in a response, and in a chunk
 
-    def __init__(self, runtime: Runtime, name: str, content: bytes) -> None:
+    def __init__(self, runtime: Runtime, name: str, content: bytes, address: str) -> None:
         self._runtime, self.body = runtime, self.BODY.parse(content)
+        self._scope = client_scope(address, self.body.prompt_cache_key)
         check_model(self.body.model, name)
         with api_errors("model"):
             runtime.require("generate")
@@ -136,6 +138,7 @@ class Handler(ABC, Generic[Body]):
     def _add(self, request: Request, on_prompt_logits: OnPromptLogits | None = None) -> None:
         body, first = self.body, len(self._requests) * self.body.num_choices
         observer = self._top if body.num_logprobs else None
+        request = replace(request, scope=self._scope)
         task = Task(self._runtime.scheduler, request, observer, on_prompt_logits)
         choices, logprobs = range(first, first + body.num_choices), body.num_logprobs is not None
         self.processors.append(OutputProcessor(task, choices, self._usage, body.stream, logprobs))
@@ -294,6 +297,13 @@ class CompletionHandler(Handler[protocol.CompletionRequest]):
             length += len(text)
         self._places[output.choice] = length, detokenizer
         return offsets
+
+
+def client_scope(address: str, key: str | None = None) -> Scope:
+    """For one request. Any address may be a proxy's, so only a key tells clients apart."""
+    if key:  # only its digest is kept, whatever its length
+        return Scope(hashlib.sha256(key.encode(errors="surrogatepass")).digest())
+    return Scope(address, is_shared=True)
 
 
 def check_model(asked: str | None, name: str) -> None:
