@@ -99,7 +99,9 @@ def _add_draft(runtime: "Runtime", name: str, threads: int | None) -> None:
     try:
         draft = load_runtime(name, None if ngram_path(name) else "int8", threads)
     except NextokError as error:
-        raise NextokError("The ", Option("draft"), " model cannot be loaded. ", *error.args) from None
+        raise NextokError(
+            "The ", Option("draft"), " model cannot be loaded. ", *error.args
+        ) from None
     runtime.use_draft(draft)
     cast(_Reference, runtime.reload).options["draft"] = draft.name
 

@@ -22,7 +22,11 @@ if TYPE_CHECKING:  # `load_runtime` imports it while the weights are loading
 
 
 def add_model_flags(
-    parser: Parser, *, several: bool = False, default: str | None = DEFAULT_MODEL, generates: bool = False
+    parser: Parser,
+    *,
+    several: bool = False,
+    default: str | None = DEFAULT_MODEL,
+    generates: bool = False,
 ) -> None:
     group = parser.add_argument_group("model")
     group.add_argument(

@@ -1,7 +1,5 @@
 """A second, cheaper model that guesses the next tokens of the model in use, the target."""
 
-import math
-
 import numpy as np
 
 from nextok.decoding.constraints import Constraints
@@ -139,8 +137,8 @@ class DraftSequence:
                 self._model.prefix_cache.insert(prompt, state, request.scope)
         return self._position >= len(prompt) and self.backlog <= engine.step_tokens
 
-    def guess(self, draft: list[int]) -> tuple[int, float] | None:
-        """The token that it would choose after a draft, and its probability for that token."""
+    def guess(self, draft: list[int]) -> tuple[int, Logits] | None:
+        """The token that it would choose after a draft, and the prediction that it is from."""
         assert self._state
         certain, drafted = self._tokens(self._position, self.backlog), draft[len(self._drafted) :]
         if self._length + len(certain) + len(draft) > self._engine.context_length:
@@ -154,11 +152,11 @@ class DraftSequence:
         (row,) = self._feed(certain + drafted, predicts=True)
         return self._sample(check_finite(row), len(draft))
 
-    def _sample(self, row: Logits, ahead: int) -> tuple[int, float] | None:
+    def _sample(self, row: Logits, ahead: int) -> tuple[int, Logits] | None:
         """As the target will, but for what the drafted tokens add to the penalties and bans."""
         sequence, row = self._sequence, self._model.for_target(row)
         tokens = sample_edited(row, self._constraints.edits(sequence) or [], sequence, ahead)
-        return (tokens[0], math.exp(min(0, row.logprob(tokens[0])))) if tokens else None
+        return (tokens[0], row) if tokens else None
 
     def _open(self) -> State:
         request, model = self._sequence.request, self._model

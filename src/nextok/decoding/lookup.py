@@ -6,52 +6,29 @@ microseconds, so a prompt needs no index.
 
 import math
 import sys
-from collections.abc import Hashable, Iterable
+from collections.abc import Iterable
 from itertools import islice
 from typing import NamedTuple
 
+from nextok.decoding.acceptance import Vote, Weights
 from nextok.engines.protocol import Logits
+from nextok.text.tokenizers.base import Tokenizer
 
 MAX_VOCAB_SIZE = sys.maxunicode + 1
 WINDOW = 8192  # the last tokens that are always searched; up to twice as many may be
-MAX_MATCH = 12  # a longer one is hardly better evidence
+MAX_MATCH = 16  # a longer one is hardly better evidence
 MAX_SUCCESSORS = 1 << 16  # about 12 MB
-_KEY_LENGTHS = 3, 2, 1
-_NEWEST_ROW = 0.3  # its least weight in a successor's probability
-# Matches that are about as often right are counted together.
-_MATCH_CLASSES = 0, 1, 2, 3, 4, 4, 5, 5, 5, 5, 5, 5, 6
+_KEYS = (1, "unigram"), (2, "bigram"), (3, "trigram")
+_NEWEST_ROW = 0.2  # its least weight in a successor's probability
 
-
-class Estimate:
-    """The mean of recent observations. It starts from a prior that is worth a few of them."""
-
-    __slots__ = ("_count", "_prior", "value")
-
-    def __init__(self, prior: float) -> None:
-        self.value, self._prior, self._count = prior, prior, 4
-
-    def add(self, observed: float) -> None:
-        self._count += self._count < 64
-        self.value += (observed - self.value) / self._count
-
-    def relax(self) -> None:
-        """Drift to the prior, so that whatever a bad estimate has ruled out is tried again."""
-        self.value += (self._prior - self.value) / 2000
-
-
-Guess = tuple[int, Estimate]  # a token, and the acceptance rate of its kind of evidence
-
-
-class AcceptanceRates(dict[Hashable, Estimate]):
-    """How often each kind of evidence has been right, under one manner of sampling."""
-
-    def __init__(self, discount: float) -> None:
-        """The priors are for greedy search, and `discount` scales them."""
-        self._discount = discount
-
-    def new(self, evidence: Hashable, prior: float) -> Estimate:
-        rate = self[evidence] = Estimate(min(prior, 0.95) * self._discount)
-        return rate
+# Where learning starts: fitted to greedy chat answers of SmolLM2-135M-Instruct.
+BIAS = -1.3
+WEIGHTS: Weights = {
+    "lookup": (0.7, 0.9, 1.25, 0.65, 0.75),
+    "unigram": (-0.7, 0.9, 1.0),
+    "bigram": (-0.7, 1.5, 0.8),
+    "trigram": (0.0, 0.0, 1.0),
+}
 
 
 class Context(NamedTuple):
@@ -78,6 +55,19 @@ class Context(NamedTuple):
             return Context(text, length + (length < MAX_MATCH), end + 1)
         return Context.of(text)
 
+    def votes(self, tokenizer: Tokenizer) -> list[Vote]:
+        """For the token that followed the match. It is likelier if it is inside a word, and the
+        longer the match is, and the more of its occurrences agree."""
+        text, length, end = self
+        if not length:
+            return []
+        token, suffix = ord(text[end]), text[-length:]
+        agreeing = text.count(suffix + text[end])
+        share = agreeing / max(text.count(suffix) - 1, agreeing)
+        in_word = tokenizer.piece_after("", token)[:1].isalnum()
+        features = 1, math.log(length), math.log(share), math.log(min(agreeing, 20)), in_word
+        return [(token, "lookup", features)]
+
 
 def as_text(tokens: Iterable[int]) -> str:
     return "".join(map(chr, tokens))
@@ -103,12 +93,12 @@ class Successors:
             return
         table, leader = self._table, leaders[0]
         leading = math.exp(values.item(leader) - normaliser)
-        for length in _KEY_LENGTHS:
+        for length, _ in _KEYS[: len(text)]:
             if (known := table.get(key := text[-length:])) is None:
                 table[key] = leader, leading, 1
                 continue
             token, probability, rows = known
-            weight = 0.5 if rows == 1 else _NEWEST_ROW
+            weight = max(1 / (rows + 1), _NEWEST_ROW)
             # A successor that is only a runner-up in this row may still be the best on average.
             here = leading if token == leader else math.exp(values.item(token) - normaliser)
             probability += weight * (here - probability)
@@ -118,37 +108,11 @@ class Successors:
         if len(table) > MAX_SUCCESSORS:
             self._table = dict(islice(table.items(), MAX_SUCCESSORS // 2, None))
 
-    def guesses(self, context: Context, rates: AcceptanceRates) -> list[Guess]:
-        """The recycled token and the one that the lookup finds. Each is evidence on the other."""
-        text, matched, end = context
-        copied = ord(text[end]) if matched else None
-        guesses, recycled, evidence = [], None, tuple[object, ...]()
-        for length in _KEY_LENGTHS:
+    def votes(self, text: str) -> list[Vote]:
+        """One for each known key. A probability counts for more once several rows have shown it."""
+        votes: list[Vote] = []
+        for length, source in _KEYS[: len(text)]:
             if known := self._table.get(text[-length:]):
-                recycled, probability, _ = known
-                support = min(matched, 3) * (1 if recycled == copied else -1)
-                evidence = "recycled", length, int(probability * 3.99), support
-                rate = rates.get(evidence) or rates.new(
-                    evidence, _recycled_prior(length, probability, support)
-                )
-                guesses.append((recycled, rate))
-                break
-        if copied is not None and (copied != recycled or matched > 3):
-            agrees = None if recycled is None else recycled == copied
-            evidence = "copied", _MATCH_CLASSES[matched], agrees
-            rate = rates.get(evidence) or rates.new(evidence, _copied_prior(matched, agrees))
-            guesses.append((copied, rate))
-        return guesses
-
-
-# The priors follow the rates of SmolLM2-135M-Instruct on Spec-Bench.
-
-
-def _recycled_prior(length: int, probability: float, support: int) -> float:
-    if support > 0:
-        return 0.12 * length + 0.1 * support + 0.35 * probability
-    return 0.08 + (0.25 if support == 0 else 0.06) * length * probability
-
-
-def _copied_prior(length: int, agrees: bool | None) -> float:
-    return length / (length + {None: 1.5, True: 1.0, False: 4.5}[agrees])
+                token, probability, rows = known
+                votes.append((token, source, (1, probability, probability - probability / rows)))
+        return votes

@@ -308,6 +308,8 @@ class Scheduler:
         if job.on_prompt_logits:
             position = job.prefilled - len(rows) + 1
             job.on_prompt_logits(position, rows[: len(request.prompt) - position])
+        if self.speculator and job.may_speculate and len(self.running) == 1:
+            self.speculator.prefill(search.live[0])
         if job.prefilled < len(request.prompt):
             return
         if not request.source:

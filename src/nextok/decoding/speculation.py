@@ -7,22 +7,19 @@ and no timing, can change a result.
 """
 
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
+from operator import itemgetter
 from time import perf_counter
 from typing import cast
 from weakref import WeakKeyDictionary
 
+from nextok.decoding import lookup
+from nextok.decoding.acceptance import Acceptance, Vote, Weights
 from nextok.decoding.draft_model import DraftModel, DraftSequence
-from nextok.decoding.lookup import (
-    WINDOW,
-    AcceptanceRates,
-    Context,
-    Estimate,
-    Guess,
-    Successors,
-    as_text,
-)
+from nextok.decoding.lookup import WINDOW, Context, Successors, as_text
 from nextok.decoding.params import DecodingParams
 from nextok.decoding.request import Scope
 from nextok.decoding.sequence import Sequence
@@ -34,8 +31,11 @@ MAX_ROWS = 16  # in a step with drafts: so many fill the arithmetic units of any
 MAX_MEMORIES = 8  # of owners; the least recently used is forgotten
 # Guessing and learning take tens of microseconds, which a quicker step would not win back.
 MIN_STEP_SECONDS = 250e-6
-# Tokens that speculation usually makes in the time of a plain step. Extra time must match that.
-_USUAL_SPEEDUP = 1.4
+# The tokens that a plain step's time must buy, if spent on rows: more than it usually makes with
+# drafts, since an easy token would have come cheaply in the next step too.
+_ROW_RETURN = 1.7
+_ROW_RETURN_WITH_MODEL = 2.1
+_GUESS_RETURN = 1.4  # if spent on the draft model, whose answer also tells when to stop
 _MAX_PRICE = 0.9  # hardly any guess is surer
 
 _PRIOR_GROWTH, _LEAST_GROWTH = 0.08, 0.005
@@ -80,9 +80,9 @@ class StepCosts:
         plain = seconds / math.exp(sum(growth[sequences:rows]))
         self.seconds, self._plain_seconds = min(plain, self._plain_seconds), plain
 
-    def prices(self, sequences: int, rows: int) -> Iterator[float]:
+    def prices(self, sequences: int, rows: int, worth: float = _ROW_RETURN) -> Iterator[float]:
         """For each row after so many, the chance of acceptance at which it starts to pay."""
-        tokens = _USUAL_SPEEDUP * sequences * math.exp(sum(self.growth[sequences:rows]))
+        tokens = worth * sequences * math.exp(sum(self.growth[sequences:rows]))
         for growth in self.growth[rows:]:
             yield (price := tokens * math.expm1(growth))
             tokens += price
@@ -99,24 +99,60 @@ class StepCosts:
             self._untried[row] = 0
 
 
+class Estimate:
+    """The mean of recent observations. It starts from a prior that is worth a few of them."""
+
+    def __init__(self, prior: float) -> None:
+        self.value, self._prior, self._count = prior, prior, 4
+
+    def add(self, observed: float) -> None:
+        self._count += self._count < 64
+        self.value += (observed - self.value) / self._count
+
+    def relax(self) -> None:
+        """Drift to the prior, so that whatever a bad estimate has ruled out is tried again."""
+        self.value += (self._prior - self.value) / 2000
+
+
+# Where learning starts: fitted to SmolLM2-135M-Instruct as the draft model of the 360M.
+_MODEL_BIAS = -0.3
+_MODEL_WEIGHTS: Weights = {"model": (0.8, 0.95), "lookup": (0.8, 0.2, 0.9)}
+
+
+class Rates:
+    """How often guesses are right, under one manner of sampling."""
+
+    def __init__(self, handicap: float) -> None:
+        """The priors are for greedy search, and `handicap` lowers their log-odds."""
+        self.lookup = Acceptance(lookup.WEIGHTS, lookup.BIAS - handicap)
+        self.with_model = Acceptance(_MODEL_WEIGHTS, _MODEL_BIAS - handicap)
+        self._of_model = [Estimate(0.6 + 0.08 * fifth) for fifth in range(5)]
+
+    def of_model(self, chance: float) -> Estimate:
+        """How often asking the draft model ends in a right guess, if the lookup has this chance."""
+        return self._of_model[int(chance * 4.99)]
+
+
 @dataclass
 class Memory:
     """All that drafting has learnt from the text of one scope."""
 
     successors: Successors = field(default_factory=Successors)
-    rates: dict[Hashable, AcceptanceRates] = field(default_factory=dict)
+    rates: dict[float, Rates] = field(default_factory=dict)
     draft_cost: Estimate = field(default_factory=lambda: Estimate(0.1))  # of a guess, in steps
 
-    def rates_under(self, options: DecodingParams) -> AcceptanceRates:
+    def rates_under(self, options: DecodingParams) -> Rates:
         """Guesses are right less often the hotter the sampling, and if repetition is penalised."""
         heat = math.ceil(min(options.temperature, 2) * 2.5) if options.do_sample else 0
-        penalises = bool(
-            options.repetition_penalty > 1
-            or options.presence_penalty > 0
-            or options.frequency_penalty > 0
+        penalty = (
+            options.repetition_penalty - 1,
+            options.presence_penalty,
+            options.frequency_penalty,
         )
-        manner = heat, penalises, bool(options.no_repeat_ngram_size)
-        return self.rates.setdefault(manner, AcceptanceRates(0.9**heat * 0.75 ** sum(manner[1:])))
+        handicap = 0.1 * heat**2 + 0.75 * (max(penalty) > 0) + bool(options.no_repeat_ngram_size)
+        if handicap not in self.rates:
+            self.rates[handicap] = Rates(handicap)
+        return self.rates[handicap]
 
 
 class Drafter:
@@ -130,12 +166,20 @@ class Drafter:
         text = as_text(request.source[:WINDOW]) + as_text(request.prompt[-WINDOW:])
         self._contexts = [Context(text, 0, 0)]  # before the draft, and after each of its tokens
         self._length = 0  # of the output in the first of them
-        self._guesses: list[list[Guess]] = []  # at each position, drafted or not
+        # For each guess of this step, drafted or not: its position, and what learns from it.
+        self._lessons: list[tuple[int, Callable[[int], None]]] = []
         self.model_seconds = 0.0  # in this step
 
     def close(self) -> None:
         if self._model:
             self._model.close()
+
+    def prefill(self, costs: StepCosts) -> None:
+        if self._model and self._model_pays(0, 1, next(costs.prices(1, 1)), 1):
+            try:
+                self._model.catch_up(1)
+            except NextokError as error:
+                self._drop_model(error)
 
     def propose(self, prices: Iterator[float], limit: int, costs: StepCosts, n: int) -> list[int]:
         """A draft of at most `limit` tokens, for a step with `n` sequences."""
@@ -143,22 +187,19 @@ class Drafter:
         if missed := output[self._length :]:  # of steps without speculation
             context = Context.of(context.text + as_text(missed))
             self._length += len(missed)
-        self._contexts, self._guesses, self.model_seconds = [context], [], 0.0
+        self._contexts, self._lessons, self.model_seconds = [context], [], 0.0
         draft: list[int] = []
-        chain, ends = 1.0, self._sequence.request.token_config.eos
-        for price in prices:
-            guesses = self._memory.successors.guesses(context, self._rates)
-            self._guesses.append(guesses)
-            token, chance = _surest(guesses)
+        chain, request, successors = 1.0, self._sequence.request, self._memory.successors
+        for price in islice(prices, limit):
+            votes = context.votes(request.tokenizer) + successors.votes(context.text)
+            token, chance = self._elect(self._rates.lookup, votes, len(draft))
             if self._model and self._model_pays(chance, chain, price, n):
-                token, chance = self._ask_model(draft, limit, (token, chance), costs.seconds)
+                token, chance = self._ask_model(draft, limit, token, chance, costs.seconds)
             chain *= chance
-            if chain <= price or token in ends:  # no row is needed after an end token
-                break
+            if chain <= price or token in request.token_config.eos:
+                break  # no row is needed after an end token
             draft.append(token)
             self._contexts.append(context := context.after(token))
-            if len(draft) == limit:
-                break
         return draft
 
     def learn(self, rows: list[Logits]) -> None:
@@ -166,70 +207,71 @@ class Drafter:
         contexts, new = self._contexts, self._sequence.token_ids[self._length :]
         for context, row in zip(contexts, rows, strict=True):
             self._memory.successors.learn(context.text, row)
-        for guesses, token in zip(self._guesses, new, strict=False):
-            for guessed, rate in guesses:
-                rate.add(guessed == token)
+        for position, tell in self._lessons:
+            if position < len(new):
+                tell(new[position])
         if new:
             self._contexts = [contexts[len(new) - 1].after(new[-1])]
             self._length += len(new)
         if self._model:
             self._model.roll_back()
 
-    def _model_rate(self, chance: float) -> Estimate:
-        """How often the draft model is right, where the lookup has this chance."""
-        evidence = "model", int(chance * 5)
-        return self._rates.get(evidence) or self._rates.new(evidence, 0.65 + 0.3 * chance)
+    def _elect(self, acceptance: Acceptance, votes: list[Vote], position: int) -> tuple[int, float]:
+        """The likeliest guess, and its chance."""
+        if not votes:
+            return 0, 0.0
+        chances = acceptance.chances(votes)
+        self._lessons.append((position, partial(acceptance.learn, votes, chances)))
+        return max(chances.items(), key=itemgetter(1))
 
     def _model_pays(self, chance: float, chain: float, price: float, sequences: int) -> bool:
-        rate, cost = self._model_rate(chance), self._memory.draft_cost
+        rate, cost = self._rates.of_model(chance), self._memory.draft_cost
         gain = chain * rate.value - max(chain * chance, price)
-        if gain > _USUAL_SPEEDUP * sequences * cost.value:
+        if gain > _GUESS_RETURN * sequences * cost.value:
             return True
         rate.relax()
         cost.relax()
         return False
 
     def _ask_model(
-        self, draft: list[int], limit: int, lookup: tuple[int, float], step_seconds: float
+        self, draft: list[int], limit: int, looked_up: int, chance: float, step_seconds: float
     ) -> tuple[int, float]:
         """The better of the draft model's guess and the lookup's, each in the other's light."""
-        model, rates, (looked_up, chance) = self._model, self._rates, lookup
+        model, started, guess = self._model, perf_counter(), None
         assert model
-        started, guess = perf_counter(), None
         is_prefill = model.backlog > MAX_ROWS
         try:
             # In one step, one chunk of prefill at most.
             if not model.backlog or (not self.model_seconds and model.catch_up(limit)):
                 guess = model.guess(draft)
-        except NextokError as error:  # the target can do without it
-            notices.warning("Going on without the draft model: %s", error)
-            model.close()
-            self._model = None
+        except NextokError as error:
+            self._drop_model(error)
         self.model_seconds += (seconds := max(perf_counter() - started, 1e-9))
         if not guess:
-            return lookup
+            return looked_up, chance
         if not is_prefill and step_seconds < math.inf:
             cost = self._memory.draft_cost
             cost.add(min(seconds / step_seconds, 3 * cost.value))
-        token, probability = guess
-        agrees, sureness = token == looked_up, (int(probability * 4.99), int(chance * 3))
-        prior = 0.3 + 0.65 * probability
-        prior += (1 - prior) * chance if agrees else -prior * chance / 2
-        evidence = "model", agrees, sureness
-        guesses = [(token, rates.get(evidence) or rates.new(evidence, prior))]
-        if chance and not agrees:
-            overruled, prior = ("overruled", sureness), chance * (1 - probability)
-            guesses.append((looked_up, rates.get(overruled) or rates.new(overruled, prior)))
-        self._guesses[-1] += [*guesses, (token, self._model_rate(chance))]
-        return _surest(guesses)
+        token, row = guess
+        logprob = min(row.logprob(token), 0)
+        votes: list[Vote] = [(token, "model", (1, _log_odds(math.exp(logprob))))]
+        if chance:
+            lead = max(-5.0, min(row.logprob(looked_up) - logprob, 2.0))
+            votes.append((looked_up, "lookup", (1, _log_odds(chance), lead)))
+        best, best_chance = self._elect(self._rates.with_model, votes, len(draft))
+        rate = self._rates.of_model(chance)
+        self._lessons.append((len(draft), lambda sampled: rate.add(sampled == best)))
+        return best, best_chance
+
+    def _drop_model(self, error: NextokError) -> None:
+        notices.warning("Going on without the draft model: %s", error)
+        self.close()
+        self._model = None
 
 
-def _surest(guesses: list[Guess]) -> tuple[int, float]:
-    best, chance = -1, 0.0
-    for token, rate in guesses:
-        if rate.value > chance:
-            best, chance = token, rate.value
-    return best, chance
+def _log_odds(probability: float) -> float:
+    probability = max(0.01, min(probability, 0.99))
+    return math.log(probability / (1 - probability))
 
 
 class Speculator:
@@ -244,6 +286,11 @@ class Speculator:
         self._sequences: list[Sequence] = []  # none if it is not timed
         self._drafts: dict[Sequence, int] = {}  # their lengths
         self._rows, self._started = 0, 0.0
+
+    def prefill(self, sequence: Sequence) -> None:
+        """A sequence that runs alone has had a chunk of prefill. Let the draft model keep pace."""
+        if self.draft_model and sequence.request.max_tokens > 2:  # or no draft would fit
+            self._drafter(sequence).prefill(self.costs)
 
     def skip(self) -> None:
         """Begin a step that has no drafts, and whose time says nothing about them."""
@@ -262,13 +309,11 @@ class Speculator:
         return price < _MAX_PRICE and costs.seconds >= MIN_STEP_SECONDS
 
     def propose(self, sequence: Sequence, limit: int) -> list[int]:
-        if not (drafter := self._drafters.get(sequence)):
-            memory = self._memory(sequence.request.scope)
-            drafter = self._drafters[sequence] = Drafter(sequence, memory, self.draft_model)
-        count = len(self._sequences)
-        prices = self.costs.prices(count, self._rows)
+        drafter, count = self._drafter(sequence), len(self._sequences)
+        worth = _ROW_RETURN_WITH_MODEL if self.draft_model else _ROW_RETURN
         if not sequence.can_truncate:  # after a rejection, the accepted tokens are fed again
-            prices = (2 * price for price in prices)
+            worth *= 2
+        prices = self.costs.prices(count, self._rows, worth)
         draft = drafter.propose(prices, min(limit, MAX_ROWS), self.costs, count)
         self._drafts[sequence] = len(draft)
         self._rows += len(draft)
@@ -292,6 +337,12 @@ class Speculator:
     def release(self, sequence: Sequence) -> None:
         if drafter := self._drafters.pop(sequence, None):
             drafter.close()
+
+    def _drafter(self, sequence: Sequence) -> Drafter:
+        if not (drafter := self._drafters.get(sequence)):
+            memory = self._memory(sequence.request.scope)
+            drafter = self._drafters[sequence] = Drafter(sequence, memory, self.draft_model)
+        return drafter
 
     def _memory(self, scope: Scope) -> Memory:
         if scope.is_shared:

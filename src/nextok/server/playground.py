@@ -77,7 +77,9 @@ class Playground:
             """The work takes the model a step at a time, in turn with the streams."""
 
             async def route(request: Request) -> Response:
-                return await self.workers.run(respond, await request.body(), client_address(request))
+                return await self.workers.run(
+                    respond, await request.body(), client_address(request)
+                )
 
             return route
 
@@ -90,13 +92,13 @@ class Playground:
     def _explain(self, content: bytes, address: str) -> Response:
         body = ExplainRequest.parse(content)
         prompt = [{"role": "user", "content": body.prompt}] if body.chat else body.prompt
-        options = body.options()
+        options, scope = body.options(), client_scope(address)
         with api_errors(sent=body.sent):
             if self._runtime.can("generate"):
                 length = options.setdefault("max_new_tokens", _NEW_TOKENS)
                 integer(1, MAX_NEW_TOKENS)("max_new_tokens", length)
                 fit(self._runtime, self._runtime.request(prompt, options))
-            explanation = explain(self._runtime, prompt, options).to_dict()
+            explanation = explain(self._runtime, prompt, options, scope=scope).to_dict()
         explanation["model"]["name"] = self._name
         return _json(explanation)
 
