@@ -18,7 +18,9 @@ from toy import END, Clock, arbitrary_logits, ordinary_ids, tracked
 import nextok
 from nextok.decoding import speculation
 from nextok.decoding.request import Scope
+from nextok.decoding.scheduler import Job
 from nextok.decoding.speculation import Speculator, StepCosts
+from nextok.errors import ModelFault
 from nextok.model import Model
 
 PIECES = ["a", "b ", "ab", b"\xe4\xba", b"\xac", "c"]
@@ -293,6 +295,32 @@ def test_a_draft_model_is_fed_the_text_as_it_turned_out(kv_cache, clock):
     assert max(len(tokens) for (tokens,) in small.engine.steps) <= 20
 
 
+@pytest.mark.parametrize(
+    ("prompts", "options", "fed"),
+    [(1, {}, 30), (1, {"max_new_tokens": 1}, 0), (1, {"speculate": False}, 0), (2, {}, 0)],
+)
+def test_a_draft_model_is_prefilled_with_a_prompt_that_runs_alone(prompts, options, fed, clock):
+    small = tracked(PIECES, cycling)
+    runtime, _ = speculating(clock, draft=small)
+    jobs = [Job(runtime.request(CYCLE * 5, options)) for _ in range(prompts)]
+    for job in jobs:
+        runtime.scheduler.add(job)
+    runtime.scheduler.step()
+    assert sum(len(tokens) for (tokens,) in small.engine.steps) == fed
+
+
+def test_a_draft_model_keeps_each_scopes_prompts_apart(clock):
+    small = tracked(PIECES, cycling)
+    runtime, _ = speculating(clock, draft=small)
+
+    def prefilled(owner):
+        small.engine.steps.clear()
+        runtime.run(runtime.request(CYCLE * 5, exactly(4), scope=Scope(owner)))
+        return len(small.engine.steps[0][0])
+
+    assert [prefilled(owner) for owner in ("ann", "ann", "bob")] == [30, 1, 30]
+
+
 @pytest.mark.parametrize("change", ["reordered", "padded", "short context"])
 def test_a_draft_model_may_differ_in_ids_padding_and_context(change, clock):
     def logits(tokens):
@@ -319,6 +347,17 @@ def test_a_draft_model_that_does_not_pay_is_hardly_run(fault, clock):
     calls.clear()
     Model(runtime).generate([2], **exactly(300))
     assert len(calls) < 40
+
+
+def test_a_draft_model_whose_prefill_fails_costs_only_speed(clock, caplog):
+    def step(_):
+        raise ModelFault("Out of memory.")
+
+    small = tracked(PIECES, cycling)
+    small.engine.step = step
+    model = Model(speculating(clock, draft=small)[0])
+    assert model.generate([6], **exactly(12)).token_ids == CYCLE * 2
+    assert caplog.text.count("without the draft model") == 1 and small.engine.held == []
 
 
 def test_a_draft_model_that_fails_costs_only_speed(clock, caplog):

@@ -1,4 +1,4 @@
-"""How likely a guess is to be accepted: a softmax regression that goes on learning as it is used."""
+"""How likely a guess is to be accepted: a softmax regression that keeps learning."""
 
 from collections.abc import Mapping, Sequence
 from math import exp
@@ -17,6 +17,7 @@ class Acceptance:
 
     def __init__(self, weights: Weights, bias: float) -> None:
         self._weights, self._bias = dict(weights), bias
+        self._lessons = 0
 
     def chances(self, votes: list[Vote]) -> dict[int, float]:
         weights, bias, scores = self._weights, self._bias, dict[int, float]()
@@ -33,4 +34,7 @@ class Acceptance:
             step = _LEARNING_RATE * ((token == sampled) - chances[token])
             pairs = zip(weights[source], features, strict=True)
             weights[source] = [weight + step * feature for weight, feature in pairs]
-        self._bias += _LEARNING_RATE * ((sampled in chances) - sum(chances.values()))
+        # The bias moves fast at first, since another model or text may be far from the prior.
+        self._lessons += 1
+        rate = max(5 / (20 + self._lessons), _LEARNING_RATE)
+        self._bias += rate * ((sampled in chances) - sum(chances.values()))

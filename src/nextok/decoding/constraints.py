@@ -33,6 +33,7 @@ class Constraints:
         self._never = [(stage, Edit(ids)) for stage, ids in never.items() if ids.size]
         self._no_eos = Edit(_ids(list(self._config.eos)))
         options = self._options
+        self._repetition_penalty = min(max(options.repetition_penalty, 1 / LARGEST), LARGEST)
         self._penalises = bool(
             options.presence_penalty or options.frequency_penalty or options.repetition_penalty != 1
         )
@@ -119,8 +120,7 @@ class Constraints:
     def _penalties(self, sequence: Sequence) -> Iterator[tuple[str, Edit]]:
         options, (seen, generated, _) = self._options, sequence.repetitions
         if seen:
-            penalty = min(max(options.repetition_penalty, 1 / LARGEST), LARGEST)
-            yield "repetition_penalty", Edit(seen.ids, 0.0, penalty)
+            yield "repetition_penalty", Edit(seen.ids, 0.0, self._repetition_penalty)
         if generated:
             with np.errstate(over="ignore"):
                 added = -options.presence_penalty - options.frequency_penalty * generated.counts

@@ -125,7 +125,8 @@ class Rates:
     def __init__(self, handicap: float) -> None:
         """The priors are for greedy search, and `handicap` lowers their log-odds."""
         self.lookup = Acceptance(lookup.WEIGHTS, lookup.BIAS - handicap)
-        self.with_model = Acceptance(_MODEL_WEIGHTS, _MODEL_BIAS - handicap)
+        # A draft model samples with the same options and random numbers, and suffers less.
+        self.with_model = Acceptance(_MODEL_WEIGHTS, _MODEL_BIAS - handicap / 2)
         self._of_model = [Estimate(0.6 + 0.08 * fifth) for fifth in range(5)]
 
     def of_model(self, chance: float) -> Estimate:

@@ -19,7 +19,7 @@ LARGEST = 1e38  # a penalty may make a token certain or hopeless, but not infini
 MAX_BEST = 64  # a search that wants more tokens than this takes the logits
 
 
-@dataclass(frozen=True, eq=False, slots=True)
+@dataclass(eq=False, slots=True)  # never changed, but a frozen one is slow to make at every step
 class Edit:
     """A change to the scores of some tokens. With `ids` alone, it bans them."""
 
@@ -37,19 +37,31 @@ class Edit:
             scores[self.ids] = -np.inf
             return None
         before = scores[self.ids]
-        after: NDArray[np.floating] = before
+        if self._is_mild(before):
+            scores[self.ids] = self._changed(before)
+            return before
         with np.errstate(over="ignore"):
-            if (penalty := np.float32(self.penalty)) != 1:  # several times faster than np.where
-                after = (np.minimum if penalty > 1 else np.maximum)(
-                    before * penalty, before / penalty
-                )
-            if not isinstance(self.added, float) or self.added:
-                after = after + self.added
-            may_be_huge = not after.dot(after) < LARGEST  # one call, where a maximum takes two
-        if may_be_huge:  # what the model itself rules out stays so
-            after = np.where(before == -np.inf, before, after.clip(-LARGEST, LARGEST))
-        scores[self.ids] = after
+            after = self._changed(before).clip(-LARGEST, LARGEST)
+        # What the model itself rules out stays so.
+        scores[self.ids] = np.where(before == -np.inf, before, after)
         return before
+
+    def _is_mild(self, scores: Floats) -> bool:
+        """Whether no result can be huge. A step leaves the CPU's caches cold, and then this is
+        several times quicker than `np.errstate`, `max` or `dot`.
+        """
+        added = self.added
+        change = abs(added) if isinstance(added, float) else _magnitude(added)
+        return _magnitude(scores) * max(self.penalty, 1 / self.penalty) + change < LARGEST / 2
+
+    def _changed(self, scores: Floats) -> NDArray[np.floating]:
+        if (penalty := np.float32(self.penalty)) != 1:  # several times faster than np.where
+            scores = (np.minimum if penalty > 1 else np.maximum)(scores * penalty, scores / penalty)
+        return scores if isinstance(self.added, float) and not self.added else scores + self.added
+
+
+def _magnitude(values: NDArray[np.floating]) -> float:
+    return max(values.item(values.argmax()), -values.item(values.argmin())) if len(values) else 0
 
 
 class Filters(NamedTuple):
