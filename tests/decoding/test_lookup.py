@@ -52,7 +52,7 @@ def test_each_key_recycles_the_token_that_is_likeliest_on_average():
     successors = Successors()
     successors.learn(as_text([7, 8, 9]), row(0.8, 0.1, 0.1))
     successors.learn(as_text([7, 8, 9]), row(0.3, 0.4, 0.3))  # a runner-up here
-    for _ in range(3):
+    for _ in range(6):
         successors.learn(as_text([5, 6, 9]), row(0.05, 0.05, 0.9))
     assert guessed(successors, [7, 8, 9]) == [2, 0, 0]
     assert [guessed(successors, each) for each in ([4, 9], [9], [4])] == [[2], [2], []]

@@ -50,7 +50,6 @@ def add_model_flags(
         metavar="NAME",
         help="for another tool's ARPA file: word (the default) or char",
     )
-    parser.set_defaults(draft=None)
     if generates:
         summary = "a smaller model of the same vocabulary, to speculate with"
         group.add_argument("--draft", metavar="MODEL", help=summary)
@@ -81,7 +80,7 @@ def add_file_flags(parser: Parser, *, several_columns: bool = False) -> None:
 def load_model(arguments: Namespace, name: str | None = None) -> "Runtime":
     """The model that `add_model_flags` describes, or another with the same settings."""
     names = "precision", "threads", "device", "revision", "tokenizer", "draft"
-    settings = {key: value for key in names if (value := getattr(arguments, key)) is not None}
+    settings = {key: value for key in names if (value := vars(arguments).get(key)) is not None}
     if name is not None and not ((path := ngram_path(name)) and path.is_file()):
         settings.pop("tokenizer", None)  # among several models, it is meant for the ARPA files
     return load_runtime(arguments.model if name is None else name, **settings)

@@ -30,7 +30,7 @@ from nextok.errors import NextokError, notices
 MAX_ROWS = 16  # in a step with drafts: so many fill the arithmetic units of any CPU
 MAX_MEMORIES = 8  # of owners; the least recently used is forgotten
 # Guessing and learning take tens of microseconds, which a quicker step would not win back.
-MIN_STEP_SECONDS = 250e-6
+MIN_STEP_SECONDS = 500e-6
 # The tokens that a plain step's time must buy, if spent on rows: more than it usually makes with
 # drafts, since an easy token would have come cheaply in the next step too.
 _ROW_RETURN = 1.7

@@ -13,7 +13,6 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.exposition import choose_encoder
 from prometheus_client.registry import Collector
 from starlette.datastructures import Headers
-from starlette.requests import HTTPConnection
 from starlette.routing import Route
 from starlette.types import Message, Receive, Scope, Send
 
@@ -199,6 +198,6 @@ def _check_size(size: int) -> None:
         raise ApiError(413, message, code="request_too_large")
 
 
-def client_address(connection: HTTPConnection) -> str:
+def client_address(request: Request) -> str:
     """The peer's own. A header such as X-Forwarded-For could name anyone."""
-    return connection.client.host if connection.client else ""
+    return request.client.host if request.client else ""
