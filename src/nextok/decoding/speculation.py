@@ -349,7 +349,7 @@ class Speculator:
         if scope.is_shared:
             return self._passing.setdefault(scope, Memory())
         memories = self._memories
-        memory = memories[scope.owner] = memories.pop(scope.owner, None) or Memory()
+        memory = memories[scope.owner] = memories.pop(scope.owner, Memory())
         if len(memories) > MAX_MEMORIES:
             del memories[next(iter(memories))]
         return memory

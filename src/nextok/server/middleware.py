@@ -64,13 +64,13 @@ class Metrics(Collector):
         ):
             yield CounterMetricFamily(f"nextok_{name}", summary, value)
         in_use = getattr(self._engine, "cache_bytes_in_use", 0)
-        for name, summary, value in (
+        for name, summary, level in (
             ("prompts_running", "Prompts that take part in each step.", len(scheduler.running)),
             ("prompts_waiting", "Prompts that wait for room.", len(scheduler.waiting)),
             ("cache_bytes", "KV cache in use, with the prefix cache.", in_use),
             ("tokens_per_step", "For a sequence, since the start.", stats.tokens_per_step()),
         ):
-            yield GaugeMetricFamily(f"nextok_{name}", summary, value)
+            yield GaugeMetricFamily(f"nextok_{name}", summary, level)
 
 
 class Guard:
