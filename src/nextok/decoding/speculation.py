@@ -100,10 +100,10 @@ class StepCosts:
 
 
 class Estimate:
-    """The mean of recent observations. It starts from a prior that is worth a few of them."""
+    """The mean of recent observations. It starts from a prior that is worth `count` of them."""
 
-    def __init__(self, prior: float) -> None:
-        self.value, self._prior, self._count = prior, prior, 4
+    def __init__(self, prior: float, count: int) -> None:
+        self.value, self._prior, self._count = prior, prior, count
 
     def add(self, observed: float) -> None:
         self._count += self._count < 64
@@ -127,7 +127,8 @@ class Rates:
         self.lookup = Acceptance(lookup.WEIGHTS, lookup.BIAS - handicap)
         # A draft model samples with the same options and random numbers, and suffers less.
         self.with_model = Acceptance(_MODEL_WEIGHTS, _MODEL_BIAS - handicap / 2)
-        self._of_model = [Estimate(0.6 + 0.08 * fifth) for fifth in range(5)]
+        # Firm priors, or a few early misses would rule the draft model out for a long time.
+        self._of_model = [Estimate(0.6 + 0.08 * fifth, 16) for fifth in range(5)]
 
     def of_model(self, chance: float) -> Estimate:
         """How often asking the draft model ends in a right guess, if the lookup has this chance."""
@@ -140,17 +141,14 @@ class Memory:
 
     successors: Successors = field(default_factory=Successors)
     rates: dict[float, Rates] = field(default_factory=dict)
-    draft_cost: Estimate = field(default_factory=lambda: Estimate(0.1))  # of a guess, in steps
+    draft_cost: Estimate = field(default_factory=lambda: Estimate(0.1, 4))  # of a guess, in steps
 
     def rates_under(self, options: DecodingParams) -> Rates:
         """Guesses are right less often the hotter the sampling, and if repetition is penalised."""
         heat = math.ceil(min(options.temperature, 2) * 2.5) if options.do_sample else 0
-        penalty = (
-            options.repetition_penalty - 1,
-            options.presence_penalty,
-            options.frequency_penalty,
-        )
-        handicap = 0.1 * heat**2 + 0.75 * (max(penalty) > 0) + bool(options.no_repeat_ngram_size)
+        additive = max(options.presence_penalty, options.frequency_penalty)
+        penalises = options.repetition_penalty > 1 or additive > 0
+        handicap = 0.1 * heat**2 + 0.75 * penalises + bool(options.no_repeat_ngram_size)
         if handicap not in self.rates:
             self.rates[handicap] = Rates(handicap)
         return self.rates[handicap]
@@ -197,8 +195,8 @@ class Drafter:
             if self._model and self._model_pays(chance, chain, price, n):
                 token, chance = self._ask_model(draft, limit, token, chance, costs.seconds)
             chain *= chance
-            if chain <= price or token in request.token_config.eos:
-                break  # no row is needed after an end token
+            if chain <= price or token in request.token_config.eos:  # an end token needs no row
+                break
             draft.append(token)
             self._contexts.append(context := context.after(token))
         return draft
