@@ -92,7 +92,7 @@ def test_only_a_first_token_and_an_ending_never_wait(interval, early, serve, mon
     monkeypatch.setattr(async_runtime, "_FLUSH_SECONDS_PER_PROMPT", 0)
     server = serve(toy(["a"], lambda tokens: [-np.inf, 0]))
     turnstile = Turnstile(server.runtime.engine)
-    with ask(server, prompt=[1], max_tokens=6, stream=True) as connection:
+    with ask(server, prompt=[1], max_tokens=6, stream=True, speculate=False) as connection:
         turnstile.reach(5)
         lines = iter(connection.makefile("rb"))
         for _ in range(early):

@@ -111,6 +111,7 @@ def test_every_option_is_a_field(served, library):
         "bad_words": ["fox"],
         "logit_bias": {"9": 4},
         "stop": ["zzz"],
+        "speculate": False,
     }
     assert {*options, "logits_processor"} == set(nextok.decoding.params.DECLARATIONS)
     expected = library("llama").generate(ordinary_ids(400), **options).hypotheses
