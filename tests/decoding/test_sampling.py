@@ -15,6 +15,7 @@ import nextok
 from nextok.decoding import scheduler as module
 from nextok.decoding.search import Observer
 from nextok.decoding.task import Task
+from nextok.engines.sampler import Edit
 from nextok.model import Model
 
 PIECES = ["a", "b ", "ab", b"\xe4\xba", b"\xac"]
@@ -136,6 +137,29 @@ def test_equal_scores_rank_alike_whichever_sequence_ends_first():
     last = expected.hypotheses[-1].token_ids
     runtime.scheduler.speculator = Guessing(lambda sequence: last[len(sequence.token_ids) :])
     assert Model(runtime).generate([1], **options) == expected
+
+
+def test_several_edits_of_one_token_leave_its_logprob_the_models_own():
+    model = Model(tracked(PIECES, lambda _: 3 * np.eye(SIZE)[1]))
+    edits = {"logit_bias": {1: 2.0}, "repetition_penalty": 1.5, "presence_penalty": 0.5}
+    result = model.generate([1], **edits, **exactly(3))
+    assert result.logprobs == pytest.approx([3 - math.log(math.exp(3) + SIZE - 1)] * 3)
+
+
+@pytest.mark.parametrize(
+    ("added", "penalty", "expected"),
+    [
+        (0.0, 2, [4, -16, -math.inf]),
+        (0.0, 1e38, [8e-38, -1e38, -math.inf]),
+        (0.0, 1e-38, [1e38, -8e-38, -math.inf]),
+        (np.array([1e39, -1e39, 1.0]), 1, [1e38, -1e38, -math.inf]),
+    ],
+)
+@pytest.mark.parametrize("count", [2, 3])
+def test_an_edit_makes_no_score_infinite_and_none_finite(added, penalty, expected, count):
+    scores = np.array([8, -8, -math.inf], np.float32)
+    Edit(np.arange(count), added[:count] if np.ndim(added) else added, penalty).apply(scores)
+    assert scores.tolist() == pytest.approx(expected, rel=1e-5)
 
 
 def test_the_logits_after_a_rejected_token_are_never_looked_at():

@@ -20,6 +20,7 @@ from nextok.decoding import speculation
 from nextok.decoding.request import Scope
 from nextok.decoding.scheduler import Job
 from nextok.decoding.speculation import Speculator, StepCosts
+from nextok.engines.protocol import Logits
 from nextok.errors import ModelFault
 from nextok.model import Model
 
@@ -242,6 +243,24 @@ def test_a_row_that_seemed_dear_is_tried_again():
     assert next(costs.prices(1, 1)) < 0.3
 
 
+def test_a_draft_models_time_is_not_taken_for_the_cost_of_rows(clock):
+    small = tracked(PIECES, logits := habitual(2))
+    runtime, _ = speculating(clock, logits, small)
+    calls = clock.time(small.engine, lambda _: 0.001)
+    Model(runtime).generate([1], temperature=1, seed=0, **exactly(300))
+    assert len(calls) > 100
+    assert sum(runtime.scheduler.speculator.costs.growth[1:5]) < 0.15  # 0.04 by the clock
+
+
+def test_the_row_after_a_rejected_token_is_recycled_too(clock):
+    runtime, steps = speculating(clock)
+    assert Model(runtime).generate([1, 2, 5, 1], **exactly(3)).token_ids == [2, 3, 4]
+    assert runtime.engine.steps[1] == [[2, 5]]
+    steps.clear()
+    assert Model(runtime).generate([4], **exactly(3)).token_ids == [5, 6, 1]
+    assert steps == [1, 2]
+
+
 def steps_of(runtime, steps, *scopes):
     steps.clear()
     list(runtime.generate([runtime.request([1], exactly(6), scope=each) for each in scopes]))
@@ -336,6 +355,16 @@ def test_a_draft_model_may_differ_in_ids_padding_and_context(change, clock):
     runtime, steps = speculating(clock, logits, small)
     Model(runtime).generate(CYCLE * 9, temperature=5, seed=0, **exactly(150))
     assert len(steps) < 60
+
+
+def test_a_draft_model_never_guesses_a_token_that_it_lacks():
+    pieces = [f"w{number}" for number in range(200)]
+    runtime = tracked([*pieces, "added"], None)
+    runtime.scheduler.speculator = Speculator()
+    runtime.use_draft(tracked(pieces, None))
+    row = Logits(np.ones(201, np.float32), 0.0)
+    values = runtime.scheduler.speculator.draft_model.for_target(row).values
+    assert values.tolist() == [1] * 201 + [-math.inf]
 
 
 @pytest.mark.parametrize("fault", ["slow", "wrong"])
