@@ -66,6 +66,7 @@ TABLE = {
     "bad_words": (["w0", "w1"], lambda out: not {"w0", "w1"} & set(out.text.split())),
     "logit_bias": ({START: 1e9, W1: 50}, lambda out: set(out.token_ids) == {W1}),
     "logits_processor": (only_w1, lambda out: set(out.token_ids) == {W1}),
+    "speculate": (False, anything),
 }
 
 
