@@ -74,6 +74,21 @@ std::vector<int64_t> nucleus(std::span<const float> weights, double share) {
   return kept;
 }
 
+void penalise(std::span<float> scores, std::span<const int64_t> ids, float penalty,
+              std::span<const double> added, double largest, float* before) {
+  require(added.size() == 1 || added.size() == ids.size(), "an array has the wrong shape");
+  // Signs are too irregular to branch on.
+  const float factors[2][2] = {{penalty, 1}, {1, penalty}};
+  for (size_t i = 0, step = added.size() > 1; i < ids.size(); i++) {
+    require(static_cast<size_t>(ids[i]) < scores.size(), "a token is outside the vocabulary");
+    float score = before[i] = scores[ids[i]];
+    if (score == -INFINITY) continue;
+    auto [times, over] = factors[score > 0];
+    double after = score * times / over + added[i * step];
+    scores[ids[i]] = static_cast<float>(std::clamp(after, -largest, largest));
+  }
+}
+
 // Stretches are summed first, so that only the one that holds the draw is walked.
 int64_t draw(std::span<const float> weights, double uniform) {
   constexpr size_t kStretch = 512;

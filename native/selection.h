@@ -10,6 +10,12 @@ namespace nextok {
 // equals. Minus infinity is never chosen, so it may shrink. It allocates nothing.
 void keep_highest(std::span<const float> values, std::vector<int>& indices);
 
+// Divides the positive scores at `ids` by `penalty` and multiplies the others, adds `added`, which
+// has one value for all or one for each, and keeps the results within `largest` of zero. Minus
+// infinity stays so. The old scores go to `before`.
+void penalise(std::span<float> scores, std::span<const int64_t> ids, float penalty,
+              std::span<const double> added, double largest, float* before);
+
 // The ascending indices of the fewest weights that hold `share` of the total, taking lower indices
 // first among equals. The weights are from 0 to 1.
 std::vector<int64_t> nucleus(std::span<const float> weights, double share);

@@ -12,6 +12,7 @@ from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
 import numpy as np
 from numpy.typing import NDArray
 
+from nextok.engines._native import penalise
 from nextok.engines.protocol import NOT_FINITE, Feed, Floats, Logits
 from nextok.errors import ModelFault
 
@@ -36,32 +37,9 @@ class Edit:
         if self.bans:
             scores[self.ids] = -np.inf
             return None
-        before = scores[self.ids]
-        if self._is_mild(before):
-            scores[self.ids] = self._changed(before)
-            return before
-        with np.errstate(over="ignore"):
-            after = self._changed(before).clip(-LARGEST, LARGEST)
-        # What the model itself rules out stays so.
-        scores[self.ids] = np.where(before == -np.inf, before, after)
+        before, added = np.empty(len(self.ids), np.float32), np.array(self.added, ndmin=1)
+        penalise(scores, self.ids, self.penalty, added, LARGEST, before)
         return before
-
-    def _is_mild(self, scores: Floats) -> bool:
-        """Whether no result can be huge. A step leaves the CPU's caches cold, and then this is
-        several times quicker than `np.errstate`, `max` or `dot`.
-        """
-        added = self.added
-        change = abs(added) if isinstance(added, float) else _magnitude(added)
-        return _magnitude(scores) * max(self.penalty, 1 / self.penalty) + change < LARGEST / 2
-
-    def _changed(self, scores: Floats) -> NDArray[np.floating]:
-        if (penalty := np.float32(self.penalty)) != 1:  # several times faster than np.where
-            scores = (np.minimum if penalty > 1 else np.maximum)(scores * penalty, scores / penalty)
-        return scores if isinstance(self.added, float) and not self.added else scores + self.added
-
-
-def _magnitude(values: NDArray[np.floating]) -> float:
-    return max(values.item(values.argmax()), -values.item(values.argmin())) if len(values) else 0
 
 
 class Filters(NamedTuple):
