@@ -55,7 +55,7 @@ def calibrate(
             continue
         if encodes:
             start = checkpoint.generation.get("decoder_start_token_id")
-            tokens = [start if start in range(engine.vocab_size) else 0]
+            tokens = [start if isinstance(start, int) and 0 <= start < engine.vocab_size else 0]
             feeds = [Feed(engine.open(source), tokens, [0]) for source in batch]
         else:
             feeds = [Feed(engine.open(), prompt, [len(prompt) - 1]) for prompt in batch]
@@ -115,4 +115,4 @@ def _balance(input_squares: list[float], weight_squares: list[float]) -> Floats:
     squares = np.array([input_squares, weight_squares])
     with np.errstate(all="ignore"):  # a matrix that never ran, or is not finite, stays as it is
         inputs, weights = squares / squares.mean(axis=1, keepdims=True) + 1e-4
-        return np.nan_to_num((weights / inputs) ** 0.25, nan=1).astype(np.float32)
+        return np.array(np.nan_to_num((weights / inputs) ** 0.25, nan=1), np.float32)

@@ -4,12 +4,12 @@ A cache file is a line with the next line's checksum, a line of JSON, and then e
 One that is missing, stale, damaged or cannot be written costs only the time to make it again.
 """
 
-import base64
 import hashlib
 import json
 import os
 import sys
 import zlib
+from base64 import b64decode, b64encode
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import accumulate
@@ -103,7 +103,7 @@ class Int4Weights(Weights):
 
     def _save(self) -> None:
         packed = [matrix.packed.data for matrix in self.matrices.values()]
-        balances = {name: base64.b64encode(each).decode() for name, each in self.balances.items()}
+        balances = {name: b64encode(each.data).decode() for name, each in self.balances.items()}
         checksums = list(parallel_map(zlib.crc32, packed))
         line = json.dumps(self._identity | {"balances": balances, "checksums": checksums}).encode()
         self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
@@ -125,7 +125,7 @@ def _read_header(path: Path) -> tuple[dict[str, Any], int]:
 
 
 def _decoded(text: str) -> Floats:
-    return np.frombuffer(base64.b64decode(text), np.float32)
+    return np.frombuffer(b64decode(text), np.float32)
 
 
 def _prune(cache: Path) -> None:
