@@ -134,7 +134,7 @@ def test_a_call_that_a_model_cannot_serve_names_another(name, call, remedy, tiny
 
 
 @pytest.mark.parametrize(
-    "setting", [{"precision": "int4"}, {"precision": "bf16"}, {"threads": 0}, {"device": "tpu"}]
+    "setting", [{"precision": "int3"}, {"precision": "bf16"}, {"threads": 0}, {"device": "tpu"}]
 )
 def test_bad_settings_of_load(setting, tiny_folder):
     with pytest.raises(NextokError, match=next(iter(setting))):

@@ -93,7 +93,7 @@ def test_version(cli):
         ("score -i a --column b --column b", "names 'b' twice"),
         ("chat a --system b --system c", "takes one --system"),
         ("generate a --threads 0", "--threads must be"),
-        ("generate a --precision int4", "--precision must be"),
+        ("generate a --precision int3", "--precision must be"),
         ("predict", "PROMPT is missing"),
         ("predict a --top 0", "--top must be"),
         ("score a --tokens --words", "--words cannot go with --tokens"),
