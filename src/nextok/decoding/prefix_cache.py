@@ -5,6 +5,7 @@ therefore serve only their owner. Where several clients may share an owner, they
 the end of a whole message or prompt, and a guess cannot be improved a token at a time.
 """
 
+from array import array
 from bisect import bisect_right
 from collections.abc import Hashable
 from typing import NamedTuple
@@ -16,17 +17,26 @@ from nextok.text.prompts import shared_length
 MAX_ENTRIES = 16
 MAX_BYTES = 48 << 20  # the newest entry stays, whatever its size, until the next prompt
 PAGE_TOKENS = 16  # the KV cache is paged, so a sequence may hold this many more than it has
+_WIDTH = array("i").itemsize
+
+
+def _key(tokens: list[int]) -> bytes:
+    """Bytes compare hundreds of times faster than lists, and every entry meets every prompt."""
+    return array("i", tokens).tobytes()
 
 
 class _Entry(NamedTuple):
-    tokens: list[int]
+    key: bytes
     state: State
     owner: Hashable
     boundaries: list[int] | None  # the lengths at which it may be used, ascending; None for any
 
-    def usable(self, prompt: list[int]) -> int:
-        length = shared_length([self.tokens, prompt])
-        return _last_within(self.boundaries, length)
+    @property
+    def length(self) -> int:
+        return len(self.key) // _WIDTH
+
+    def usable(self, key: bytes) -> int:
+        return _last_within(self.boundaries, shared_length([self.key, key]) // _WIDTH)
 
 
 class PrefixCache:
@@ -48,8 +58,8 @@ class PrefixCache:
 
         It never has the last token, whose prefill gives the first logits.
         """
-        own = (entry for entry in self._entries if entry.owner == scope.owner)
-        hits = [(min(entry.usable(prompt), len(prompt) - 1), entry.state) for entry in own]
+        key, own = _key(prompt), (entry for entry in self._entries if entry.owner == scope.owner)
+        hits = [(min(entry.usable(key), len(prompt) - 1), entry.state) for entry in own]
         length, state = max(hits, key=lambda hit: hit[0], default=(0, None))
         state = state.fork(length) if state and length else self._engine.open()
         self.evict(self._max_tokens)
@@ -62,15 +72,15 @@ class PrefixCache:
         if self._engine.cache_bytes_per_token:  # a state of fixed size cannot be cut to a prefix
             tokens = [*prompt, *output]
             boundaries = self._boundaries(tokens, len(prompt)) if scope.is_shared else None
-            self._discard(tokens, scope.owner, boundaries)
-            self._entries.append(_Entry(tokens, state.fork(), scope.owner, boundaries))
+            self._discard(key := _key(tokens), scope.owner, boundaries)
+            self._entries.append(_Entry(key, state.fork(), scope.owner, boundaries))
             self._count()
             self.evict(self._max_tokens, spared=1)
 
     def discard(self, prompt: list[int], scope: Scope = PRIVATE) -> None:
         """Drop the entries that are prefixes of a prompt."""
         boundaries = self._boundaries(prompt, len(prompt)) if scope.is_shared else None
-        self._discard(prompt, scope.owner, boundaries)
+        self._discard(_key(prompt), scope.owner, boundaries)
 
     def evict(self, max_tokens: float, spared: int = 0) -> None:
         """Drop the oldest entries, until the rest fit or only `spared` are left."""
@@ -82,20 +92,19 @@ class PrefixCache:
             self._count()
 
     def _count(self) -> None:
-        self._tokens = sum(len(entry.tokens) + PAGE_TOKENS for entry in self._entries)
+        self._tokens = sum(entry.length + PAGE_TOKENS for entry in self._entries)
 
     def _boundaries(self, tokens: list[int], prompt_length: int) -> list[int]:
         ends = [index for index, token in enumerate(tokens) if token in self.ends]
         return sorted({0, prompt_length, len(tokens), *ends, *(end + 1 for end in ends)})
 
-    def _discard(self, tokens: list[int], owner: Hashable, boundaries: list[int] | None) -> None:
+    def _discard(self, key: bytes, owner: Hashable, boundaries: list[int] | None) -> None:
         """An entry that ends between boundaries stays: its loss would confirm a guess too."""
         kept: list[_Entry] = []
         dropped: list[_Entry] = []
         for entry in self._entries:
-            length = len(entry.tokens)
-            is_prefix = entry.owner == owner and tokens[:length] == entry.tokens
-            is_whole = _last_within(boundaries, length) == length
+            is_prefix = entry.owner == owner and key.startswith(entry.key)
+            is_whole = _last_within(boundaries, entry.length) == entry.length
             (dropped if is_prefix and is_whole else kept).append(entry)
         self._entries = kept  # first, so that Ctrl-C leaves no closed state in the cache
         self._count()
