@@ -266,11 +266,10 @@ NB_MODULE(_native, m) {
   m.def(
       "penalise",
       [](const Array<float, 1>& scores, const Array<const int64_t, 1>& ids, float penalty,
-         const Array<const double, 1>& added, double largest, const Array<float, 1>& before) {
-        require(before.size() == ids.size(), "an array has the wrong shape");
-        penalise(all_of(scores), all_of(ids), penalty, all_of(added), largest, before.data());
+         const Array<const double, 1>& added, double largest) {
+        penalise(all_of(scores), all_of(ids), penalty, all_of(added), largest);
       },
-      "scores"_a.noconvert(), "ids"_a, "penalty"_a, "added"_a, "largest"_a, "before"_a.noconvert());
+      "scores"_a.noconvert(), "ids"_a, "penalty"_a, "added"_a, "largest"_a);
   m.def("draw",
         [](const Floats& weights, double uniform) { return draw(all_of(weights), uniform); });
   m.def("nucleus", [](const Floats& weights, double share) {

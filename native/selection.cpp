@@ -75,13 +75,13 @@ std::vector<int64_t> nucleus(std::span<const float> weights, double share) {
 }
 
 void penalise(std::span<float> scores, std::span<const int64_t> ids, float penalty,
-              std::span<const double> added, double largest, float* before) {
+              std::span<const double> added, double largest) {
   require(added.size() == 1 || added.size() == ids.size(), "an array has the wrong shape");
   // Signs are too irregular to branch on.
   const float factors[2][2] = {{penalty, 1}, {1, penalty}};
   for (size_t i = 0, step = added.size() > 1; i < ids.size(); i++) {
     require(static_cast<size_t>(ids[i]) < scores.size(), "a token is outside the vocabulary");
-    float score = before[i] = scores[ids[i]];
+    float score = scores[ids[i]];
     if (score == -INFINITY) continue;
     auto [times, over] = factors[score > 0];
     double after = score * times / over + added[i * step];

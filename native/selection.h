@@ -12,9 +12,9 @@ void keep_highest(std::span<const float> values, std::vector<int>& indices);
 
 // Divides the positive scores at `ids` by `penalty` and multiplies the others, adds `added`, which
 // has one value for all or one for each, and keeps the results within `largest` of zero. Minus
-// infinity stays so. The old scores go to `before`.
+// infinity stays so.
 void penalise(std::span<float> scores, std::span<const int64_t> ids, float penalty,
-              std::span<const double> added, double largest, float* before);
+              std::span<const double> added, double largest);
 
 // The ascending indices of the fewest weights that hold `share` of the total, taking lower indices
 // first among equals. The weights are from 0 to 1.

@@ -54,7 +54,9 @@ def test_penalties_and_repeats_are_exact_in_every_beam(prompt, salt, beams, opti
 
     lengths = {"min_new_tokens": 25, "max_new_tokens": 25}
     model = toy("abcdef", logits)
-    model.generate(prompt, num_beams=beams, logits_processor=check, **lengths, **options)
+    checked = model.generate(prompt, num_beams=beams, logits_processor=check, **lengths, **options)
+    # Without a processor, greedy search skips the penalties where they cannot matter.
+    assert beams > 1 or model.generate(prompt, **lengths, **options) == checked
 
 
 def test_long_beams_stream_their_result():

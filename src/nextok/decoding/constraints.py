@@ -37,6 +37,12 @@ class Constraints:
         self._penalises = bool(
             options.presence_penalty or options.frequency_penalty or options.repetition_penalty != 1
         )
+        amounts = (
+            options.repetition_penalty - 1,
+            options.presence_penalty,
+            options.frequency_penalty,
+        )
+        self.penalties_only_lower = self._penalises and min(amounts) >= 0
         self._depends_on_tokens = self._penalises or bool(
             options.no_repeat_ngram_size or self._config.suppressed_runs or request.bans
         )
@@ -51,14 +57,16 @@ class Constraints:
             if self._observer:
                 self._observer.on_scores(stage, scores)
 
-    def edits(self, sequence: Sequence, ahead: int = 0) -> list[Edit] | None:
+    def edits(
+        self, sequence: Sequence, ahead: int = 0, penalties: bool = True
+    ) -> list[Edit] | None:
         """What `apply` will do, now or so many tokens later, if that can be said without scores."""
         new = len(sequence.token_ids) + ahead
         if self._observer or self._replaces_scores(new) or (ahead and self._depends_on_tokens):
             return None
         if sequence.detokenizer.healed:  # for a step or two, and most of the vocabulary is banned
             return None
-        return [edit for _, edit in self._edits(sequence, new)]
+        return [edit for _, edit in self._edits(sequence, new, penalties)]
 
     def _replaces_scores(self, new: int) -> bool:
         return bool(self._options.logits_processor or self._forced(new))
@@ -91,11 +99,13 @@ class Constraints:
             scores[allowed] = kept
         return bool(allowed.size)
 
-    def _edits(self, sequence: Sequence, new: int) -> Iterator[tuple[str, Edit]]:
+    def _edits(
+        self, sequence: Sequence, new: int, penalties: bool = True
+    ) -> Iterator[tuple[str, Edit]]:
         request, options, config = self._request, self._options, self._config
         if self._bias:
             yield "logit_bias", self._bias
-        if self._penalises:
+        if self._penalises and penalties:
             yield from self._penalties(sequence)
         yield from self._never
         if new < options.min_new_tokens:

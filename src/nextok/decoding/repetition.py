@@ -17,19 +17,19 @@ from nextok.decoding.params import DecodingParams
 # At 127 bits, a collision is far less likely than a fault in the hardware.
 _PRIME, _BASE = 2**127 - 1, 0x5851F42D4C957F2D14057B7EF767814F
 _BRANCH_BITS, _LEVELS = 5, 3  # of a `SharedMap`
-_NO_COUNTS = np.empty(0)
+_NO_COUNTS = np.empty(0, np.int32)
 
 T = TypeVar("T")
 
 
 class Counts(NamedTuple):
     ids: Ids  # ascending
-    counts: NDArray[np.float64]
+    counts: NDArray[np.int32]
 
     @classmethod
     def of(cls, tokens: Sequence[int]) -> "Counts":
         ids, counts = np.unique(np.array(tokens, np.intp), return_counts=True)
-        return cls(ids, counts.astype(np.float64))
+        return cls(ids, counts.astype(np.int32))
 
     def moved(self, entering: int, leaving: int | None) -> "Counts":
         counts = self.changed(entering, 1)
@@ -37,27 +37,30 @@ class Counts(NamedTuple):
 
     def including(self, token: int) -> "Counts":
         """`moved`, where no token ever leaves and only the ids matter. It keeps no counts."""
-        ids = self.ids
-        at = ids.searchsorted(token)
-        if at < len(ids) and ids[at] == token:
-            return self
-        grown = np.empty(len(ids) + 1, np.intp)
-        grown[:at], grown[at], grown[at + 1 :] = ids[:at], token, ids[at:]
-        return Counts(grown, _NO_COUNTS)
+        at, found = self.find(token)
+        return self if found else Counts(_inserted(self.ids, at, token), _NO_COUNTS)
+
+    def find(self, token: int) -> tuple[int, bool]:
+        """Where a token belongs, and whether it is there."""
+        at = int(self.ids.searchsorted(token))
+        return at, at < len(self.ids) and self.ids.item(at) == token
 
     def changed(self, token: int, change: int) -> "Counts":
-        ids, counts = self
-        at = int(ids.searchsorted(token))
-        if at == len(ids) or ids[at] != token:
-            return Counts(
-                np.concatenate((ids[:at], (token,), ids[at:])),
-                np.concatenate((counts[:at], (change,), counts[at:])),
-            )
+        (ids, counts), (at, found) = self, self.find(token)
+        if not found:
+            return Counts(_inserted(ids, at, token), _inserted(counts, at, change))
         if counts[at] + change == 0:
             return Counts(np.delete(ids, at), np.delete(counts, at))
         counts = counts.copy()
         counts[at] += change
         return Counts(ids, counts)
+
+
+def _inserted(values: NDArray[Any], at: int, value: int) -> NDArray[Any]:
+    """Several times as quick as `np.insert`."""
+    grown = np.empty(len(values) + 1, values.dtype)
+    grown[:at], grown[at], grown[at + 1 :] = values[:at], value, values[at:]
+    return grown
 
 
 class SharedMap(Generic[T]):
@@ -139,6 +142,11 @@ class Repetitions(NamedTuple):
             Counts.of([]) if options.presence_penalty or options.frequency_penalty else None,
             Ngrams.of(prompt, size) if size else None,
         )
+
+    def has(self, token: int) -> bool:
+        """Whether a penalty falls on a token. `seen` includes all that is `generated`."""
+        counts = self.seen or self.generated
+        return counts is not None and counts.find(token)[1]
 
     def after(
         self, prompt: list[int], output: Sequence[int], options: DecodingParams

@@ -17,16 +17,13 @@ def sample_edited(
 ) -> list[int]:
     """A sequence's next token, or that of so many positions later. None if all are forbidden.
 
-    Undoing the edits is far quicker than copying a row. Only banned tokens may stay changed.
+    Bans are made in the row itself, since nothing asks for a banned token's score again.
     """
-    values, changed = logits.values, []
+    if not all(edit.bans for edit in edits):
+        logits = Logits(logits.values.copy(), 0)
     for edit in edits:
-        if (before := edit.apply(values)) is not None:
-            changed.append((edit.ids, before))
-    tokens = _sample_scores(Logits(values, 0) if changed else logits, sequence, ahead, None)
-    for ids, before in reversed(changed):
-        values[ids] = before
-    return tokens
+        edit.apply(logits.values)
+    return _sample_scores(logits, sequence, ahead, None)
 
 
 def _sample_scores(
@@ -99,6 +96,12 @@ class Sampling(Search):
 
     def _sample(self, logits: Logits, sequence: Sequence) -> list[int]:
         """One token, or none if all are forbidden."""
+        if not sequence.uniforms and self._constraints.penalties_only_lower:
+            # A token that wins without the penalties, and has none itself, wins with them too.
+            edits = self._constraints.edits(sequence, penalties=False)
+            best = [] if edits is None else sample_edited(logits, edits, sequence)
+            if best and not sequence.repetitions.has(best[0]):
+                return best
         if (edits := self._constraints.edits(sequence)) is not None:
             return sample_edited(logits, edits, sequence)
         if self._observer:

@@ -18,7 +18,6 @@ def penalise(
     penalty: float,
     added: NDArray[np.float64],
     largest: float,
-    before: _Floats,
     /,
 ) -> None: ...
 def draw(weights: _Floats, uniform: float, /) -> int: ...

@@ -32,14 +32,11 @@ class Edit:
     def bans(self) -> bool:
         return isinstance(self.added, float) and self.added == -math.inf
 
-    def apply(self, scores: Floats) -> Floats | None:
-        """Unless it bans, it returns the scores that these tokens had."""
+    def apply(self, scores: Floats) -> None:
         if self.bans:
             scores[self.ids] = -np.inf
-            return None
-        before, added = np.empty(len(self.ids), np.float32), np.array(self.added, ndmin=1)
-        penalise(scores, self.ids, self.penalty, added, LARGEST, before)
-        return before
+        else:
+            penalise(scores, self.ids, self.penalty, np.atleast_1d(self.added), LARGEST)
 
 
 class Filters(NamedTuple):
