@@ -63,7 +63,7 @@ inline Int splat_int(const void* p) {
   return vdupq_n_s32(bits);
 }
 inline Int load_inputs(const int8_t* p) {
-#ifdef __ARM_FEATURE_DOTPROD  // it reads one lane, which saves a broadcast on the arithmetic's ports
+#ifdef __ARM_FEATURE_DOTPROD  // it reads one lane, which saves a broadcast
   return vreinterpretq_s32_s8(vcombine_s8(vld1_s8(p), vdup_n_s8(0)));  // a scale follows the last
 #else
   return splat_int(p);
