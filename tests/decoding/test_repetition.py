@@ -1,6 +1,7 @@
 """What is updated a token at a time, against working it out from the whole sequence."""
 
 import numpy as np
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from toy import END, arbitrary_logits, toy
@@ -57,6 +58,14 @@ def test_penalties_and_repeats_are_exact_in_every_beam(prompt, salt, beams, opti
     checked = model.generate(prompt, num_beams=beams, logits_processor=check, **lengths, **options)
     # Without a processor, greedy search skips the penalties where they cannot matter.
     assert beams > 1 or model.generate(prompt, **lengths, **options) == checked
+
+
+@pytest.mark.parametrize("other", [{"logit_bias": {2: 1.5}}, {"bad_words": "ab"}])
+def test_greedy_penalties_combine_with_a_bias_and_with_bans(other):
+    model = toy("abcdef", arbitrary_logits(SIZE))
+    options = {"repetition_penalty": 1.3, "frequency_penalty": 0.2, "min_new_tokens": 40} | other
+    in_full = model.generate([1], logits_processor=lambda _, scores: scores, **options)
+    assert model.generate([1], **options) == in_full
 
 
 def test_long_beams_stream_their_result():

@@ -42,7 +42,8 @@ class Constraints:
             options.presence_penalty,
             options.frequency_penalty,
         )
-        self.penalties_only_lower = self._penalises and min(amounts) >= 0
+        # If they raise no score. A bias is made in a copy of the row, which they would not see.
+        self.can_defer_penalties = self._penalises and min(amounts) >= 0 and not self._bias
         self._depends_on_tokens = self._penalises or bool(
             options.no_repeat_ngram_size or self._config.suppressed_runs or request.bans
         )
@@ -106,7 +107,7 @@ class Constraints:
         if self._bias:
             yield "logit_bias", self._bias
         if self._penalises and penalties:
-            yield from self._penalties(sequence)
+            yield from self.penalties(sequence)
         yield from self._never
         if new < options.min_new_tokens:
             yield "min_new_tokens", self._no_eos
@@ -127,7 +128,7 @@ class Constraints:
             ):
                 yield "bad_words", Edit(banned)
 
-    def _penalties(self, sequence: Sequence) -> Iterator[tuple[str, Edit]]:
+    def penalties(self, sequence: Sequence) -> Iterator[tuple[str, Edit]]:
         options, (seen, generated, _) = self._options, sequence.repetitions
         if seen:
             yield "repetition_penalty", Edit(seen.ids, 0.0, self._repetition_penalty)

@@ -21,7 +21,7 @@ _WIDTH = array("i").itemsize
 
 
 def _key(tokens: list[int]) -> bytes:
-    """Bytes compare hundreds of times faster than lists, and every entry meets every prompt."""
+    """Bytes compare far faster than lists, and every entry meets every prompt."""
     return array("i", tokens).tobytes()
 
 

@@ -96,18 +96,20 @@ class Sampling(Search):
 
     def _sample(self, logits: Logits, sequence: Sequence) -> list[int]:
         """One token, or none if all are forbidden."""
-        if not sequence.uniforms and self._constraints.penalties_only_lower:
-            # A token that wins without the penalties, and has none itself, wins with them too.
-            edits = self._constraints.edits(sequence, penalties=False)
-            best = [] if edits is None else sample_edited(logits, edits, sequence)
-            if best and not sequence.repetitions.has(best[0]):
-                return best
-        if (edits := self._constraints.edits(sequence)) is not None:
-            return sample_edited(logits, edits, sequence)
+        constraints = self._constraints
+        # A token that wins without the penalties, and has none itself, wins with them too.
+        defers = constraints.can_defer_penalties and not sequence.uniforms
+        if (edits := constraints.edits(sequence, penalties=not defers)) is not None:
+            tokens = sample_edited(logits, edits, sequence)
+            if defers and tokens and sequence.repetitions.has(tokens[0]):
+                # The bans are in the row by now.
+                penalties = [edit for _, edit in constraints.penalties(sequence)]
+                return sample_edited(logits, penalties, sequence)
+            return tokens
         if self._observer:
             self._observer.on_logits(sequence, logits)
         scores = Logits(logits.values.copy(), 0)  # sequences may share the row
-        self._constraints.apply(scores.values, sequence)
+        constraints.apply(scores.values, sequence)
         return _sample_scores(scores, sequence, 0, self._observer)
 
     def _params(self, sequence: Sequence, ahead: int = 0) -> SamplingParams | None:
