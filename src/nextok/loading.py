@@ -212,9 +212,9 @@ def _load_checkpoint(
         ) from None
     if reload.is_stale():  # as when training saves meanwhile: the weights may be of two steps
         raise NextokError(f"The files of {name} changed while they were read; load it again.")
-    kind = kind_of(checkpoint.spec)
-    translates = checkpoint.family == "marian"
-    return Runtime(name, kind, engine, tokenizer, checkpoint.generation, translates, reload)
+    kind, generation = kind_of(checkpoint.spec), checkpoint.generation
+    translates, plain_pairs = checkpoint.family == "marian", checkpoint.plain_pairs
+    return Runtime(name, kind, engine, tokenizer, generation, translates, reload, plain_pairs)
 
 
 def _find_gpu(precision: str | None) -> "Device":

@@ -53,6 +53,7 @@ class Runtime:
         generation: Mapping[str, Any],
         translates: bool = False,
         reload: Callable[[], object] | None = None,
+        plain_pairs: bool = False,
     ) -> None:
         self.tokenizer = tokenizer
         self.name, self.kind, self.engine = name, kind, engine
@@ -71,6 +72,7 @@ class Runtime:
             bos,
             kind not in ("decoder", "n-gram"),
             translates,
+            plain_pairs,
         )
         self.generation_config = GenerationConfig(generation)
         # Each row of an n-gram model costs as much as the first, so a draft cannot pay.

@@ -41,6 +41,23 @@ def test_each_family_learns_and_stays_itself(layout, train, tiny_folder, oracle,
     np.testing.assert_allclose(model.logits("a cat"), logits, atol=2e-4 * float(logits.abs().max()))
 
 
+def test_a_model_of_pairs_scores_what_it_generates(train, tiny_folder, tmp_path):
+    (tmp_path / "pairs.tsv").write_text("cat\tchat\ndog\tchien\n" * 20)
+    given = {"corpus": "pairs.tsv", "valid": "pairs.tsv", "steps": 100, "learning_rate": 0.05}
+    shutil.copytree(tiny_folder("gpt2"), "base", ignore=shutil.ignore_patterns("chat_template*"))
+    for out, base in ("new", {}), ("tuned", {"from_model": "base"}):
+        model = train(None, out=out, **given, **base)
+        assert model.generate("cat", do_sample=False).text == "chat"
+        score = model.score("chat", context="cat")
+        assert score.logprob > -0.5
+        assert sum(word.logprob for word in score.words) > -1
+        assert transformers.AutoConfig.from_pretrained(out).trained_on_plain_pairs
+
+    (tmp_path / "text.txt").write_text("cat chat\n" * 100)
+    model = train(None, corpus="text.txt", from_model="tuned", context_length=16)
+    assert model.score("chat", "cat").logprob == model.score(" chat", "cat").logprob
+
+
 def test_chats_teach_the_assistants_turns_alone(train, tiny_folder, tmp_path):
     question, answer = "the cat sat on the mat", "a dog"
     turns = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]

@@ -4,16 +4,18 @@ import json
 import random
 import shutil
 import tempfile
+from dataclasses import replace
 from itertools import groupby
 from pathlib import Path
 
 import numpy as np
 import pytest
 import specs
+import torch
 from checkpoints.tiny_tokenizers import CHATML, SENTENCES, write_tokenizer
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from text.tokenizer_cases import llama2_json
+from text.tokenizer_cases import llama2_json, llama3
 from transformers import AutoTokenizer
 
 import nextok
@@ -151,7 +153,9 @@ def test_default_tokenizers(run, monkeypatch):
 
 def model_for(prepared, spec, folder):
     shutil.copytree(prepared.tokenizer_folder, folder, dirs_exist_ok=True)
-    write_checkpoint(folder, spec, specs.random_tensors(spec), prepared.generation)
+    write_checkpoint(
+        folder, spec, specs.random_tensors(spec), prepared.generation, prepared.plain_pairs
+    )
     return nextok.load(folder, threads=1)
 
 
@@ -316,6 +320,23 @@ def test_a_target_gains_no_space(run, tmp_path, tokenizer_class, template):
     theirs = AutoTokenizer.from_pretrained(tmp_path)
     texts = [theirs.decode(record.tokens, skip_special_tokens=True) for record in records]
     assert texts == [source + target for source, target in pairs]
+
+
+@pytest.mark.parametrize("name", [*KINDS, "llama2", "llama3"])
+def test_score_reads_a_pair_as_training_does(run, tmp_path, name):
+    pairs = [("the", "cat"), ("the", " cat"), ("th", "e"), ("Hello\n", "the"), ("on ", "the mat")]
+    (base := tmp_path / "base").mkdir()
+    llama3(base) if name == "llama3" else llama2_json(base, chat_template=None)
+    (base / "chat_template.jinja").unlink(missing_ok=True)
+    prepared = run(as_records(pairs), "decoder", name if name in KINDS else base)
+    model = model_for(prepared, replace(specs.qwen3(), vocab_size=2000), tmp_path / "model")
+    for (source, target), (_, tokens, trained) in zip(pairs, prepared.train, strict=True):
+        logprobs = torch.tensor(model.logits(tokens[:-1])).log_softmax(-1).numpy()
+        expected = logprobs[np.arange(len(tokens) - 1), tokens[1:]][trained[1:]].sum()
+        for context in source, tokens[~trained]:
+            score = model.score(target, context)
+            assert [each.token_id for each in score.tokens] == tokens[trained].tolist()
+            assert score.logprob == pytest.approx(expected, abs=1e-3)
 
 
 def test_a_chat_needs_a_template_that_takes_it(run, family, learned, tmp_path):

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from nextok import spec
-from nextok.checkpoints.config import Config, read_generation
+from nextok.checkpoints.config import PLAIN_PAIRS, Config, read_generation
 from nextok.checkpoints.families import read_config
 from nextok.checkpoints.families.family import Family, Source
 from nextok.checkpoints.files import damaged, find_entry, text_files, weight_files
@@ -32,6 +32,7 @@ class Checkpoint:
     spec: Spec
     tensors: dict[str, Tensor]  # exactly the names and shapes of `tensor_shapes(spec)`
     generation: dict[str, Any]  # "eos_token_id" is always there, and always a list
+    plain_pairs: bool = False
 
 
 def open_checkpoint(folder: Path) -> Checkpoint:
@@ -56,7 +57,8 @@ def open_checkpoint(folder: Path) -> Checkpoint:
                 f"In {config.path}, the {what} is {size:,}, and nextok's limit is {most:,}; "
                 "correct the file or choose a smaller model."
             )
-    return Checkpoint(folder, family.name, model, tensors, read_generation(config))
+    generation = read_generation(config)
+    return Checkpoint(folder, family.name, model, tensors, generation, config.flag(PLAIN_PAIRS))
 
 
 def read_weights(folder: Path) -> StoredTensors:

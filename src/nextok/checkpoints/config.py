@@ -28,6 +28,9 @@ ACTIVATIONS: dict[str, Activation] = {
 }
 # The usual name of each activation, which is the first above.
 ACTIVATION_NAMES = {activation: name for name, activation in reversed(ACTIVATIONS.items())}
+# nextok's own key in config.json, which transformers keeps and ignores. It marks a decoder that
+# learned each target straight after its source, with no template between them.
+PLAIN_PAIRS = "trained_on_plain_pairs"
 _MAX_SIZE = 2**31 - 1
 _MAX_LAYERS = 4096
 

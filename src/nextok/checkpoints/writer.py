@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nextok.checkpoints.checkpoint import Checkpoint, read_weights
-from nextok.checkpoints.config import Config
+from nextok.checkpoints.config import PLAIN_PAIRS, Config
 from nextok.checkpoints.families import FAMILIES, bert, own, qwen3, t5
 from nextok.checkpoints.families.family import Family
 from nextok.checkpoints.files import read_json, text_files
@@ -24,11 +24,16 @@ from nextok.spec import Spec, Transformer, tensor_shapes
 Arrays = Mapping[str, NDArray[np.float32]]
 
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
-_STALE_SETTINGS = ("auto_map", "transformers_weights")  # they name files that are left behind
+# They name files that are left behind, or describe an earlier training.
+_STALE_SETTINGS = ("auto_map", "transformers_weights", PLAIN_PAIRS)
 
 
 def write_checkpoint(
-    folder: Path, spec: Spec, tensors: Arrays, generation: Mapping[str, Any]
+    folder: Path,
+    spec: Spec,
+    tensors: Arrays,
+    generation: Mapping[str, Any],
+    plain_pairs: bool = False,
 ) -> None:
     """In a family that transformers opens, if one expresses the spec, or else in nextok's own.
 
@@ -43,10 +48,12 @@ def write_checkpoint(
     stored = _stored(family, spec, tensors)
     if not isinstance(spec, Transformer) or spec.decoder:
         _write_json(folder / "generation_config.json", generation)
-    _write_model(folder, config, stored)
+    _write_model(folder, config, stored, plain_pairs)
 
 
-def write_like(folder: Path, original: Checkpoint, tensors: Arrays) -> None:
+def write_like(
+    folder: Path, original: Checkpoint, tensors: Arrays, plain_pairs: bool = False
+) -> None:
     """The original with new values, in float32, and with its settings and its tokenizer."""
     family, spec = FAMILIES[original.family], original.spec
     config = read_json(original.folder / "config.json")
@@ -68,7 +75,7 @@ def write_like(folder: Path, original: Checkpoint, tensors: Arrays) -> None:
         copy.parent.mkdir(exist_ok=True)
         with suppress(shutil.SameFileError):
             shutil.copyfile(path, copy)
-    _write_model(folder, config, stored)
+    _write_model(folder, config, stored, plain_pairs)
 
 
 def _describe(spec: Spec) -> tuple[Family, dict[str, Any]]:
@@ -103,8 +110,8 @@ def _stored(family: Family, spec: Spec, tensors: Arrays) -> dict[str, NDArray[np
     return stored
 
 
-def _write_model(folder: Path, config: Mapping[str, Any], stored: Arrays) -> None:
-    _write_json(folder / "config.json", config)
+def _write_model(folder: Path, config: dict[str, Any], stored: Arrays, plain_pairs: bool) -> None:
+    _write_json(folder / "config.json", config | ({PLAIN_PAIRS: True} if plain_pairs else {}))
     write_safetensors(folder / "model.safetensors", stored, text_files(folder))
 
 

@@ -104,9 +104,10 @@ class PassageEncoder:
     prompts: PromptEncoder
     decoder_start: int | None  # set when the context is a source
     bos: bool | None
+    eos: bool | None
     separator: str | None
     chat: tuple[bool | None, Mapping[str, object] | None]  # for `PromptEncoder.tokenize`
-    end: int | None  # the end token, if it is to be scored
+    end: int | None  # the end token
     window: int  # if UNBOUNDED, the model carries its state from each part to the next
     masked: bool
 
@@ -115,12 +116,15 @@ class PassageEncoder:
         tokenizer = self.prompts.tokenizer
         has_source = self.decoder_start is not None
         source, before, joins = self._context(context, isinstance(text, str | Iterator))
-        lead = ""
+        is_target = has_source or (self.prompts.plain_pairs and bool(before))
+        end, lead = self.end if (is_target if self.eos is None else self.eos) else None, ""
         if isinstance(text, str | Iterator):
             pieces = filter(None, [text] if isinstance(text, str) else text)
             opening = next(pieces, "")
-            if not has_source:
+            if not is_target:
                 lead = lead_for(tokenizer, self.separator, joins or before, opening)
+            elif not has_source:  # as in training, a line feed keeps SentencePiece's space away
+                lead, joins = self.separator or "", "\n" * tokenizer.strips_leading_space
             parts = _split(tokenizer, joins, chain([lead + opening], pieces), has_source)
         elif is_ids(text):
             ids = self.prompts.tokenize(text)
@@ -130,15 +134,15 @@ class PassageEncoder:
             refuse("A text to score", text, "a string or a list of token ids")
         skipped = 0
         for passage in parts:
-            joined, passage.before = passage.before, before
+            joined, passage.before = [] if is_target else passage.before, before
             passage.lead, passage.skipped, passage.source = len(lead), skipped, source
             self.prompts.check_ids(joined + passage.ids)
             if passage.first:
                 self._begin(passage, context, joined, spelled=not is_ids(text))
             if not (passage.first and has_source):
                 passage.previous = ending(tokenizer, passage.before)[-1:]
-            if passage.last and self.end is not None and passage.ids[-1:] != [self.end]:
-                passage.ids.append(self.end)
+            if passage.last and end is not None and passage.ids[-1:] != [end]:
+                passage.ids.append(end)
                 passage.spans.append((len(passage.text), len(passage.text)))
             needed = 1 if self.window == UNBOUNDED and not passage.first else self.window
             passage.skipped += max(0, len(passage.before) - needed)
@@ -159,6 +163,7 @@ class PassageEncoder:
             self.prompts.refuse_unknown(context, ids)
             self.prompts.note_unknown(context, ids)
             return self.prompts.build_input(context, ids, self.bos, None), [self.decoder_start], ""
+        joinable = joinable and not self.prompts.plain_pairs
         if context is None or (joinable and isinstance(context, str)):
             return [], [], context or ""
         return [], self.prompts.tokenize(context, *self.chat), ""

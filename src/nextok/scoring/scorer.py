@@ -116,11 +116,17 @@ class WindowScorer:
                 "This model has no end token to score; leave out ", Option("eos"), "."
             )
         prompts.leading(params.bos)  # refuses a start token that the model lacks
-        if not (decoder_start is not None if params.eos is None else params.eos):
-            end = None
         chat = params.continue_final_message, params.chat_template_kwargs
         self._encoder = PassageEncoder(
-            prompts, decoder_start, params.bos, params.separator, chat, end, window, masked
+            prompts,
+            decoder_start,
+            params.bos,
+            params.eos,
+            params.separator,
+            chat,
+            end,
+            window,
+            masked,
         )
         self._boundary = NO_BOUNDARY
         if params.word_correction and not masked:

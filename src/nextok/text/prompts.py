@@ -74,6 +74,7 @@ class PromptEncoder:
     bos: int | None  # the model's start token, whether or not its tokenizer adds it
     has_encoder: bool
     translates: bool = False  # whatever the source says: it was trained on single sentences
+    plain_pairs: bool = False  # it learned targets straight after their sources, tokenised apart
 
     def tokenize(
         self,

@@ -90,6 +90,7 @@ class Dataset:
     generation: dict[str, int]  # a new tokenizer's special ids, under transformers' names
     references: list[str]  # the target of each held-out pair, as its file has it
     fingerprint: str  # of all the ids, and of how they are split
+    plain_pairs: bool = False  # a decoder's pairs, with no template between source and target
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -149,7 +150,9 @@ def prepare(
             "free some disk space there."
         ) from None
     generation = {} if pretrained else _generation(kind, loaded)
-    return Dataset(splits[0], splits[1], folder, generation, references, _fingerprint(splits))
+    plain_pairs = (kind, shape) == ("decoder", "pairs") and not loaded.has_chat_template
+    fingerprint = _fingerprint(splits)
+    return Dataset(splits[0], splits[1], folder, generation, references, fingerprint, plain_pairs)
 
 
 def _no_template(corpus: Corpus) -> NextokError:

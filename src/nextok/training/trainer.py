@@ -385,13 +385,13 @@ class Trainer:
             carried = self.world.all_reduce(carried)
 
         def write(folder: Path) -> None:
-            weights = self.best or self.weights()
+            weights, plain_pairs = self.best or self.weights(), self.dataset.plain_pairs
             if self.base:  # opened anew, since each save replaces a resumed run's folder
-                write_like(folder, open_checkpoint(self.base.folder), weights)
+                write_like(folder, open_checkpoint(self.base.folder), weights, plain_pairs)
             else:
                 for path in self.dataset.tokenizer_folder.iterdir():
                     shutil.copyfile(path, folder / path.name)
-                write_checkpoint(folder, self.spec, weights, self.dataset.generation)
+                write_checkpoint(folder, self.spec, weights, self.dataset.generation, plain_pairs)
             checkpointing.write_state(folder, self.state, self._state_tensors(carried))
 
         self.world.on_main(partial(self.destination.save, write))
