@@ -9,6 +9,24 @@
 #include "dispatch.h"
 
 namespace nextok {
+namespace {
+
+// They come in clusters, within which a branch on each would be mispredicted.
+std::vector<int64_t> indices_above(std::span<const float> values, float threshold) {
+  constexpr int kCluster = 32;
+  std::vector<int64_t> indices;
+  int size = static_cast<int>(values.size());
+  for (int i = 0; (i = kernels().find_above(values.data(), i, size, threshold)) < size;) {
+    int64_t found[kCluster], count = 0;
+    for (int end = std::min(size, i + kCluster); i < end; i++) {
+      found[count] = i, count += values[i] > threshold;
+    }
+    indices.insert(indices.end(), found, found + count);
+  }
+  return indices;
+}
+
+}  // namespace
 
 void keep_highest(std::span<const float> values, std::vector<int>& indices) {
   auto better = [&](int a, int b) {
@@ -34,43 +52,45 @@ void keep_highest(std::span<const float> values, std::vector<int>& indices) {
 }
 
 // Each pass over the weights halves the range of bits in which the cut lies, as floats order as
-// their bits do. Only the few weights that are left in that range are sorted.
+// their bits do. Those below the range are soon left out, and only the last few in it are sorted.
 std::vector<int64_t> nucleus(std::span<const float> weights, double share) {
-  int size = static_cast<int>(weights.size());
-  auto above = [&](uint32_t bits) {
-    return kernels().sum_above(weights.data(), size, std::bit_cast<float>(bits));
+  auto above = [](std::span<const float> some, uint32_t bits) {
+    return kernels().sum_above(some.data(), static_cast<int>(some.size()),
+                               std::bit_cast<float>(bits));
   };
   // A little short, so that 0.5 + 0.3 reaches 0.8 in spite of rounding.
-  double wanted = share * (1 - 4e-7) * above(0), missing = wanted;
+  double wanted = share * (1 - 4e-7) * above(weights, 0), missing = wanted;
   uint32_t low = 0, high = std::bit_cast<uint32_t>(1.0f);
-  constexpr uint32_t kOctave = 1 << 23;
-  for (uint32_t reach = 4 * kOctave; high - low > kOctave; reach *= 2) {
-    uint32_t middle = high - std::min(reach, (high - low) / 2);  // most cuts are near the top
-    double mass = above(middle);
-    if (mass >= wanted) {
+  auto narrow = [&](std::span<const float> some, uint32_t middle) {
+    if (double mass = above(some, middle); mass >= wanted) {
       low = middle;
     } else {
       high = middle, missing = wanted - mass;
     }
-    reach = std::min(reach, 64 * kOctave);
-  }
-
-  std::vector<int64_t> kept;
-  std::vector<uint64_t> edge;  // a weight's bits, then its index counted from the end
-  auto rank = [&](int64_t i) {
-    return uint64_t{std::bit_cast<uint32_t>(weights[i])} << 32 | (size - i);
   };
-  float least = std::bit_cast<float>(low), most = std::bit_cast<float>(high);
-  for (int i = 0; (i = kernels().find_above(weights.data(), i, size, least)) < size; i++) {
-    kept.push_back(i);
-    if (weights[i] <= most) edge.push_back(rank(i));
+  constexpr uint32_t kOctave = 1 << 23;
+  while (low == 0 && high > 4 * kOctave) narrow(weights, high - 4 * kOctave);
+
+  std::vector<int64_t> kept = indices_above(weights, std::bit_cast<float>(low));
+  std::vector<float> left(kept.size());
+  std::ranges::transform(kept, left.begin(), [&](int64_t index) { return weights[index]; });
+  while (high - low > kOctave / 64) narrow(left, high - (high - low) / 2);
+
+  auto rank = [&](size_t i) {  // a weight's bits, then its index counted from the end
+    return uint64_t{std::bit_cast<uint32_t>(left[i])} << 32 | (left.size() - i);
+  };
+  std::vector<uint64_t> edge;
+  for (size_t i = 0; i < left.size(); i++) {
+    if (std::bit_cast<uint32_t>(left[i]) - low - 1 < high - low) edge.push_back(rank(i));
   }
   std::ranges::sort(edge, std::greater());
-  for (uint64_t worst : edge) {
-    if ((missing -= std::bit_cast<float>(static_cast<uint32_t>(worst >> 32))) > 0) continue;
-    std::erase_if(kept, [&](int64_t index) { return rank(index) < worst; });
-    break;
+  uint64_t worst = uint64_t{low + 1} << 32;
+  for (size_t i = 0; i < edge.size() && (i == 0 || missing > 0); i++) {
+    worst = edge[i], missing -= std::bit_cast<float>(static_cast<uint32_t>(worst >> 32));
   }
+  size_t count = 0;
+  for (size_t i = 0; i < left.size(); i++) kept[count] = kept[i], count += rank(i) >= worst;
+  kept.resize(count);
   return kept;
 }
 

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from toy import END, toy
 
 from nextok import NextokError, distribution
+from nextok.engines._native import nucleus
 
 SIX = [2.15, 1.80, 1.20, 0.60, 0.20, -0.10]
 
@@ -71,6 +72,24 @@ def test_extremes_keep_everything():
 def test_top_p_stops_once_the_mass_is_reached():
     assert distribution([0, 0, 0, 0], top_p=0.5).tolist() == [0.5, 0.5, 0, 0]
     assert np.count_nonzero(distribution(np.log([0.5, 0.3, 0.2]), top_p=0.8)) == 2
+
+
+@given(
+    seed=st.integers(0, 10**6),
+    size=st.sampled_from([1, 33, 50_000]),
+    octaves=st.sampled_from([0, 0.01, 3, 30, 150]),
+    distinct=st.sampled_from([2, 50_000]),
+    share=st.sampled_from([1e-9, 0.31, 0.9, 0.999]),
+)
+def test_the_nucleus_is_the_start_of_the_sorted_weights(seed, size, octaves, distinct, share):
+    chance = np.random.default_rng(seed)
+    weights = chance.choice(2 ** (-octaves * chance.random(distinct)), size)
+    weights = (weights / weights.max()).astype(np.float32)
+    order = np.argsort(-weights, kind="stable")
+    kept = nucleus(weights, share).tolist()
+    assert kept == sorted(order[: len(kept)])
+    shares = np.cumsum([0, *weights[order].tolist()]) / weights.sum(dtype=float)
+    assert shares[len(kept) - 1] < share < shares[len(kept)] + 2e-6
 
 
 @pytest.mark.parametrize("logits", [[], [[1.0]], [math.nan], [math.inf], [-math.inf], "abc", None])
