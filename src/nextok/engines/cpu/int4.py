@@ -11,24 +11,28 @@ import sys
 import zlib
 from base64 import b64decode, b64encode
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from nextok import __version__
 from nextok.checkpoints.checkpoint import Checkpoint
 from nextok.checkpoints.hub import model_files
-from nextok.engines.cpu.weights import Weights, instruction_set
+from nextok.engines.cpu.weights import LOADING_THREADS, Weights, instruction_set
 from nextok.engines.protocol import Floats
 from nextok.errors import notices
 from nextok.files.saving import staging
 from nextok.threads import at_most, parallel_map
 
-_FORMAT = 1  # raise it when the packing or the calibration changes
-_PIECE_BYTES = 1 << 20  # stays in a core's cache between being read and being checked
+Packed = NDArray[np.uint8]
+
+_FORMAT = 2  # raise it when the packing or the calibration changes
+_PAGE_WORDS = 512
 _MOST_HEADER_BYTES = 256 << 20
 _ABANDONED_SECONDS = 24 * 3600
 
@@ -67,10 +71,17 @@ class Int4Weights(Weights):
 
     @contextmanager
     def loading(self) -> Iterator[None]:
-        yield
+        packed = [matrix.packed for matrix in self.matrices.values()]
+        offsets = accumulate(map(len, packed), initial=self._start)
+        with ThreadPoolExecutor(min(self.threads, LOADING_THREADS)) as pool:
+            try:
+                found = pool.map(self._restore, packed if self._checksums else [], offsets)
+                yield
+                if list(found) == self._checksums:
+                    return
+            finally:
+                pool.shutdown(cancel_futures=True)
         with at_most(self.threads):
-            if self._checksums and self._restore() == self._checksums:
-                return
             with super().loading():
                 pass
             try:
@@ -83,36 +94,32 @@ class Int4Weights(Weights):
                     error.strerror,
                 )
 
-    def _restore(self) -> list[int] | None:
-        """Reads the matrices, and gives their checksums."""
-
-        def read(place: tuple[memoryview, int]) -> int:
-            (packed, offset), crc = place, 0
-            with self._path.open("rb", buffering=0) as file:
-                file.seek(offset)
-                for start in range(0, len(packed), _PIECE_BYTES):
-                    piece = packed[start : start + _PIECE_BYTES]
-                    crc = zlib.crc32(piece[: file.readinto(piece)], crc)
-            return crc
-
-        packed = [matrix.packed.data for matrix in self.matrices.values()]
-        offsets = accumulate(map(len, packed), initial=self._start)
-        with suppress(OSError):
-            return list(parallel_map(read, zip(packed, offsets, strict=False)))
+    def _restore(self, packed: Packed, offset: int) -> int | None:
+        """Reads a matrix, and gives its checksum."""
+        with suppress(OSError), self._path.open("rb") as file:
+            file.seek(offset)
+            if file.readinto(packed.data) == len(packed):
+                return _checksum(packed)
         return None
 
     def _save(self) -> None:
-        packed = [matrix.packed.data for matrix in self.matrices.values()]
+        packed = [matrix.packed for matrix in self.matrices.values()]
         balances = {name: b64encode(each.data).decode() for name, each in self.balances.items()}
-        checksums = list(parallel_map(zlib.crc32, packed))
+        checksums = list(parallel_map(_checksum, packed))
         line = json.dumps(self._identity | {"balances": balances, "checksums": checksums}).encode()
         self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
         _prune(self._path.parent)
         with staging(self._path, ".int4") as new:
             new.touch(0o600)  # the weights may be private
             with new.open("wb") as file:
-                file.writelines([b"%d\n%s\n" % (zlib.crc32(line), line), *packed])
+                file.writelines([b"%d\n%s\n" % (zlib.crc32(line), line), *map(memoryview, packed)])
             new.replace(self._path)
+
+
+def _checksum(packed: Packed) -> int:
+    """The CRC of the pages' sums. One of every byte would take most of a launch."""
+    words = packed.view(np.uint64)
+    return zlib.crc32(np.add.reduceat(words, np.arange(0, len(words), _PAGE_WORDS)).data)
 
 
 def _read_header(path: Path) -> tuple[dict[str, Any], int]:

@@ -15,7 +15,7 @@ from nextok.errors import NextokError
 
 Precision = Literal["full", "int8", "int4"]
 
-_LOADING_THREADS = 8  # more would only wait for the disk
+LOADING_THREADS = 8  # more would only wait for the disk
 _JOBS_BETWEEN_SIGNALS = 64
 
 
@@ -79,7 +79,7 @@ class Weights:
     @contextmanager
     def loading(self) -> Iterator[None]:
         """Read the weights on the other threads during the block, and on this one too after it."""
-        loader, helpers = self._loader, min(self.threads, _LOADING_THREADS) - 1
+        loader, helpers = self._loader, min(self.threads, LOADING_THREADS) - 1
         with ThreadPoolExecutor(max(helpers, 1)) as pool:
             try:
                 shares = [pool.submit(loader.work, sys.maxsize) for _ in range(helpers)]
