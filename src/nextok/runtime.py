@@ -9,7 +9,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, Literal, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from nextok.decoding.bans import WordBans
 from nextok.decoding.draft_model import DraftModel
@@ -24,9 +24,11 @@ from nextok.decoding.speculation import Speculator
 from nextok.decoding.task import Streamer, Task
 from nextok.engines.protocol import Engine, Logits
 from nextok.errors import NextokError, Option, notices
-from nextok.scoring.scorer import Scorer, WindowScorer
 from nextok.text.prompts import PromptEncoder, SentenceEncoder, is_ids, is_many
 from nextok.text.tokenizers.base import Tokenizer
+
+if TYPE_CHECKING:
+    from nextok.scoring.scorer import Scorer
 
 # Results wait for earlier ones so as to come in order. This bounds how many, and so the memory.
 MAX_AHEAD = 1024
@@ -248,12 +250,14 @@ class Runtime:
         self.run(replace(next(request.sentences()), healed=b""), observer := _LastLogits())
         return observer.logits, request.healed
 
-    def scorer(self, **settings: object) -> Scorer:
+    def scorer(self, **settings: object) -> "Scorer":
         self.require("score")
         if self.kind == "n-gram":
             from nextok.ngram.scoring import SentenceScorer
 
             return SentenceScorer(self.engine, self.prompts, settings)
+        from nextok.scoring.scorer import WindowScorer  # not to delay a first token
+
         config, masked = self.token_config, self.kind == "masked"
         if masked:
             self._mask()
