@@ -272,10 +272,12 @@ NB_MODULE(_native, m) {
       "scores"_a.noconvert(), "ids"_a, "penalty"_a, "added"_a, "largest"_a);
   m.def("draw",
         [](const Floats& weights, double uniform) { return draw(all_of(weights), uniform); });
-  m.def("nucleus", [](const Floats& weights, double share) {
-    require(weights.size() < INT_MAX / 2, "too many values");
-    std::vector<int64_t> kept = nucleus({weights.data(), weights.size()}, share);
-    return nb::ndarray<nb::numpy, int64_t, nb::ndim<1>>(kept.data(), {kept.size()}).cast();
+  m.def("nucleus", [](const Floats& weights, double share, const Array<int64_t, 1>& indices,
+                      const Array<float, 1>& kept) {
+    size_t size = weights.size();
+    require(size < INT_MAX / 2 && indices.size() == size && kept.size() == size,
+            "an array has the wrong shape");
+    return nucleus(all_of(weights), share, indices.data(), kept.data());
   });
   bind_layers(m);
   bind_transformer(m);

@@ -9,24 +9,6 @@
 #include "dispatch.h"
 
 namespace nextok {
-namespace {
-
-// They come in clusters, within which a branch on each would be mispredicted.
-std::vector<int64_t> indices_above(std::span<const float> values, float threshold) {
-  constexpr int kCluster = 32;
-  std::vector<int64_t> indices;
-  int size = static_cast<int>(values.size());
-  for (int i = 0; (i = kernels().find_above(values.data(), i, size, threshold)) < size;) {
-    int64_t found[kCluster], count = 0;
-    for (int end = std::min(size, i + kCluster); i < end; i++) {
-      found[count] = i, count += values[i] > threshold;
-    }
-    indices.insert(indices.end(), found, found + count);
-  }
-  return indices;
-}
-
-}  // namespace
 
 void keep_highest(std::span<const float> values, std::vector<int>& indices) {
   auto better = [&](int a, int b) {
@@ -53,7 +35,7 @@ void keep_highest(std::span<const float> values, std::vector<int>& indices) {
 
 // Each pass over the weights halves the range of bits in which the cut lies, as floats order as
 // their bits do. Those below the range are soon left out, and only the last few in it are sorted.
-std::vector<int64_t> nucleus(std::span<const float> weights, double share) {
+size_t nucleus(std::span<const float> weights, double share, int64_t* indices, float* kept) {
   auto above = [](std::span<const float> some, uint32_t bits) {
     return kernels().sum_above(some.data(), static_cast<int>(some.size()),
                                std::bit_cast<float>(bits));
@@ -71,9 +53,17 @@ std::vector<int64_t> nucleus(std::span<const float> weights, double share) {
   constexpr uint32_t kOctave = 1 << 23;
   while (low == 0 && high > 4 * kOctave) narrow(weights, high - 4 * kOctave);
 
-  std::vector<int64_t> kept = indices_above(weights, std::bit_cast<float>(low));
-  std::vector<float> left(kept.size());
-  std::ranges::transform(kept, left.begin(), [&](int64_t index) { return weights[index]; });
+  // Those above it come in clusters, within which a branch on each would be mispredicted.
+  size_t count = 0;
+  int size = static_cast<int>(weights.size());
+  float least = std::bit_cast<float>(low);
+  for (int i = 0; (i = kernels().find_above(weights.data(), i, size, least)) < size;) {
+    for (int end = std::min(size, i + kPanel); i < end; i++) {
+      indices[count] = i, count += weights[i] > least;
+    }
+  }
+  std::span left(kept, count);
+  for (size_t i = 0; i < count; i++) left[i] = weights[indices[i]];
   while (high - low > kOctave / 64) narrow(left, high - (high - low) / 2);
 
   auto rank = [&](size_t i) {  // a weight's bits, then its index counted from the end
@@ -88,10 +78,11 @@ std::vector<int64_t> nucleus(std::span<const float> weights, double share) {
   for (size_t i = 0; i < edge.size() && (i == 0 || missing > 0); i++) {
     worst = edge[i], missing -= std::bit_cast<float>(static_cast<uint32_t>(worst >> 32));
   }
-  size_t count = 0;
-  for (size_t i = 0; i < left.size(); i++) kept[count] = kept[i], count += rank(i) >= worst;
-  kept.resize(count);
-  return kept;
+  count = 0;
+  for (size_t i = 0; i < left.size(); i++) {
+    indices[count] = indices[i], kept[count] = left[i], count += rank(i) >= worst;
+  }
+  return count;
 }
 
 void penalise(std::span<float> scores, std::span<const int64_t> ids, float penalty,

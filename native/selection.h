@@ -16,9 +16,9 @@ void keep_highest(std::span<const float> values, std::vector<int>& indices);
 void penalise(std::span<float> scores, std::span<const int64_t> ids, float penalty,
               std::span<const double> added, double largest);
 
-// The ascending indices of the fewest weights that hold `share` of the total, taking lower indices
-// first among equals. The weights are from 0 to 1.
-std::vector<int64_t> nucleus(std::span<const float> weights, double share);
+// Counts the fewest weights that hold `share` of the total, taking lower indices first among
+// equals. They are from 0 to 1. `indices` and `kept` have room for all, and get those in order.
+size_t nucleus(std::span<const float> weights, double share, int64_t* indices, float* kept);
 
 // The index at which the running sum of the weights passes the share `uniform` of their total.
 int64_t draw(std::span<const float> weights, double uniform);

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from toy import END, toy
 
 from nextok import NextokError, distribution
-from nextok.engines._native import nucleus
+from nextok.decoding.filters import Distribution
 
 SIX = [2.15, 1.80, 1.20, 0.60, 0.20, -0.10]
 
@@ -86,8 +86,9 @@ def test_the_nucleus_is_the_start_of_the_sorted_weights(seed, size, octaves, dis
     weights = chance.choice(2 ** (-octaves * chance.random(distinct)), size)
     weights = (weights / weights.max()).astype(np.float32)
     order = np.argsort(-weights, kind="stable")
-    kept = nucleus(weights, share).tolist()
-    assert kept == sorted(order[: len(kept)])
+    kept, their_weights = Distribution(None, weights).nucleus(share)
+    assert kept.tolist() == sorted(order[: len(kept)])
+    assert np.array_equal(their_weights, weights[kept])
     shares = np.cumsum([0, *weights[order].tolist()]) / weights.sum(dtype=float)
     assert shares[len(kept) - 1] < share < shares[len(kept)] + 2e-6
 

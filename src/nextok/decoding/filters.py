@@ -24,6 +24,12 @@ class Distribution(NamedTuple):
     def keep(self, chosen: Ids) -> "Distribution":
         return Distribution(chosen if self.ids is None else self.ids[chosen], self.weights[chosen])
 
+    def nucleus(self, share: float) -> "Distribution":
+        chosen, weights = np.empty(len(self.weights), np.intp), np.empty_like(self.weights)
+        count = native.nucleus(self.weights, share, chosen, weights)
+        chosen = chosen[:count]
+        return Distribution(chosen if self.ids is None else self.ids[chosen], weights[:count])
+
     def sample(self, uniform: float) -> int:
         index = native.draw(self.weights, uniform)
         return index if self.ids is None else int(self.ids[index])
@@ -60,7 +66,7 @@ def apply_filters(
 
     `on_filter` is given the name and the result of each stage that is in force.
     """
-    if (peak := scores.max()) == -np.inf:
+    if not (best := top(scores, 1)):
         return None
 
     def after(stage: str, kept: Distribution) -> Distribution:
@@ -75,9 +81,9 @@ def apply_filters(
     if 0 < options.top_k < len(scores):
         kept = after("top_k", softmax_weights(scores, np.sort(top(scores, options.top_k)), first))
     else:
-        kept = softmax_weights(scores, None, first, peak)
+        kept = softmax_weights(scores, None, first, scores.item(best[0]))
     if options.top_p < 1:
-        kept = after("top_p", kept.keep(native.nucleus(kept.weights, options.top_p)))
+        kept = after("top_p", kept.nucleus(options.top_p))
     if options.min_p:
         kept = after("min_p", kept.keep(np.flatnonzero(kept.weights >= options.min_p)))
     if first != options.temperature:
