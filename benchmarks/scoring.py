@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Iterator
+from itertools import cycle, islice
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -38,9 +39,9 @@ def score_length(run: Run) -> Iterator[Row]:
         ("Toy", toy, run.size(10_000, 50)),
     ):
         for mode, flags in ("whole file", []), ("--lines", ["--lines"]):
-            _, start, short, long = (
-                _score_file(model, text, flags)
-                for text in (lines[:1], lines[:1], lines[:count], lines[:count] * 10)
+            _, start, short, long = (  # lines that came again soon would be computed only once
+                _score_file(model, list(islice(cycle(lines), length)), flags)
+                for length in (1, 1, count, 10 * count)
             )
             work = f"{label}, `nextok score`, {mode}, {10 * count:,} lines, int8"
             against = f"{count:,} lines"
