@@ -112,7 +112,8 @@ class Int4Weights(Weights):
         with staging(self._path, ".int4") as new:
             new.touch(0o600)  # the weights may be private
             with new.open("wb") as file:
-                file.writelines([b"%d\n%s\n" % (zlib.crc32(line), line), *map(memoryview, packed)])
+                file.write(b"%d\n%s\n" % (zlib.crc32(line), line))
+                file.writelines(each.data for each in packed)
             new.replace(self._path)
 
 
