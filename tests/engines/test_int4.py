@@ -96,6 +96,7 @@ def test_a_damaged_cache_is_made_again(folder):
     header = whole.index(b"\n", 12)
     damaged = [b"", b"0\n\n", b"not a cache", whole[: header // 2], whole[:header], whole[:-1]]
     damaged.append(whole[:-8192] + whole[-4096:] + whole[-8192:-4096])  # two pages swapped
+    damaged.append(whole[:-16] + whole[-8:] + whole[-16:-8])  # two words, which a sum would miss
     for place in 0, header, *chance.sample(range(header), 4), *chance.sample(range(len(whole)), 8):
         damaged.append(whole[:place] + bytes([whole[place] ^ 4]) + whole[place + 1 :])
     for content in damaged:

@@ -18,7 +18,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from nextok import __version__
 from nextok.checkpoints.checkpoint import Checkpoint
@@ -29,10 +28,7 @@ from nextok.errors import notices
 from nextok.files.saving import staging
 from nextok.threads import at_most, parallel_map
 
-Packed = NDArray[np.uint8]
-
-_FORMAT = 2  # raise it when the packing or the calibration changes
-_PAGE_WORDS = 512
+_FORMAT = 1  # raise it when the packing or the calibration changes
 _MOST_HEADER_BYTES = 256 << 20
 _ABANDONED_SECONDS = 24 * 3600
 
@@ -71,7 +67,7 @@ class Int4Weights(Weights):
 
     @contextmanager
     def loading(self) -> Iterator[None]:
-        packed = [matrix.packed for matrix in self.matrices.values()]
+        packed = [matrix.packed.data for matrix in self.matrices.values()]
         offsets = accumulate(map(len, packed), initial=self._start)
         with ThreadPoolExecutor(min(self.threads, LOADING_THREADS)) as pool:
             try:
@@ -94,33 +90,26 @@ class Int4Weights(Weights):
                     error.strerror,
                 )
 
-    def _restore(self, packed: Packed, offset: int) -> int | None:
+    def _restore(self, packed: memoryview, offset: int) -> int | None:
         """Reads a matrix, and gives its checksum."""
         with suppress(OSError), self._path.open("rb") as file:
             file.seek(offset)
-            if file.readinto(packed.data) == len(packed):
-                return _checksum(packed)
+            if file.readinto(packed) == len(packed):
+                return zlib.crc32(packed)
         return None
 
     def _save(self) -> None:
-        packed = [matrix.packed for matrix in self.matrices.values()]
+        packed = [matrix.packed.data for matrix in self.matrices.values()]
         balances = {name: b64encode(each.data).decode() for name, each in self.balances.items()}
-        checksums = list(parallel_map(_checksum, packed))
+        checksums = list(parallel_map(zlib.crc32, packed))
         line = json.dumps(self._identity | {"balances": balances, "checksums": checksums}).encode()
         self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
         _prune(self._path.parent)
         with staging(self._path, ".int4") as new:
             new.touch(0o600)  # the weights may be private
             with new.open("wb") as file:
-                file.write(b"%d\n%s\n" % (zlib.crc32(line), line))
-                file.writelines(each.data for each in packed)
+                file.writelines([b"%d\n%s\n" % (zlib.crc32(line), line), *packed])
             new.replace(self._path)
-
-
-def _checksum(packed: Packed) -> int:
-    """The CRC of the pages' sums. One of every byte would take most of a launch."""
-    words = packed.view(np.uint64)
-    return zlib.crc32(np.add.reduceat(words, np.arange(0, len(words), _PAGE_WORDS)).data)
 
 
 def _read_header(path: Path) -> tuple[dict[str, Any], int]:
