@@ -97,7 +97,8 @@ def compile_steps(model, precision):
     for rows, length, params in (
         (1, 1, SamplingParams(())),
         (1, 600, sampling),
-        (32, 1, SamplingParams((), best=8)),
+        (4, 1, SamplingParams((), best=8)),
+        (32, 1, SamplingParams(())),
     ):
         page_tables = network.extend([network.start(source)] * rows, [length] * rows)
         engine._runner.launch(page_tables, [1] * rows, [params] * rows)

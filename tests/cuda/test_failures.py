@@ -76,7 +76,7 @@ def test_settings_that_a_device_lacks(settings, message):
 
 
 def test_an_older_gpu_computes_in_float32(device, folder_of, on_cpu, monkeypatch, caplog):
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device=None: (7, 5))
+    monkeypatch.setattr("nextok.engines.pytorch.gpu.has_bfloat16", lambda device: False)
     with pytest.raises(NextokError, match='use precision="full"'):
         nextok.load(folder_of("rnn"), device="cuda", precision="bf16")
     score = nextok.load(folder_of("rnn"), device="cuda").score(PROMPT)

@@ -24,7 +24,7 @@ from nextok.engines.pytorch.layers import ACTIVATIONS
 
 @settings(max_examples=40)
 @given(
-    rows=st.sampled_from([1, 1, 2, 17, 65]),
+    rows=st.sampled_from([1, 1, 2, 5, 17, 65]),
     inputs=st.sampled_from([1, 5, 32, 130, 577]),
     outputs=st.sampled_from([1, 7, 16, 35]),
     dtype=st.sampled_from([torch.float32, torch.bfloat16]),
@@ -68,14 +68,14 @@ def check_matmul(
         y = functional.layer_norm(y, [inputs], gain.double(), shift.double(), 1e-5)
     y = y @ weight.double().T * 0.5 + (bias if biased else 0)
     y = ACTIVATIONS.get(activation, torch.clone)(y[:, :outputs]) * (y[:, outputs:] if gated else 1)
-    rounded = dtype == torch.bfloat16 and rows > 1  # one row's inputs stay float32
+    rounded = dtype == torch.bfloat16 and rows > 4  # a few rows' inputs stay float32
     tolerance = (2e-2 if rounded else 2e-5) * max(y.abs().max().item(), 1)
     assert_close(out[:rows].double(), y + before[:rows] * accumulate, rtol=0, atol=tolerance)
     assert torch.equal(out[rows], before[rows])
 
 
 @pytest.mark.parametrize("splits", [1, 16])
-@pytest.mark.parametrize("width", [5, 160])  # 128 keys at a time, and 32
+@pytest.mark.parametrize("width", [5, 160])  # 128 keys at a time, and 16
 def test_attention_over_scattered_pages(device, width, splits):
     torch.manual_seed(0)
     lengths, reach = [1, 17, 129, 600], 20
@@ -94,7 +94,7 @@ def test_attention_over_scattered_pages(device, width, splits):
 
     attention = Attention(spec.Attention(2, 1, width, 0.3, False, False), 0, bias=bias)
     metadata = pack(page_tables, [0] * 4, [None] * 4, 4, 1).to(device)
-    mixed = attend(attention, projected, slots, metadata, None, splits)
+    mixed = attend(attention, projected, slots, metadata, None, splits, 132)
 
     for row, (page_table, values) in enumerate(zip(page_tables, own, strict=True)):
         distances = torch.arange(len(values) - 1, -1, -1, device=device).clamp(max=reach)

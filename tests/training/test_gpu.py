@@ -27,7 +27,9 @@ ARCHS = "gpt", "seq2seq", "bert", "rnn", "lstm"
 
 @pytest.fixture(params=["simulated", pytest.param("real", marks=pytest.mark.gpu)])
 def cuda(request, monkeypatch):
-    """Runs the test on a simulated GPU, and on a real one."""
+    """Runs the test on a real GPU, or else on a simulated one."""
+    if request.param == "simulated" and torch.cuda.is_available():
+        pytest.skip("Triton compiles for the real GPU, and so cannot simulate one")
     monkeypatch.setattr(trainer.Trainer, "_write_final_metrics", write_state)
     monkeypatch.setattr("nextok.training.checkpointing.plot_losses", lambda *_: None)
     with nullcontext() if request.param == "real" else simulated_gpu.simulated():

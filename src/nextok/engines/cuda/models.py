@@ -12,10 +12,10 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence, pad_se
 from nextok import spec
 from nextok.engines.cuda.kernels import FIELDS, PAGES
 from nextok.engines.cuda.kernels.attention import attend, embed
-from nextok.engines.cuda.kernels.matmul import matmul
+from nextok.engines.cuda.kernels.matmul import matmul, normalise
 from nextok.engines.cuda.kv_cache import KVCache, PageTable, Source, numbers_of
 from nextok.engines.cuda.prefill import UNOBSERVED, Prefill, Trace
-from nextok.engines.cuda.weights import Embedding, Linear, Loader, Stack
+from nextok.engines.cuda.weights import Attention, Embedding, Linear, Loader, Stack
 from nextok.engines.protocol import LONGEST_CONTEXT, UNBOUNDED, Observation, Tokens
 
 
@@ -36,6 +36,13 @@ class DecodeStep:
 
     def add(self, linear: Linear, x: Tensor, sums: Tensor) -> None:
         matmul(linear, x, sums, self.multiprocessors, accumulate=True)
+
+    def attend(
+        self, attention: Attention, projected: Tensor, slots: Tensor, rotations: Tensor | None
+    ) -> Tensor:
+        return attend(
+            attention, projected, slots, self.metadata, rotations, self.splits, self.multiprocessors
+        )
 
 
 class Transformer:
@@ -81,17 +88,17 @@ class Transformer:
         stack = self._last
         x, rotations = embed(stack.embedding, step.metadata, step.sampled, step.rows)
         if stack.embedding_norm:
-            x = stack.embedding_norm(x)
+            x = normalise(stack.embedding_norm, x, x.dtype)
         for sublayer in stack.sublayers:
             if attention := sublayer.attention:
                 projected = step.matmul(sublayer.in_proj, x, torch.float32)
                 slots = self.cache.values[attention.layer]
-                inner = attend(attention, projected, slots, step.metadata, rotations, step.splits)
+                inner = step.attend(attention, projected, slots, rotations)
             else:
                 inner = step.matmul(sublayer.in_proj, x, sublayer.out_proj.weight.dtype)
             step.add(sublayer.out_proj, inner, x)
             if sublayer.post_norm:
-                x = sublayer.post_norm(x)
+                x = normalise(sublayer.post_norm, x, x.dtype)
         return x
 
     def observe(

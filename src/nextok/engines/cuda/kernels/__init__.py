@@ -10,14 +10,12 @@ from functools import lru_cache
 
 import numpy as np
 import torch
+import triton
 import triton.language as tl
 from torch import Tensor
 
 from nextok.engines.cuda.kv_cache import PageTable
 from nextok.engines.sampler import Edit, SamplingParams
-
-# For every launch. From 3.9 on, Triton warns unless it is told whether to fuse multiply and add.
-OPTIONS = {"enable_fp_fusion": True}
 
 _HEADER = struct.Struct("<10i5f")
 (
@@ -44,6 +42,30 @@ _HEADER = struct.Struct("<10i5f")
 _EDIT = struct.Struct("<ifi")
 _NO_PARAMS = SamplingParams(())
 _NO_SOURCE = PageTable()
+
+
+@triton.constexpr_function
+def _overlaps() -> bool:
+    """From Hopper on, a kernel may start before the last one has ended."""
+    return bool(tl.target_info.cuda_capability_geq(9, 0))
+
+
+def options() -> dict[str, bool]:
+    """For every launch. From 3.9 on, Triton warns unless told whether to fuse multiply and add."""
+    return {"enable_fp_fusion": True, "launch_pdl": _overlaps()}
+
+
+@triton.jit
+def let_next_start() -> None:
+    if _overlaps():
+        tl.extra.cuda.gdc_launch_dependents()
+
+
+@triton.jit
+def wait_for_last() -> None:
+    """Until it calls this, a kernel may write nothing, and read nothing that this step writes."""
+    if _overlaps():
+        tl.extra.cuda.gdc_wait()
 
 
 def pack(

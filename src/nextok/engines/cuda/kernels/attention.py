@@ -12,18 +12,20 @@ from torch import Tensor
 from nextok.engines.cuda import kv_cache
 from nextok.engines.cuda.kernels import (
     FIELDS,
-    OPTIONS,
     PAGES,
     POSITION,
     SOURCE_LENGTH,
     SOURCE_PAGES,
     TOKEN,
+    let_next_start,
+    options,
+    wait_for_last,
 )
 from nextok.engines.cuda.weights import Attention, Embedding
 
 PAGE_SLOTS = tl.constexpr(kv_cache.PAGE_SLOTS)
 _SPLITS = 16
-_LONGEST_UNSPLIT = 512
+_LONGEST_UNSPLIT = 256
 
 
 def embed(
@@ -36,7 +38,7 @@ def embed(
     rotations = None if frequencies is None else x.new_empty(rows, 2, pairs)
     _embed[(rows,)](
         metadata, sampled, embedding.tokens, embedding.added, frequencies, x, rotations,
-        float(embedding.scale), WIDTH=width, PAIRS=pairs, **OPTIONS,
+        float(embedding.scale), WIDTH=width, PAIRS=pairs, **options(),
     )  # fmt: skip
     return x, rotations
 
@@ -54,6 +56,8 @@ def _embed(
     WIDTH: tl.constexpr,
     PAIRS: tl.constexpr,
 ) -> None:
+    let_next_start()
+    wait_for_last()
     row = tl.program_id(0)
     token = tl.load(metadata + row * FIELDS + TOKEN)
     position = tl.load(metadata + row * FIELDS + POSITION)
@@ -85,6 +89,7 @@ def attend(
     metadata: Tensor,
     rotations: Tensor | None,
     splits: int,
+    multiprocessors: int,
 ) -> Tensor:
     """`slots` is one layer of the cache: slots x (keys, values) x heads x head width.
 
@@ -97,6 +102,8 @@ def attend(
     parts = None
     if splits > 1:  # each has its weighted values, its highest score and its total weight
         parts = slots.new_empty(rows, heads, splits, width + 2, dtype=torch.float32)
+    # Registers hold 8 warps a multiprocessor, and all the programs should run at once.
+    warps = min(triton.next_power_of_2(4 * multiprocessors // (rows * heads * splits) + 1), 4)
     _attend[(rows, heads, splits)](
         projected, slots, metadata, None if cross else rotations, bias, mixed, parts,
         of_query and of_query.gain, of_query and of_query.shift,
@@ -105,15 +112,15 @@ def attend(
         HEADS=heads,
         KV_HEADS=shape.kv_heads,
         WIDTH=width,
-        KEYS=min(max(8192 // triton.next_power_of_2(width), 1), 128),
+        KEYS=max(2048 * warps // max(triton.next_power_of_2(width * slots.itemsize // 2), 64), 1),
         REACH=0 if bias is None else bias.shape[1] // 2,
         CROSS=cross,
         SPLITS=splits,
-        num_warps=8,
-        **OPTIONS,
+        num_warps=warps,
+        **options(),
     )  # fmt: skip
     if parts is not None:
-        _join[(rows * heads,)](parts, mixed, WIDTH=width, SPLITS=splits, **OPTIONS)
+        _join[(rows * heads,)](parts, mixed, WIDTH=width, SPLITS=splits, **options())
     return mixed
 
 
@@ -141,6 +148,7 @@ def _attend(
     SPLITS: tl.constexpr,
 ) -> None:
     row, head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
+    let_next_start()
     group = head // (HEADS // KV_HEADS)
     lane = tl.arange(0, triton.next_power_of_2(WIDTH))
     real = lane < WIDTH
@@ -154,13 +162,16 @@ def _attend(
         projected += row * (HEADS * WIDTH + 2 * VALUES)
         cached = tl.load(metadata + row * FIELDS + POSITION)
         pages = metadata + tl.load(metadata + row * FIELDS + PAGES)
+    keys, values = _gather(slots, pages, split * KEYS, cached, KEYS, WIDTH, VALUES)
+    if not CROSS:
+        page = tl.load(pages + cached // PAGE_SLOTS).to(tl.int64)
+    wait_for_last()
     query = _prepared(projected + head * WIDTH, query_gain, query_shift, epsilon, rotations, WIDTH)
     query *= scale
     if not CROSS:  # a token's own key stays in registers, so no program waits for another
         own = projected + (HEADS + group) * WIDTH
         key = _prepared(own, key_gain, key_shift, epsilon, rotations, WIDTH)
         value = tl.load(own + VALUES + lane, real, 0.0)
-        page = tl.load(pages + cached // PAGE_SLOTS).to(tl.int64)
 
     # A softmax in one pass: sums are kept relative to the highest score so far.
     peak = tl.full([], float("-inf"), tl.float32)
@@ -169,11 +180,7 @@ def _attend(
     for start in range(split * KEYS, cached, SPLITS * KEYS):
         position = start + tl.arange(0, KEYS)
         seen = position < cached
-        numbers = tl.load(pages + position // PAGE_SLOTS, seen, 0).to(tl.int64)
-        offsets = (numbers * PAGE_SLOTS + position % PAGE_SLOTS) * 2 * VALUES
-        places = slots + offsets[:, None] + lane[None, :]
-        keys = tl.load(places, seen[:, None] & real[None, :], 0.0)
-        values = tl.load(places + VALUES, seen[:, None] & real[None, :], 0.0)
+        later = _gather(slots, pages, start + SPLITS * KEYS, cached, KEYS, WIDTH, VALUES)
         scores = tl.sum(keys.to(tl.float32) * query[None, :], 1)
         if bias is not None:
             distance = tl.minimum(cached - position, REACH)
@@ -184,6 +191,7 @@ def _attend(
         total = total * fading + tl.sum(weights)
         weighted = weighted * fading + tl.sum(weights[:, None] * values.to(tl.float32), 0)
         peak = higher
+        keys, values = later
 
     if not CROSS:  # noqa: SIM102 (one is known when compiling, and the other only when running)
         if split == 0:
@@ -206,6 +214,25 @@ def _attend(
         tl.store(parts + lane, weighted, real)
         tl.store(parts + WIDTH, peak)
         tl.store(parts + WIDTH + 1, total)
+
+
+@triton.jit
+def _gather(
+    slots: tl.tensor,
+    pages: tl.tensor,
+    start: tl.tensor,
+    cached: tl.tensor,
+    KEYS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    VALUES: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """Keys and values from a position on, with zeros beyond the last."""
+    position, lane = start + tl.arange(0, KEYS), tl.arange(0, triton.next_power_of_2(WIDTH))
+    numbers = tl.load(pages + position // PAGE_SLOTS, position < cached, 0).to(tl.int64)
+    offsets = (numbers * PAGE_SLOTS + position % PAGE_SLOTS) * 2 * VALUES
+    places = slots + offsets[:, None] + lane[None, :]
+    real = (position < cached)[:, None] & (lane < WIDTH)[None, :]
+    return tl.load(places, real, 0.0), tl.load(places + VALUES, real, 0.0)
 
 
 @triton.jit
@@ -240,6 +267,8 @@ def _prepared(
 
 @triton.jit
 def _join(parts: tl.tensor, mixed: tl.tensor, WIDTH: tl.constexpr, SPLITS: tl.constexpr) -> None:
+    let_next_start()
+    wait_for_last()
     lane = tl.arange(0, triton.next_power_of_2(WIDTH))
     parts += (tl.program_id(0) * SPLITS + tl.arange(0, SPLITS)) * (WIDTH + 2)
     peaks = tl.load(parts + WIDTH)

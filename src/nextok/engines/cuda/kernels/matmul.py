@@ -1,15 +1,18 @@
-"""A norm, a matmul, and its bias, activation, gate and residual, in one kernel."""
+"""A norm, a matmul, and its bias, activation, gate and residual, mostly in one kernel."""
 
 from typing import NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from nextok.engines.cuda.kernels import OPTIONS
-from nextok.engines.cuda.weights import Linear
+from nextok.engines.cuda.kernels import let_next_start, options, wait_for_last
+from nextok.engines.cuda.weights import Linear, Norm
 
 MAX_ROWS = 64  # with more, the arithmetic matters more than the launches, and cuBLAS is better
+# A few rows are quicker one by one, without tensor cores, if the L2 cache serves all but the first.
+_FEW_ROWS, _FEW_PRODUCTS = 4, 1 << 26
 
 
 class Tile(NamedTuple):
@@ -19,20 +22,25 @@ class Tile(NamedTuple):
     outputs: int
     inputs: int
     warps: int
+    splits: int = 1  # of those inputs, between the warps
 
 
 def choose_tile(linear: Linear, rows: int, multiprocessors: int) -> Tile:
-    """As many outputs as fit, while every multiprocessor still gets a program."""
-    matrices = 1 + linear.gated
-    outputs, inputs = len(linear.weight) // matrices, linear.weight.shape[1]
+    """Tuned on an H100. A tile waits in registers, beside the next one if there are several."""
+    weight, matrices = linear.weight, 1 + linear.gated
+    outputs, whole = len(weight) // matrices, triton.next_power_of_2(weight.shape[1])
+    if rows == 1 or (rows <= _FEW_ROWS and rows * weight.numel() <= _FEW_PRODUCTS):
+        inputs = min(whole, 2048)
+        warps = max(inputs * weight.itemsize // 2048, 1) if whole == inputs else 8
+        return Tile(1, 4 // matrices, inputs, warps)
+    # Tensor cores take 16 rows. As many outputs as fit, while each multiprocessor gets a program.
     share = triton.next_power_of_2(outputs // multiprocessors + 1) // 2
-    if rows == 1:  # a whole tile is loaded at once, into registers: up to 64 weights a thread
-        inputs = min(triton.next_power_of_2(inputs), 2048)
-        share = min(max(share, 2), 16384 // (inputs * matrices))
-        return Tile(1, share, inputs, 4 if share * inputs * matrices <= 4096 else 8)
-    # Tensor cores take 16 rows. Three tiles wait in shared memory, of which some GPUs have 64 kB.
-    inputs = 128 if linear.weight.itemsize == 2 else 32
-    return Tile(16, min(max(share, 16), 64 // matrices), inputs, 4)
+    share = min(max(share, 16), 64 // matrices)
+    if weight.itemsize == 4:
+        return Tile(16, share, 32, 4)
+    if share > 16:
+        return Tile(16, share, 8192 // (share * matrices), 4)
+    return Tile(16, share, max(min(whole, 1024 if whole <= 1024 else 512) // matrices, 64), 4, 4)
 
 
 def matmul(
@@ -43,23 +51,57 @@ def matmul(
     if rows > MAX_ROWS:
         return out.add_(linear(x)) if accumulate else out.copy_(linear(x))
     tile = choose_tile(linear, rows, multiprocessors)
+    if norm and (tile.rows > 1 or norm.shift is not None):
+        x, norm = normalise(norm, x, linear.weight.dtype if tile.rows > 1 else x.dtype), None
     # Programs that share weights are neighbours, so all but one find them in the L2 cache.
     programs = triton.cdiv(rows, tile.rows) * triton.cdiv(outputs, tile.outputs)
     _matmul[(programs,)](
-        x, linear.weight, linear.bias, norm and norm.gain, norm and norm.shift, out, rows,
+        x, linear.weight, linear.bias, norm and norm.gain, out, rows,
         float(linear.scale), float(norm.epsilon if norm else 0),
         INPUTS=x.shape[1],
         OUTPUTS=outputs,
         TILE_ROWS=tile.rows,
         TILE_OUTPUTS=tile.outputs,
         TILE_INPUTS=tile.inputs,
+        SPLITS=tile.splits,
         ACTIVATION=linear.activation,
         GATED=linear.gated,
         ACCUMULATE=accumulate,
         num_warps=tile.warps,
-        **OPTIONS,
+        **options(),
     )  # fmt: skip
     return out
+
+
+def normalise(norm: Norm, x: Tensor, dtype: torch.dtype) -> Tensor:
+    out = torch.empty_like(x, dtype=dtype)
+    _normalise[(len(x),)](
+        x, norm.gain, norm.shift, out, float(norm.epsilon), WIDTH=x.shape[1], **options()
+    )
+    return out
+
+
+@triton.jit
+def _normalise(
+    x: tl.tensor,
+    gain: tl.tensor,
+    shift: tl.tensor,
+    out: tl.tensor,
+    epsilon: float,
+    WIDTH: tl.constexpr,
+) -> None:
+    let_next_start()
+    lane, row = tl.arange(0, triton.next_power_of_2(WIDTH)), tl.program_id(0) * WIDTH
+    real = lane < WIDTH
+    gains, shifts = tl.load(gain + lane, real), 0.0
+    if shift is not None:
+        shifts = tl.load(shift + lane, real)
+    wait_for_last()
+    values = tl.load(x + row + lane, real, 0.0).to(tl.float32)
+    if shift is not None:
+        values = tl.where(real, values - tl.sum(values) / WIDTH, 0.0)
+    values *= tl.rsqrt(tl.sum(values * values) / WIDTH + epsilon)
+    tl.store(out + row + lane, values * gains + shifts, real)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -67,8 +109,7 @@ def _matmul(
     x: tl.tensor,
     weight: tl.tensor,
     bias: tl.tensor,
-    gain: tl.tensor,
-    shift: tl.tensor,
+    gain: tl.tensor,  # of an RMS norm
     out: tl.tensor,
     rows: int,
     scale: float,
@@ -78,10 +119,12 @@ def _matmul(
     TILE_ROWS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,
+    SPLITS: tl.constexpr,
     ACTIVATION: tl.constexpr,
     GATED: tl.constexpr,
     ACCUMULATE: tl.constexpr,
 ) -> None:
+    let_next_start()
     row_tiles = tl.cdiv(rows, TILE_ROWS)
     row = tl.program_id(0) % row_tiles * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
     output = tl.program_id(0) // row_tiles * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
@@ -92,36 +135,42 @@ def _matmul(
     ups = weight + (nearest + OUTPUTS).to(tl.int64)[:, None] * INPUTS
     out += row * OUTPUTS + output[None, :]
     inside = (row < rows) & (output[None, :] < OUTPUTS)
-    if ACCUMULATE:  # now, so that it arrives while the weights do
-        residual = tl.load(out, inside, 0.0)
-    if shift is not None:
-        mean, deviation = _moments(x, epsilon, INPUTS, TILE_ROWS, TILE_INPUTS)
-
-    sums = tl.zeros([TILE_ROWS, TILE_OUTPUTS], tl.float32)
-    up_sums = tl.zeros([TILE_ROWS, TILE_OUTPUTS], tl.float32)
-    squares = tl.zeros([TILE_ROWS, TILE_INPUTS], tl.float32)
     # A thread loads 16 bytes at a time. If those were 4 inputs but 8 weights, the weights would
     # have to be dealt out again through shared memory.
     RUN: tl.constexpr = 4 if TILE_ROWS == 1 and x.dtype.element_ty == tl.float32 else TILE_INPUTS
+    first = tl.max_contiguous(tl.arange(0, TILE_INPUTS), RUN)[None, :]
+    tile = tl.load(gates + first, first < INPUTS, 0.0)
+    if GATED:
+        up_tile = tl.load(ups + first, first < INPUTS, 0.0)
+    if gain is not None:
+        gains = tl.load(gain + first, first < INPUTS, 0.0)
+    wait_for_last()
+    if ACCUMULATE:  # now, so that it arrives while the inputs do
+        residual = tl.load(out, inside, 0.0)
+
+    sums = tl.zeros([TILE_ROWS, TILE_OUTPUTS], tl.float32)
+    if SPLITS > 1:
+        sums = tl.zeros([SPLITS, TILE_ROWS, TILE_OUTPUTS], tl.float32)
+    up_sums, squares = sums, tl.zeros([TILE_ROWS, TILE_INPUTS], tl.float32)
     for start in range(0, INPUTS, TILE_INPUTS):
-        lane = start + tl.max_contiguous(tl.arange(0, TILE_INPUTS), RUN)[None, :]
-        real = lane < INPUTS
-        tile = tl.load(gates + lane, real, 0.0)
+        values = tl.load(x + start + first, start + first < INPUTS, 0.0)
+        later = start + TILE_INPUTS + first
+        next_tile = tl.load(gates + later, later < INPUTS, 0.0)
         if GATED:
-            up_tile = tl.load(ups + lane, real, 0.0)
-        values = tl.load(x + lane, real, 0.0)
-        if shift is not None:
-            values = (values - mean) / deviation * tl.load(gain + lane, real, 0.0)
-            values += tl.load(shift + lane, real, 0.0)
-        elif gain is not None:  # an RMS norm's factor can wait, which saves a pass over x
+            next_up_tile = tl.load(ups + later, later < INPUTS, 0.0)
+        if gain is not None:  # the norm's factor can wait, which saves a pass over x
             squares += values.to(tl.float32) * values
-            values *= tl.load(gain + lane, real, 0.0)
-        sums = _accumulate(sums, values, tile, TILE_ROWS)
+            values *= gains
+            gains = tl.load(gain + later, later < INPUTS, 0.0)
+        sums, tile = _accumulate(sums, values, tile, TILE_ROWS, SPLITS), next_tile
         if GATED:
-            up_sums = _accumulate(up_sums, values, up_tile, TILE_ROWS)
+            up_sums = _accumulate(up_sums, values, up_tile, TILE_ROWS, SPLITS)
+            up_tile = next_up_tile
+    if SPLITS > 1:
+        sums, up_sums = tl.sum(sums, 0), tl.sum(up_sums, 0)
 
     factor = scale
-    if shift is None and gain is not None:
+    if gain is not None:
         factor = scale * tl.rsqrt(tl.sum(squares, 1)[:, None] / INPUTS + epsilon)
     sums *= factor
     if bias is not None:
@@ -139,35 +188,21 @@ def _matmul(
 
 
 @triton.jit
-def _moments(
-    x: tl.tensor,
-    epsilon: float,
-    INPUTS: tl.constexpr,
-    TILE_ROWS: tl.constexpr,
-    TILE_INPUTS: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor]:
-    """In two passes: the mean of the squares less the square of the mean would lose digits."""
-    lane = tl.arange(0, TILE_INPUTS)[None, :]
-    sums = tl.zeros([TILE_ROWS, TILE_INPUTS], tl.float32)
-    for start in range(0, INPUTS, TILE_INPUTS):
-        sums += tl.load(x + start + lane, start + lane < INPUTS, 0.0)
-    mean = tl.sum(sums, 1)[:, None] / INPUTS
-    squares = tl.zeros([TILE_ROWS, TILE_INPUTS], tl.float32)
-    for start in range(0, INPUTS, TILE_INPUTS):
-        real = start + lane < INPUTS
-        centred = tl.where(real, tl.load(x + start + lane, real, 0.0) - mean, 0.0)
-        squares += centred * centred
-    return mean, tl.sqrt(tl.sum(squares, 1)[:, None] / INPUTS + epsilon)
-
-
-@triton.jit
 def _accumulate(
-    sums: tl.tensor, values: tl.tensor, tile: tl.tensor, TILE_ROWS: tl.constexpr
+    sums: tl.tensor,
+    values: tl.tensor,
+    tile: tl.tensor,
+    TILE_ROWS: tl.constexpr,
+    SPLITS: tl.constexpr,
 ) -> tl.tensor:
     if TILE_ROWS == 1:
         sums += tl.sum(tile.to(tl.float32) * values.to(tl.float32), 1)[None, :]
-    else:
+    elif SPLITS == 1:
         sums = tl.dot(values.to(tile.dtype), tl.trans(tile), sums, input_precision="ieee")
+    else:
+        PART: tl.constexpr = tile.shape[1] // SPLITS
+        values = values.to(tile.dtype).reshape(TILE_ROWS, SPLITS, PART).permute(1, 0, 2)
+        sums = tl.dot(values, tile.reshape(tile.shape[0], SPLITS, PART).permute(1, 2, 0), sums)
     return sums
 
 

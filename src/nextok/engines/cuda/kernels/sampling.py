@@ -1,7 +1,7 @@
 """The sampler: from logits to each row's tokens, by the sampling parameters in its header.
 
 Nothing is sorted. A token's key is an integer that orders as its score does, with lower ids first
-among equals. Top-k or top-p keeps the keys from some floor up, which is found six bits at a time.
+among equals. Top-k or top-p keeps the keys from some floor up, which is found four bits at a time.
 """
 
 import math
@@ -22,19 +22,20 @@ from nextok.engines.cuda.kernels import (
     FIELDS,
     FILTER_SCALE,
     MIN_P,
-    OPTIONS,
     SAMPLE_SCALE,
     TOP_K,
     TOP_P,
     UNIFORM,
+    let_next_start,
+    options,
+    wait_for_last,
 )
 from nextok.engines.sampler import SamplerOutput, SamplingParams
 
 _LARGEST = tl.constexpr(sampler.LARGEST)
 _EDITED_AT_ONCE = tl.constexpr(256)
-_BITS = tl.constexpr(6)
-_WAYS = tl.constexpr(1 << 6)
-_CHUNK = tl.constexpr(128)  # tokens that are compared with every way at once
+_BITS = tl.constexpr(4)
+_WAYS = tl.constexpr(1 << 4)
 
 
 class Stages(NamedTuple):
@@ -70,7 +71,7 @@ def sample(
     scores = logits.new_empty(logits.shape) if stages.edits else logits
     own = edited = _measure_blocks(logits, scores if stages.edits else None)
     if stages.edits:
-        _edit[(rows,)](scores, metadata, own.peaks, own.masses, vocab, num_warps=8, **OPTIONS)
+        _edit[(rows,)](scores, metadata, own.peaks, own.masses, vocab, num_warps=8, **options())
         edited = _measure_blocks(scores)
     drawn = None
     if stages.draws:
@@ -81,11 +82,11 @@ def sample(
             floors = _find_floors(scores, edited.peaks, metadata, floors, by_mass=True)
         blocks = _blocks(vocab)
         masses, drawn = logits.new_empty(rows, blocks), sampled.new_empty(rows)
-        _weigh[(rows, blocks)](scores, metadata, edited.peaks, floors, masses, vocab, **OPTIONS)
-        _draw[(rows,)](scores, metadata, edited.peaks, floors, masses, drawn, vocab, **OPTIONS)
+        _weigh[(rows, blocks)](scores, metadata, edited.peaks, floors, masses, vocab, **options())
+        _draw[(rows,)](scores, metadata, edited.peaks, floors, masses, drawn, vocab, **options())
     _report[(rows,)](
         logits, own.peaks, own.masses, scores, *edited, metadata, drawn, results, sampled,
-        stages.result_width, vocab, **OPTIONS,
+        stages.result_width, vocab, **options(),
     )  # fmt: skip
 
 
@@ -128,7 +129,7 @@ def _measure_blocks(scores: Tensor, copy: Tensor | None = None) -> _BlockStats:
     found = _BlockStats(
         scores.new_empty(shape), scores.new_empty(shape), scores.new_empty(shape, dtype=torch.int64)
     )
-    _block_stats[shape](scores, copy, *found, vocab, **OPTIONS)
+    _block_stats[shape](scores, copy, *found, vocab, **options())
     return found
 
 
@@ -146,8 +147,7 @@ def _find_floors(
             ROUNDS=rounds,
             BY_MASS=by_mass,
             VOCAB=vocab,
-            num_warps=8,
-            **OPTIONS,
+            **options(),
         )  # fmt: skip
     return floors[rounds]
 
@@ -191,6 +191,8 @@ def _block_stats(
     best_keys: tl.tensor,
     VOCAB: tl.constexpr,
 ) -> None:
+    let_next_start()
+    wait_for_last()
     row, block = tl.program_id(0), tl.program_id(1)
     ids = _block_ids(block, VOCAB)
     values, keys = _load_scores(scores, ids, VOCAB)
@@ -217,6 +219,8 @@ def _narrow(
     VOCAB: tl.constexpr,
 ) -> None:
     """Raise the floor as far as the last round's sums allow, then sum above each next step up."""
+    let_next_start()
+    wait_for_last()
     row, block, rows = tl.program_id(0), tl.program_id(1), tl.num_programs(0)
     BLOCKS: tl.constexpr = _blocks(VOCAB)
     header, way = metadata + row * FIELDS, tl.arange(0, _WAYS)
@@ -245,17 +249,18 @@ def _narrow(
         tl.store(floors + round * rows + row, floor, block == 0)
         peak = tl.max(_load_blocks(peaks, float("-inf"), VOCAB))
         scale = _load_float(header + FILTER_SCALE)
-        found = tl.zeros([_CHUNK, _WAYS], tl.float32)
-        for start in range(0, _block_size(VOCAB), _CHUNK):
-            ids = block * _block_size(VOCAB) + start + tl.arange(0, _CHUNK)
+        found = tl.zeros([_WAYS], tl.float32)
+        CHUNK: tl.constexpr = min(_block_size(VOCAB), 1024)  # compared with every way at once
+        for start in range(0, _block_size(VOCAB), CHUNK):
+            ids = block * _block_size(VOCAB) + start + tl.arange(0, CHUNK)
             values, keys = _load_scores(scores, ids, VOCAB)
             reached = tl.minimum((keys - floor) >> (ROUNDS - 1 - round) * _BITS, _WAYS)
             reached = tl.where(keys >= tl.maximum(floor, lowest), reached, -1).to(tl.int32)
-            weights = tl.full([_CHUNK], 1.0, tl.float32)
+            weights = tl.full([CHUNK], 1.0, tl.float32)
             if BY_MASS:
                 weights = tl.exp((values - peak) * scale)
-            found += tl.where(reached[:, None] >= way[None, :], weights[:, None], 0.0)
-        tl.store(sums + (round * BLOCKS + block) * _WAYS + way, tl.sum(found, 0))
+            found += tl.sum(tl.where(reached[None, :] >= way[:, None], weights[None, :], 0.0), 1)
+        tl.store(sums + (round * BLOCKS + block) * _WAYS + way, found)
 
 
 @triton.jit
@@ -270,6 +275,8 @@ def _normaliser(peaks: tl.tensor, masses: tl.tensor, VOCAB: tl.constexpr) -> tl.
 def _edit(
     scores: tl.tensor, metadata: tl.tensor, peaks: tl.tensor, masses: tl.tensor, VOCAB: tl.constexpr
 ) -> None:
+    let_next_start()
+    wait_for_last()
     header = metadata + tl.program_id(0) * FIELDS
     scores += tl.program_id(0) * VOCAB
     zero = _normaliser(peaks, masses, VOCAB)
@@ -320,6 +327,8 @@ def _weigh(
     masses: tl.tensor,
     VOCAB: tl.constexpr,
 ) -> None:
+    let_next_start()
+    wait_for_last()
     peak = tl.max(_load_blocks(peaks, float("-inf"), VOCAB))
     ids = _block_ids(tl.program_id(1), VOCAB)
     weights = _surviving_weights(scores, metadata, peak, floors, ids, VOCAB)
@@ -345,6 +354,8 @@ def _draw(
     drawn: tl.tensor,
     VOCAB: tl.constexpr,
 ) -> None:
+    let_next_start()
+    wait_for_last()
     row = tl.program_id(0)
     of_blocks = _load_blocks(masses, 0.0, VOCAB)
     target = _load_float(metadata + row * FIELDS + UNIFORM) * tl.sum(of_blocks)
@@ -372,6 +383,8 @@ def _report(
     VOCAB: tl.constexpr,
 ) -> None:
     """The sampled token, or the best ones: each that is taken gives way to its block's next."""
+    let_next_start()
+    wait_for_last()
     row = tl.program_id(0)
     results += row * width
     tl.store(results, _normaliser(peaks, masses, VOCAB))
