@@ -24,8 +24,8 @@ endif()
 
 find_package(Threads REQUIRED)
 add_library(engine STATIC
-  native/dispatch.cpp native/forward.cpp native/kv_cache.cpp native/loader.cpp native/matrix.cpp native/memory.cpp
-  native/lm_head.cpp native/recurrent.cpp native/selection.cpp
+  native/dispatch.cpp native/forward.cpp native/hybrid.cpp native/kv_cache.cpp native/loader.cpp
+  native/matrix.cpp native/memory.cpp native/lm_head.cpp native/recurrent.cpp native/selection.cpp
   native/thread_pool.cpp native/transformer.cpp native/workspace.cpp)
 target_link_libraries(engine PUBLIC Threads::Threads)
 

@@ -104,6 +104,7 @@ class _ConstantEngine:
 
     context_length, step_tokens = UNBOUNDED, STEP_TOKENS
     cache_bytes_per_token = 1  # so that prompts are reused, as a Transformer's are
+    state_bytes, undoable = 0, UNBOUNDED
 
     def __init__(self, vocab_size: int) -> None:
         self.vocab_size = vocab_size

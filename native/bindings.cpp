@@ -68,7 +68,13 @@ void bind_layers(nb::module_& m) {
       .value("float16", Format::float16)
       .value("bfloat16", Format::bfloat16)
       .value("int8", Format::int8)
-      .value("int4", Format::int4);
+      .value("int4", Format::int4)
+      .value("Q4_0", Format::q4_0)
+      .value("Q5_0", Format::q5_0)
+      .value("Q8_0", Format::q8_0)
+      .value("Q4_K", Format::q4_k)
+      .value("Q5_K", Format::q5_k)
+      .value("Q6_K", Format::q6_k);
   nb::enum_<Activation>(m, "Activation")
       .value("none", Activation::none)
       .value("relu", Activation::relu)
@@ -84,6 +90,7 @@ void bind_layers(nb::module_& m) {
                                                                 {self.bytes().size()});
           },
           nb::rv_policy::reference_internal)
+      .def("row", &Matrix::row)
       .def("watch", &Matrix::watch)
       .def("input_squares", &Matrix::input_squares)
       .def("weight_squares", &Matrix::weight_squares, Unlocked());
@@ -91,7 +98,7 @@ void bind_layers(nb::module_& m) {
   using Pair = std::pair<int64_t, int64_t>;
   nb::class_<Stored>(m, "Stored")
       .def("__init__", [](Stored* self, Source source, int64_t offset, Format format,
-                          std::pair<int, int> shape, Pair strides, Floats bias) {
+                          std::pair<int, int> shape, Pair strides, Floats bias, Ints order) {
         new (self) Stored{source_of(std::move(source)),
                           offset,
                           format,
@@ -99,7 +106,8 @@ void bind_layers(nb::module_& m) {
                           shape.second,
                           strides.first,
                           strides.second,
-                          copy(bias)};
+                          copy(bias),
+                          std::move(order)};
       });
   nb::class_<Loader>(m, "Loader")
       .def(nb::init<>())
@@ -118,14 +126,22 @@ void bind_layers(nb::module_& m) {
   nb::class_<Heads>(m, "Heads")
       .def(nb::init<int, int, int, float, MaybeNorm, MaybeNorm>(), "queries"_a, "kv"_a, "width"_a,
            "scale"_a, "query_norm"_a.none(), "key_norm"_a.none());
-  nb::class_<Attention>(m, "Attention").def(nb::init<Heads, Matrix, Matrix, Table, Table>());
+  nb::class_<Attention>(m, "Attention")
+      .def(nb::init<Heads, Projection, Matrix, Table, Table, float, int, bool>());
+  nb::class_<Filter>(m, "Filter").def(nb::init<int, int, Table, Table>());
+  nb::class_<Convolution>(m, "Convolution").def(nb::init<Matrix, Matrix, Filter>());
+  nb::class_<LinearAttention>(m, "LinearAttention")
+      .def(nb::init<int, int, int, int, bool, Projection, Projection, Matrix, Filter, Table, Table,
+                    Norm>());
   nb::class_<CrossAttention>(m, "CrossAttention").def(nb::init<Heads, Matrix, Matrix, Matrix>());
   nb::class_<FeedForward>(m, "FeedForward").def(nb::init<Matrix, Matrix, Activation, bool>());
   nb::class_<Sublayer>(m, "Sublayer")
-      .def(nb::init<Body, MaybeNorm, MaybeNorm, MaybeNorm, float>(), "body"_a, "pre_norm"_a.none(),
-           "output_norm"_a.none(), "post_norm"_a.none(), "residual_scale"_a);
+      .def(nb::init<Body, MaybeNorm, MaybeNorm, MaybeNorm, float, bool>(), "body"_a,
+           "pre_norm"_a.none(), "output_norm"_a.none(), "post_norm"_a.none(), "residual_scale"_a,
+           "parallel"_a);
   nb::class_<Embedding>(m, "Embedding")
-      .def(nb::init<float, Table, MaybeNorm>(), "scale"_a, "positions"_a, "norm"_a.none());
+      .def(nb::init<float, Table, MaybeNorm, MaybeMatrix>(), "scale"_a, "positions"_a,
+           "norm"_a.none(), "widen"_a.none());
   nb::class_<Stack>(m, "Stack")
       .def(nb::init<Embedding, std::vector<Sublayer>, MaybeNorm>(), "embedding"_a, "sublayers"_a,
            "final_norm"_a.none());
@@ -139,10 +155,11 @@ void bind_transformer(nb::module_& m) {
       .def(
           "fork",
           [](Sequence copy, std::optional<int> length) {
-            copy.kv_cache.truncate(length.value_or(copy.kv_cache.length));
+            copy.truncate(length.value_or(copy.kv_cache.length));
             return copy;
           },
           "length"_a = nb::none())
+      .def("nearest_cut", &Sequence::nearest_cut)
       .def("close", [](Sequence& self) { self = {}; });
   nb::class_<Summary>(m, "Summary")
       .def_ro("normaliser", &Summary::normaliser)
@@ -209,6 +226,7 @@ void bind_transformer(nb::module_& m) {
             self.score(batch, {targets, all_of(boundary), entropy, scoring_rows(results)});
           },
           Unlocked())
+      .def_prop_ro("state_bytes", &Transformer::state_bytes)
       .def_prop_ro("cache_bytes_in_use", &Transformer::cache_bytes_in_use)
       .def_prop_ro("cache_bytes_per_token", &Transformer::cache_bytes_per_token);
 }
@@ -249,6 +267,7 @@ void bind_recurrent(nb::module_& m) {
 NB_MODULE(_native, m) {
   nb::set_leak_warnings(false);  // a model may rightly live until the interpreter ends
   m.attr("PANEL") = kPanel;
+  m.attr("UNDOABLE") = kUndoable;
   m.def("instruction_set", [] { return kernels().name; });
   m.def("highest_indices", [](const Floats& values, size_t count) {
     require(values.size() < INT_MAX / 2, "too many values");

@@ -14,8 +14,7 @@ namespace nextok {
 // The tokens of a batch that continue one sequence: a piece of a prefill, or one token to decode.
 struct Chunk {
   std::span<const int> tokens;
-  KVCache* kv_cache;
-  const KVCache* cross_kv_cache;  // may be null without cross-attention
+  Sequence* sequence;
 };
 
 // What the embedding, a sublayer or the final norm computed for the observed rows.
@@ -43,13 +42,13 @@ class Forward {
                   std::span<const Chunk> chunks, std::span<const int> wanted, Trace* trace);
 
   // Fills the KV caches of `sources` for a decoder's cross-attention, from the encoder's output.
-  void store_cross_kv(const Stack& decoder, Rows<float> encoded, std::span<const Chunk> sources);
+  void store_cross_kv(const Stack& decoder, Rows<float> encoded, std::span<Source* const> sources);
 
  private:
   class Pass;
 
   Workspace& space_;
-  Scratch<float> residual_, update_, projected_, attended_, scores_;
+  Scratch<float> residual_, earlier_, update_, projected_, attended_, scores_;
   std::map<const float*, Scratch<float>> rotations_;  // for each table of frequencies
 };
 

@@ -9,13 +9,15 @@
 
 namespace nextok {
 
-enum class Format { float32, float16, bfloat16, int8, int4 };
+// From q4_0 on, they are GGUF's. A matrix holds q5_0 as q8_0.
+enum class Format { float32, float16, bfloat16, int8, int4, q4_0, q5_0, q8_0, q4_k, q5_k, q6_k };
 enum class Activation { none, relu, relu_squared, gelu, gelu_tanh, silu };
 
 constexpr int kPanel = 16;  // floats in a vector, outputs in a weight panel, positions in a KV page
 constexpr int kGates = kPanel / 2;  // in a gated panel, before the values that they multiply
 constexpr int kBlock = 64;          // quantised weights, or inputs, that share a scale
-constexpr int kMostTileRows = 6;
+constexpr int kRun = 32;            // inputs that share a scale, for GGUF's weights
+constexpr int kMostTileRows = 6, kMostTaps = 16;
 // A core reads memory about 40% faster from this many places at once than from one.
 constexpr int kStreams = 4;
 
@@ -23,13 +25,14 @@ constexpr int kStreams = 4;
 //   float32, float16  [input][output]
 //   bfloat16          [input][output % 8][output / 8], so that a shift and a mask widen a pair
 //   int8, int4        a WeightBlock for every 64 inputs
+//   GGUF's            a GgufBlock for each of the file's blocks
 struct Panels {
   std::byte* data;
   size_t panel_bytes;
   Format format;
   int inputs;
-  // Before they are quantised, inputs are multiplied by these and weights divided by them, and
-  // then each block of both is rotated, which leaves their dot products as they were.
+  // For int8 and int4. Before they are quantised, inputs are multiplied by these and weights
+  // divided by them, and then each block of both is rotated, which leaves their dot products alone.
   const float* factors;
 };
 
@@ -47,6 +50,42 @@ struct InputBlock {
   int32_t first_sum;  // what the sums start from; see simd/portable.h
 };
 
+// The numbers of 16 outputs' blocks in a GGUF file, unchanged but in another order:
+//   float16  [output] scale, and with Mins another for the minimum
+//   int8     [group][output] multiple of the scale, and with Mins of the other; only if Inputs > 32
+//   for each 32 inputs, their values as in a WeightBlock. With 5 or 6 bits, those above the lowest
+//   four follow, in bytes that hold them for every fourth input.
+// Without Mins, a value is its weight's multiple of the scale plus half the range.
+template <int Bits, int Inputs, int Group = kRun, bool Mins = false>
+struct GgufBlock {
+  static constexpr int kBits = Bits, kInputs = Inputs, kGroup = Group;
+  static constexpr bool kMins = Mins;
+  static constexpr int kMultiples = Inputs > kRun ? Inputs / Group * (1 + Mins) * kPanel : 0;
+
+  uint16_t scales[1 + Mins][kPanel];
+  int8_t bytes[kMultiples + Inputs * kPanel * Bits / 8];
+};
+using BlockQ4 = GgufBlock<4, 32>;
+using BlockQ8 = GgufBlock<8, 32>;
+using BlockQ4K = GgufBlock<4, 256, 32, true>;
+using BlockQ5K = GgufBlock<5, 256, 32, true>;
+using BlockQ6K = GgufBlock<6, 256, 16>;
+
+struct InputRun {
+  int8_t values[kRun];
+  float scale;
+  float sum;              // of the inputs as they are rounded, which a minimum multiplies
+  int32_t first_sums[2];  // for each group
+};
+
+// How many weights a file stores together, and in how many bytes.
+struct StoredUnit {
+  int weights, bytes;
+};
+constexpr StoredUnit kStoredUnits[] = {{1, 4},     {1, 2},     {1, 2},    {},
+                                       {},         {32, 18},   {32, 22},  {32, 34},
+                                       {256, 144}, {256, 176}, {256, 210}};
+
 // One output's weights as a checkpoint stores them. Without data, they are zero.
 struct StoredRow {
   const void* data;
@@ -61,7 +100,7 @@ struct Matmul {
   Activation activation;
   bool gated;       // see kGates
   bool accumulate;  // add to y
-  const void* x;    // rows of float or, for quantised weights, of InputBlock
+  const void* x;    // rows of float or, for quantised weights, of InputBlock or InputRun
   size_t x_stride;
   float* y;
   size_t y_stride;
@@ -91,18 +130,44 @@ struct Query {
   const float* bias;  // by key position less query position, from -reach to reach; may be null
   int reach;
   float* weights;  // receives the attention weights; may be null
+  int hidden = 0;  // how many of the first keys lie behind its window
+};
+
+// x = output_gate * activation(filter(input_gate * x) + bias), for some channels of one sequence.
+struct Filtering {
+  float* x;
+  const float *input_gate, *output_gate;  // laid out as x is; may be null
+  size_t stride;
+  int rows, channels, taps;
+  Activation activation;
+  const float *weights, *bias;  // [tap][channel]; the bias may be null
+  const float* before;          // the filter's last inputs, [tap][channel] without the last tap
+  float* after;                 // may be the same
+  size_t tap_stride;
+};
+
+// One head's gated delta rule over the rows of one sequence. Its outputs replace its values.
+struct DeltaRule {
+  const float *queries, *keys;
+  float* values;
+  size_t stride;
+  const float *decays, *strengths;
+  size_t rate_stride;
+  int rows, key_width, value_width;
+  const float* before;  // the matrix, as panels of values: [value / 16][key][value % 16]
+  float* after;         // may be the same
 };
 
 struct Kernels {
   const char* name;
   size_t cache_bytes;  // of inputs, that stay in a core's own cache while the panels pass over them
 
-  // Fills a panel from 16 rows that begin at input `first`, which starts a block. A 16-bit
-  // matrix takes rows of its own format only.
+  // Fills a panel from 16 rows that begin at input `first`, which starts a block. A 16-bit or
+  // GGUF matrix takes rows of its own format only.
   void (*pack)(const Panels&, int panel, const StoredRow* rows, int first, int last);
   void (*unpack)(const Panels&, int output, float* row);
   // A row of inputs as a quantised matrix takes them. A block that is not finite has a NaN scale.
-  void (*quantise)(const Panels&, const float* x, InputBlock* blocks);
+  void (*quantise)(const Panels&, const float* x, void* blocks);
   void (*matmul)(const Matmul&, const Part&);
   void (*quantised_matmul)(const Matmul&, const Part&);
 
@@ -115,6 +180,11 @@ struct Kernels {
   void (*store_kv)(const HeadCache&, int position, const float* key, const float* value);
   // `scratch` holds kMostTileRows rows of as many whole pages as any query sees.
   void (*attend)(const HeadCache&, const Query*, int count, float scale, float* scratch);
+
+  void (*filter)(const Filtering&);
+  void (*delta_rule)(const DeltaRule&);
+  // x *= sigmoid(gates), or silu(gates)
+  void (*gate)(float* x, const float* gates, int count, bool silu);
 
   // Without `memory`, an RNN: the output is the tanh of the sums. An LSTM has four times as many
   // sums: the input gates, forget gates, candidates and output gates.

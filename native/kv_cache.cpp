@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "common.h"
 #include "kernels.h"
@@ -58,6 +59,8 @@ size_t PagePool::bytes_in_use() {
 }
 
 void KVCache::reserve(int count) {
+  if (!pool) return;
+  while (window && (freed + 1) * kPanel <= length - window - kUndoable) pages[freed++].reset();
   if (length % kPanel && pages[length / kPanel].use_count() > 1) {
     Memory copy = pool->take();
     std::memcpy(copy.get(), pages[length / kPanel].get(), pool->page_bytes);
@@ -66,10 +69,32 @@ void KVCache::reserve(int count) {
   while (std::ssize(pages) * kPanel < length + count) pages.push_back(pool->take());
 }
 
+bool KVCache::can_truncate(int new_length) const {
+  return !freed || !new_length || new_length + 1 - window >= freed * kPanel;
+}
+
 void KVCache::truncate(int new_length) {
-  require(new_length >= 0 && new_length <= length, "a sequence cannot be cut to that length");
   length = new_length;
-  pages.resize(divide_up(length, kPanel));
+  if (pool) pages.resize(divide_up(length, kPanel));
+  if (!length) freed = 0;
+}
+
+Memory RecurrentState::advance() {
+  if (!pool || values.use_count() == 1) return values;
+  Memory before = std::exchange(values, pool->take());
+  if (!before) std::memset(values.get(), 0, pool->page_bytes);
+  return before ? before : values;
+}
+
+int Sequence::nearest_cut(int length) const {
+  if (length >= kv_cache.length) return kv_cache.length;
+  return length > 0 && !recurrent.pool && window_cache.can_truncate(length) ? length : 0;
+}
+
+void Sequence::truncate(int length) {
+  require(nearest_cut(length) == length, "a sequence cannot be cut to that length");
+  kv_cache.truncate(length), window_cache.truncate(length);
+  if (!length) recurrent.values.reset();
 }
 
 }  // namespace nextok

@@ -39,14 +39,20 @@ class PagePool : public std::enable_shared_from_this<PagePool> {
   size_t in_use_ = 0;
 };
 
-// The keys and values of one sequence. A copy shares the pages.
+// A sliding window keeps this many more positions, so that drafted tokens can be taken back.
+constexpr int kUndoable = 64;
+
+// The keys and values of one sequence, in some layers. A copy shares the pages.
 struct KVCache {
-  std::shared_ptr<PagePool> pool;
+  std::shared_ptr<PagePool> pool;  // null if there are no such layers
+  int window = 0;                  // 0 for none
   std::vector<Memory> pages = {};
   int length = 0;
+  int freed = 0;  // pages, which lay behind the window
 
   // Makes the next `count` positions writable.
   void reserve(int count);
+  bool can_truncate(int new_length) const;
   void truncate(int new_length);
 };
 
@@ -57,9 +63,23 @@ struct Source {
   KVCache kv_cache;
 };
 
+// What convolutions and linear attention keep of a sequence. Copies share it until one moves on.
+struct RecurrentState {
+  std::shared_ptr<PagePool> pool;  // null without such layers
+  Memory values = {};              // null before the first token
+
+  // Makes `values` this copy's own, to be written, and returns the state to read.
+  Memory advance();
+};
+
 struct Sequence {
-  KVCache kv_cache;
-  std::shared_ptr<Source> source;
+  KVCache kv_cache, window_cache = {};
+  RecurrentState recurrent = {};
+  std::shared_ptr<Source> source = {};
+
+  // The longest beginning, of at most `length` tokens, that it can be cut to.
+  int nearest_cut(int length) const;
+  void truncate(int length);
 };
 
 }  // namespace nextok

@@ -24,18 +24,25 @@ struct Table {
   int64_t size() const { return std::ssize(*values); }
 };
 
+// Matrices of one input, whose outputs lie end to end. There are several if their formats differ.
+using Projection = std::vector<Matrix>;
+
 struct Heads {
   int queries, kv, width;
   float scale;
-  std::optional<Norm> query_norm, key_norm;
+  std::optional<Norm> query_norm, key_norm;  // as wide as a head or, in self-attention, as all
   size_t kv_offset = 0;  // where the first lies in a page of the KV cache; the model sets it
 };
 
 struct Attention {
   Heads heads;
-  Matrix qkv, output;
-  Table frequencies;    // of rotary positions, one for each pair in a head
+  Projection qkv;  // and then the gates, if it is gated
+  Matrix output;
+  Table frequencies;    // of rotary positions, one for each pair that turns
   Table relative_bias;  // heads x distances, from -reach to reach
+  float amplitude;
+  int window;  // 0 for none
+  bool gated;
 };
 
 struct CrossAttention {
@@ -50,19 +57,45 @@ struct FeedForward {
   bool gated;
 };
 
-using Body = std::variant<Attention, CrossAttention, FeedForward>;
+struct Filter {
+  int channels, taps;
+  Table weights, bias;  // taps x channels; the bias may be empty
+  size_t state_offset =
+      0;  // of its last inputs, in a sequence's recurrent state; the model sets it
+};
+
+struct Convolution {
+  Matrix input, output;
+  Filter filter;
+};
+
+struct LinearAttention {
+  int heads, key_heads, key_width, value_width;
+  bool alternating;
+  Projection qkv;    // and then the gates
+  Projection rates;  // each head's strength, and then each one's decay
+  Matrix output;
+  Filter filter;
+  Table decay_bias, decay_log;
+  Norm norm;
+  size_t state_offset = 0;  // of the heads' matrices
+};
+
+using Body = std::variant<Attention, CrossAttention, FeedForward, Convolution, LinearAttention>;
 
 // post_norm(x + residual_scale * output_norm(body(pre_norm(x))))
 struct Sublayer {
   Body body;
   std::optional<Norm> pre_norm, output_norm, post_norm;
   float residual_scale;
+  bool parallel;
 };
 
 struct Embedding {
   float scale;
   Table positions;  // positions x width, to add
   std::optional<Norm> norm;
+  std::optional<Matrix> widen;
 };
 
 struct Stack {

@@ -1,6 +1,7 @@
 #include "loader.h"
 
 #include <algorithm>
+#include <climits>
 #include <fstream>
 
 #include "common.h"
@@ -10,9 +11,9 @@ namespace nextok {
 namespace {
 
 constexpr int kJobWeights = 1 << 17;  // few enough to stay in cache between reading and packing
-constexpr size_t kMostParts = 3;
+constexpr size_t kMostParts = 4;
 
-int element_bytes(Format format) { return format == Format::float32 ? 4 : 2; }
+int element_bytes(Format format) { return stored_unit(format).bytes; }
 
 // Where an output of a merged matrix comes from. Outputs that only pad it have no part.
 struct Origin {
@@ -49,19 +50,25 @@ const std::byte* read(const Stored& part, int64_t first, int64_t last, Scratch<s
 Matrix Loader::add(std::vector<Stored> parts, bool gated, std::optional<Format> quantised,
                    std::vector<float> balance) {
   require(!parts.empty() && parts.size() <= kMostParts && next_ == 0, "parts cannot be added");
-  require(!quantised || is_quantised(*quantised), "that format is not a quantised one");
   const Stored& first = parts[0];
+  bool gguf = is_gguf(first.format);
+  require(!quantised || (!gguf && (quantised == Format::int8 || quantised == Format::int4)),
+          "a matrix cannot be quantised so");
   int outputs = 0, inputs = first.inputs;
   Format format = first.format;
   for (const Stored& part : parts) {
     auto within = [](int64_t value, int bits) { return value >= 0 && value < int64_t{1} << bits; };
-    require(!is_quantised(part.format) && part.inputs == inputs && part.outputs > 0 &&
-                within(part.outputs, 24) && within(part.offset, 60) &&
-                (part.source.index() == 0 || part.offset % element_bytes(part.format) == 0) &&
-                within(part.output_stride, 32) && within(part.input_stride, 32) &&
-                std::ssize(part.bias) == (first.bias.empty() ? 0 : part.outputs) &&
-                (!gated || (parts.size() == 2 && part.outputs == first.outputs)),
-            "the parts of a matrix do not fit together");
+    require(
+        (gguf ? part.format == format && part.input_stride == 1 : !is_quantised(part.format)) &&
+            (part.order.empty() || std::ssize(part.order) == part.outputs) &&
+            std::ranges::all_of(part.order, [&](int row) { return within(row, 24); }) &&
+            part.inputs == inputs && part.outputs > 0 && within(part.outputs, 24) &&
+            within(part.offset, 60) &&
+            (part.source.index() == 0 || gguf || part.offset % element_bytes(part.format) == 0) &&
+            within(part.output_stride, 32) && within(part.input_stride, 32) &&
+            std::ssize(part.bias) == (first.bias.empty() ? 0 : part.outputs) &&
+            (!gated || (parts.size() == 2 && part.outputs == first.outputs)),
+        "the parts of a matrix do not fit together");
     outputs += gated ? round_up(part.outputs, kGates) : part.outputs;
     if (part.format != format) format = Format::float32;
   }
@@ -74,7 +81,7 @@ Matrix Loader::add(std::vector<Stored> parts, bool gated, std::optional<Format> 
                 std::move(balance));
 
   // A job reads one stretch of each file: whole rows, or whole columns if it is stored so.
-  bool by_columns = first.input_stride > first.output_stride;
+  bool by_columns = !gguf && first.input_stride > first.output_stride;
   int height = round_up(by_columns ? outputs : divide_up(kJobWeights, inputs), kPanel);
   int width = round_up(by_columns ? divide_up(kJobWeights, outputs) : inputs, kBlock);
   for (int output = 0, end = round_up(outputs, kPanel); output < end; output += height) {
@@ -96,10 +103,13 @@ bool Loader::work(size_t most) {
 void Loader::run(const Job& job, std::vector<Scratch<std::byte>>& buffers) const {
   const auto& [matrix, parts, gated] = merged_[job.merged];
   std::vector<Origin> origins;
-  int last_row[kMostParts] = {}, first_row[kMostParts] = {};
+  std::vector<int> first_row(parts.size(), INT_MAX), last_row(parts.size());
   for (int output = job.first_output; output < job.last_output; output++) {
-    auto [part, row] = origins.emplace_back(origin(parts, gated, output));
-    if (part >= 0) last_row[part] = row;
+    auto& [part, row] = origins.emplace_back(origin(parts, gated, output));
+    if (part < 0) continue;
+    if (!parts[part].order.empty()) row = parts[part].order[row];
+    first_row[part] = std::min(first_row[part], row),
+    last_row[part] = std::max(last_row[part], row);
   }
 
   const std::byte* data[kMostParts] = {};
@@ -108,11 +118,12 @@ void Loader::run(const Job& job, std::vector<Scratch<std::byte>>& buffers) const
     auto [index, row] = origins[i];
     if (index < 0) continue;
     const Stored& part = parts[index];
-    auto at = [&](int r, int input) { return r * part.output_stride + input * part.input_stride; };
+    auto at = [&](int r, int input) {
+      return r * part.output_stride + input / stored_unit(part.format).weights * part.input_stride;
+    };
     if (!data[index]) {
-      first_row[index] = row;
-      data[index] = read(part, at(row, job.first_input), at(last_row[index], job.last_input - 1),
-                         buffers[index]);
+      data[index] = read(part, at(first_row[index], job.first_input),
+                         at(last_row[index], job.last_input - 1), buffers[index]);
     }
     rows[i] = {data[index] + at(row - first_row[index], 0) * element_bytes(part.format),
                part.format, part.input_stride};

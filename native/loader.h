@@ -17,7 +17,7 @@ struct Buffer {
   size_t size;
 };
 
-// A matrix in a file, or in memory. Strides are in elements.
+// A matrix in a file, or in memory. Strides are in elements, or in GGUF's blocks.
 struct Stored {
   std::variant<std::filesystem::path, Buffer> source;
   int64_t offset;
@@ -25,6 +25,7 @@ struct Stored {
   int outputs, inputs;
   int64_t output_stride, input_stride;
   std::vector<float> bias;  // may be empty
+  std::vector<int> order;   // the stored row of each output; empty if they follow each other
 };
 
 class Loader {

@@ -9,12 +9,14 @@
 namespace nextok {
 
 constexpr bool is_quantised(Format format) { return format >= Format::int8; }
+constexpr bool is_gguf(Format format) { return format >= Format::q4_0; }
+constexpr StoredUnit stored_unit(Format format) { return kStoredUnits[static_cast<int>(format)]; }
 
 // Packed weights, outputs x inputs, and a bias. Copies share the weights.
 class Matrix {
  public:
   // `bias` is empty, or has a value for each output. `balance` likewise has one for each input, by
-  // which a quantised matrix multiplies that input and divides its weights.
+  // which an int8 or int4 matrix multiplies that input and divides its weights.
   Matrix(Arena& arena, int outputs, int inputs, Format format, std::vector<float> bias,
          std::vector<float> balance = {});
 
@@ -31,6 +33,7 @@ class Matrix {
   void observe(Rows<float> x, int count) const;
   const std::vector<double>& input_squares() const { return shared_->input_squares; }
   std::vector<double> weight_squares() const;
+  std::vector<float> row(int output) const;
 
  private:
   struct Shared {

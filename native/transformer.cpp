@@ -4,6 +4,7 @@
 #include <numeric>
 
 #include "common.h"
+#include "hybrid.h"
 
 namespace nextok {
 namespace {
@@ -14,18 +15,33 @@ bool fits(const std::optional<Norm>& norm, int width) {
          (norm->bias.empty() || std::ssize(norm->bias) == width);
 }
 
-bool is_valid(const Heads& heads) {
-  return heads.kv > 0 && heads.queries >= heads.kv && heads.queries % heads.kv == 0 &&
-         heads.queries <= 1 << 12 && heads.width > 0 && heads.width <= 1 << 14 &&
-         fits(heads.query_norm, heads.width) && fits(heads.key_norm, heads.width);
+bool fits(const Projection& parts, int outputs, int inputs) {
+  for (const Matrix& part : parts) {
+    if (part.inputs() != inputs || (outputs -= part.outputs()) < 0) return false;
+  }
+  return outputs == 0;
+}
+
+bool are_valid(int heads, int shared_heads, int width) {
+  return shared_heads > 0 && heads >= shared_heads && heads % shared_heads == 0 &&
+         heads <= 1 << 12 && width > 0 && width <= 1 << 14;
+}
+
+bool is_valid(const Heads& heads, bool whole_norms = false) {
+  auto covers = [&](const std::optional<Norm>& norm, int count) {
+    return fits(norm, heads.width) || (whole_norms && fits(norm, count * heads.width));
+  };
+  return are_valid(heads.queries, heads.kv, heads.width) &&
+         covers(heads.query_norm, heads.queries) && covers(heads.key_norm, heads.kv);
 }
 
 bool fits(const Attention& body, int width) {
   const Heads& heads = body.heads;
   int64_t pairs = body.frequencies.size(), biases = body.relative_bias.size();
-  return is_valid(heads) && fits(body.qkv, (heads.queries + 2 * heads.kv) * heads.width, width) &&
-         fits(body.output, width, heads.queries * heads.width) &&
-         (!pairs || 2 * pairs == heads.width) &&
+  return is_valid(heads, true) &&
+         fits(body.qkv, ((1 + body.gated) * heads.queries + 2 * heads.kv) * heads.width, width) &&
+         fits(body.output, width, heads.queries * heads.width) && 2 * pairs <= heads.width &&
+         body.window >= 0 && body.window <= 1 << 26 &&
          (!biases || (biases % heads.queries == 0 && biases / heads.queries % 2 == 1));
 }
 
@@ -42,13 +58,57 @@ bool fits(const FeedForward& body, int width) {
          body.down.outputs() == width;
 }
 
+bool fits(const Filter& filter, int channels) {
+  return filter.channels == channels && filter.taps > 0 && filter.taps <= kMostTaps &&
+         filter.weights.size() == int64_t{filter.taps} * channels &&
+         (!filter.bias.size() || filter.bias.size() == channels);
+}
+
+bool fits(const Convolution& body, int width) {
+  return fits(body.input, 3 * width, width) && fits(body.filter, width) &&
+         fits(body.output, width, width);
+}
+
+bool fits(const LinearAttention& body, int width) {
+  for (int head_width : {body.key_width, body.value_width}) {
+    if (!are_valid(body.heads, body.key_heads, head_width)) return false;
+  }
+  int values = body.heads * body.value_width,
+      channels = 2 * body.key_heads * body.key_width + values;
+  return fits(body.qkv, channels + values, width) && fits(body.rates, 2 * body.heads, width) &&
+         fits(body.output, width, values) && fits(body.filter, channels) &&
+         body.decay_bias.size() == body.heads && body.decay_log.size() == body.heads &&
+         fits(std::optional(body.norm), body.value_width);
+}
+
+int window_of(const Sublayer& sublayer) {
+  const auto* body = std::get_if<Attention>(&sublayer.body);
+  return body ? body->window : 0;
+}
+
+// Gives each body that has a recurrent state its place in a sequence's, and returns a pool of them.
+std::shared_ptr<PagePool> lay_out_state(Stack& stack) {
+  size_t end = 0;
+  bool any = false;
+  auto place = [&](auto& part) {
+    part.state_offset = end;
+    end += state_size(part), any = true;
+  };
+  for (Sublayer& sublayer : stack.sublayers) {
+    if (auto* body = std::get_if<Convolution>(&sublayer.body)) place(body->filter);
+    if (auto* body = std::get_if<LinearAttention>(&sublayer.body))
+      place(body->filter), place(*body);
+  }
+  return any ? std::make_shared<PagePool>(end * sizeof(float), false) : nullptr;
+}
+
 // Gives each body of one kind its place in a page, and returns a pool of such pages. Nothing of an
 // encoder's layer is needed after it, so without `kept` they all take the same place.
 template <class Kind>
-std::shared_ptr<PagePool> lay_out_pages(Stack& stack, bool half, bool kept) {
+std::shared_ptr<PagePool> lay_out_pages(Stack& stack, bool half, bool kept, bool sliding = false) {
   size_t end = 0;
   for (Sublayer& sublayer : stack.sublayers) {
-    if (auto* body = std::get_if<Kind>(&sublayer.body)) {
+    if (auto* body = std::get_if<Kind>(&sublayer.body); body && !!window_of(sublayer) == sliding) {
       Heads& heads = body->heads;
       heads.kv_offset = kept ? end : 0;
       end = std::max(end, heads.kv_offset + heads.kv * kv_head_bytes(heads.width, half));
@@ -73,11 +133,16 @@ Transformer::Transformer(Matrix tokens, std::optional<Stack> encoder, std::optio
   bool half = kv_format == Format::float16;
   if (encoder_) {
     check(*encoder_, false);
-    kv_pages_ = encoder_pages_ = lay_out_pages<Attention>(*encoder_, half, false);
+    blank_.kv_cache.pool = encoder_pages_ = lay_out_pages<Attention>(*encoder_, half, false);
   }
   if (decoder_) {
-    check(*decoder_, encoder_.has_value());
-    kv_pages_ = lay_out_pages<Attention>(*decoder_, half, true);
+    check(*decoder_, true);
+    blank_.kv_cache.pool = lay_out_pages<Attention>(*decoder_, half, true);
+    int window = 0;
+    for (const Sublayer& each : decoder_->sublayers) window = std::max(window, window_of(each));
+    if (window)
+      blank_.window_cache = {lay_out_pages<Attention>(*decoder_, half, true, true), window};
+    blank_.recurrent.pool = lay_out_state(*decoder_);
     if (encoder_) cross_kv_pages_ = lay_out_pages<CrossAttention>(*decoder_, half, true);
   }
   if (head) {
@@ -86,13 +151,23 @@ Transformer::Transformer(Matrix tokens, std::optional<Stack> encoder, std::optio
   }
 }
 
-void Transformer::check(const Stack& stack, bool has_source) const {
+int Transformer::width() const {
+  const std::optional<Matrix>& widen = (decoder_ ? decoder_ : encoder_)->embedding.widen;
+  return widen ? widen->outputs() : tokens_.inputs();
+}
+
+void Transformer::check(const Stack& stack, bool causal) const {
+  const std::optional<Matrix>& widen = stack.embedding.widen;
+  require(widen ? fits(*widen, width(), tokens_.inputs()) : tokens_.inputs() == width(), kMisfit);
   int64_t added = stack.embedding.positions.size();
   require(!added || added == int64_t{context_length_} * width(), kMisfit);
   require(fits(stack.embedding.norm, width()) && fits(stack.final_norm, width()), kMisfit);
   for (const Sublayer& sublayer : stack.sublayers) {
-    require(has_source || !std::holds_alternative<CrossAttention>(sublayer.body),
+    require((causal && encoder_) || !std::holds_alternative<CrossAttention>(sublayer.body),
             "cross-attention belongs in a decoder that has an encoder");
+    require(causal || !(window_of(sublayer) || std::holds_alternative<Convolution>(sublayer.body) ||
+                        std::holds_alternative<LinearAttention>(sublayer.body)),
+            "windows, convolutions and linear attention belong in a decoder");
     require(std::visit([&](const auto& body) { return fits(body, width()); }, sublayer.body) &&
                 fits(sublayer.pre_norm, width()) && fits(sublayer.output_norm, width()) &&
                 fits(sublayer.post_norm, width()),
@@ -101,8 +176,9 @@ void Transformer::check(const Stack& stack, bool has_source) const {
 }
 
 void Transformer::check(const Head& head) const {
-  require(fits(head.output, vocab_size(), width()) && fits(head.norm, width()) &&
-              (!head.transform || fits(*head.transform, width(), width())),
+  int inputs = head.output.inputs();
+  require(head.output.outputs() == vocab_size() && fits(head.norm, inputs) &&
+              (head.transform ? fits(*head.transform, inputs, width()) : inputs == width()),
           kMisfit);
 }
 
@@ -111,7 +187,7 @@ void Transformer::check(const Batch& batch) const {
   check_batch(batch.tokens, batch.wanted, vocab_size());
   for (size_t i = 0; i < batch.tokens.size(); i++) {
     const Sequence* sequence = batch.sequences[i];
-    require(sequence && sequence->kv_cache.pool == kv_pages_,
+    require(sequence && sequence->kv_cache.pool == blank_.kv_cache.pool,
             "a sequence is closed or belongs to another model");
     require(sequence->kv_cache.length + std::ssize(batch.tokens[i]) <= context_length_,
             "a sequence has more tokens than the context holds");
@@ -125,7 +201,7 @@ Sequence Transformer::open(std::vector<int> source) const {
   require(source.empty() == !cross_kv_pages_, "a source goes with an encoder-decoder model");
   require(std::ssize(source) <= context_length_, "a source is longer than the context");
   check_tokens(source, vocab_size());
-  Sequence sequence{{kv_pages_}, nullptr};
+  Sequence sequence = blank_;
   if (cross_kv_pages_) {
     sequence.source = std::make_shared<Source>(Source{std::move(source), {cross_kv_pages_}});
   }
@@ -133,11 +209,11 @@ Sequence Transformer::open(std::vector<int> source) const {
 }
 
 void Transformer::encode(std::span<Source* const> sources, Trace* trace) {
-  std::vector<KVCache> temporary(sources.size(), {encoder_pages_});
+  std::vector<Sequence> temporary(sources.size(), {{encoder_pages_}});
   std::vector<Chunk> chunks;
   size_t rows = 0;
   for (size_t i = 0; i < sources.size(); i++) {
-    chunks.push_back({sources[i]->tokens, &temporary[i], nullptr});
+    chunks.push_back({sources[i]->tokens, &temporary[i]});
     rows += sources[i]->tokens.size();
   }
   require(rows <= kMostRows, "a batch is too large");
@@ -145,11 +221,7 @@ void Transformer::encode(std::span<Source* const> sources, Trace* trace) {
   std::vector<int> all(rows);
   std::iota(all.begin(), all.end(), 0);
   Rows<float> encoded = forward_.run(*encoder_, tokens_, false, chunks, all, trace);
-  for (size_t i = 0; i < sources.size(); i++) {
-    chunks[i].kv_cache = &sources[i]->kv_cache;
-    sources[i]->kv_cache.reserve(static_cast<int>(sources[i]->tokens.size()));
-  }
-  forward_.store_cross_kv(*decoder_, encoded, chunks);
+  forward_.store_cross_kv(*decoder_, encoded, sources);
   for (Source* source : sources) source->kv_cache.length = static_cast<int>(source->tokens.size());
 }
 
@@ -158,8 +230,8 @@ Rows<float> Transformer::run(const Batch& batch, Trace* trace, Trace* source_tra
   std::vector<Chunk> chunks;
   std::vector<Source*> fresh;
   for (size_t i = 0; i < batch.sequences.size(); i++) {
-    auto& [kv_cache, source] = *batch.sequences[i];
-    chunks.push_back({batch.tokens[i], &kv_cache, source ? &source->kv_cache : nullptr});
+    const std::shared_ptr<Source>& source = batch.sequences[i]->source;
+    chunks.push_back({batch.tokens[i], batch.sequences[i]});
     if (source && source->kv_cache.length == 0 && std::ranges::count(fresh, source.get()) == 0) {
       fresh.push_back(source.get());
     }
@@ -205,7 +277,17 @@ std::vector<Summary> Transformer::logit_lens(Rows<const float> vectors, int coun
 }
 
 size_t Transformer::cache_bytes_in_use() const {
-  return kv_pages_->bytes_in_use() + (cross_kv_pages_ ? cross_kv_pages_->bytes_in_use() : 0);
+  size_t bytes = 0;
+  for (const auto& pool :
+       {blank_.kv_cache.pool, blank_.window_cache.pool, blank_.recurrent.pool, cross_kv_pages_}) {
+    if (pool) bytes += pool->bytes_in_use();
+  }
+  return bytes;
+}
+
+size_t Transformer::cache_bytes_per_token() const {
+  const std::shared_ptr<PagePool>& sliding = blank_.window_cache.pool;
+  return (blank_.kv_cache.pool->page_bytes + (sliding ? sliding->page_bytes : 0)) / kPanel;
 }
 
 }  // namespace nextok

@@ -37,13 +37,16 @@ class Transformer {
   // The logits that `count` vectors would give, were they the last sublayer's output.
   std::vector<Summary> logit_lens(Rows<const float> vectors, int count, Rows<float> logits);
 
-  int width() const { return tokens_.inputs(); }
+  int width() const;
   int vocab_size() const { return tokens_.outputs(); }
   size_t cache_bytes_in_use() const;
-  size_t cache_bytes_per_token() const { return kv_pages_->page_bytes / kPanel; }
+  size_t cache_bytes_per_token() const;
+  size_t state_bytes() const {
+    return blank_.recurrent.pool ? blank_.recurrent.pool->page_bytes : 0;
+  }
 
  private:
-  void check(const Stack& stack, bool has_source) const;
+  void check(const Stack& stack, bool causal) const;
   void check(const Head& head) const;
   void check(const Batch& batch) const;
 
@@ -55,7 +58,8 @@ class Transformer {
   std::optional<LMHead> lm_head_;
   int context_length_;
   // An encoder's pages hold one layer at a time.
-  std::shared_ptr<PagePool> encoder_pages_, cross_kv_pages_, kv_pages_;
+  std::shared_ptr<PagePool> encoder_pages_, cross_kv_pages_;
+  Sequence blank_;  // has the other pools
   Workspace workspace_;
   Forward forward_{workspace_};
   Scratch<float> given_;

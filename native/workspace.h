@@ -24,6 +24,7 @@ class Workspace {
   // y = matrix * norm(x), for `count` rows.
   void matmul(const Matrix& matrix, const Norm* norm, Rows<float> x, int count, Rows<float> y,
               Epilogue epilogue = {});
+  void matmul(const Projection& parts, const Norm* norm, Rows<float> x, int count, Rows<float> y);
   void normalise(const Norm& norm, Rows<float> x, int count);
 
   // Calls function(row), on one thread if there are too few rows to repay waking another.
@@ -41,7 +42,7 @@ class Workspace {
  private:
   ThreadPool pool_;
   Scratch<float> normalised_;
-  Scratch<InputBlock> quantised_;
+  Scratch<std::byte> quantised_;
 };
 
 }  // namespace nextok

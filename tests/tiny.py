@@ -39,6 +39,8 @@ class Layout:
     tied_names: slice = field(default_factory=lambda: slice(1))  # which of them are stored
     edit: Callable[[dict], dict] = dict  # last changes to the stored tensors
     spare_tokens: int = 0  # how many more the model has than its tokenizer
+    tokenizer: str | None = None  # in tiny_tokenizers.py, if not its family's
+    vision: dict | None = None  # then `config` is the text model's
 
     def vary(self, config=None, **changes):
         return replace(self, config=self.config | (config or {}), **changes)
@@ -72,6 +74,13 @@ def _bare_bart(tensors):
     return {name.removeprefix("model."): value for name, value in tensors.items()}
 
 
+def _original_gemma3(tensors):
+    return {
+        name.removeprefix("model.").replace("language_model.", "language_model.model."): value
+        for name, value in tensors.items()
+    }
+
+
 def _original_bert(tensors):
     renamed = {
         name.replace("Norm.weight", "Norm.gamma").replace("Norm.bias", "Norm.beta"): value
@@ -87,7 +96,7 @@ def _original_bert(tensors):
 
 
 _ALL, _LAST = slice(None), slice(-1, None)
-_UNTIED = {"tie_word_embeddings": False}
+_TIED, _UNTIED = {"tie_word_embeddings": True}, {"tie_word_embeddings": False}
 _LLAMA3 = {
     "rope_type": "llama3",
     "factor": 8.0,
@@ -146,6 +155,40 @@ _marian = Layout(
 )
 _bert = Layout("BertForMaskedLM", _SIZES)
 
+_WINDOW = {"sliding_window": 21}
+_YARN = {"rope_type": "yarn", "factor": 5.0, "original_max_position_embeddings": 64}
+_LONGROPE = {
+    "type": "longrope",
+    "short_factor": [1.0, 1.1, 1.3],
+    "long_factor": [1.2, 2.5, 4.5],
+}
+_SIGLIP = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1}
+_SIGLIP |= {"num_attention_heads": 2, "image_size": 8, "patch_size": 4}
+_neox = Layout("GPTNeoXForCausalLM", _SIZES | {"hidden_size": 64})
+_opt = Layout("OPTForCausalLM", _SIZES | {"ffn_dim": 72})
+_phi3 = Layout("Phi3ForCausalLM", _ROTARY | _UNTIED | _WINDOW)
+_gemma3 = Layout(
+    "Gemma3ForCausalLM",
+    {key: value for key, value in _ROTARY.items() if key != "rope_parameters"}
+    | _WINDOW
+    | {"num_hidden_layers": 3, "head_dim": 24, "query_pre_attn_scalar": 40}
+    | {"sliding_window_pattern": 2, "rope_scaling": {"rope_type": "linear", "factor": 4.0}},
+)
+_lfm2 = Layout(
+    "Lfm2ForCausalLM",
+    _ROTARY | {"num_hidden_layers": 3, "full_attn_idxs": [1], "block_multiple_of": 20},
+)
+_qwen3_5 = Layout(
+    "Qwen3_5ForCausalLM",
+    _ROTARY
+    | {"num_hidden_layers": 3, "full_attention_interval": 2, "head_dim": 24}
+    | {"linear_num_key_heads": 2, "linear_num_value_heads": 6}
+    | {"linear_key_head_dim": 12, "linear_value_head_dim": 20},
+)
+_mbart = Layout("MBartForConditionalGeneration", _TWO_STACKS | {"decoder_start_token_id": 2})
+_m2m = Layout("M2M100ForConditionalGeneration", _TWO_STACKS, spare_tokens=108)
+_roberta = Layout("RobertaForMaskedLM", _SIZES | {"max_position_embeddings": CONTEXT + 2})
+
 _DECODERS = {
     "gpt2": _gpt2,
     "gpt2-original": _gpt2.vary(edit=_original_gpt2),
@@ -183,6 +226,62 @@ _DECODERS = {
     ),
     "qwen3": _qwen3,
     "qwen3-biases": _qwen3.vary({"attention_bias": True}, tied_names=_ALL),
+    "qwen3-window-yarn": _qwen3.vary(
+        _WINDOW | {"use_sliding_window": True, "max_window_layers": 1},
+        saved_config={"layer_types": ..., "rope_parameters": ..., "rope_scaling": _YARN},
+    ),
+    "gpt_neox": _neox,
+    "gpt_neox-serial": _neox.vary(
+        {"use_parallel_residual": False, "attention_bias": False},
+        saved_config={"rope_parameters": ..., "rotary_pct": 0.5, "rotary_emb_base": 700},
+        dtype=torch.float16,
+    ),
+    "opt": _opt,
+    "opt-350m": _opt.vary({"do_layer_norm_before": False, "word_embed_proj_dim": 24}),
+    "olmo2": Layout("Olmo2ForCausalLM", _ROTARY | _UNTIED),
+    "mistral": Layout("MistralForCausalLM", _ROTARY | _WINDOW | {"head_dim": 24}),
+    "granite": Layout(
+        "GraniteForCausalLM",
+        _ROTARY
+        | {"embedding_multiplier": 3.0, "attention_multiplier": 0.2, "mlp_bias": True}
+        | {"residual_multiplier": 0.6, "logits_scaling": 1.5},
+    ),
+    "smollm3": Layout(
+        "SmolLM3ForCausalLM",
+        _ROTARY | _WINDOW | {"use_sliding_window": True, "no_rope_layers": [1, 0]},
+    ),
+    "phi3": _phi3,
+    "phi3-longrope": _phi3.vary(
+        {"sliding_window": None, "hidden_size": 48, "original_max_position_embeddings": 32},
+        saved_config={
+            "rope_parameters": ...,
+            "rope_scaling": _LONGROPE,
+            "partial_rotary_factor": 0.5,
+        },
+    ),
+    "gemma3_text": _gemma3,
+    "gemma3-old-rotary": _gemma3.vary(
+        saved_config={"rope_parameters": ..., "layer_types": ..., "sliding_window_pattern": 3}
+        | {"rope_theta": 900, "rope_local_base_freq": 70}
+        | {"rope_scaling": {"rope_type": "linear", "factor": 4.0}},
+        dtype=torch.bfloat16,
+    ),
+    "gemma3": _gemma3.vary(
+        architecture="Gemma3ForConditionalGeneration", vision=_SIGLIP, edit=_original_gemma3
+    ),
+    "lfm2": _lfm2,
+    "lfm2-biases": _lfm2.vary(
+        {"conv_bias": True, "conv_L_cache": 4, "block_auto_adjust_ff_dim": False},
+        saved_config={"layer_types": ...},
+    ),
+    "qwen3_5_text": _qwen3_5,
+    "qwen3_5": _qwen3_5.vary(
+        {"linear_num_value_heads": 2},
+        architecture="Qwen3_5ForConditionalGeneration",
+        vision={"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2}
+        | {"patch_size": 2, "out_hidden_size": 40, "num_position_embeddings": 4},
+        dtype=torch.bfloat16,
+    ),
 }
 _ENCODER_DECODERS = {
     "t5": _t5,
@@ -204,6 +303,12 @@ _ENCODER_DECODERS = {
     "marian": _marian,
     "marian-legacy-bin": _marian.vary(format="legacy", tied_names=_ALL, edit=dict),
     "marian-float16": _marian.vary(dtype=torch.float16, edit=dict),
+    "mt5": _flan.vary(architecture="MT5ForConditionalGeneration"),
+    "mbart": _mbart.vary({"scale_embedding": True}),
+    "mbart-25": _mbart.vary({"decoder_start_token_id": None}, tokenizer="mbart-25"),
+    "m2m_100": _m2m,
+    "nllb": _m2m.vary(tokenizer="nllb", spare_tokens=2),
+    "nllb-legacy": _m2m.vary(tokenizer="nllb-legacy", spare_tokens=2),
 }
 _ENCODERS = {
     "bert": _bert,
@@ -211,6 +316,13 @@ _ENCODERS = {
     "bert-bin": _bert.vary(format="zip", tied_names=_ALL, edit=_original_bert),
     "bert-untied": _bert.vary(_UNTIED | {"hidden_act": "relu"}),
     "bert-bare": _bert.vary(architecture="BertModel"),  # has hidden states, but no logits
+    "roberta": _roberta.vary({"hidden_act": "relu", "type_vocab_size": 1}),
+    "xlm-roberta": _roberta.vary(architecture="XLMRobertaForMaskedLM", tied_names=_ALL),
+    "distilbert": Layout(
+        "DistilBertForMaskedLM",
+        {"dim": 40, "hidden_dim": 72, "n_layers": 2, "n_heads": 4}
+        | {"max_position_embeddings": CONTEXT},
+    ),
 }
 LAYOUTS = _DECODERS | _ENCODER_DECODERS | _ENCODERS
 DECODERS, ENCODER_DECODERS, ENCODERS = map(tuple, (_DECODERS, _ENCODER_DECODERS, _ENCODERS))
@@ -222,14 +334,17 @@ def build(name, folder):
     folder.mkdir(parents=True, exist_ok=True)
     architecture = getattr(transformers, layout.architecture)
     family = architecture.config_class.model_type
-    tokenizer = write_tokenizer(family, folder)
+    tokenizer = write_tokenizer(layout.tokenizer or family, folder)
     settings = {
         f"{kind}_token_id": getattr(tokenizer, f"{kind}_token_id") for kind in ("bos", "eos", "pad")
     }
     if family == "marian":
         settings["decoder_start_token_id"] = tokenizer.pad_token_id
     settings["vocab_size"] = len(tokenizer) + layout.spare_tokens
-    config = architecture.config_class(**settings, **json.loads(json.dumps(layout.config)))
+    settings |= json.loads(json.dumps(layout.config))
+    if layout.vision:
+        settings = {"text_config": settings, "vision_config": layout.vision, **_TIED}
+    config = architecture.config_class(**settings)
     config.architectures = [layout.architecture]
 
     transformers.logging.disable_progress_bar()
@@ -253,15 +368,17 @@ def _randomise(model):
             tensor.normal_(0, 0.1)
         elif is_buffer or (family == "marian" and "embed_positions" in name):
             continue
+        elif name.endswith(("A_log", "dt_bias")):  # some heads forget at once, and some hardly
+            tensor.normal_(-1, 1)
         elif tensor.ndim == 1:
-            tensor.normal_(1, 0.2)
+            tensor.normal_(float(tensor.any()), 0.2)  # a norm that adds 1 starts at 0
         elif "relative_attention_bias" in name:
             tensor.normal_(0, 1)
-        elif len(tensor) == model.config.vocab_size:
+        elif len(tensor) == model.config.get_text_config().vocab_size:
             scaled_head = getattr(model.config, "scale_decoder_outputs", False)
             tensor.normal_(0, 1 if scaled_head else 0.3)
         else:
-            inputs = tensor.shape[0 if ".c_" in name else 1]  # GPT-2's matrices are transposed
+            inputs = tensor.shape[0 if ".c_" in name else -1]  # GPT-2's matrices are transposed
             tensor.normal_(0, _gain(name) * inputs**-0.5)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 from nextok.decoding import speculation
 from nextok.decoding.params import checked
 from nextok.decoding.speculation import Speculator
-from nextok.engines.protocol import Logits
+from nextok.engines.protocol import UNBOUNDED, Logits
 from nextok.model import Model
 from nextok.runtime import Runtime
 from nextok.text.tokenizers.base import Tokenizer
@@ -51,7 +51,7 @@ class ToyState:
 
 class ToyEngine:
     context_length = 1000
-    cache_bytes_per_token = 0
+    cache_bytes_per_token = state_bytes = undoable = 0
     step_tokens = 256
 
     def __init__(self, vocab_size, logits):
@@ -62,7 +62,7 @@ class ToyEngine:
 
     def step(self, batch):
         rows = []
-        for state, tokens, wanted in batch:
+        for state, tokens, wanted, _ in batch:
             for index in wanted:
                 values = np.array(self._logits([*state.tokens, *tokens[: index + 1]]), np.float32)
                 rows.append(Logits(values, float(np.logaddexp.reduce(values, dtype=float))))
@@ -94,6 +94,7 @@ class TrackedEngine(ToyEngine):
     def __init__(self, vocab_size, logits, kv_cache=True):
         super().__init__(vocab_size, logits)
         self.cache_bytes_per_token, self.states, self.steps = int(kv_cache), set(), []
+        self.undoable = UNBOUNDED * kv_cache
 
     def open(self, source=()):
         return TrackedState(self, ())

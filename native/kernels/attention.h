@@ -64,6 +64,7 @@ inline float exponentiate(const Query& query, float* scores, int padded) {
       scores[key] += query.bias[distance];
     }
   }
+  for (int key = 0; key < query.hidden; key++) scores[key] = -INFINITY;
   for (int key = query.visible; key < padded; key++) scores[key] = -INFINITY;
   Floats most = splat(-INFINITY), sum = splat(0);
   for (int i = 0; i < padded; i += kPanel) most = max(most, load(scores + i));
@@ -154,8 +155,18 @@ NEXTOK_NOINLINE void attend_tile(Pages<Stored> pages, const Query* queries, floa
 inline void attend(const HeadCache& cache, const Query* queries, int count, float scale,
                    float* scratch) {
   for_each_group<simd::kFloatTile.rows>(count, [&]<int Rows>(int first) {
-    if (cache.half) return attend_tile<Rows>(Pages<Half>{cache}, queries + first, scale, scratch);
-    attend_tile<Rows>(Pages<float>{cache}, queries + first, scale, scratch);
+    // Pages behind every query's window may have been freed, so the tile counts from the next.
+    Query own[Rows];
+    int skipped = queries[first].hidden;
+    for (int r = 0; r < Rows; r++) skipped = smaller(skipped, (own[r] = queries[first + r]).hidden);
+    skipped -= skipped % kPanel;
+    for (Query& query : own) {
+      query.position -= skipped, query.visible -= skipped, query.hidden -= skipped;
+      if (query.weights) query.weights += skipped;
+    }
+    HeadCache rest{cache.pages + skipped / kPanel, cache.offset, cache.width, cache.half};
+    if (cache.half) return attend_tile<Rows>(Pages<Half>{rest}, own, scale, scratch);
+    attend_tile<Rows>(Pages<float>{rest}, own, scale, scratch);
   });
 }
 

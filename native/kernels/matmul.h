@@ -1,7 +1,7 @@
 // Matmuls, with the bias, activation, gate and residual folded in.
 #pragma once
 
-#include "kernels/tile.h"
+#include "kernels/gguf.h"
 
 namespace nextok::NEXTOK_ISA {
 
@@ -21,6 +21,13 @@ struct Layout<WeightBlock<Bits>> {
   static constexpr TileLimits kTile = simd::kIntegerTile;
   static constexpr int kInputs = kBlock, kBytes = sizeof(WeightBlock<Bits>),
                        kTurns = groups_of(64, kBytes);
+};
+template <int Bits, int Inputs, int Group, bool Mins>
+struct Layout<GgufBlock<Bits, Inputs, Group, Mins>> {
+  using Input = InputRun;
+  static constexpr TileLimits kTile = simd::kIntegerTile;
+  static constexpr int kInputs = Inputs, kBytes = sizeof(GgufBlock<Bits, Inputs, Group, Mins>),
+                       kTurns = Inputs / kRun * (Bits + 1);
 };
 
 // What to prefetch next, counted from the start of each of a tile's panels.
@@ -72,7 +79,12 @@ NEXTOK_NOINLINE ptrdiff_t matmul_tile(const Matmul& job, const Part& part, int r
     ahead.offset += ahead.step;
   };
   Tile<Rows, Streams> tile;
-  tile.add(x, 0, panels, groups_of(Layout<Weight>::kInputs, matrix.inputs), prefetch);
+  int count = groups_of(Layout<Weight>::kInputs, matrix.inputs);
+  if constexpr (requires { Weight::kGroup; }) {
+    add_gguf(tile, x, panels, count, prefetch);
+  } else {
+    tile.add(x, 0, panels, count, prefetch);
+  }
   float sums[Streams * Rows * kPanel];
   NEXTOK_UNROLL
   for (int j = 0; j < Streams * Rows; j++) store(sums + j * kPanel, tile.sums[j]);
@@ -120,9 +132,17 @@ inline void matmul(const Matmul& job, const Part& part) {
 }
 #endif
 
+inline void quantise(const Panels& matrix, const float* x, void* blocks) {
+  if (matrix.factors) return quantise_blocks(matrix, x, static_cast<InputBlock*>(blocks));
+  with_gguf_block(matrix.format, [&]<class Block>() {
+    quantise_runs<Block>(x, matrix.inputs, static_cast<InputRun*>(blocks));
+  });
+}
+
 inline void quantised_matmul(const Matmul& job, const Part& part) {
   if (job.weights.format == Format::int8) return matmul_as<WeightBlock<8>>(job, part);
-  matmul_as<WeightBlock<4>>(job, part);
+  if (job.weights.format == Format::int4) return matmul_as<WeightBlock<4>>(job, part);
+  with_gguf_block(job.weights.format, [&]<class Block>() { matmul_as<Block>(job, part); });
 }
 
 }  // namespace nextok::NEXTOK_ISA

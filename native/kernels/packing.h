@@ -1,7 +1,7 @@
 // Weights into panels and back.
 #pragma once
 
-#include "kernels/quantise.h"
+#include "kernels/gguf.h"
 
 namespace nextok::NEXTOK_ISA {
 
@@ -108,6 +108,7 @@ void unpack_block(const WeightBlock<Bits>& packed, int output, const float* fact
 
 inline void pack(const Panels& matrix, int panel, const StoredRow* rows, int first, int last) {
   std::byte* data = matrix.data + panel * matrix.panel_bytes;
+  if (matrix.format >= Format::q4_0) return pack_gguf(data, rows, first, last);
   for (int input = first; input < last; input += kBlock) {
     int count = smaller(kBlock, last - input);
     if (matrix.format == Format::int8) {
@@ -135,6 +136,10 @@ inline void unpack(const Panels& matrix, int output, float* row) {
   const std::byte* data = matrix.data + output / kPanel * matrix.panel_bytes;
   Format format = matrix.format;
   output %= kPanel;
+  if (format >= Format::q4_0) {
+    return with_gguf_block(
+        format, [&]<class Packed>() { unpack_gguf<Packed>(data, output, matrix.inputs, row); });
+  }
   for (int first = 0; first < matrix.inputs; first += kBlock) {
     int count = smaller(kBlock, matrix.inputs - first);
     float values[kBlock];

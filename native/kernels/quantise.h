@@ -8,6 +8,13 @@ namespace nextok::NEXTOK_ISA {
 // Adding this rounds a float to an integer, and leaves that in the lowest bits.
 constexpr float kRounder = 0x1.8p23f;
 
+// Stores values that lie within a byte's range, rounded, and returns them so.
+NEXTOK_INLINE Floats store_rounded(Floats x, int8_t* bytes) {
+  Floats biased = x + splat(kRounder);
+  for (int k = 0; k < kRegisters; k++) simd::store_low_bytes(bytes + k * kLanes, biased.part[k]);
+  return biased - splat(kRounder);
+}
+
 struct Block {
   static constexpr int kVectors = kBlock / kPanel;
   Floats v[kVectors];
@@ -37,11 +44,8 @@ struct Block {
     Floats inverse = splat(fabsf(scale) > 1e-37f ? 1 / scale : 0), sums = splat(0);
     NEXTOK_UNROLL
     for (int i = 0; i < kVectors; i++) {
-      Floats steps = (Clamps ? within_int4(v[i] * inverse) : v[i] * inverse) + splat(kRounder);
-      for (int k = 0; k < kRegisters; k++) {
-        simd::store_low_bytes(rounded + i * kPanel + k * kLanes, steps.part[k]);
-      }
-      sums = sums + (steps - splat(kRounder));
+      Floats steps = Clamps ? within_int4(v[i] * inverse) : v[i] * inverse;
+      sums = sums + store_rounded(steps, rounded + i * kPanel);
     }
     return sums;
   }
@@ -85,7 +89,14 @@ NEXTOK_INLINE int32_t rounded_lane(Floats x, int index) {
   return static_cast<int16_t>(bits);
 }
 
-inline void quantise(const Panels& matrix, const float* x, InputBlock* blocks) {
+// From the sums of some rounded inputs, by lane.
+template <int Bits>
+NEXTOK_INLINE int32_t first_sum(Floats sums) {
+  sums = sums + swap<8>(sums), sums = sums + swap<4>(sums), sums = sums + swap<1>(sums);
+  return simd::first_sum<Bits>(rounded_lane(sums, 0), rounded_lane(sums, 2));
+}
+
+inline void quantise_blocks(const Panels& matrix, const float* x, InputBlock* blocks) {
   for (int first = 0; first < matrix.inputs; first += kBlock, blocks++) {
     Block block;
     NEXTOK_UNROLL
@@ -97,10 +108,7 @@ inline void quantise(const Panels& matrix, const float* x, InputBlock* blocks) {
     bool pairs = simd::kPairsSaturate && matrix.format == Format::int8;
     blocks->scale = block.magnitude(pairs) * (1.0f / 127);
     Floats sums = block.round<false>(blocks->scale, blocks->values);
-    sums = sums + swap<8>(sums), sums = sums + swap<4>(sums), sums = sums + swap<1>(sums);
-    int32_t front = rounded_lane(sums, 0), back = rounded_lane(sums, 2);
-    blocks->first_sum = matrix.format == Format::int8 ? simd::first_sum<8>(front, back)
-                                                      : simd::first_sum<4>(front, back);
+    blocks->first_sum = matrix.format == Format::int8 ? first_sum<8>(sums) : first_sum<4>(sums);
   }
 }
 

@@ -1,7 +1,6 @@
 // Compiled once for each instruction set. The kernels call no templates of the standard library,
 // whose copies the linker would share between instruction sets.
 #include "kernels/matmul.h"
-#include "kernels/quantise.h"
 
 #define NEXTOK_QUOTE(name) #name
 #define NEXTOK_NAME(name) NEXTOK_QUOTE(name)
@@ -28,6 +27,7 @@ Kernels extended() {
 
 #include "kernels/attention.h"
 #include "kernels/cell.h"
+#include "kernels/hybrid.h"
 #include "kernels/norm.h"
 #include "kernels/packing.h"
 #include "kernels/selection.h"
@@ -47,6 +47,9 @@ extern const Kernels table = {
     .prefetch = prefetch,
     .store_kv = store_kv,
     .attend = attend,
+    .filter = filter,
+    .delta_rule = delta_rule,
+    .gate = gate,
     .recur = recur,
     .log_sum_exp = log_sum_exp,
     .expectation = expectation,

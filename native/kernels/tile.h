@@ -12,6 +12,11 @@ constexpr int streams_for(TileLimits limits, int rows) {
   return streams;
 }
 
+template <int Bits>
+NEXTOK_INLINE Floats to_floats(const simd::Int* exact) {
+  NEXTOK_EACH(simd::to_float<Bits>(exact[k]));
+}
+
 // Each `add` calls `prefetch` once for every input, or for every cache line of a block.
 template <int Rows, int Streams>
 struct Tile {
@@ -71,11 +76,6 @@ struct Tile {
 #else
   static constexpr int kPaired = 0;
 #endif
-
-  template <int Bits>
-  static NEXTOK_INLINE Floats to_floats(const simd::Int* exact) {
-    NEXTOK_EACH(simd::to_float<Bits>(exact[k]));
-  }
 
   template <int Bits, class Prefetch>
   static NEXTOK_INLINE void add_block(simd::Int (&exact)[Rows][kWide],

@@ -26,6 +26,10 @@ inline Float load(const BFloat* panel, int first) {
   return _mm256_castsi256_ps(first ? _mm256_and_si256(pairs, _mm256_set1_epi32(~0xffff))
                                    : _mm256_slli_epi32(pairs, 16));
 }
+inline Float load(const int8_t* p) {
+  return _mm256_cvtepi32_ps(
+      _mm256_cvtepi8_epi32(_mm_loadl_epi64(reinterpret_cast<const __m128i*>(p))));
+}
 inline void store(float* p, Float a) { _mm256_storeu_ps(p, a); }
 inline void store(Half* p, Float a) {
   _mm_storeu_si128(reinterpret_cast<__m128i*>(p), _mm256_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT));
@@ -67,6 +71,13 @@ inline Int splat_int(const void* p) {
 inline Int load_inputs(const int8_t* p) { return splat_int(p); }
 inline Int low_nibbles(Int a) { return _mm256_and_si256(a, _mm256_set1_epi8(15)); }
 inline Int high_nibbles(Int a) { return low_nibbles(_mm256_srli_epi16(a, 4)); }
+template <int First, int Count>
+NEXTOK_INLINE Int with_high_bits(Int nibbles, Int planes) {
+  if constexpr (First < 4) planes = _mm256_slli_epi16(planes, 4 - First);
+  if constexpr (First > 4) planes = _mm256_srli_epi16(planes, First - 4);
+  Int mask = _mm256_set1_epi8(((1 << Count) - 1) << 4);
+  return _mm256_or_si256(nibbles, _mm256_and_si256(planes, mask));
+}
 
 constexpr int kByteOffset = 128;  // the instructions multiply unsigned by signed bytes
 
@@ -107,7 +118,7 @@ inline Int widen_pairs(Int a) { return _mm256_madd_epi16(a, _mm256_set1_epi16(1)
 // within 32 x 8 x 127.
 template <int Bits>
 int32_t first_sum(int32_t front, int32_t back) {
-  if (Bits == 8) return -kByteOffset * (front + back);
+  if (Bits > 4) return -(1 << (Bits - 1)) * (front + back);
   return static_cast<uint16_t>(-8 * front) | static_cast<uint32_t>(-8 * back) << 16;
 }
 template <int Bits>

@@ -37,6 +37,10 @@ inline Float load(const BFloat* panel, int) {
                                 bytes(12), bytes(13), bytes(14), bytes(15));
   return _mm512_castsi512_ps(_mm512_shuffle_epi8(_mm512_broadcast_i64x4(load_half(panel)), order));
 }
+inline Float load(const int8_t* p) {
+  return _mm512_cvtepi32_ps(
+      _mm512_cvtepi8_epi32(_mm_loadu_si128(reinterpret_cast<const __m128i*>(p))));
+}
 inline void store(float* p, Float a) { _mm512_storeu_ps(p, a); }
 inline void store(Half* p, Float a) {
   _mm256_storeu_si256(reinterpret_cast<__m256i*>(p), _mm512_cvtps_ph(a, _MM_FROUND_TO_NEAREST_INT));
@@ -75,6 +79,13 @@ inline Int splat_int(const void* p) {
 inline Int load_inputs(const int8_t* p) { return splat_int(p); }
 inline Int low_nibbles(Int a) { return _mm512_and_si512(a, _mm512_set1_epi8(15)); }
 inline Int high_nibbles(Int a) { return low_nibbles(_mm512_srli_epi16(a, 4)); }
+template <int First, int Count>
+NEXTOK_INLINE Int with_high_bits(Int nibbles, Int planes) {
+  if constexpr (First < 4) planes = _mm512_slli_epi16(planes, 4 - First);
+  if constexpr (First > 4) planes = _mm512_srli_epi16(planes, First - 4);
+  Int mask = _mm512_set1_epi8(((1 << Count) - 1) << 4);
+  return _mm512_or_si512(nibbles, _mm512_and_si512(planes, mask));
+}
 
 constexpr int kByteOffset = 128;  // VNNI multiplies unsigned by signed bytes
 constexpr bool kPairsSaturate = false;

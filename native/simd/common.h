@@ -11,12 +11,14 @@
 #define NEXTOK_INLINE inline __attribute__((always_inline))
 #define NEXTOK_NOINLINE __attribute__((noinline))
 #define NEXTOK_UNROLL _Pragma("GCC unroll 32")
+#define NEXTOK_NO_UNROLL _Pragma("GCC unroll 1")
 #define NEXTOK_PREFETCH(address) __builtin_prefetch(reinterpret_cast<const void*>(address))
 #else
 #include <intrin.h>
 #define NEXTOK_INLINE __forceinline
 #define NEXTOK_NOINLINE __declspec(noinline)
 #define NEXTOK_UNROLL
+#define NEXTOK_NO_UNROLL
 #ifdef _M_X64
 #define NEXTOK_PREFETCH(address) _mm_prefetch(reinterpret_cast<const char*>(address), _MM_HINT_T0)
 #else

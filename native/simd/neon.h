@@ -30,6 +30,11 @@ inline Float load(const BFloat* panel, int first) {
   return vreinterpretq_f32_s32(first < 8 ? vshlq_n_s32(pairs, 16)
                                          : vandq_s32(pairs, vdupq_n_s32(~0xffff)));
 }
+inline Float load(const int8_t* p) {
+  int32_t four;
+  std::memcpy(&four, p, sizeof four);
+  return vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(four))))));
+}
 inline void store(float* p, Float a) { vst1q_f32(p, a); }
 inline void store(Half* p, Float a) {
   vst1_u8(reinterpret_cast<uint8_t*>(p), vreinterpret_u8_f16(vcvt_f16_f32(a)));
@@ -73,13 +78,18 @@ inline Int low_nibbles(Int a) { return vandq_s32(a, vdupq_n_s32(0x0f0f0f0f)); }
 inline Int high_nibbles(Int a) {
   return vreinterpretq_s32_u8(vshrq_n_u8(vreinterpretq_u8_s32(a), 4));
 }
+template <int First, int Count>
+NEXTOK_INLINE Int with_high_bits(Int nibbles, Int planes) {
+  Int moved = vshlq_s32(planes, vdupq_n_s32(4 - First));
+  return vbslq_s32(vdupq_n_u32(((1 << Count) - 1) * 0x10101010), moved, nibbles);
+}
 
 constexpr int kByteOffset = 0;
 constexpr bool kPairsSaturate = false;
 
 template <int Bits>
 int32_t first_sum(int32_t front, int32_t back) {
-  return Bits == 4 ? -8 * (front + back) : 0;
+  return Bits < 8 ? -(1 << (Bits - 1)) * (front + back) : 0;
 }
 template <int Bits>
 NEXTOK_INLINE Int dot(Int sums, Int weights, Int inputs) {

@@ -32,6 +32,7 @@ inline Float load(const Half* p) {
 inline Float load(const BFloat* panel, int first) {
   return bits_as<float>(static_cast<uint32_t>(panel[first % 8 * 2 + first / 8]) << 16);
 }
+inline Float load(const int8_t* p) { return *p; }
 inline void store(float* p, Float a) { *p = a; }
 // For NaN and values within the range of float16. Rounds to nearest, ties to even.
 inline void store(Half* p, Float a) {
@@ -71,8 +72,13 @@ inline Int splat_int(const void* p) { return load_int(p); }
 inline Int load_inputs(const int8_t* p) { return splat_int(p); }  // four, as `dot` takes them
 inline Int low_nibbles(Int a) { return a & 0x0f0f0f0f; }
 inline Int high_nibbles(Int a) { return low_nibbles(a >> 4); }
+// Puts `Count` bits of each byte of `planes`, from bit `First` on, above each nibble.
+template <int First, int Count>
+NEXTOK_INLINE Int with_high_bits(Int nibbles, Int planes) {
+  return nibbles | (planes >> First & ((1 << Count) - 1) * 0x01010101) << 4;
+}
 
-// A nibble holds its weight plus 8, and a byte its weight plus this.
+// Fewer bits than 8 hold a weight plus half their range, and a byte its weight plus this.
 constexpr int kByteOffset = 0;
 // Whether `dot` saturates on int8 weights unless two neighbouring inputs sum to a byte's range.
 constexpr bool kPairsSaturate = false;
@@ -81,7 +87,7 @@ constexpr bool kPairsSaturate = false;
 // inputs in every four, and that of the rest.
 template <int Bits>
 int32_t first_sum(int32_t front, int32_t back) {
-  return Bits == 4 ? -8 * (front + back) : 0;
+  return Bits < 8 ? -(1 << (Bits - 1)) * (front + back) : 0;
 }
 template <int Bits>
 NEXTOK_INLINE Int dot(Int sums, Int weights, Int inputs) {

@@ -2,13 +2,13 @@
 
 import os
 from contextlib import nullcontext
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from nextok.checkpoints.checkpoint import Checkpoint, open_checkpoint
-from nextok.checkpoints.hub import fingerprint, is_folder, locate, ngram_path, stamps
+from nextok.checkpoints.hub import fingerprint, is_folder, locate, ngram_path, optional_file, stamps
 from nextok.checks import integer, optional, refuse
 from nextok.engines.cpu.engine import cpu_engine
 from nextok.engines.cpu.weights import Weights
@@ -18,6 +18,7 @@ from nextok.spec import Recurrent, Spec
 from nextok.threads import MOST_THREADS, default_threads
 
 if TYPE_CHECKING:
+    from nextok.checkpoints.modules import Modules
     from nextok.engines.pytorch.gpu import Device
     from nextok.model import Model
     from nextok.ngram.model import Ngrams
@@ -213,8 +214,18 @@ def _load_checkpoint(
     if reload.is_stale():  # as when training saves meanwhile: the weights may be of two steps
         raise NextokError(f"The files of {name} changed while they were read; load it again.")
     kind, generation = kind_of(checkpoint.spec), checkpoint.generation
-    translates, plain_pairs = checkpoint.family == "marian", checkpoint.plain_pairs
-    return Runtime(name, kind, engine, tokenizer, generation, translates, reload, plain_pairs)
+    translates = checkpoint.family == "marian" or tokenizer.languages is not None
+    runtime = Runtime(
+        name, kind, engine, tokenizer, generation, translates, reload, checkpoint.plain_pairs
+    )
+    runtime.read_modules = cache(partial(_read_modules, folder, name if revision else None))
+    return runtime
+
+
+def _read_modules(folder: Path, hub_name: str | None) -> "Modules | None":
+    from nextok.checkpoints.modules import read_modules
+
+    return read_modules(partial(optional_file, folder, hub_name))
 
 
 def _find_gpu(precision: str | None) -> "Device":

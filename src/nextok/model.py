@@ -17,7 +17,8 @@ from nextok.engines.sampler import check_finite
 from nextok.errors import ModelFault, NextokError, Option
 from nextok.runtime import Runtime, raising, require_one
 from nextok.scoring.results import Score
-from nextok.text.prompts import Prompt, TokenIds, is_many
+from nextok.text.languages import OPTIONS as LANGUAGE_OPTIONS
+from nextok.text.prompts import Prompt, TokenIds, is_ids, is_many
 
 if TYPE_CHECKING:  # most programs never explain, and need not wait for these imports
     from nextok.explain.explanation import Explanation
@@ -25,7 +26,7 @@ if TYPE_CHECKING:  # most programs never explain, and need not wait for these im
 Indices = Iterable[int] | int | None
 
 MAX_LOGITS = 1 << 30  # in one result of `logits`: 4 GiB
-_INPUT_OPTIONS = "bos", "continue_final_message", "chat_template_kwargs"
+_INPUT_OPTIONS = "bos", "continue_final_message", "chat_template_kwargs", *LANGUAGE_OPTIONS
 
 
 class Model:
@@ -108,27 +109,54 @@ class Model:
     def logits(self, prompt: Prompt, **options: Any) -> Floats:
         """positions x vocabulary. After a source there is one position: the decoder's first.
 
-        The options are `bos`, `continue_final_message` and `chat_template_kwargs`.
+        The options are `bos`, `continue_final_message`, `chat_template_kwargs` and the languages.
         """
         runtime = self._require("logits", prompt)
-        engine, start = runtime.engine, runtime.token_config.decoder_start
-        ids = self._input_ids(prompt, options)
+        engine, languages = runtime.engine, self.tokenizer.languages
+        ids, start = self._input(prompt, options, bool(languages and languages.starts_decoder))
         state, ids = (engine.open(), ids) if start is None else (engine.open(ids), [start])
         logits = _allocate_logits(len(ids), engine.vocab_size)
         for part in chunks(len(ids), causal=runtime.kind != "masked"):
-            rows = engine.step([Feed(state, ids[part], range(part.stop - part.start))])
+            wanted = range(part.stop - part.start)
+            rows = engine.step([Feed(state, ids[part], wanted, len(ids) - part.stop)])
             np.stack([check_finite(row).values for row in rows], out=logits[part])
         return logits
 
-    def embed(self, text: Prompt, **options: Any) -> Floats:
-        """The final hidden vectors, positions x width: the encoder's, where there is one.
+    def embed(
+        self,
+        text: Prompt | Iterable[Prompt],
+        *,
+        pooling: str | None = None,
+        normalize: bool | None = None,
+        **options: Any,
+    ) -> Floats:
+        """A vector for a text, or texts x width for many. See docs/embedding.md.
 
-        It takes the options of `logits`.
+        `pooling` is "auto", which follows the model's sentence-transformers files, or "mean", "cls"
+        or "last". Without it, this gives one text's final hidden vectors, positions x width, and
+        takes the options of `logits`.
         """
-        vectors = self._require("embed", text).engine.embed(self._input_ids(text, options))
-        if not np.isfinite(vectors).all():
+        runtime = self._runtime
+        if pooling is not None:
+            from nextok.embedding import Embedder
+
+            embedder, many = Embedder(runtime, pooling, normalize, options), is_many(text)
+            vectors = list(
+                raising(embedder.each(text if many else [text]), "Text" if many else None)
+            )
+            return np.array((vectors or np.empty((0, 0))) if many else vectors[0], np.float32)
+        runtime.require("embed")
+        if normalize is not None or (is_many(text) and not is_ids(text)):
+            raise NextokError(
+                "Without pooling, embed takes one text and gives its hidden vectors as they are; "
+                "add ",
+                Option("pooling", "auto"),
+                ".",
+            )
+        hidden = runtime.engine.embed([self._input(text, options, writes=False)[0]])
+        if not np.isfinite(hidden).all():
             raise ModelFault(NOT_FINITE)
-        return vectors
+        return hidden
 
     @overload
     def score(
@@ -164,12 +192,15 @@ class Model:
         require_one(call, prompt)
         return self._runtime
 
-    def _input_ids(self, prompt: object, options: Mapping[str, object]) -> list[int]:
-        """The ids of a text whose every token gets a row, an unknown one too."""
-        prompts, params = self._runtime.prompts, DecodingParams(**checked(options, _INPUT_OPTIONS))
+    def _input(
+        self, prompt: object, options: Mapping[str, object], writes: bool
+    ) -> tuple[list[int], int | None]:
+        """The ids of a text whose every token gets a row, an unknown one too, and the decoder's."""
+        params = DecodingParams(**(given := checked(options, _INPUT_OPTIONS)))
+        prompts, config = self._runtime.translating(given, writes)
         ids = prompts.tokenize(prompt, params.continue_final_message, params.chat_template_kwargs)
         prompts.note_unknown(prompt, ids)
-        return prompts.build_input(prompt, ids, params.bos, truncate=None)
+        return prompts.build_input(prompt, ids, params.bos, truncate=None), config.decoder_start
 
     def _candidates(self, logits: Logits, count: int, start: bytes = b"") -> list[Candidate]:
         scores = check_finite(logits).values.copy()

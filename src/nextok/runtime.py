@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from nextok.decoding.bans import WordBans
 from nextok.decoding.draft_model import DraftModel
-from nextok.decoding.generation_config import GenerationConfig, read_token_config
+from nextok.decoding.generation_config import GenerationConfig, TokenConfig, read_token_config
 from nextok.decoding.lookup import MAX_VOCAB_SIZE
 from nextok.decoding.params import DecodingParams, checked
 from nextok.decoding.request import PRIVATE, Generation, Piece, Request, Scope, preprocess
@@ -24,10 +24,13 @@ from nextok.decoding.speculation import Speculator
 from nextok.decoding.task import Streamer, Task
 from nextok.engines.protocol import Engine, Logits
 from nextok.errors import NextokError, Option, notices
+from nextok.text.languages import OPTIONS as LANGUAGE_OPTIONS
+from nextok.text.languages import refuse_languages
 from nextok.text.prompts import PromptEncoder, SentenceEncoder, is_ids, is_many
 from nextok.text.tokenizers.base import Tokenizer
 
 if TYPE_CHECKING:
+    from nextok.checkpoints.modules import Modules
     from nextok.scoring.scorer import Scorer
 
 # Results wait for earlier ones so as to come in order. This bounds how many, and so the memory.
@@ -60,6 +63,9 @@ class Runtime:
         self.tokenizer = tokenizer
         self.name, self.kind, self.engine = name, kind, engine
         self.reload = reload  # gives the `Model` again, in any process
+        self.read_modules: Callable[[], Modules | None] = lambda: None  # of an embedding model
+        if tokenizer.languages:
+            generation = {**generation, **tokenizer.languages.defaults(generation)}
         size = engine.vocab_size
         has_source = kind == "encoder-decoder"
         self.token_config = read_token_config(
@@ -105,6 +111,7 @@ class Runtime:
         options = self.generation_config.resolve(given)
         self.prompts.leading(options.bos)
         self._refuse_misplaced(given)
+        self.translating(given)
         if (token := max(options.logit_bias or [0])) >= self.engine.vocab_size:
             raise NextokError(
                 Option("logit_bias"),
@@ -112,6 +119,25 @@ class Runtime:
                 f"{self.engine.vocab_size - 1}; remove it.",
             )
         return options
+
+    def translating(
+        self, given: Mapping[str, Any], writes: bool = True
+    ) -> tuple[PromptEncoder, TokenConfig]:
+        """For the languages in force. A call that only reads its source needs no target."""
+        if not (languages := self.tokenizer.languages):
+            refuse_languages(given)
+            return self.prompts, self.token_config
+        given = checked({name: given.get(name) for name in LANGUAGE_OPTIONS})
+        source, target = map((self.generation_config.options(given) | given).get, LANGUAGE_OPTIONS)
+        if source:
+            self.prompts.check_ids([languages.token("source_lang", source)])
+        prompts, config = replace(self.prompts, source_lang=source), self.token_config
+        if target or writes:
+            (token,) = prompts.check_ids([languages.token("target_lang", target)])
+            prompts = replace(prompts, target_lang=target)
+            start = token if languages.starts_decoder else config.decoder_start
+            config = replace(config, decoder_start=start, forced_first=tuple(prompts.opening))
+        return prompts, config
 
     def request(
         self,
@@ -130,7 +156,7 @@ class Runtime:
         """
         options = self.options(given)
         request = preprocess(
-            self.prompts, self.token_config, prompt, options, options.max_new_tokens, body, scored
+            *self.translating(given), prompt, options, options.max_new_tokens, body, scored
         )
         options = self.generation_config.resolve(given, len(request.prompt))
         seed = None if options.seed is None else options.seed + index
@@ -246,24 +272,27 @@ class Runtime:
         No decoding option changes them. For a paragraph, they are the first sentence's.
         """
         self._refuse_misplaced(given)
-        request = preprocess(self.prompts, self.token_config, prompt, DecodingParams(**given), 0)
+        prompts, config = self.translating(given)
+        request = preprocess(prompts, config, prompt, DecodingParams(**given), 0)
+        if prompts.target_lang:  # the language is given, and the first word is what is asked
+            request = replace(request, prompt=request.prompt + prompts.opening)
         self.run(replace(next(request.sentences()), healed=b""), observer := _LastLogits())
         return observer.logits, request.healed
 
     def scorer(self, **settings: object) -> "Scorer":
         self.require("score")
+        prompts, config = self.translating(settings)
         if self.kind == "n-gram":
             from nextok.ngram.scoring import SentenceScorer
 
             return SentenceScorer(self.engine, self.prompts, settings)
         from nextok.scoring.scorer import WindowScorer  # not to delay a first token
 
-        config, masked = self.token_config, self.kind == "masked"
-        if masked:
+        if masked := self.kind == "masked":
             self._mask()
         eos = self.tokenizer.eos
         eos = eos if eos in config.eos else min(config.eos, default=None)
-        return WindowScorer(self.engine, self.prompts, config.decoder_start, eos, masked, settings)
+        return WindowScorer(self.engine, prompts, config.decoder_start, eos, masked, settings)
 
     def can(self, call: str) -> bool:
         return call in _CALLS[self.kind]

@@ -5,7 +5,7 @@ family builds that list from a config, and an engine runs it. `tensor_shapes` na
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields
 from typing import ClassVar, Literal, TypeVar
 
 Activation = Literal["relu", "relu_squared", "gelu", "gelu_tanh", "silu"]
@@ -27,6 +27,8 @@ class LearnedPositions:
 @dataclass(frozen=True)
 class SinusoidalPositions:
     interleaved: bool  # sin, cos, sin, cos...; otherwise all the sines, then all the cosines
+    offset: int = 0  # added to each position
+    endpoint: bool = False  # as in fairseq, the slowest wave turns by exactly 1e-4 a position
 
 
 @dataclass(frozen=True)
@@ -38,10 +40,24 @@ class RotaryScaling:
     wavelengths: tuple[float, float] | None = None
 
 
+Divisors = tuple[float, ...]  # of each pair's frequency
+
+
+@dataclass(frozen=True)
+class LongRope:
+    """A text of more than `length` tokens has other divisors, from its first position on."""
+
+    length: int
+    short: Divisors
+    long: Divisors
+
+
 @dataclass(frozen=True)
 class RotaryPositions:
     theta: float
-    scaling: RotaryScaling | None = None
+    scaling: RotaryScaling | Divisors | LongRope | None = None
+    width: int | None = None  # how many of a head's first numbers turn, if not all
+    amplitude: float = 1.0  # multiplies those that do
 
 
 @dataclass(frozen=True)
@@ -64,14 +80,21 @@ class MultiHead:
     qkv_bias: bool = False
     output_bias: bool = False
     qk_norm: Norm | None = None  # on each head's query and key
+    qk_norm_whole: bool = field(default=False, kw_only=True)  # or on all heads' together
+
+    @property
+    def norm_widths(self) -> tuple[int, int]:
+        """Of the query's norm and the key's."""
+        heads = (self.heads, self.kv_heads) if self.qk_norm_whole else (1, 1)
+        return heads[0] * self.head_width, heads[1] * self.head_width
 
     def tensor_shapes(self, name: str, width: int) -> Shapes:
         queries, keys = self.heads * self.head_width, self.kv_heads * self.head_width
         for part, outputs in ("query", queries), ("key", keys), ("value", keys):
             yield from _linear(f"{name}.{part}", outputs, width, self.qkv_bias)
         yield from _linear(f"{name}.output", width, queries, self.output_bias)
-        yield from _norm(f"{name}.query_norm", self.qk_norm, self.head_width)
-        yield from _norm(f"{name}.key_norm", self.qk_norm, self.head_width)
+        for part, size in zip(("query", "key"), self.norm_widths, strict=True):
+            yield from _norm(f"{name}.{part}_norm", self.qk_norm, size)
 
 
 @dataclass(frozen=True)
@@ -80,6 +103,17 @@ class Attention(MultiHead):
 
     kind: ClassVar[str] = "attention"
     positions: RotaryPositions | RelativePositions | None = None
+    window: int | None = None  # in a decoder: how many keys a query sees, its own included
+    gated: bool = False  # the heads' outputs are multiplied by sigmoid(gate(x))
+
+    @property
+    def amplitude(self) -> float:
+        return self.positions.amplitude if isinstance(self.positions, RotaryPositions) else 1.0
+
+    def tensor_shapes(self, name: str, width: int) -> Shapes:
+        yield from super().tensor_shapes(name, width)
+        if self.gated:
+            yield from _linear(f"{name}.gate", self.heads * self.head_width, width, self.qkv_bias)
 
 
 @dataclass(frozen=True)
@@ -90,7 +124,7 @@ class CrossAttention(MultiHead):
 
     @classmethod
     def like(cls, attention: Attention) -> "CrossAttention":
-        return cls(*(getattr(attention, field.name) for field in fields(cls)))
+        return cls(**{each.name: getattr(attention, each.name) for each in fields(cls)})
 
 
 @dataclass(frozen=True)
@@ -108,7 +142,61 @@ class FeedForward:
         yield from _linear(f"{name}.down", width, self.width, self.bias)
 
 
-Body = Attention | CrossAttention | FeedForward
+@dataclass(frozen=True)
+class Convolution:
+    """output(c * filter(b * h)), where input(x) is b, c and h, as in LFM2.
+
+    The filter weighs each channel's last few values, the current one last.
+    """
+
+    kind: ClassVar[str] = "convolution"
+    taps: int
+    bias: bool
+
+    def tensor_shapes(self, name: str, width: int) -> Shapes:
+        yield from _linear(f"{name}.input", 3 * width, width, self.bias)
+        yield f"{name}.filter.weight", (width, 1, self.taps)
+        if self.bias:
+            yield f"{name}.filter.bias", (width,)
+        yield from _linear(f"{name}.output", width, width, self.bias)
+
+
+@dataclass(frozen=True)
+class LinearAttention:
+    """The gated delta rule (Yang et al. 2025): each head keeps a matrix from keys to values.
+
+    Queries, keys and values are silu(filter(qkv(x))), the first two scaled to length 1. At each
+    token the matrix is multiplied by exp(-exp(decay_log) * softplus(decay(x) + decay_bias)). Then
+    its value for the key moves towards the true one, by the share sigmoid(strength(x)). A head
+    gives head_norm(the matrix's value for query / sqrt(key width)) * silu(gate(x)).
+    """
+
+    kind: ClassVar[str] = "linear_attention"
+    heads: int
+    key_heads: int
+    key_width: int
+    value_width: int
+    taps: int
+    norm: Norm
+    alternating: bool = False  # head i has key head i % key_heads; otherwise neighbours share one
+
+    @property
+    def channels(self) -> int:
+        return 2 * self.key_heads * self.key_width + self.heads * self.value_width
+
+    def tensor_shapes(self, name: str, width: int) -> Shapes:
+        values = self.heads * self.value_width
+        yield f"{name}.qkv.weight", (self.channels, width)
+        yield f"{name}.filter.weight", (self.channels, 1, self.taps)
+        for part, outputs in ("gate", values), ("strength", self.heads), ("decay", self.heads):
+            yield f"{name}.{part}.weight", (outputs, width)
+        yield f"{name}.decay_bias", (self.heads,)
+        yield f"{name}.decay_log", (self.heads,)
+        yield from _norm(f"{name}.head_norm", self.norm, self.value_width)
+        yield f"{name}.output.weight", (width, values)
+
+
+Body = Attention | CrossAttention | FeedForward | Convolution | LinearAttention
 B = TypeVar("B")
 
 
@@ -122,6 +210,7 @@ class Sublayer:
     output_norm: Norm | None = None
     post_norm: Norm | None = None
     residual_scale: float = 1.0
+    parallel: bool = False  # its body reads the x that the sublayer before it was given
 
     @property
     def layer(self) -> int:
@@ -180,6 +269,9 @@ class Stack:
         bodies = (each.body for each in self.sublayers)
         return list(dict.fromkeys(body for body in bodies if isinstance(body, kind)))
 
+    def first(self, kind: type[B]) -> B | None:
+        return next((each.body for each in self.sublayers if isinstance(each.body, kind)), None)
+
     @property
     def relative_tables(self) -> dict[str, Shape]:
         return {
@@ -213,6 +305,8 @@ class Transformer:
     encoder: Stack | None = None
     decoder: Stack | None = None
     head: Head | None = None  # a bare encoder has none
+    # Of the token table and the head's weight, if narrower. `widen` and `narrow` then convert.
+    token_width: int | None = None
 
     @property
     def stacks(self) -> dict[str, Stack]:
@@ -224,11 +318,19 @@ class Transformer:
         """The prefix of the norm whose output the head's weight is applied to, if there is one."""
         if self.head and self.head.transform:
             return "head.norm"
+        if self.token_width:
+            return None
         *_, (name, stack) = self.stacks.items()
         if stack.final_norm:
             return f"{name}.final_norm"
         name, post_norm = stack.sublayers[-1].norms[-1]
         return name if post_norm else None
+
+    @property
+    def long_rope(self) -> LongRope | None:
+        attentions = self.decoder.bodies(Attention) if self.decoder else ()
+        scalings = (getattr(each.positions, "scaling", None) for each in attentions)
+        return next((each for each in scalings if isinstance(each, LongRope)), None)
 
 
 @dataclass(frozen=True)
@@ -252,7 +354,11 @@ Spec = Transformer | Recurrent
 def tensor_shapes(spec: Spec) -> Shapes:
     """Every tensor's name and shape. Training initialises them in this order."""
     width = spec.width
-    yield "tokens", (spec.vocab_size, width)
+    token_width = spec.token_width if isinstance(spec, Transformer) else None
+    yield "tokens", (spec.vocab_size, token_width or width)
+    if token_width:
+        yield "widen.weight", (width, token_width)
+        yield "narrow.weight", (token_width, width)
     if isinstance(spec, Recurrent):
         sums = width * (4 if spec.cell == "lstm" else 1)
         for layer in range(spec.layers):
@@ -267,7 +373,7 @@ def tensor_shapes(spec: Spec) -> Shapes:
         yield from _linear("head.transform", width, width, bias=True)
         yield from _norm("head.norm", head.transform.norm, width)
     if head and not head.tied:
-        yield "head.weight", (spec.vocab_size, width)
+        yield "head.weight", (spec.vocab_size, token_width or width)
     if head and head.bias:
         yield "head.bias", (spec.vocab_size,)
 

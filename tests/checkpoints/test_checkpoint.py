@@ -60,13 +60,18 @@ def assert_same_weights(checkpoint, model):
     for name, tensor in checkpoint.tensors.items():
         source = family.source(checkpoint.spec, name)
         aliases = [family.plain(alias) for alias in (source.name, *family.copies.get(name, ()))]
+        aliases = [alias for alias in aliases if alias in loaded]
         covered |= {loaded[alias].data_ptr() for alias in aliases}
-        whole = loaded[aliases[-1]]
-        expected = whole.t() if source.transposed else whole[0] if source.row else whole
-        assert np.array_equal(tensor.values(), expected.chunk(source.parts)[source.part]), name
+        whole = loaded[aliases[-1]] + source.less_one
+        whole = whole.t() if source.transposed else whole[0] if source.row else whole
+        shares = whole.unflatten(0, (source.groups, sum(source.shares), -1))
+        expected = shares.split(source.shares, 1)[source.part].flatten(0, 2)
+        assert np.array_equal(tensor.values(), expected), name
     for name, parameter in model.named_parameters():
         computed = checkpoint.family == "marian" and "embed_positions" in name
-        assert parameter.data_ptr() in covered or computed or name.startswith("pooler."), name
+        assert parameter.data_ptr() in covered or computed or family.matches(name, family.kept), (
+            name
+        )
 
 
 @pytest.mark.parametrize("layout", tiny.LAYOUTS)
@@ -99,12 +104,10 @@ def test_real_checkpoints_hold_what_transformers_loads(name, architecture):
 
 @pytest.mark.parametrize("name", STOCK_FAMILIES)
 def test_defaults_are_those_of_transformers(name, tmp_path):
-    # A layout's nulls turn off what transformers has by default and nextok refuses.
-    nulls = {key: None for key, value in tiny.LAYOUTS[name].config.items() if value is None}
-    tiny.write_json(tmp_path / "config.json", {"model_type": name, **nulls})
+    tiny.write_json(tmp_path / "config.json", {"model_type": name})
     family, bare = read_config(tmp_path)
     bare = replace(bare, tensors={"cls.predictions.transform.dense.weight"})
-    spelt_out = replace(bare, values=transformers.AutoConfig.for_model(name, **nulls).to_dict())
+    spelt_out = replace(bare, values=transformers.AutoConfig.for_model(name).to_dict())
     assert family.read_spec(bare) == family.read_spec(spelt_out)
 
 
@@ -113,7 +116,7 @@ def test_a_billion_layers_are_refused_before_they_are_listed(name, tmp_path):
     keys = [key for key in FAMILIES[name].defaults if key.endswith(("_layer", "_layers"))]
     assert keys
     for key in set(keys) - {"max_window_layers"} | (
-        {"num_decoder_layers"} if name == "t5" else set()
+        {"num_decoder_layers"} if "t5" in name else set()
     ):
         values = tiny.LAYOUTS[name].config | {"model_type": name, key: 10**9}
         tiny.write_json(tmp_path / "config.json", values)
@@ -129,7 +132,9 @@ def test_both_spellings_of_rotary_scaling_agree(built):
         assert [each.positions for each in model.decoder.bodies(spec.Attention)] == [expected]
 
 
-@pytest.mark.parametrize("layout", [name for name in tiny.LAYOUTS if "t5" in name])
+@pytest.mark.parametrize(
+    "layout", [name for name in tiny.LAYOUTS if "t5" in name and name != "mt5"]
+)
 def test_t5_scales_its_output_when_transformers_does(layout, built):
     config = transformers.AutoConfig.from_pretrained(built(layout))
     expected = config.d_model**-0.5 if config.scale_decoder_outputs else 1.0
@@ -139,7 +144,7 @@ def test_t5_scales_its_output_when_transformers_does(layout, built):
 @pytest.mark.parametrize(
     ("layout", "changes", "named"),
     [
-        ("gpt2", {"model_type": "mamba"}, 'model_type is "mamba".*gpt2, llama'),
+        ("gpt2", {"model_type": "mamba"}, 'model_type is "mamba".*gpt2, gpt_neox'),
         ("gpt2", {"model_type": ...}, "model_type is missing"),
         ("gpt2", {"model_type": "own", "auto_map": {"AutoModel": "own.Own"}}, "'own'.*auto_map"),
         ("gpt2", {"scale_attn_by_inverse_layer_idx": True}, "scale_attn_by_inverse_layer_idx"),
@@ -157,7 +162,7 @@ def test_t5_scales_its_output_when_transformers_does(layout, built):
         ("llama", {"head_dim": 5}, "head_dim is 5"),
         ("llama", {"head_dim": ..., "num_attention_heads": 8}, "hidden_size is 40.*even"),
         ("llama", {"tie_word_embeddings": False}, "lacks the tensor lm_head.weight"),
-        ("llama", {"rope_scaling": {"type": "yarn", "factor": 4}}, 'rope_type is "yarn"'),
+        ("llama", {"rope_scaling": {"type": "dynamic", "factor": 4}}, 'rope_type is "dynamic"'),
         ("llama", {"rope_scaling": {"rope_type": "linear"}}, "factor is missing"),
         ("llama", {"rope_parameters": {"full_attention": {}}}, "rope_parameters"),
         ("llama", {"partial_rotary_factor": 0.5}, "partial_rotary_factor"),
@@ -165,8 +170,8 @@ def test_t5_scales_its_output_when_transformers_does(layout, built):
         ("qwen3", {"layer_types": ["full_attention", "sliding_attention"]}, "layer_types"),
         (
             "qwen2-untied",
-            {"use_sliding_window": True, "max_window_layers": 1},
-            "use_sliding_window is true",
+            {"use_sliding_window": True, "sliding_window": 0},
+            "sliding_window is 0",
         ),
         ("t5", {"feed_forward_proj": "gated-tanh"}, "feed_forward_proj"),
         ("t5", {"relative_attention_max_distance": 16}, "relative_attention_max_distance"),

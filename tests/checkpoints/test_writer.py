@@ -54,7 +54,7 @@ def open_in_transformers(folder, spec):
 def assert_same_output(folder, model):
     engine, ids = nextok.load(folder)._runtime.engine, torch.tensor([IDS])
     if not engine.spec.head:
-        assert_allclose(engine.embed(IDS), model(ids).last_hidden_state[0], atol=1e-4)
+        assert_allclose(engine.embed([IDS]), model(ids).last_hidden_state[0], atol=1e-4)
         return
     source = IDS[::-2] if model.config.is_encoder_decoder else []
     expected = model(torch.tensor([source]), decoder_input_ids=ids) if source else model(ids)
@@ -129,6 +129,8 @@ def test_fine_tuning_keeps_the_family(layout, tiny_folder, tmp_path):
         name: tensor.values() * np.float32(random.uniform(0.5, 1.5, tensor.shape))
         for name, tensor in original.tensors.items()
     }
+    # Some norms are stored less 1, which rounds any weight that is not on this grid.
+    tensors = {name: (each + 2) - 2 if each.ndim == 1 else each for name, each in tensors.items()}
     write_like(tmp_path, original, tensors)
     assert_holds(tmp_path, original.spec, tensors)
     saved = open_checkpoint(tmp_path)

@@ -3,6 +3,7 @@
 import functools
 import io
 import json
+import sys
 
 import sentencepiece
 import tokenizers
@@ -95,6 +96,38 @@ def _bart_tokenizer(folder):
     return transformers.BartTokenizer(vocab=dict(vocab), merges=list(merges))
 
 
+def _fairseq_pieces():
+    return [(token, 0.0) for token in ("<s>", "<pad>", "</s>", "<unk>")] + _pieces(
+        _sentencepiece(120)
+    )[3:]
+
+
+def _xlm_roberta_tokenizer(folder):
+    return transformers.XLMRobertaTokenizer(vocab=[*_fairseq_pieces(), ("<mask>", 0.0)])
+
+
+def _mbart_tokenizer(kind, folder):
+    codes = sys.modules[kind.__module__].FAIRSEQ_LANGUAGE_CODES
+    return kind(vocab=_fairseq_pieces() + [(token, 0.0) for token in (*codes, "<mask>")])
+
+
+def _nllb_tokenizer(folder, **settings):
+    tokenizer = tokenizers.SentencePieceBPETokenizer()
+    special = ["<s>", "<pad>", "</s>", "<unk>"]
+    tokenizer.train_from_iterator(SENTENCES, 130, special_tokens=special, show_progress=False)
+    model = json.loads(tokenizer.to_str())["model"]
+    return transformers.NllbTokenizer(model["vocab"], [*map(tuple, model["merges"])], **settings)
+
+
+def _m2m_tokenizer(folder):
+    (folder / "sentencepiece.bpe.model").write_bytes(_sentencepiece(120))
+    pieces = [piece for piece, _ in _fairseq_pieces()]
+    ids = {token: index for index, token in enumerate(pieces[:4] + sorted(pieces[4:]))}
+    (folder / "vocab.json").write_text(json.dumps(ids), encoding="utf-8")
+    files = (str(folder / name) for name in ("vocab.json", "sentencepiece.bpe.model"))
+    return transformers.M2M100Tokenizer(*files)
+
+
 def _marian_tokenizer(folder):
     """As in OPUS-MT, ids come from vocab.json and differ from SentencePiece's own."""
     models = {"source.spm": _sentencepiece(120), "target.spm": _sentencepiece(90)}
@@ -123,6 +156,15 @@ _TOKENIZERS = {
     "bart": _bart_tokenizer,
     "marian": _marian_tokenizer,
     "bert": _bert_tokenizer,
+    "mt5": _t5_tokenizer,
+    "roberta": _bart_tokenizer,
+    "distilbert": _bert_tokenizer,
+    "xlm-roberta": _xlm_roberta_tokenizer,
+    "mbart": lambda folder: _mbart_tokenizer(transformers.MBart50Tokenizer, folder),
+    "mbart-25": lambda folder: _mbart_tokenizer(transformers.MBartTokenizer, folder),
+    "m2m_100": _m2m_tokenizer,
+    "nllb": _nllb_tokenizer,
+    "nllb-legacy": functools.partial(_nllb_tokenizer, legacy_behaviour=True),
 }
 
 

@@ -64,7 +64,7 @@ SHAPES = {
 
 
 class Zeros:
-    dtype = "bfloat16"
+    dtype, is_quantised = "bfloat16", False
 
     def __init__(self, shape):
         self.shape = shape

@@ -222,18 +222,17 @@ def test_a_full_gpu(folder_of, on_cpu):
 
 
 _GATED = spec.FeedForward(20, "silu", gated=True, bias=False)
-_UNLIKE = [(spec.Attention(heads, 1, 4, 0.5), _GATED) for heads in (1, 2)]
+_HYBRID = [(spec.Convolution(3, bias=False),)]
 
 
 @pytest.mark.parametrize(
     ("model", "named"),
     [
-        (specs.vary(specs.t5(), spec.Sublayer, residual_scale=0.5), "a residual scale"),
-        (specs.vary(specs.t5(), spec.Sublayer, output_norm=specs.RMS), "a sublayer's output"),
-        (specs.vary(specs.t5(), spec.CrossAttention, kv_heads=1), "cross-attention whose heads"),
+        (specs.vary(specs.t5(), spec.CrossAttention, kv_heads=1), "heads differ"),
+        (specs.vary(specs.qwen3(), spec.Attention, gated=True), "gated attention"),
         (
-            specs.transformer(None, specs.stack("decoder", _UNLIKE, specs.RMS, True), None),
-            "self-attention that differs between layers",
+            specs.transformer(None, specs.stack("decoder", _HYBRID, specs.RMS, True), None),
+            "convolution sublayers",
         ),
     ],
 )

@@ -22,7 +22,9 @@ from nextok.engines.pytorch.network import build, load_weights
 DECODING = [
     *("gpt2", "gpt2-untied", "gpt2-unscaled", "llama-biases", "llama3", "qwen2", "qwen3"),
     *("t5", "flan-t5", "bart-uneven", "marian", "classic", "lstm", "rnn"),
+    *("gpt_neox", "olmo2", "granite", "smollm3", "gemma3_text", "qwen3-window-yarn"),
 ]
+NOT_ON_A_GPU = "bert-bare", "lfm2", "qwen3_5", "opt-350m", "phi3-longrope"
 # Of the whole error, in proportion to the logits. bfloat16 has 8 bits, so one rounding is 2e-3.
 TOLERANCES = {"full": 1e-4, "bf16": 4e-2}
 
@@ -63,7 +65,7 @@ def run(engine, state, ids):
     return engine.step([Feed(state, ids, range(len(ids)))])
 
 
-@pytest.mark.parametrize("name", [name for name in LAYOUTS if name != "bert-bare"])
+@pytest.mark.parametrize("name", [name for name in LAYOUTS if not name.startswith(NOT_ON_A_GPU)])
 def test_prefill_in_every_layout(name, on_gpu, folder_of):
     reference, engine = Reference(folder_of(name)), on_gpu(name)._runtime.engine
     source, ids = reference.source(37), reference.ids(150)

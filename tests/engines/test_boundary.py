@@ -59,7 +59,7 @@ def test_bad_states_are_refused(engine, tiny_model):
 
 
 def stored(path, shape, strides=(4, 1), offset=0, bias=NONE):
-    return native.Stored(path, offset, native.Format.float32, shape, strides, bias)
+    return native.Stored(path, offset, native.Format.float32, shape, strides, bias, [])
 
 
 @pytest.mark.parametrize("precision", ["full", "int8"])
@@ -100,7 +100,7 @@ def test_misshapen_weights_are_refused(tmp_path):
         loader.add([stored(path, (3, 4))], False, native.Format.int8, [1.0])
     matrix = loader.add([stored(path, (3, 4))], False, None, [])
     narrow = native.Norm(np.ones(3, np.float32), NONE, 1e-5)
-    embedding = native.Embedding(1.0, native.Table(NONE), narrow)
+    embedding = native.Embedding(1.0, native.Table(NONE), narrow, None)
     with pytest.raises(ValueError, match="do not fit"):
         native.Transformer(
             matrix,

@@ -112,8 +112,8 @@ def test_a_sublayer_follows_its_formula():
     update = np.maximum(norm("norm", x) @ weights["up"].T, 0) @ weights["down"].T
     expected = norm("post_norm", x + 0.3 * norm("output_norm", update))
     engine = native_engine(model)
-    assert_allclose(engine.embed(IDS), expected, atol=1e-5)
-    assert_array_equal(engine.observe(engine.open(), IDS)[-1].output, engine.embed(IDS))
+    assert_allclose(engine.embed([IDS]), expected, atol=1e-5)
+    assert_array_equal(engine.observe(engine.open(), IDS)[-1].output, engine.embed([IDS]))
 
 
 def test_the_kv_cache_holds_each_attention_at_its_own_size():
@@ -130,8 +130,8 @@ def test_cross_attention_needs_an_encoder():
 
 
 @dataclass(frozen=True)
-class Convolution:
-    kind = "convolution"
+class Experts:
+    kind = "experts"
 
     def tensor_shapes(self, name, width):
         yield f"{name}.weight", (WIDTH, 3)
@@ -139,6 +139,6 @@ class Convolution:
 
 @pytest.mark.parametrize("make", [native_engine, build])
 def test_a_body_that_an_engine_lacks_is_named(make):
-    stack = specs.stack("decoder", [(ATTENTIONS[0], Convolution())], RMS, True)
-    with pytest.raises(NextokError, match="cannot run a model with convolution sublayers"):
+    stack = specs.stack("decoder", [(ATTENTIONS[0], Experts())], RMS, True)
+    with pytest.raises(NextokError, match="cannot run a model with experts sublayers"):
         make(specs.transformer(None, stack, spec.Head(True)))

@@ -258,7 +258,9 @@ def test_the_native_boundary_refuses_what_does_not_fit(load):
     assert engine.step([]) == []
 
     def matrix(*shape):
-        part = native.Stored("", 0, native.Format.float32, shape, (1, 1), np.empty(0, np.float32))
+        part = native.Stored(
+            "", 0, native.Format.float32, shape, (1, 1), np.empty(0, np.float32), []
+        )
         return native.Loader().add([part], False, None, [])
 
     table, square = matrix(9, 4), matrix(4, 4)

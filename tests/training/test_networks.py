@@ -48,7 +48,7 @@ def assert_equals_the_engine(folder, length):
     else:
         hidden = network(ids)
     ours = functional.linear(*network.head_operands(hidden))[0].numpy()
-    rows = engine.step([Feed(engine.open(read), ids[0].tolist(), range(length))])
+    rows = engine.step([Feed(engine.open(read), ids[0].tolist(), range(length), 0)])
     native = np.stack([row.values for row in rows])
     assert np.abs(ours - native).max() < 2e-4 * np.abs(native).max()
 

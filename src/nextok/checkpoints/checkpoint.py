@@ -20,6 +20,7 @@ _TASK_HEAD = re.compile(r"(classifier|classification_head|multiple_choice_head|q
 # The sizes that the engines can run, far above those of any real model.
 _MAX_ROWS = (1 << 24) - 1
 _MAX_INPUTS = 1 << 20
+_MAX_TAPS = 16
 # These tables are computed, so no file's size bounds them.
 _MAX_SINUSOIDS = 1 << 26
 _MAX_DISTANCES = 1 << 22
@@ -171,7 +172,14 @@ def _sizes(model: Spec) -> Iterator[tuple[str, int, int]]:
             yield "width of a head", each.head_width, min(1 << 14, _MAX_INPUTS // each.heads)
         for feed_forward in stack.bodies(spec.FeedForward):
             yield "feed-forward width", feed_forward.width, _MAX_INPUTS
+        for convolution in stack.bodies(spec.Convolution):
+            yield "length of a convolution", convolution.taps, _MAX_TAPS
+        for linear in stack.bodies(spec.LinearAttention):
+            yield "length of a convolution", linear.taps, _MAX_TAPS
+            yield "number of heads", linear.heads, 1 << 8
+            yield "width of a head", max(linear.key_width, linear.value_width), 1 << 10
         for attention in stack.bodies(spec.Attention):
+            yield "sliding window", attention.window or 0, _MAX_ROWS
             if isinstance(attention.positions, spec.RelativePositions):
                 reach = min(attention.positions.max_distance, model.context_length)
                 yield "reach of the relative positions", reach, _MAX_DISTANCES // attention.heads

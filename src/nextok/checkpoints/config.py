@@ -1,7 +1,7 @@
 """Typed access to config.json and generation_config.json. A bad value is an error that names it."""
 
 import json
-from collections.abc import Container, Mapping
+from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
@@ -48,6 +48,9 @@ class Config:
         """Fill in absent keys. An explicit null stays."""
         return replace(self, values={**defaults, **self.values})
 
+    def with_values(self, values: Mapping[str, Any]) -> Self:
+        return replace(self, values={**self.values, **values})
+
     def get(self, key: str, default: Any = None) -> Any:
         value = self.values.get(key)
         return default if value is None else value
@@ -75,6 +78,16 @@ class Config:
         if not isinstance(value, bool):
             raise self.invalid(key, "true or false")
         return value
+
+    def numbers(self, key: str, count: int) -> tuple[float, ...]:
+        return tuple(self.each(key, count, Config.number))
+
+    def each(self, key: str, count: int, read: Callable[[Self, str], T]) -> list[T]:
+        """A list of so many values, as `read` takes them."""
+        if not isinstance(values := self.get(key), list) or len(values) != count:
+            raise self.invalid(key, f"a list of {count} values")
+        items = {f"{key}[{index}]": value for index, value in enumerate(values)}
+        return [read(replace(self, values=items), name) for name in items]
 
     def section(self, key: str) -> dict[str, Any]:
         value = self.get(key, {})

@@ -23,6 +23,7 @@ VOCABULARIES = (  # any one of these makes a tokenizer
     ("vocab.json", "source.spm", "target.spm"),
     ("spiece.model",),
     ("tokenizer.model",),
+    ("sentencepiece.bpe.model",),
     ("vocab.txt",),
 )
 # In the order of download: a vocabulary that is whole shows that the files before it arrived.
@@ -52,13 +53,16 @@ def open_file(path: Path) -> Iterator[BufferedReader]:
         ) from error
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def load_json(path: Path) -> object:
     with open_file(path) as file:
         try:
-            content = json.load(file)
+            return json.load(file)
         except (ValueError, RecursionError) as error:
             raise damaged(path, f"it is not valid JSON: {error}") from error
-    if not isinstance(content, dict):
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    if not isinstance(content := load_json(path), dict):
         raise damaged(path, "it does not hold a JSON object")
     return content
 

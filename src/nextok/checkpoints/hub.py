@@ -3,6 +3,7 @@
 import hashlib
 import os
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -90,7 +91,7 @@ def _download(name: str, revision: str, cache: Path) -> Path:
 
     from nextok.checkpoints.families import read_config
 
-    api = HfApi(endpoint=os.environ.get("HF_ENDPOINT", "").rstrip("/") or None)
+    api = HfApi(endpoint=_endpoint())
 
     def fetch(file: str, revision: str) -> Path:
         return Path(api.hf_hub_download(name, file, revision=revision, cache_dir=cache))
@@ -116,11 +117,38 @@ def _download(name: str, revision: str, cache: Path) -> Path:
         raise
     except Exception as error:  # which HTTP library's errors these are depends on the version
         raise NextokError(_download_failure(error, name, revision, api.endpoint, cache)) from error
-    with suppress(OSError):  # without the record, the next load only has to ask again
-        _absences(snapshot).mkdir(parents=True, exist_ok=True)
-        for file in set(SETTINGS_FILES) - files:
-            (_absences(snapshot) / file).touch()
+    _note_absent(snapshot, {*SETTINGS_FILES, "modules.json"} - files)
     return snapshot
+
+
+def optional_file(folder: Path, hub_name: str | None, file: str) -> Path | None:
+    """A file that few calls need, and so is downloaded only when one does."""
+    if (folder / file).is_file():
+        return folder / file
+    if hub_name is None or (_absences(folder) / file).exists():
+        return None
+    from huggingface_hub import HfApi
+
+    api, cache = HfApi(endpoint=_endpoint()), _cache_folder()
+    try:
+        if file in api.list_repo_files(hub_name, revision=folder.name):
+            return Path(api.hf_hub_download(hub_name, file, revision=folder.name, cache_dir=cache))
+    except Exception as error:
+        failure = _download_failure(error, hub_name, folder.name, api.endpoint, cache)
+        raise NextokError(f"Cannot look for {file}: {failure}") from error
+    _note_absent(folder, [file])
+    return None
+
+
+def _note_absent(snapshot: Path, files: Iterable[str]) -> None:
+    with suppress(OSError):  # without the record, the next load only has to ask again
+        for path in (_absences(snapshot) / file for file in files):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.touch()
+
+
+def _endpoint() -> str | None:
+    return os.environ.get("HF_ENDPOINT", "").rstrip("/") or None
 
 
 def _download_failure(error: BaseException, name: str, revision: str, hub: str, cache: Path) -> str:

@@ -1,10 +1,10 @@
 """A tensor that stays in its file until it is read, a block at a time, or one in memory."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Literal, Self
+from typing import Literal, Self, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from nextok.checkpoints.files import open_file, truncated
 from nextok.spec import Shape
 
+T = TypeVar("T", bound=np.generic)
 DType = Literal["float32", "float16", "bfloat16"]
 Block = NDArray[np.float32 | np.uint16]  # 16-bit floats come as their bits
 
@@ -38,9 +39,10 @@ class Tensor:
 
     source: Path | Memory
     offset: int  # in bytes
-    dtype: DType
+    dtype: str  # a DType, but in a subclass
     shape: Shape
     strides: Shape  # in elements
+    order: tuple[int, ...] = ()  # the stored row of each row, unless they follow each other
 
     @classmethod
     def of(cls, values: NDArray[np.float32]) -> Self:
@@ -56,7 +58,18 @@ class Tensor:
         return np.ascontiguousarray(_widen(self.stored(), self.dtype))
 
     def stored(self) -> Block:
-        block = np.empty(self.span, np.float32 if self.dtype == "float32" else np.uint16)
+        if self.order:
+            first = min(self.order)
+            whole = replace(self, order=(), shape=(max(self.order) + 1, *self.shape[1:]))
+            return whole.rows(first, whole.shape[0]).stored()[np.subtract(self.order, first)]
+        return self._decoded()
+
+    def _decoded(self) -> Block:
+        block = self._read(np.empty(self.span, np.float32 if self.itemsize == 4 else np.uint16))
+        strides = [step * block.itemsize for step in self.strides]
+        return np.ndarray(self.shape, block.dtype, block, strides=strides)
+
+    def _read(self, block: NDArray[T]) -> NDArray[T]:
         if isinstance(self.source, Memory):
             block.view(np.uint8)[:] = self.source.data[self.offset : self.offset + block.nbytes]
         else:
@@ -64,8 +77,7 @@ class Tensor:
                 file.seek(self.offset)
                 if file.readinto(block.data) < block.nbytes:
                     raise truncated(self.source)
-        strides = [step * block.itemsize for step in self.strides]
-        return np.ndarray(self.shape, block.dtype, block, strides=strides)
+        return block
 
     def blocks(self) -> Iterator[Block]:
         """A matrix's rows as stored, in consecutive blocks."""
@@ -92,11 +104,21 @@ class Tensor:
 
     def rows(self, start: int, count: int) -> Self:
         """Up to `count` entries of the first axis."""
+        if self.order:
+            return self.select(range(self.shape[0])[start : start + count])
         return replace(
             self,
             offset=self.offset + start * self.strides[0] * self.itemsize,
             shape=(min(count, self.shape[0] - start), *self.shape[1:]),
         )
+
+    def select(self, rows: Sequence[int]) -> Self:
+        order = tuple(self.order[row] for row in rows) if self.order else tuple(rows)
+        return replace(self, order=order, shape=(len(order), *self.shape[1:]))
+
+    @property
+    def is_quantised(self) -> bool:
+        return False
 
     @property
     def itemsize(self) -> int:
@@ -110,7 +132,7 @@ class Tensor:
         return 1 + sum((n - 1) * step for n, step in zip(self.shape, self.strides, strict=True))
 
 
-def _widen(block: Block, dtype: DType) -> NDArray[np.float32]:
+def _widen(block: Block, dtype: str) -> NDArray[np.float32]:
     if dtype == "float16":
         return block.view(np.float16).astype(np.float32)
     if dtype == "bfloat16":  # the upper half of a float32

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from nextok.checkpoints.checkpoint import Checkpoint, read_weights
 from nextok.checkpoints.config import PLAIN_PAIRS, Config
 from nextok.checkpoints.families import FAMILIES, bert, own, qwen3, t5
-from nextok.checkpoints.families.family import Family
+from nextok.checkpoints.families.family import TEXT_MODEL, Family
 from nextok.checkpoints.files import read_json, text_files
 from nextok.checkpoints.safetensors_file import write_safetensors
 from nextok.checkpoints.tensors import Tensor
@@ -52,9 +52,16 @@ def write_checkpoint(
 
 
 def write_like(
-    folder: Path, original: Checkpoint, tensors: Arrays, plain_pairs: bool = False
+    folder: Path,
+    original: Checkpoint,
+    tensors: Arrays,
+    plain_pairs: bool = False,
+    generation: Mapping[str, Any] = {},
 ) -> None:
-    """The original with new values, in float32, and with its settings and its tokenizer."""
+    """The original with new values, in float32, and with its settings and its tokenizer.
+
+    `generation` holds any keys of generation_config.json that change.
+    """
     family, spec = FAMILIES[original.family], original.spec
     config = read_json(original.folder / "config.json")
     config = {key: value for key, value in config.items() if key not in _STALE_SETTINGS}
@@ -67,6 +74,8 @@ def write_like(
     stored, before = _stored(family, spec, tensors), read_weights(original.folder)
     if not any(name.startswith(family.prefix) for name in before):
         stored = {name.removeprefix(family.prefix): values for name, values in stored.items()}
+    if nested := {family.plain(name): name for name in before if TEXT_MODEL in name}:
+        stored = {nested.get(family.plain(name), name): values for name, values in stored.items()}
     for name, tensor in before.items():
         if family.matches(name, family.kept) and isinstance(tensor, Tensor):
             stored[name] = tensor.values()
@@ -75,6 +84,8 @@ def write_like(
         copy.parent.mkdir(exist_ok=True)
         with suppress(shutil.SameFileError):
             shutil.copyfile(path, copy)
+    if generation:
+        _write_json(folder / "generation_config.json", {**original.generation, **generation})
     _write_model(folder, config, stored, plain_pairs)
 
 

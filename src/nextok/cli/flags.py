@@ -63,11 +63,16 @@ def add_json_flag(parser: Parser) -> None:
     parser.add_argument("--json", action="store_true", help="print a JSON object for each result")
 
 
-def add_file_flags(parser: Parser, *, several_columns: bool = False) -> None:
+def add_file_flags(
+    parser: Parser,
+    *,
+    several_columns: bool = False,
+    outputs: str = ".txt, .jsonl, .csv or .tsv, or those with .gz",
+) -> None:
     add = parser.add_argument_group("files").add_argument
     summary = "text, JSON, a table or Parquet; - is standard input (repeatable)"
     add("-i", "--input", action="append", metavar="FILE", help=summary)
-    add("-o", "--output", metavar="FILE", help=".txt, .jsonl, .csv or .tsv, or those with .gz")
+    add("-o", "--output", metavar="FILE", help=outputs)
     add("--encoding", metavar="NAME", help="of the input (default: detected)")
     summary = "the column or key to read" + " (repeatable)" * several_columns
     action = "append" if several_columns else "store"
@@ -139,6 +144,7 @@ _SYNTAX: dict[object, Mapping[str, Any] | None] = {
     bool | None: _SWITCH,
     int: {"type": int},
     int | None: {"type": int},
+    str | None: {"type": text, "metavar": "CODE"},
     float: {"type": float},
     tuple[str, ...]: {"type": text, "action": "append"},
     bool | Literal["never"]: _MODE,

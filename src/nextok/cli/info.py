@@ -2,6 +2,7 @@
 
 import math
 from argparse import Namespace
+from collections import Counter
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
@@ -24,6 +25,8 @@ from nextok.loading import DEFAULT_MODEL, kind_of, read_ngrams
 from nextok.spec import Attention, FeedForward, Recurrent, Spec, Stack, tensor_shapes
 from nextok.text.tokenizers.loading import load_tokenizer
 from nextok.threads import default_threads
+
+_HYBRID = "convolution", "linear_attention"
 
 
 def add_arguments(parser: Parser) -> None:
@@ -81,6 +84,8 @@ def describe(name: str, revision: str | None) -> dict[str, Any]:
         **_structure(spec),
         "int4_cache": _cached(cache_file(folder), [cache_file(folder)]),
     }
+    if tokenizer.languages:
+        facts["languages"] = list(tokenizer.languages.ids)
     if kind in ("decoder", "encoder-decoder"):
         generation = checkpoint.generation
         rules = read_token_config(generation, spec.vocab_size, [], tokenizer.eos, kind != "decoder")
@@ -112,27 +117,36 @@ def _structure(spec: Spec) -> dict[str, Any]:
 
 
 def _shape(stack: Stack) -> dict[str, int]:
-    attention, feed_forward = stack.bodies(Attention)[0], stack.bodies(FeedForward)[0]
+    attention = stack.first(Attention) or Attention(0, 0, 0, 1)
+    kinds = (each.body.kind for each in stack.sublayers)
     return {
         "layers": stack.layers,
         "heads": attention.heads,
         "kv_heads": attention.kv_heads,
         "head_width": attention.head_width,
-        "feed_forward_width": feed_forward.width,
+        "feed_forward_width": stack.bodies(FeedForward)[0].width,
+        **Counter(f"{kind}_layers" for kind in kinds if kind in _HYBRID),
     }
 
 
 def _shown(key: str, value: Any) -> str:
     match key:
         case "encoder" | "decoder":
+            others = (
+                f", {kind.replace('_', ' ')} in {count} layers"
+                for kind in _HYBRID
+                if (count := value.get(f"{kind}_layers"))
+            )
             return (
                 "{layers} layers, {heads} heads ({kv_heads} key-value) of width {head_width}, "
                 "feed-forward width {feed_forward_width:,}"
-            ).format_map(value)
+            ).format_map(value) + "".join(others)
         case "context_length" if value is None:
             return "unbounded"
         case "int4_cache":
             return f"{value['path']} ({value['bytes'] / 1e6:,.1f} MB)"
+        case "languages":
+            return " ".join(value)
         case "ngrams":
             return " + ".join(f"{count:,}" for count in value)
         case "end_tokens":

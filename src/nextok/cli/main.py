@@ -23,6 +23,7 @@ COMMANDS = {
     "predict": "list the likeliest next tokens",
     "score": "measure how probable a text is",
     "fill": "fill the masks in a text",
+    "embed": "turn a text, or each text of a file, into a vector",
     "explain": "show why the model chose each token",
     "train": "train or fine-tune a model on your files",
     "serve": "serve a model through OpenAI's API, with a playground",

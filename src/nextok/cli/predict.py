@@ -11,6 +11,7 @@ from nextok.errors import NextokError
 from nextok.files.writing import Report
 from nextok.loading import DEFAULT_MODEL
 from nextok.model import Model
+from nextok.text.languages import OPTIONS as LANGUAGE_OPTIONS
 
 
 def add_arguments(parser: Parser) -> None:
@@ -20,7 +21,7 @@ def add_arguments(parser: Parser) -> None:
         add("masked", type=text, help=summary)
     else:
         add("prompt", type=text, metavar="PROMPT", help="- is all of standard input")
-        for name in "bos", "truncate", "token_healing", "split_sentences":  # its prompt is no chat
+        for name in "bos", "truncate", "token_healing", "split_sentences", *LANGUAGE_OPTIONS:
             flags.add_decoding_flag(parser, name)
     add("--top", type=int, default=5, help="how many tokens to list (default: 5)")
     flags.add_json_flag(parser)

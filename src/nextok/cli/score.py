@@ -59,7 +59,7 @@ def add_arguments(parser: Parser) -> None:
     add("--eos", action=BooleanOptionalAction, help="score an end token after the text")
     add("--window", type=int, help="tokens seen at once (default: the context)")
     add("--stride", type=int, help="tokens between windows (default: half of one)")
-    for name in "continue_final_message", "chat_template_kwargs":  # for a column of chats
+    for name in "source_lang", "target_lang", "continue_final_message", "chat_template_kwargs":
         flags.add_decoding_flag(context, name)
     flags.add_json_flag(parser)
     flags.add_model_flags(parser, several=True)

@@ -53,6 +53,9 @@ def add_arguments(parser: Parser) -> None:
     add("--valid-target", **files, help="the targets of --valid")
     add("--column", type=text, metavar="NAME", help="of the text or the source, in a table")
     add("--target-column", type=text, metavar="NAME", help="of the target, in a table")
+    for side in "source", "target":
+        summary = f"the {side}s' language, to fine-tune a model of many"
+        add(f"--{side}-lang", type=text, metavar="CODE", help=summary)
     add("--encoding", metavar="NAME", help="of the files (default: detected)")
     add("--tokenizer", metavar="NAME", help="char, word or bpe (default: chosen from the text)")
     add("--vocab-size", type=int, help="keep at most N tokens")

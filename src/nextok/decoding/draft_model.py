@@ -144,7 +144,7 @@ class DraftSequence:
         if self._length + len(certain) + len(draft) > self._engine.context_length:
             return None
         self._position, self._length = self._position + len(certain), self._length + len(certain)
-        if drafted and not (self._engine.cache_bytes_per_token or self._snapshot):
+        if drafted and not (self._engine.undoable or self._snapshot):
             if certain:
                 self._feed(certain, predicts=False)
             certain, self._snapshot = [], self._state.fork()

@@ -12,7 +12,7 @@ from nextok.errors import NextokError, Option
 _SHARED = [
     "max_new_tokens", "min_new_tokens", "do_sample", "temperature", "top_k", "top_p", "min_p",
     "num_return_sequences", "num_beams", "length_penalty", "early_stopping", "repetition_penalty",
-    "no_repeat_ngram_size",
+    "no_repeat_ngram_size", "source_lang", "target_lang",
 ]  # fmt: skip
 
 

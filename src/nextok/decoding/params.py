@@ -150,6 +150,10 @@ class DecodingParams:
     split_sentences: bool | None = _option(
         "Prompt", None, flag, "answer a source sentence by sentence; the default for a translator"
     )
+    source_lang: str | None = _option(
+        "Prompt", None, _string, "the source's language, for a model of many, such as eng_Latn"
+    )
+    target_lang: str | None = _option("Prompt", None, _string, "the language to translate into")
     continue_final_message: bool | None = _option(
         "Prompt", None, flag, "go on with a chat's last message; the default for the assistant's"
     )

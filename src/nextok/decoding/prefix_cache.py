@@ -8,15 +8,16 @@ the end of a whole message or prompt, and a guess cannot be improved a token at 
 from array import array
 from bisect import bisect_right
 from collections.abc import Hashable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 from nextok.decoding.request import PRIVATE, Scope
-from nextok.engines.protocol import Engine, State, Tokens
+from nextok.engines.protocol import UNBOUNDED, Engine, PartlyUndoableState, State, Tokens
 from nextok.text.prompts import shared_length
 
 MAX_ENTRIES = 16
 MAX_BYTES = 48 << 20  # the newest entry stays, whatever its size, until the next prompt
 PAGE_TOKENS = 16  # the KV cache is paged, so a sequence may hold this many more than it has
+_SPARE_STATES = 4  # that fit beside those bytes, as one may take most of them
 _WIDTH = array("i").itemsize
 
 
@@ -49,7 +50,9 @@ class PrefixCache:
     ) -> None:
         """`ends` are the tokens that end a message."""
         self._engine, self._max_entries, self.ends = engine, max_entries, ends
-        self._max_tokens = max_bytes / (engine.cache_bytes_per_token or 1)
+        per_token = engine.cache_bytes_per_token or 1
+        self.state_tokens = -(-engine.state_bytes // per_token)  # the size of a recurrent state
+        self._max_tokens = max_bytes / per_token + _SPARE_STATES * self.state_tokens
         self._entries: list[_Entry] = []  # oldest first
         self._tokens = 0  # that the entries hold, with their last pages
 
@@ -58,12 +61,26 @@ class PrefixCache:
 
         It never has the last token, whose prefill gives the first logits.
         """
-        key, own = _key(prompt), (entry for entry in self._entries if entry.owner == scope.owner)
-        hits = [(min(entry.usable(key), len(prompt) - 1), entry.state) for entry in own]
+        hits = [(self._cut(state, length), state) for length, state in self._matches(prompt, scope)]
         length, state = max(hits, key=lambda hit: hit[0], default=(0, None))
         state = state.fork(length) if state and length else self._engine.open()
         self.evict(self._max_tokens)
         return state, length
+
+    def pauses(self, prompt: list[int], scope: Scope, cached: int) -> tuple[int, ...]:
+        """Where later prompts are likely to part from this one, if no state can be cut back there.
+
+        That is where an earlier prompt did, and before the opening of a reply or the last token.
+        """
+        if self._engine.undoable == UNBOUNDED or not self._engine.cache_bytes_per_token:
+            return ()
+        places = {max((length for length, _ in self._matches(prompt, scope)), default=0)}
+        if not self._engine.undoable:
+            ends = (
+                place for place in range(len(prompt) - 1, 0, -1) if prompt[place - 1] in self.ends
+            )
+            places.add(next(ends, 0 if scope.is_shared else len(prompt) - 1))
+        return tuple(place for place in places if place >= cached + PAGE_TOKENS)
 
     def insert(
         self, prompt: list[int], state: State, scope: Scope = PRIVATE, output: Tokens = ()
@@ -72,7 +89,7 @@ class PrefixCache:
         if self._engine.cache_bytes_per_token:  # a state of fixed size cannot be cut to a prefix
             tokens = [*prompt, *output]
             boundaries = self._boundaries(tokens, len(prompt)) if scope.is_shared else None
-            self._discard(key := _key(tokens), scope.owner, boundaries)
+            self._discard(key := _key(tokens), scope.owner, boundaries, state)
             self._entries.append(_Entry(key, state.fork(), scope.owner, boundaries))
             self._count()
             self.evict(self._max_tokens, spared=1)
@@ -91,21 +108,38 @@ class PrefixCache:
             entries.pop(0).state.close()
             self._count()
 
+    def _matches(self, prompt: list[int], scope: Scope) -> list[tuple[int, State]]:
+        key, own = _key(prompt), (entry for entry in self._entries if entry.owner == scope.owner)
+        return [(min(entry.usable(key), len(prompt) - 1), entry.state) for entry in own]
+
+    def _cut(self, state: State, length: int) -> int:
+        if self._engine.undoable == UNBOUNDED:
+            return length
+        return cast(PartlyUndoableState, state).nearest_cut(length)
+
     def _count(self) -> None:
-        self._tokens = sum(entry.length + PAGE_TOKENS for entry in self._entries)
+        self._tokens = sum(
+            entry.length + PAGE_TOKENS + self.state_tokens for entry in self._entries
+        )
 
     def _boundaries(self, tokens: list[int], prompt_length: int) -> list[int]:
         ends = [index for index, token in enumerate(tokens) if token in self.ends]
         return sorted({0, prompt_length, len(tokens), *ends, *(end + 1 for end in ends)})
 
-    def _discard(self, key: bytes, owner: Hashable, boundaries: list[int] | None) -> None:
-        """An entry that ends between boundaries stays: its loss would confirm a guess too."""
+    def _discard(
+        self, key: bytes, owner: Hashable, boundaries: list[int] | None, heir: State | None = None
+    ) -> None:
+        """An entry that ends between boundaries stays: its loss would confirm a guess too.
+
+        So does one that its `heir` cannot be cut back to.
+        """
         kept: list[_Entry] = []
         dropped: list[_Entry] = []
         for entry in self._entries:
             is_prefix = entry.owner == owner and key.startswith(entry.key)
             is_whole = _last_within(boundaries, entry.length) == entry.length
-            (dropped if is_prefix and is_whole else kept).append(entry)
+            is_needed = heir and self._cut(heir, entry.length) < entry.length
+            (dropped if is_prefix and is_whole and not is_needed else kept).append(entry)
         self._entries = kept  # first, so that Ctrl-C leaves no closed state in the cache
         self._count()
         for entry in dropped:

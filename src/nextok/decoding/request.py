@@ -182,7 +182,7 @@ def _goes_by_sentence(prompts: PromptEncoder, source: object, options: DecodingP
 def _paragraph(
     prompts: PromptEncoder, source: str, options: DecodingParams, note: Note
 ) -> Paragraph | None:
-    if not (split := sentences.split(source, prompts.tokenizer.language)):
+    if not (split := sentences.split(source, prompts.language)):
         return None
     sources, unknown = [], []
     for number, sentence in enumerate(split.sources, 1):

@@ -52,6 +52,7 @@ class Job:
     search: Search | None = None  # None while it waits
     prefilled: int = 0  # tokens of the prompt
     cached_tokens: int = 0  # of those, how many came from the prefix cache
+    pauses: tuple[int, ...] = ()  # where its prefill stops, for the prefix cache to keep the state
     error: BaseException | None = None
 
     def __post_init__(self) -> None:
@@ -131,6 +132,10 @@ class Scheduler:
         """Whether another job could start in the next step."""
         with self.lock.turn():
             return _num_sequences([*self.running, *self.waiting]) < MAX_SEQUENCES
+
+    def room_for(self, request: Request) -> float:
+        """How many new tokens its sequences can have between them, if it runs alone."""
+        return self.cache_capacity - cache_tokens(request, 0) - self._state_tokens(request)
 
     def add(self, job: Job) -> None:
         with self.lock.turn():
@@ -254,9 +259,10 @@ class Scheduler:
             state, job.cached_tokens = self._engine.open(request.source), 0
         else:
             state, job.cached_tokens = self.prefix_cache.open(request.prompt, request.scope)
+            job.pauses = self.prefix_cache.pauses(request.prompt, request.scope, job.cached_tokens)
         job.prefilled = job.cached_tokens
         self.stats.cached_tokens += job.cached_tokens
-        first = Sequence(request, state, can_truncate=self._engine.cache_bytes_per_token > 0)
+        first = Sequence(request, state, can_truncate=self._engine.undoable > 0)
         job.search = (BeamSearch if request.options.num_beams > 1 else Sampling)(
             first, job.observer
         )
@@ -271,12 +277,13 @@ class Scheduler:
         request = job.request
         if job.on_prompt_logits:  # it takes a vocabulary of logits for each token
             budget = min(budget, STEP_TOKENS)
-        tokens = request.prompt[job.prefilled : job.prefilled + budget]
+        pauses = (pause for pause in job.pauses if pause > job.prefilled)
+        tokens = request.prompt[job.prefilled : min([job.prefilled + budget, *pauses])]
         job.prefilled += len(tokens)
         self.stats.prompt_tokens += len(request.source or tokens)
         is_last = job.prefilled == len(request.prompt)
         wanted = range(0 if job.on_prompt_logits else len(tokens) - is_last, len(tokens))
-        feed = Feed(job.search.live[0].state, tokens, wanted)
+        feed = Feed(job.search.live[0].state, tokens, wanted, len(request.prompt) - job.prefilled)
         return _Scheduled(job, job.search, [feed], is_prefill=True)
 
     def _forward(self, batch: list[_Scheduled]) -> list[Prediction]:
@@ -310,6 +317,9 @@ class Scheduler:
             job.on_prompt_logits(position, rows[: len(request.prompt) - position])
         if self.speculator and job.may_speculate and len(self.running) == 1:
             self.speculator.prefill(search.live[0])
+        if job.prefilled in job.pauses:
+            so_far = request.prompt[: job.prefilled]
+            self.prefix_cache.insert(so_far, search.live[0].state, request.scope)
         if job.prefilled < len(request.prompt):
             return
         if not request.source:
@@ -350,7 +360,12 @@ class Scheduler:
             self.prefix_cache.discard(job.request.prompt, job.request.scope)
 
     def _free_tokens(self, jobs: Iterable[Job]) -> float:
-        return self.cache_capacity - sum(job.reserved_tokens for job in jobs)
+        taken = (job.reserved_tokens + self._state_tokens(job.request) for job in jobs)
+        return self.cache_capacity - sum(taken)
+
+    def _state_tokens(self, request: Request) -> int:
+        """A sequence has a second recurrent state while it verifies a draft, or has a child."""
+        return 2 * request.num_sequences * self.prefix_cache.state_tokens
 
     def _tokens_in(self, size: int) -> float:
         per_token = self._engine.cache_bytes_per_token

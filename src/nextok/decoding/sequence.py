@@ -102,7 +102,7 @@ def detokenizer_for(request: Request) -> Detokenizer:
 
 class Sequence:
     def __init__(self, request: Request, state: State, can_truncate: bool) -> None:
-        """`can_truncate` says that the state is a KV cache, which can be cut to any length."""
+        """`can_truncate` says that the state can give up its last tokens, as a KV cache can."""
         self.request, self.state, self.can_truncate = request, state, can_truncate
         self.num_computed = 0  # output tokens in the state: after a step, usually all but the last
         self.draft: list[int] = []  # fed in the step in progress, and not verified yet

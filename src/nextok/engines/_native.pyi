@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 _Floats = NDArray[np.float32]
 
 PANEL: int
+UNDOABLE: int
 
 def instruction_set() -> str: ...
 def highest_indices(values: _Floats, count: int, /) -> list[int]: ...
@@ -29,6 +30,12 @@ class Format(Enum):
     bfloat16 = ...
     int8 = ...
     int4 = ...
+    Q4_0 = ...
+    Q5_0 = ...
+    Q8_0 = ...
+    Q4_K = ...
+    Q5_K = ...
+    Q6_K = ...
 
 class Activation(Enum):
     none = ...
@@ -41,6 +48,7 @@ class Activation(Enum):
 class Matrix:
     @property
     def packed(self) -> NDArray[np.uint8]: ...
+    def row(self, output: int, /) -> list[float]: ...
     def watch(self) -> None: ...
     def input_squares(self) -> list[float]: ...
     def weight_squares(self) -> list[float]: ...
@@ -54,6 +62,7 @@ class Stored:
         shape: tuple[int, ...],
         strides: tuple[int, ...],
         bias: _Floats,
+        order: Items[int],
         /,
     ) -> None: ...
 
@@ -83,7 +92,40 @@ class Heads:
 
 class Attention:
     def __init__(
-        self, heads: Heads, qkv: Matrix, output: Matrix, frequencies: Table, relative_bias: Table, /
+        self,
+        heads: Heads,
+        qkv: Items[Matrix],
+        output: Matrix,
+        frequencies: Table,
+        relative_bias: Table,
+        amplitude: float,
+        window: int,
+        gated: bool,
+        /,
+    ) -> None: ...
+
+class Filter:
+    def __init__(self, channels: int, taps: int, weights: Table, bias: Table, /) -> None: ...
+
+class Convolution:
+    def __init__(self, input: Matrix, output: Matrix, filter: Filter, /) -> None: ...
+
+class LinearAttention:
+    def __init__(
+        self,
+        heads: int,
+        key_heads: int,
+        key_width: int,
+        value_width: int,
+        alternating: bool,
+        qkv: Items[Matrix],
+        rates: Items[Matrix],
+        output: Matrix,
+        filter: Filter,
+        decay_bias: Table,
+        decay_log: Table,
+        norm: Norm,
+        /,
     ) -> None: ...
 
 class CrossAttention:
@@ -97,15 +139,18 @@ class FeedForward:
 class Sublayer:
     def __init__(
         self,
-        body: Attention | CrossAttention | FeedForward,
+        body: Attention | CrossAttention | FeedForward | Convolution | LinearAttention,
         pre_norm: Norm | None,
         output_norm: Norm | None,
         post_norm: Norm | None,
         residual_scale: float,
+        parallel: bool,
     ) -> None: ...
 
 class Embedding:
-    def __init__(self, scale: float, positions: Table, norm: Norm | None) -> None: ...
+    def __init__(
+        self, scale: float, positions: Table, norm: Norm | None, widen: Matrix | None
+    ) -> None: ...
 
 class Stack:
     def __init__(
@@ -124,6 +169,7 @@ class Head:
 
 class Sequence:
     def fork(self, length: int | None = None) -> Sequence: ...
+    def nearest_cut(self, length: int, /) -> int: ...
     def close(self) -> None: ...
 
 class Summary:
@@ -179,6 +225,8 @@ class Transformer:
         results: NDArray[np.float64],
         /,
     ) -> None: ...
+    @property
+    def state_bytes(self) -> int: ...
     @property
     def cache_bytes_in_use(self) -> int: ...
     @property

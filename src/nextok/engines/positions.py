@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -12,8 +13,10 @@ from nextok.engines.protocol import Floats
 from nextok.spec import (
     Attention,
     LearnedPositions,
+    LongRope,
     RelativePositions,
     RotaryPositions,
+    RotaryScaling,
     SinusoidalPositions,
     Transformer,
 )
@@ -55,7 +58,8 @@ def attention_positions(
 
 def sinusoids(positions: SinusoidalPositions, length: int, width: int) -> Floats:
     """length x width"""
-    angles = np.arange(length)[:, None] / 10000 ** (np.arange(0, width, 2) / width)
+    places, pairs = np.arange(length)[:, None] + positions.offset, np.arange(0, width, 2)
+    angles = places / 10000 ** (pairs / (width - 2 * positions.endpoint))
     sines, cosines = np.sin(angles), np.cos(angles[:, : width // 2])
     table = np.concatenate([sines, cosines], axis=1, dtype=np.float32)
     if positions.interleaved:
@@ -64,18 +68,30 @@ def sinusoids(positions: SinusoidalPositions, length: int, width: int) -> Floats
 
 
 def rotary_frequencies(positions: RotaryPositions, head_width: int) -> Floats:
-    """Radians a position, for each pair of dimensions."""
-    exponents = np.arange(0, head_width, 2, dtype=np.float32) / head_width
+    """Radians a position, for each pair that turns. `LongRope` gives those of a short text."""
+    width = positions.width or head_width
+    exponents = np.arange(0, width, 2, dtype=np.float32) / width
     frequencies: Floats = np.reciprocal(
         positions.theta ** exponents.astype(np.float64), dtype=np.float32
     )
     if not (scaling := positions.scaling):
         return frequencies
+    if not isinstance(scaling, RotaryScaling):
+        divisors = scaling.short if isinstance(scaling, LongRope) else scaling
+        return np.asarray(frequencies / divisors, np.float32)
     kept = np.zeros_like(frequencies)  # the share of its speed that each wave keeps
     if scaling.wavelengths:
         fast, slow = (2 * math.pi / wavelength for wavelength in scaling.wavelengths)
         kept = np.clip((frequencies - slow) / (fast - slow), 0, 1)
     return np.asarray(kept * frequencies + (1 - kept) * frequencies / scaling.factor, np.float32)
+
+
+def for_long_texts(attention: Attention) -> Attention:
+    """As it is for a text that is longer than its `LongRope` says."""
+    match positions := attention.positions:
+        case RotaryPositions(scaling=LongRope(long=divisors)):
+            return replace(attention, positions=replace(positions, scaling=divisors))
+    return attention
 
 
 def relative_buckets(positions: RelativePositions, reach: int, causal: bool) -> NDArray[np.int64]:

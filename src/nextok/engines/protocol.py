@@ -44,16 +44,25 @@ class State(Protocol):
     def fork(self, length: int | None = None) -> "State":
         """An independent copy, or one that holds only the first `length` tokens.
 
-        `length` is asked only of engines whose cache grows with the tokens.
+        `length` is within the engine's `undoable` tokens of the end, or is from `nearest_cut`.
         """
 
     def close(self) -> None: ...
+
+
+class PartlyUndoableState(State, Protocol):
+    """That of an engine with a KV cache, which cannot undo just any number of tokens."""
+
+    def nearest_cut(self, length: int, /) -> int:
+        """The most tokens, up to `length`, that a fork can hold."""
 
 
 class Feed(NamedTuple):
     state: State
     tokens: Tokens  # that continue the state: a piece of a prefill, or one token to decode
     wanted: Sequence[int]  # ascending indices into `tokens`, after which a prediction is wanted
+    # How many more tokens the text has, unless it is being generated. Only `LongRope` cares.
+    following: int | None = None
 
 
 def wanted_rows(batch: Sequence[Feed]) -> list[int]:
@@ -99,6 +108,8 @@ class Engine(Protocol):
     vocab_size: int
     context_length: int
     cache_bytes_per_token: int  # 0 for a state of fixed size
+    state_bytes: int  # that a sequence takes beside its KV cache, if it has one
+    undoable: int  # how many of its last tokens any state can give up
     step_tokens: int  # how many it is best given in one call
 
     def open(self, source: Tokens = ()) -> State: ...
@@ -117,8 +128,8 @@ class Engine(Protocol):
         `boundary` is 1 for each token that begins a word, and otherwise 0.
         """
 
-    def embed(self, tokens: Tokens) -> Floats:
-        """The final hidden vector of each token: the encoder's, where there is one."""
+    def embed(self, batch: Sequence[Tokens]) -> Floats:
+        """The final hidden vector of each text's tokens in turn: the encoder's, if there is one."""
 
 
 class Observation(NamedTuple):

@@ -224,10 +224,14 @@ def _joined(calls: list[Observation]) -> Observation:
 
 
 def _shape(name: str, stack: spec.Stack) -> dict[str, Any]:
-    """The page describes a stack by its first layer."""
-    attention, feed_forward = stack.bodies(spec.Attention)[0], stack.bodies(spec.FeedForward)[0]
+    """The page describes a stack by its first layer, and its first attention."""
+    attention = stack.first(spec.Attention) or spec.Attention(0, 0, 0, 1)
+    feed_forward = stack.bodies(spec.FeedForward)[0]
     embedding, first = stack.embedding, stack.sublayers[0]
-    positions, norm = embedding.positions or attention.positions, first.pre_norm or first.post_norm
+    positions, norm = (
+        embedding.positions or attention.positions,
+        first.pre_norm or first.post_norm or stack.final_norm,
+    )
     return {
         "name": name,
         "layers": stack.layers,
@@ -305,14 +309,19 @@ def _attention(
             continue
         keys = _heaviest_keys(list(maps.values()))
         of_source = attended is replay.source  # as the encoder's own attention is, too
-        replay.omissions.note("source_keys" if of_source else "keys", len(keys), maps[0].shape[2])
+        replay.omissions.note(
+            "source_keys" if of_source else "keys", len(keys), _any(maps).shape[2]
+        )
         described[field] = labelled(replay.tokenizer, attended, keys)
         causal = (stack, kind) == ("decoder", "attention")
         kinds[kind] = maps, keys, [bisect_right(keys, row) if causal else len(keys) for row in rows]
         if kind == "cross_attention":
             described["alignment"] = _rounded(_alignment(list(maps.values()))[:, keys])
 
-    each_layer = sum(len(maps[0]) * sum(visible) for maps, _, visible in kinds.values())
+    layers = [layer for layer in layers if all(layer in maps for maps, *_ in kinds.values())]
+    if not (kinds and layers):  # in a hybrid, most layers have no attention
+        return described
+    each_layer = sum(len(_any(maps)) * sum(visible) for maps, _, visible in kinds.values())
     budget = WEIGHTS if replay.selection.layers is None else MAX_WEIGHTS
     shown = spread(layers, max(1, budget // each_layer))
     replay.omissions.note("attention_layers", len(shown), len(layers))
@@ -325,6 +334,10 @@ def _attention(
             cross = kind == "cross_attention"
             described["attention"].append({"layer": layer, "cross": cross, "weights": weights})
     return described
+
+
+def _any(maps: dict[int, Floats]) -> Floats:
+    return next(iter(maps.values()))
 
 
 def _heaviest_keys(maps: list[Floats]) -> list[int]:

@@ -48,7 +48,7 @@ class Lookup(NamedTuple):
 
 class NgramEngine:
     context_length = UNBOUNDED
-    cache_bytes_per_token = 0
+    cache_bytes_per_token = state_bytes = undoable = 0
     step_tokens = STEP_TOKENS
 
     def __init__(self, name: str, levels: list[Level]) -> None:
@@ -85,7 +85,7 @@ class NgramEngine:
                 row[RANK] = 1 + np.count_nonzero(values > values[target])
         return results
 
-    def embed(self, tokens: Tokens) -> Floats:
+    def embed(self, batch: Sequence[Tokens]) -> Floats:
         raise NextokError("An n-gram model has no hidden vectors; use logits.")
 
     def score_tokens(self, history: list[int], tokens: list[int]) -> list[float]:
@@ -130,7 +130,7 @@ class NgramEngine:
 
     def _histories(self, batch: Sequence[Feed]) -> Iterator[list[int]]:
         """Advance each state, and give the history of each wanted position."""
-        for state, tokens, wanted in batch:
+        for state, tokens, wanted, _ in batch:
             assert isinstance(state, NgramState)
             whole, before = [*state.tokens, *tokens], len(state.tokens)
             state.tokens = self._recent(whole)

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from itertools import groupby
 
-from nextok.engines.protocol import Engine, Feed, Floats, State, Statistics, chunks
+from nextok.engines.protocol import UNBOUNDED, Engine, Feed, Floats, State, Statistics, chunks
 from nextok.text.prompts import shared_length
 
 # A forward pass of its own for a shared prefix costs about as much as this many tokens in a batch.
@@ -52,13 +52,14 @@ class Batch:
             wanted = range(max(part.start, first) - part.start, part.stop - part.start)
             scored = slice(max(0, part.start - first), max(0, part.stop - first))
             targets = tokens[first + 1 + scored.start : first + 1 + scored.stop]
-            self.add(Feed(state, tokens[part], wanted), targets, rows[scored], source_length)
+            feed = Feed(state, tokens[part], wanted, len(tokens) - part.stop)
+            self.add(feed, targets, rows[scored], source_length)
             source_length = 0
 
     def add_windows(self, windows: Iterable[Window]) -> None:
         # In sorted order, windows that begin alike are neighbours.
         ordered = sorted(windows, key=lambda each: (each.source, each.context, each.tokens))
-        if self._engine.cache_bytes_per_token:  # a recurrent state cannot be cut back
+        if self._engine.undoable == UNBOUNDED:  # a recurrent state or a window cannot be cut back
             # A branch waits for a later pass, which is free only if there is one anyway.
             several = sum(len(each.tokens) for each in ordered) > 2 * self._engine.step_tokens
             ordered = _trunks(ordered, least=2 if several else _PASS_TOKENS)
@@ -75,7 +76,7 @@ class Batch:
         root, prefix = engine.open(source), list[int]()  # `root` is the state after `prefix`
         for index, window in enumerate(windows):
             cached = shared_length([prefix, window.context])
-            if cached < len(prefix) and engine.cache_bytes_per_token:
+            if cached < len(prefix) and engine.undoable == UNBOUNDED:
                 root = root.fork(cached)
             elif cached < len(prefix):
                 root, cached = engine.open(source), 0

@@ -171,8 +171,8 @@ class PassageEncoder:
     def _begin(self, passage: Passage, context: object, joined: list[int], spelled: bool) -> None:
         """Put the start tokens in place, at most once. `joined` is a string context's ids."""
         if self.decoder_start is not None:
-            # The decoder writes its tokenizer's start token itself, so that one is scored.
-            leading = list(self.prompts.tokenizer.leading)
+            # The decoder writes its start token or language itself, so that one is scored.
+            leading = self.prompts.opening
             if spelled and passage.ids[: len(leading)] != leading:
                 passage.ids[:0], passage.spans[:0] = leading, [(0, 0)] * len(leading)
             return

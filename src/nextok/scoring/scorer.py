@@ -47,6 +47,8 @@ class ScoreParams:
     stride: int | None = None
     continue_final_message: bool | None = None  # these two are for a context of chat messages
     chat_template_kwargs: Mapping[str, object] | None = None
+    source_lang: str | None = None  # the runtime sees to these two
+    target_lang: str | None = None
 
     @classmethod
     def checked(cls, settings: Mapping[str, Any]) -> Self:

@@ -17,7 +17,7 @@ from typing import Any, Generic, TypeVar
 from pydantic import BaseModel
 
 from nextok.decoding.request import Request, Scope
-from nextok.decoding.scheduler import OnPromptLogits, cache_tokens
+from nextok.decoding.scheduler import OnPromptLogits
 from nextok.decoding.sequence import detokenizer_for
 from nextok.decoding.task import Task
 from nextok.engines.locks import stop_if_abandoned
@@ -320,8 +320,7 @@ def fit(
 
     With `shrink`, lower its `max_tokens` instead.
     """
-    free = runtime.scheduler.cache_capacity - cache_tokens(request, 0)
-    room = min(free / request.num_sequences, limit)
+    room = min(runtime.scheduler.room_for(request) / request.num_sequences, limit)
     if request.max_tokens <= room:
         return request
     if shrink and room >= max(1, request.options.min_new_tokens):

@@ -75,6 +75,19 @@ class PromptEncoder:
     has_encoder: bool
     translates: bool = False  # whatever the source says: it was trained on single sentences
     plain_pairs: bool = False  # it learned targets straight after their sources, tokenised apart
+    source_lang: str | None = None  # these two are for a tokenizer with languages
+    target_lang: str | None = None
+
+    @property
+    def language(self) -> str | None:
+        """Of the sources, if it is known."""
+        return self.source_lang.partition("_")[0] if self.source_lang else self.tokenizer.language
+
+    @property
+    def opening(self) -> list[int]:
+        """What an encoder-decoder model writes before its text."""
+        languages = self.tokenizer.languages
+        return languages.opening(self.target_lang) if languages else list(self.tokenizer.leading)
 
     def tokenize(
         self,
@@ -154,6 +167,8 @@ class PromptEncoder:
         """A prompt's `ids` between its special tokens. Truncating leaves `room` for new tokens."""
         leading = self.leading(bos, prompt)
         trailing = list(self.tokenizer.trailing) if self.has_encoder else []
+        if self.tokenizer.languages and (self.source_lang or not is_ids(prompt)):
+            leading, trailing = self.tokenizer.languages.frame(self.source_lang, trailing)
         if is_messages(prompt):  # special tokens that the template wrote survive truncation
             own = list(self.tokenizer.leading)
             leading = leading or (own if ids[: len(own)] == own else [])

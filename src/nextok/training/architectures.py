@@ -111,7 +111,7 @@ def tensor_scales(spec: Spec) -> dict[str, Scale]:
             found[name] = Scale(0, 0, 1 if isinstance(spec, Recurrent) else 2 / spec.width**0.5)
         elif name.endswith((".output.weight", ".down.weight")):
             found[name] = Scale(0, 0, 1, is_matrix=True)
-        elif name.endswith(".weight"):
+        elif name.endswith(".weight") and len(shape) == 2:
             found[name] = Scale(0, (3 * shape[1]) ** -0.5, 1, is_matrix=True)
         elif name.endswith(("relative_bias", "head.bias")):  # these are added to logits
             found[name] = Scale(0, 0, 4)
@@ -123,8 +123,8 @@ def tensor_scales(spec: Spec) -> dict[str, Scale]:
     unit = 1 / stack.embedding.scale
     found["tokens"] = Scale(0, 0.4 * unit, 2 * unit)
     # T5 does not divide its scores by the root of a head's width, so its queries must be smaller.
-    attention = stack.bodies(Attention)[0]
-    shrink = attention.head_width**-0.5 / attention.scale
+    attention = stack.first(Attention)
+    shrink = attention.head_width**-0.5 / attention.scale if attention else 1
     for name, scale in found.items():
         if name.endswith(".query.weight"):
             found[name] = scale._replace(std=scale.std * shrink, lr_scale=shrink)

@@ -232,7 +232,7 @@ def make_batches(
         if plan.fine_tuning and not isinstance(spec, Recurrent):
             most = spec.context_length
         if not isinstance(spec, Recurrent) and spec.encoder:
-            settings = base.generation if base else dataset.generation
+            settings = (base.generation if base else {}) | dataset.generation
             start = settings.get("decoder_start_token_id", settings.get("bos_token_id"))
         return RecordBatches(
             rows, length, seed, split, _fitting(split, length, most, held_out), start

@@ -6,7 +6,7 @@ one machine share them.
 
 import hashlib
 from array import array
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import chain, compress
@@ -18,12 +18,14 @@ from numpy.typing import DTypeLike, NDArray
 
 from nextok.errors import NextokError, Option
 from nextok.files.datasets import Shape
+from nextok.text.languages import refuse_languages
 from nextok.text.tokenizers import trained
 from nextok.text.tokenizers.base import Tokenizer
 from nextok.text.tokenizers.loading import load_tokenizer
 from nextok.text.tokenizers.trained import TokenizerKind
 from nextok.training.corpus import Corpus, Files, copy_corpus
 from nextok.training.tokenization import (
+    Encoded,
     Ids,
     Mask,
     Record,
@@ -87,7 +89,7 @@ class Dataset:
     train: Text | Records
     valid: Text | Records
     tokenizer_folder: Path  # a model's folder, or one with only a new tokenizer's files
-    generation: dict[str, int]  # a new tokenizer's special ids, under transformers' names
+    generation: dict[str, Any]  # new settings: a new tokenizer's special ids, or the languages
     references: list[str]  # the target of each held-out pair, as its file has it
     fingerprint: str  # of all the ids, and of how they are split
     plain_pairs: bool = False  # a decoder's pairs, with no template between source and target
@@ -110,6 +112,8 @@ def prepare(
     vocab_size: int | None = None,
     resuming: bool = False,
     announce: Callable[[str], None] = lambda stage: None,
+    languages: Mapping[str, str] = {},
+    base_generation: Mapping[str, Any] = {},
 ) -> Dataset:
     """Tokenizes a corpus into `scratch`, an empty folder that must outlive the result.
 
@@ -135,13 +139,22 @@ def prepare(
         if shape == "chat" and not loaded.has_chat_template:
             raise _no_template(corpora[0])
 
+        generation = (
+            _direction(loaded, languages, base_generation)
+            if pretrained
+            else _generation(kind, loaded)
+        )
+        if not loaded.languages:
+            refuse_languages(languages)
+
         announce("Tokenizing")
         check = partial(check_unknown, loaded, pretrained=pretrained, refuse=not resuming)
         splits: tuple[Text, Text] | tuple[Records, Records]
         if shape == "text":
             splits, references = _text_splits(loaded, check, *corpora), list[str]()
         else:
-            splits, references = _record_splits(loaded, check, kind == "encoder-decoder", *corpora)
+            encode = partial(encode_records, loaded, kind == "encoder-decoder", generation)
+            splits, references = _record_splits(encode, check, *corpora)
         for copy in corpora:
             copy.path.unlink()
     except OSError as error:
@@ -149,7 +162,6 @@ def prepare(
             f"Cannot write the tokenized corpus in {scratch} ({error.strerror or error}); "
             "free some disk space there."
         ) from None
-    generation = {} if pretrained else _generation(kind, loaded)
     plain_pairs = (kind, shape) == ("decoder", "pairs") and not loaded.has_chat_template
     fingerprint = _fingerprint(splits)
     return Dataset(splits[0], splits[1], folder, generation, references, fingerprint, plain_pairs)
@@ -176,6 +188,17 @@ def _generation(kind: Kind, tokenizer: Tokenizer) -> dict[str, int]:
         return ids | {"bos_token_id": tokenizer.encode("\n")[0]}
     ids["pad_token_id"] = trained.PAD
     return ids if kind == "masked" else ids | {"decoder_start_token_id": trained.PAD}
+
+
+def _direction(
+    tokenizer: Tokenizer, given: Mapping[str, str], generation: Mapping[str, Any]
+) -> dict[str, Any]:
+    """The languages of a fine-tuning become the model's defaults, in transformers too."""
+    if not (languages := tokenizer.languages):
+        return {}
+    codes = languages.defaults(generation) | dict(given)
+    tokens = {name: languages.token(name, code) for name, code in codes.items()}
+    return codes | {languages.setting: tokens["target_lang"]}
 
 
 def _text_splits(
@@ -220,9 +243,8 @@ def _hold_out_text(tokens: np.memmap[Any, Any]) -> int:
 
 
 def _record_splits(
-    tokenizer: Tokenizer,
+    encode: Callable[[Corpus], Iterator[Encoded]],
     check: Callable[..., None],
-    has_encoder: bool,
     corpus: Corpus,
     held_out: Corpus | None = None,
 ) -> tuple[tuple[Records, Records], list[str]]:
@@ -232,7 +254,7 @@ def _record_splits(
         """The records, and for each a hash of its source."""
         lengths, hashes, path = array("q"), bytearray(), part.path.with_suffix(".ids")
         with path.open("wb") as ids, path.with_suffix(".mask").open("wb") as mask:
-            for records, prompt in encode_records(tokenizer, part, has_encoder):
+            for records, prompt in encode(part):
                 digest = hashlib.blake2b(np.array(prompt, "<u4").data, digest_size=8).digest()
                 for source, tokens, loss_mask in records:
                     ids.write(source.tobytes() + tokens.tobytes())

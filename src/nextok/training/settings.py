@@ -12,9 +12,11 @@ from typing import Any
 from nextok.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from nextok.checkpoints.hub import ARPA_ENDINGS, locate, ngram_path
 from nextok.checks import Check, flag, integer, number, optional, refuse, suggestion
+from nextok.decoding.params import checked
 from nextok.errors import NextokError, Option, notices
 from nextok.files.reading import read_text
 from nextok.spec import Recurrent
+from nextok.text.languages import OPTIONS as LANGUAGE_OPTIONS
 from nextok.text.tokenizers.trained import TokenizerKind, checked_choices
 from nextok.threads import MOST_THREADS
 from nextok.training.corpus import Files
@@ -99,7 +101,7 @@ _SHARED = "tokenizer", "vocab_size", "valid", "column", "encoding", "threads", "
 _NGRAM_OPTIONS = *_SHARED, "order", "smoothing", "add_k", "prune"
 _NEURAL_OPTIONS = (
     *_SHARED, *DECLARATIONS, "target", "valid_target", "target_column", "from_model", "resume",
-    "device",
+    "device", *LANGUAGE_OPTIONS,
 )  # fmt: skip
 
 
@@ -163,6 +165,7 @@ class Job:
     device: str
     threads: int | None
     settings: Settings
+    languages: Mapping[str, str]  # those of `source_lang` and `target_lang` that were given
 
     @property
     def is_arpa(self) -> bool:
@@ -231,6 +234,7 @@ def checked_job(corpus: object, out: str, arch: str | None, given: Mapping[str, 
         one_of(("cpu", "cuda"))("device", given.get("device", "cpu")),
         optional(integer(1, MOST_THREADS), "threads", given.get("threads")),
         Settings(**{name: optional(CHECKS[name], name, given.get(name)) for name in CHECKS}),
+        checked({name: given.get(name) for name in LANGUAGE_OPTIONS}),
     )
     for one, other in ("minutes", "steps"), ("resume", "overwrite"):
         if given.get(one) and given.get(other):

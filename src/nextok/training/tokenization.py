@@ -4,7 +4,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import islice
 from os.path import commonprefix
 from pathlib import Path
@@ -132,7 +132,9 @@ class Record(NamedTuple):
 Encoded = tuple[list[Record], Sequence[int]]
 
 
-def encode_records(tokenizer: Tokenizer, corpus: Corpus, has_encoder: bool) -> Iterator[Encoded]:
+def encode_records(
+    tokenizer: Tokenizer, has_encoder: bool, generation: Mapping[str, Any], corpus: Corpus
+) -> Iterator[Encoded]:
     for batch in corpus.batches():
         if corpus.shape == "chat":
             for messages, place in batch:
@@ -141,7 +143,7 @@ def encode_records(tokenizer: Tokenizer, corpus: Corpus, has_encoder: bool) -> I
                 except NextokError as error:
                     raise error.prefixed(f"{place}: ") from None
         elif has_encoder:
-            yield from _translations(tokenizer, batch)
+            yield from _translations(tokenizer, generation, batch)
         elif tokenizer.has_chat_template:
             for source, target in batch:
                 asked = {"role": "user", "content": source}
@@ -168,11 +170,17 @@ def _conversation(tokenizer: Tokenizer, messages: Messages) -> Encoded:
     return [*records, _record([], tokens, loss_mask)], prompts[0]
 
 
-def _translations(tokenizer: Tokenizer, pairs: list[tuple[str, str]]) -> Iterator[Encoded]:
+def _translations(
+    tokenizer: Tokenizer, generation: Mapping[str, Any], pairs: list[tuple[str, str]]
+) -> Iterator[Encoded]:
     leading, trailing, end = list(tokenizer.leading), list(tokenizer.trailing), _end(tokenizer)
+    opening = leading
+    if languages := tokenizer.languages:
+        leading, trailing = languages.frame(generation["source_lang"], trailing)
+        opening = languages.opening(generation["target_lang"])
     for source, target in _encode_pairs(tokenizer, pairs):
         source = leading + without_frame(source, leading, trailing) + trailing
-        target = leading + without_frame(target, leading, end) + end
+        target = opening + without_frame(target, opening, end) + end
         yield [_record(source, target, [True] * len(target))], source
 
 

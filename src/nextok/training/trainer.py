@@ -85,6 +85,8 @@ def run(job: Job, called_at: float) -> Result:
                 vocab_size=None if base else job.vocab_size,
                 resuming=destination.resumed,
                 announce=display.stage,
+                languages=job.languages,
+                base_generation=base.generation if base else {},
             )
 
         dataset = world.on_main(tokenize, each_machine=True)
@@ -387,7 +389,8 @@ class Trainer:
         def write(folder: Path) -> None:
             weights, plain_pairs = self.best or self.weights(), self.dataset.plain_pairs
             if self.base:  # opened anew, since each save replaces a resumed run's folder
-                write_like(folder, open_checkpoint(self.base.folder), weights, plain_pairs)
+                base = open_checkpoint(self.base.folder)
+                write_like(folder, base, weights, plain_pairs, self.dataset.generation)
             else:
                 for path in self.dataset.tokenizer_folder.iterdir():
                     shutil.copyfile(path, folder / path.name)

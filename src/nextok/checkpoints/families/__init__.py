@@ -8,7 +8,7 @@ from importlib import import_module
 from pathlib import Path
 from pkgutil import iter_modules
 
-from nextok.checkpoints.config import Config
+from nextok.checkpoints.config import PLAIN_PAIRS, Config
 from nextok.checkpoints.families.family import Family
 from nextok.checkpoints.files import read_json
 from nextok.errors import NextokError, Option
@@ -17,6 +17,8 @@ _MODULES = [import_module(f"{__name__}.{module.name}") for module in iter_module
 FAMILIES: dict[str, Family] = {
     module.FAMILY.name: module.FAMILY for module in _MODULES if hasattr(module, "FAMILY")
 }
+_MULTIMODAL = {each.multimodal: each for each in FAMILIES.values() if each.multimodal}
+_OUTER_KEYS = "tie_word_embeddings", "bos_token_id", "eos_token_id", "auto_map", PLAIN_PAIRS
 
 
 def read_config(folder: Path) -> tuple[Family, Config]:
@@ -27,19 +29,26 @@ def read_config(folder: Path) -> tuple[Family, Config]:
             f"{folder} has no config.json; name the folder that holds the config and the weights."
         )
     config = Config(path, read_json(path))
-    model_type = config.get("model_type")
-    if config.get("auto_map") and str(model_type) not in FAMILIES:
+    model_type, known = config.get("model_type"), sorted({*FAMILIES, *_MULTIMODAL})
+    if config.get("auto_map") and model_type not in known:
         raise NextokError(
             f"In {path}, the model_type {model_type!r} needs the checkpoint's own code (auto_map), "
-            f"which nextok never runs; choose one of the families {', '.join(FAMILIES)}."
+            f"which nextok never runs; choose one of the families {', '.join(known)}."
         )
-    family = config.choice("model_type", FAMILIES)
+    model_type = config.one_of("model_type", *known)
     if config.get("quantization_config"):
         raise NextokError(
             f"{path} has a quantization_config, and nextok does not read quantised checkpoints; "
-            "load the original model with ",
+            "load a GGUF file, or the original model with ",
             Option("precision", "int8"),
             ".",
         )
+    if model_type in _MULTIMODAL:
+        text = config.part("text_config").with_defaults(
+            {"model_type": _MULTIMODAL[model_type].name}
+        )
+        outer = {key: config.get(key) for key in _OUTER_KEYS if config.get(key) is not None}
+        config = text.with_values(outer)
+    family = config.choice("model_type", FAMILIES)
     aliased = {key: config.get(alias) for alias, key in family.aliases.items() if config.get(alias)}
     return family, config.with_defaults({**family.defaults, **aliased})

@@ -7,8 +7,9 @@ from nextok.checkpoints.config import ACTIVATIONS, Config
 from nextok.checkpoints.families.family import Family, Source, nested
 
 _NORM = spec.Norm("layer", 1e-5)
+EMBEDDING = spec.Embedding(positions=spec.LearnedPositions(offset=2), norm=_NORM)
 _PROJECTIONS = {"query": "q_proj", "key": "k_proj", "value": "v_proj", "output": "out_proj"}
-_LAYER = {
+LAYER = {
     **nested("attention", "self_attn", _PROJECTIONS),
     "attention.norm": "self_attn_layer_norm",
     **nested("cross_attention", "encoder_attn", _PROJECTIONS),
@@ -20,17 +21,21 @@ _LAYER = {
 _STACK = {
     "positions": "embed_positions.weight",
     "embedding_norm": "layernorm_embedding",
-    **nested("{}", "layers.{}", _LAYER),
+    **nested("{}", "layers.{}", LAYER),
+    "final_norm": "layer_norm",
 }
 
 
 def read_spec(config: Config) -> spec.Transformer:
-    embedding = spec.Embedding(positions=spec.LearnedPositions(offset=2), norm=_NORM)
-    return bart_like(config, encoder=embedding, decoder=embedding)
+    return bart_like(config, encoder=EMBEDDING, decoder=EMBEDDING)
 
 
-def bart_like(config: Config, **embeddings: spec.Embedding) -> spec.Transformer:
-    config.require(is_encoder_decoder=True, normalize_before=False)
+def bart_like(
+    config: Config, norm_first: bool = False, **embeddings: spec.Embedding
+) -> spec.Transformer:
+    config.require(is_encoder_decoder=True)
+    if not norm_first:
+        config.require(normalize_before=False)
     width = config.size("d_model")
 
     def stack(name: str) -> spec.Stack:
@@ -49,8 +54,9 @@ def bart_like(config: Config, **embeddings: spec.Embedding) -> spec.Transformer:
         scale = width**0.5 if config.flag("scale_embedding") else 1.0
         layer: list[spec.Body] = [attention, *cross, feed_forward]
         layers = [layer] * config.layers(f"{name}_layers")
-        sublayers = spec.make_sublayers(name, layers, post_norm=_NORM)
-        return spec.Stack(replace(embeddings[name], scale=scale), sublayers)
+        before, after = (_NORM, None) if norm_first else (None, _NORM)
+        sublayers = spec.make_sublayers(name, layers, pre_norm=before, post_norm=after)
+        return spec.Stack(replace(embeddings[name], scale=scale), sublayers, final_norm=before)
 
     tied, bias = config.flag("tie_word_embeddings"), "final_logits_bias" in config.tensors
     return spec.Transformer(

@@ -4,7 +4,7 @@ from typing import Any
 
 from nextok import spec
 from nextok.checkpoints.config import ACTIVATION_NAMES, ACTIVATIONS, Config
-from nextok.checkpoints.families.family import Family, nested, tying
+from nextok.checkpoints.families.family import Family, Names, nested, tying
 
 _LAYER = {
     "attention.query": "attention.self.query",
@@ -19,6 +19,15 @@ _LAYER = {
 
 
 def read_spec(config: Config) -> spec.Transformer:
+    return bert_like(
+        config, "cls.predictions.transform.dense.weight", config.size("type_vocab_size")
+    )
+
+
+def bert_like(
+    config: Config, head_name: str, token_types: int, offset: int = 0
+) -> spec.Transformer:
+    """It has a head if that tensor is stored. Positions begin at row `offset` of their table."""
     config.require(position_embedding_type="absolute", is_decoder=False, add_cross_attention=False)
     heads = config.size("num_attention_heads")
     head_width = config.quotient("hidden_size", "num_attention_heads")
@@ -29,18 +38,16 @@ def read_spec(config: Config) -> spec.Transformer:
         spec.FeedForward(config.size("intermediate_size"), activation, gated=False, bias=True),
     )
     layers = [layer] * config.layers("num_hidden_layers")
-    embedding = spec.Embedding(
-        positions=spec.LearnedPositions(), token_types=config.size("type_vocab_size"), norm=norm
-    )
+    embedding = spec.Embedding(1.0, spec.LearnedPositions(offset), token_types, norm)
     encoder = spec.Stack(embedding, spec.make_sublayers("encoder", layers, post_norm=norm))
     transform = spec.HeadTransform(activation, norm)
     head = spec.Head(tied=config.flag("tie_word_embeddings"), bias=True, transform=transform)
     return spec.Transformer(
         vocab_size=config.size("vocab_size"),
         width=config.size("hidden_size"),
-        context_length=config.size("max_position_embeddings"),
+        context_length=config.size("max_position_embeddings", least=offset + 1) - offset,
         encoder=encoder,
-        head=head if "cls.predictions.transform.dense.weight" in config.tensors else None,
+        head=head if head_name in config.tensors else None,
     )
 
 
@@ -62,6 +69,16 @@ def write_config(model: spec.Transformer) -> dict[str, Any]:
     }
 
 
+def encoder_names(prefix: str) -> Names:
+    return {
+        "tokens": f"{prefix}.embeddings.word_embeddings.weight",
+        "encoder.positions": f"{prefix}.embeddings.position_embeddings.weight",
+        "encoder.token_types": f"{prefix}.embeddings.token_type_embeddings.weight",
+        "encoder.embedding_norm": f"{prefix}.embeddings.LayerNorm",
+        **nested("encoder.{}", prefix + ".encoder.layer.{}", _LAYER),
+    }
+
+
 FAMILY = Family(
     name="bert",
     read_spec=read_spec,
@@ -79,11 +96,7 @@ FAMILY = Family(
     },
     prefix="bert.",
     names={
-        "tokens": "bert.embeddings.word_embeddings.weight",
-        "encoder.positions": "bert.embeddings.position_embeddings.weight",
-        "encoder.token_types": "bert.embeddings.token_type_embeddings.weight",
-        "encoder.embedding_norm": "bert.embeddings.LayerNorm",
-        **nested("encoder.{}", "bert.encoder.layer.{}", _LAYER),
+        **encoder_names("bert"),
         "head.transform": "cls.predictions.transform.dense",
         "head.norm": "cls.predictions.transform.LayerNorm",
         "head.weight": "cls.predictions.decoder.weight",

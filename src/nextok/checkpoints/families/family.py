@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from nextok.checkpoints.config import Config
 from nextok.checkpoints.tensors import Tensor
-from nextok.spec import FeedForward, Head, Shape, Spec, Transformer
+from nextok.spec import Head, Shape, Spec, Transformer
 
 
 @dataclass(frozen=True)
@@ -19,12 +19,14 @@ class Source:
 
     name: str
     transposed: bool = False  # inputs x outputs
-    part: int = 0  # which of `parts` equal shares of the outputs
-    parts: int = 1
+    part: int = 0  # which of the `shares` of the outputs
+    shares: tuple[int, ...] = (1,)  # in proportion
+    groups: int = 1  # how often the shares take turns, as when they are interleaved by head
     row: bool = False  # a vector stored as a matrix of one row
+    less_one: bool = False  # a norm's weight, stored as its difference from 1
 
     def stored_shape(self, shape: Shape) -> Shape:
-        shape = (shape[0] * self.parts, *shape[1:])
+        shape = (shape[0] * sum(self.shares) // self.shares[self.part], *shape[1:])
         if self.row:
             return (1, *shape)
         return shape[::-1] if self.transposed else shape
@@ -33,12 +35,22 @@ class Source:
         tensor = stored.transposed() if self.transposed else stored
         if self.row:
             tensor = replace(tensor, shape=tensor.shape[1:], strides=tensor.strides[1:])
-        outputs = tensor.shape[0] // self.parts
-        return tensor.rows(self.part * outputs, outputs)
+        if self.less_one:
+            return Tensor.of(tensor.values() + 1)
+        turn = tensor.shape[0] // self.groups
+        unit = turn // sum(self.shares)
+        start, count = unit * sum(self.shares[: self.part]), unit * self.shares[self.part]
+        if self.groups == 1:
+            return tensor.rows(start, count)
+        firsts = range(start, tensor.shape[0], turn)
+        return tensor.select([row for first in firsts for row in range(first, first + count)])
 
-    def join(self, shares: Sequence[NDArray[np.float32]]) -> NDArray[np.float32]:
+    def join(self, parts: Sequence[NDArray[np.float32]]) -> NDArray[np.float32]:
         """The stored tensor, from what `extract` gives for each of its parts."""
-        whole = np.concatenate(shares) if self.parts > 1 else shares[0]
+        whole = parts[0] - 1 if self.less_one else parts[0]
+        if len(parts) > 1:
+            turns = np.concatenate([part.reshape(self.groups, -1) for part in parts], axis=1)
+            whole = turns.reshape(-1, *whole.shape[1:])
         whole = whole.T if self.transposed else whole
         return whole[None] if self.row else whole
 
@@ -46,6 +58,12 @@ class Source:
 # The spec's names to the checkpoint's, with {} for a layer's number. An entry is for one tensor,
 # or for a module, whose ".weight" and ".bias" follow from it.
 Names = Mapping[str, str | Source]
+
+
+QKV = "attention.query", "attention.key", "attention.value"
+# In a multimodal checkpoint, the text model's names contain this. Its other parts are not run.
+TEXT_MODEL = "language_model."
+OTHER_MODALITIES = r"(vision_tower|visual|multi_modal_projector)\..+"
 
 
 def tying(head: Head) -> dict[str, Any]:
@@ -59,7 +77,7 @@ class Family:
     defaults: Mapping[str, Any]  # transformers' values for absent keys
     names: Names  # empty if they are the spec's
     prefix: str = ""  # what names lose when a model is saved without its head
-    gated_names: Names = field(default_factory=dict)  # replacements, if the feed-forward is gated
+    varying_names: Callable[[Transformer], Names] | None = None  # more, which depend on the spec
     # The modules that use a tied tensor. Each may store a copy of its own, which then prevails.
     copies: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     always_shares: bool = False  # transformers ties those copies even if the head is not tied
@@ -67,14 +85,13 @@ class Family:
     kept: tuple[str, ...] = ()  # likewise, but other tasks use them, so fine-tuning keeps them
     aliases: Mapping[str, str] = field(default_factory=dict)  # other spellings of config keys
     head_settings: Callable[[Head], dict[str, Any]] = tying
+    multimodal: str | None = None  # the model_type that has such a model as its text_config
 
     def source(self, spec: Spec, name: str) -> Source:
         """Where the tensor that `tensor_shapes(spec)` calls `name` is stored."""
         if not self.names or not isinstance(spec, Transformer):
             return Source(name)
-        names = self.names
-        if self.gated_names and next(iter(spec.stacks.values())).bodies(FeedForward)[0].gated:
-            names = {**names, **self.gated_names}
+        names = {**self.names, **self.varying_names(spec)} if self.varying_names else self.names
         key, suffix = re.sub(r"\d+", "{}", name), ""
         if key not in names:
             key, _, leaf = key.rpartition(".")
@@ -85,11 +102,17 @@ class Family:
 
     def plain(self, stored_name: str) -> str:
         """A stored name without the prefix, and without TensorFlow's words for a norm's tensors."""
-        name = stored_name.removeprefix(self.prefix)
+        name = stored_name.replace(TEXT_MODEL, "").removeprefix(self.prefix)
         return name.replace("Norm.gamma", "Norm.weight").replace("Norm.beta", "Norm.bias")
 
     def matches(self, stored_name: str, patterns: tuple[str, ...]) -> bool:
         return any(re.fullmatch(pattern, self.plain(stored_name)) for pattern in patterns)
+
+
+def fused(module: Source, *ours: str) -> dict[str, Source]:
+    """Several of the spec's modules, stored as one. Their shares are equal, unless it has some."""
+    shares = module.shares if len(module.shares) > 1 else (1,) * len(ours)
+    return {name: replace(module, part=part, shares=shares) for part, name in enumerate(ours)}
 
 
 def nested(ours: str, theirs: str, names: Names) -> dict[str, str | Source]:

@@ -2,13 +2,11 @@
 
 from nextok import spec
 from nextok.checkpoints.config import ACTIVATIONS, Config
-from nextok.checkpoints.families.family import Family, Names, Source, nested
+from nextok.checkpoints.families.family import QKV, Family, Names, Source, fused, nested
 
 _LAYER: Names = {
     "attention.norm": "ln_1",
-    "attention.query": Source("attn.c_attn", transposed=True, part=0, parts=3),
-    "attention.key": Source("attn.c_attn", transposed=True, part=1, parts=3),
-    "attention.value": Source("attn.c_attn", transposed=True, part=2, parts=3),
+    **fused(Source("attn.c_attn", transposed=True), *QKV),
     "attention.output": Source("attn.c_proj", transposed=True),
     "feed_forward.norm": "ln_2",
     "feed_forward.up": Source("mlp.c_fc", transposed=True),

@@ -1,10 +1,24 @@
-"""Llama, and the many models that share its model_type, such as SmolLM2."""
+"""Llama, and the many models that share its model_type, such as SmolLM2.
 
+Most later decoders are variations on it, and build on the functions here.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 from nextok import spec
 from nextok.checkpoints.config import ACTIVATIONS, Config
-from nextok.checkpoints.families.family import Family, nested
+from nextok.checkpoints.families.family import Family, Names, nested
+from nextok.checkpoints.families.rotary import read_rotary
+
+T = TypeVar("T")
+FULL, SLIDING = "full_attention", "sliding_attention"
+
+
+def in_layers(names: Names) -> Names:
+    return nested("decoder.{}", "model.layers.{}", names)
+
 
 _LAYER = {
     "attention.norm": "input_layernorm",
@@ -22,13 +36,14 @@ _LAYER = {
 
 
 def read_spec(config: Config) -> spec.Transformer:
-    bias = config.flag("attention_bias")
-    attention = replace(read_attention(config), qkv_bias=bias, output_bias=bias)
-    return llama_like(config, attention, mlp_bias=config.flag("mlp_bias"))
+    return llama_like(config, read_biased_attention(config), mlp_bias=config.flag("mlp_bias"))
 
 
-def read_attention(config: Config) -> spec.Attention:
-    """Grouped-query attention with rotary positions and no biases, for a family to vary."""
+def read_attention(config: Config, partial: bool = False) -> spec.Attention:
+    """Grouped-query attention with rotary positions and no biases, for a family to vary.
+
+    `partial` says that the family can rotate only part of a head.
+    """
     config.require(is_causal=True)
     heads = config.size("num_attention_heads")
     kv_heads = config.size("num_key_value_heads", heads)
@@ -42,45 +57,52 @@ def read_attention(config: Config) -> spec.Attention:
             )
     elif (width := config.size("head_dim")) % 2:
         raise config.invalid("head_dim", "even, as rotary positions turn pairs of numbers")
-    return spec.Attention(heads, kv_heads, width, width**-0.5, positions=read_rotary(config))
+    positions = read_rotary(config, width, partial)
+    return spec.Attention(heads, kv_heads, width, width**-0.5, positions=positions)
 
 
-def read_rotary(config: Config) -> spec.RotaryPositions:
-    """As spelt in transformers 4 (rope_theta, rope_scaling) or 5 (rope_parameters)."""
-    section = config.section("rope_scaling") or config.section("rope_parameters")
-    if any(isinstance(value, dict) for value in section.values()):
-        raise config.unsupported("rope_parameters", "the same for every layer")
-    rope = replace(config, values={**config.values, **section})
-    rope = rope.with_defaults({"rope_type": section.get("type", "default")})
-    rope.require(partial_rotary_factor=1.0)
-    kind = rope.one_of("rope_type", "default", "linear", "llama3")
-    theta, wavelengths = rope.number("rope_theta", 10000.0), None
-    if kind == "default":
-        return spec.RotaryPositions(theta)
-    if kind == "llama3":
-        length = rope.size("original_max_position_embeddings", rope.size("max_position_embeddings"))
-        low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
-        if high <= low:
-            raise rope.invalid("high_freq_factor", f"above low_freq_factor ({low})")
-        wavelengths = length / high, length / low
-    return spec.RotaryPositions(theta, spec.RotaryScaling(rope.number("factor"), wavelengths))
+def read_biased_attention(config: Config, partial: bool = False) -> spec.Attention:
+    bias = config.flag("attention_bias")
+    return replace(read_attention(config, partial), qkv_bias=bias, output_bias=bias)
 
 
 def read_norm(config: Config) -> spec.Norm:
     return spec.Norm("rms", config.number("rms_norm_eps"))
 
 
+def windowed(config: Config, attention: spec.Attention) -> spec.Attention:
+    """With the config's sliding window, unless the whole context fits in that."""
+    context = config.size("max_position_embeddings")
+    window = config.size("sliding_window", context)
+    return replace(attention, window=window if window < context else None)
+
+
+def read_layers(config: Config, kinds: Mapping[str, T], usual: Sequence[str]) -> list[T]:
+    """What `layer_types` chooses for each layer. `usual` stands in if it is absent."""
+    if config.get("layer_types") is None:
+        return [kinds[kind] for kind in usual]
+    return config.each("layer_types", len(usual), lambda each, key: each.choice(key, kinds))
+
+
+def every(config: Config, interval_key: str) -> list[bool]:
+    """For each layer, whether it is the last of an interval."""
+    interval = config.size(interval_key)
+    return [(layer + 1) % interval == 0 for layer in range(config.layers("num_hidden_layers"))]
+
+
 def llama_like(
-    config: Config, attention: spec.Attention, mlp_bias: bool = False
+    config: Config, mixers: spec.Attention | Sequence[spec.Body], mlp_bias: bool = False
 ) -> spec.Transformer:
+    """`mixers` come before the feed-forwards: one for all layers, or one for each."""
     feed_forward = spec.FeedForward(
         width=config.size("intermediate_size"),
         activation=config.choice("hidden_act", ACTIVATIONS),
         gated=True,
         bias=mlp_bias,
     )
-    norm = read_norm(config)
-    layers = [(attention, feed_forward)] * config.layers("num_hidden_layers")
+    if isinstance(mixers, spec.Attention):
+        mixers = [mixers] * config.layers("num_hidden_layers")
+    norm, layers = read_norm(config), [(mixer, feed_forward) for mixer in mixers]
     sublayers = spec.make_sublayers("decoder", layers, pre_norm=norm)
     return spec.Transformer(
         vocab_size=config.size("vocab_size"),
@@ -89,6 +111,13 @@ def llama_like(
         decoder=spec.Stack(spec.Embedding(), sublayers, final_norm=norm),
         head=spec.Head(tied=config.flag("tie_word_embeddings")),
     )
+
+
+def varied(model: spec.Transformer, scale: float = 1.0, **changes: object) -> spec.Transformer:
+    """With a scale for its embedding, and with these fields of every sublayer changed."""
+    decoder = model.stacks["decoder"]
+    sublayers = tuple(replace(each, **changes) for each in decoder.sublayers)  # type: ignore[arg-type]
+    return replace(model, decoder=spec.Stack(spec.Embedding(scale), sublayers, decoder.final_norm))
 
 
 FAMILY = Family(
@@ -107,7 +136,7 @@ FAMILY = Family(
     prefix="model.",
     names={
         "tokens": "model.embed_tokens.weight",
-        **nested("decoder.{}", "model.layers.{}", _LAYER),
+        **in_layers(_LAYER),
         "decoder.final_norm": "model.norm",
         "head.weight": "lm_head.weight",
     },

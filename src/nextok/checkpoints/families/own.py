@@ -197,7 +197,7 @@ def _write_positions(positions: _Positions | None) -> _Json | None:
             return {"kind": "learned", "offset": offset}
         case spec.SinusoidalPositions(interleaved):
             return {"kind": "sinusoidal", "interleaved": interleaved}
-        case spec.RotaryPositions(theta, scaling):
+        case spec.RotaryPositions(theta, spec.RotaryScaling() | None as scaling):
             scaled = scaling and {"factor": scaling.factor, "wavelengths": scaling.wavelengths}
             return {"kind": "rotary", "theta": theta, "scaling": scaled}
         case spec.RelativePositions(buckets, max_distance):

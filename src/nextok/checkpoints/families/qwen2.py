@@ -8,19 +8,19 @@ from nextok.checkpoints.families import llama
 
 
 def read_spec(config: Config) -> spec.Transformer:
-    refuse_sliding_window(config)
-    return llama.llama_like(config, replace(llama.read_attention(config), qkv_bias=True))
+    return qwen_like(config, replace(llama.read_attention(config), qkv_bias=True))
 
 
-def refuse_sliding_window(config: Config) -> None:
+def qwen_like(config: Config, attention: spec.Attention) -> spec.Transformer:
     """Most Qwen configs give a window's size, but turn it on for no layer."""
-    if (kinds := config.get("layer_types")) is not None:
-        if not isinstance(kinds, list) or any(kind != "full_attention" for kind in kinds):
-            raise config.unsupported("layer_types", "full_attention throughout")
-    elif config.get("sliding_window") is not None:
-        full_layers = config.get("max_window_layers")
-        if type(full_layers) is not int or full_layers < config.size("num_hidden_layers"):
-            config.require(use_sliding_window=False)
+    kinds, count = {llama.FULL: attention}, config.layers("num_hidden_layers")
+    usual = [llama.FULL] * count
+    if config.flag("use_sliding_window"):
+        kinds[llama.SLIDING] = llama.windowed(config, attention)
+        usual = (usual[: config.size("max_window_layers", least=0)] + [llama.SLIDING] * count)[
+            :count
+        ]
+    return llama.llama_like(config, llama.read_layers(config, kinds, usual))
 
 
 FAMILY = replace(

@@ -10,10 +10,8 @@ from nextok.checkpoints.families.family import tying
 
 
 def read_spec(config: Config) -> spec.Transformer:
-    qwen2.refuse_sliding_window(config)
-    bias, norm = config.flag("attention_bias"), llama.read_norm(config)
-    attention = replace(llama.read_attention(config), qkv_bias=bias, output_bias=bias, qk_norm=norm)
-    return llama.llama_like(config, attention)
+    attention = replace(llama.read_biased_attention(config), qk_norm=llama.read_norm(config))
+    return qwen2.qwen_like(config, attention)
 
 
 def write_config(model: spec.Transformer) -> dict[str, Any]:

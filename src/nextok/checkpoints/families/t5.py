@@ -4,7 +4,7 @@ from typing import Any
 
 from nextok import spec
 from nextok.checkpoints.config import ACTIVATIONS, Config
-from nextok.checkpoints.families.family import Family, nested, tying
+from nextok.checkpoints.families.family import Family, Names, nested, tying
 
 _PROJECTIONS = {"query": "q", "key": "k", "value": "v", "output": "o"}
 _ATTENTION, _CROSS_ATTENTION = (
@@ -13,6 +13,10 @@ _ATTENTION, _CROSS_ATTENTION = (
 )
 _FEED_FORWARD = {"norm": "layer_norm", "up": "DenseReluDense.wi", "down": "DenseReluDense.wo"}
 _GATED = {"gate": "DenseReluDense.wi_0", "up": "DenseReluDense.wi_1"}
+_GATED_NAMES = {
+    **nested("encoder.{}.feed_forward", "encoder.block.{}.layer.1", _GATED),
+    **nested("decoder.{}.feed_forward", "decoder.block.{}.layer.2", _GATED),
+}
 _RELATIVE_BIAS = "block.0.layer.0.SelfAttention.relative_attention_bias.weight"
 _BUCKETS, _MAX_DISTANCE = "relative_attention_num_buckets", "relative_attention_max_distance"
 
@@ -105,6 +109,11 @@ def _head_settings(head: spec.Head) -> dict[str, Any]:
     return {**tying(head), "scale_decoder_outputs": head.scale != 1}
 
 
+def _gated_names(model: spec.Transformer) -> Names:
+    feed_forward = model.stacks["encoder"].first(spec.FeedForward)
+    return _GATED_NAMES if feed_forward and feed_forward.gated else {}
+
+
 FAMILY = Family(
     name="t5",
     read_spec=read_spec,
@@ -141,10 +150,7 @@ FAMILY = Family(
         "decoder.final_norm": "decoder.final_layer_norm",
         "head.weight": "lm_head.weight",
     },
-    gated_names={
-        **nested("encoder.{}.feed_forward", "encoder.block.{}.layer.1", _GATED),
-        **nested("decoder.{}.feed_forward", "decoder.block.{}.layer.2", _GATED),
-    },
+    varying_names=_gated_names,
     copies={"tokens": ("encoder.embed_tokens.weight", "decoder.embed_tokens.weight")},
     always_shares=True,
     # Early conversions stored a bias for cross-attention, which was never trained or used.

@@ -50,7 +50,7 @@ def calibrate(
         batch = prompts[first : first + rows]
         if isinstance(spec, Transformer) and not spec.decoder:
             for prompt in batch:
-                engine.embed(prompt)
+                engine.embed([prompt])
                 advance(1 / SEQUENCES)
             continue
         if encodes:

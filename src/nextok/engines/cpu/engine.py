@@ -1,6 +1,6 @@
 """The engine protocol over the native module, for a Transformer and for an RNN or LSTM."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import cast
@@ -9,9 +9,10 @@ import numpy as np
 
 from nextok import spec
 from nextok.engines import _native as native
+from nextok.engines.cpu.layers import NativeLayers
+from nextok.engines.cpu.long_rope import LongRopeEngine
 from nextok.engines.cpu.weights import Weights
 from nextok.engines.locks import Lock
-from nextok.engines.positions import attention_positions, embedding_positions
 from nextok.engines.protocol import (
     LONGEST_CONTEXT,
     NO_BOUNDARY,
@@ -26,26 +27,26 @@ from nextok.engines.protocol import (
     Statistics,
     Tokens,
     chunks,
-    unsupported,
     wanted_rows,
 )
 from nextok.errors import ModelFault, Option
-from nextok.spec import Recurrent, Transformer
-
-_NONE = np.empty(0, np.float32)
+from nextok.spec import Attention, Recurrent, Transformer
 
 
 def cpu_engine(model: spec.Spec, weights: Weights) -> Engine:
     if isinstance(model, Recurrent):
         return RecurrentEngine(model, weights)
+    if model.long_rope:
+        engines = (TransformerEngine(model, weights, long) for long in (False, True))
+        return LongRopeEngine(model.long_rope.length, *engines)
     return TransformerEngine(model, weights)
 
 
 class TransformerEngine:
     step_tokens = STEP_TOKENS
 
-    def __init__(self, spec: Transformer, weights: Weights) -> None:
-        self.spec, parts = spec, _NativeLayers(spec, weights)
+    def __init__(self, spec: Transformer, weights: Weights, long: bool = False) -> None:
+        self.spec, parts = spec, NativeLayers(spec, weights, long)
         self.context_length = min(spec.context_length, LONGEST_CONTEXT)
         shared = self.context_length, weights.kv_format, weights.threads
         self._model = self._embedder = native.Transformer(
@@ -56,13 +57,15 @@ class TransformerEngine:
         self._lock = Lock()
         self.vocab_size = spec.vocab_size
         self.cache_bytes_per_token = self._model.cache_bytes_per_token
-        self.weight_bytes = weights.bytes
+        self.state_bytes, self.weight_bytes = self._model.state_bytes, weights.bytes
+        slides = spec.decoder and any(each.window for each in spec.decoder.bodies(Attention))
+        self.undoable = 0 if self.state_bytes else native.UNDOABLE if slides else UNBOUNDED
 
     @property
     def cache_bytes_in_use(self) -> int:
         return self._model.cache_bytes_in_use
 
-    def open(self, source: Tokens = ()) -> State:
+    def open(self, source: Tokens = ()) -> native.Sequence:
         return self._model.open(source)
 
     def step(self, batch: Sequence[Feed]) -> list[Logits]:
@@ -84,13 +87,15 @@ class TransformerEngine:
             self._model.score(*_flatten(batch), targets, boundary, entropy, results)
         return results
 
-    def embed(self, tokens: Tokens) -> Floats:
-        state = self._embedder.open(())
-        vectors = np.empty((len(tokens), self.spec.width), np.float32)
-        for part in chunks(len(tokens), causal=not self.spec.encoder):
+    def embed(self, batch: Sequence[Tokens]) -> Floats:
+        states, passes, end = [self._embedder.open(()) for _ in batch], [batch], 0
+        if len(batch) == 1:
+            passes = [[batch[0][part]] for part in chunks(len(batch[0]), not self.spec.encoder)]
+        vectors = np.empty((sum(map(len, batch)), self.spec.width), np.float32)
+        for tokens in passes:
+            rows = vectors[end : (end := end + sum(map(len, tokens)))]
             with _memory_guard(), self._lock.turn():
-                rows = range(part.stop - part.start)
-                self._embedder.embed([state], [tokens[part]], rows, vectors[part])
+                self._embedder.embed(states, tokens, range(len(rows)), rows)
         return vectors
 
     def observe(
@@ -128,86 +133,6 @@ class TransformerEngine:
             yield Observation(name, parts, weights)
 
 
-class _NativeLayers:
-    """A spec as the structs of native/layers.h. Their matrices fill up as the weights load."""
-
-    def __init__(self, model: spec.Transformer, weights: Weights) -> None:
-        self._model, self._weights, self._tensors = model, weights, weights.tensors
-        tied = model.head is not None and model.head.tied
-        self.tokens = self._head_matrix("tokens") if tied else weights.embedding("tokens")
-        self.encoder = self._stack("encoder", model.encoder) if model.encoder else None
-        self.decoder = self._stack("decoder", model.decoder) if model.decoder else None
-        self.head = self._head(model.head) if model.head else None
-
-    def _stack(self, name: str, stack: spec.Stack) -> native.Stack:
-        model, tensors = self._model, self._tensors
-        embedding = native.Embedding(
-            stack.embedding.scale,
-            _table(embedding_positions(model, name, tensors)),
-            self._norm(f"{name}.embedding_norm", stack.embedding.norm),
-        )
-        positions = {
-            body: [*map(_table, attention_positions(model, name, body, tensors))]
-            for body in stack.bodies(spec.Attention)
-        }
-        sublayers = []
-        for sublayer in stack.sublayers:
-            pre_norm, output_norm, post_norm = (self._norm(*each) for each in sublayer.norms)
-            body, scale = self._body(sublayer, positions), sublayer.residual_scale
-            sublayers.append(native.Sublayer(body, pre_norm, output_norm, post_norm, scale))
-        final_norm = self._norm(f"{name}.final_norm", stack.final_norm)
-        return native.Stack(embedding, sublayers, final_norm)
-
-    def _body(
-        self, sublayer: spec.Sublayer, positions: Mapping[spec.Attention, list[native.Table]]
-    ) -> native.Attention | native.CrossAttention | native.FeedForward:
-        name = sublayer.name
-
-        def linear(*parts: str, gated: bool = False) -> native.Matrix:
-            return self._weights.linear(*(f"{name}.{part}" for part in parts), gated=gated)
-
-        match body := sublayer.body:
-            case spec.Attention():
-                qkv, output = linear("query", "key", "value"), linear("output")
-                return native.Attention(self._heads(name, body), qkv, output, *positions[body])
-            case spec.CrossAttention():
-                query, kv, output = linear("query"), linear("key", "value"), linear("output")
-                return native.CrossAttention(self._heads(name, body), query, kv, output)
-            case spec.FeedForward():
-                up = linear("gate", "up", gated=True) if body.gated else linear("up")
-                activation = native.Activation[body.activation]
-                return native.FeedForward(up, linear("down"), activation, body.gated)
-        raise unsupported("CPU", f"{body.kind} sublayers")
-
-    def _heads(self, name: str, body: spec.MultiHead) -> native.Heads:
-        norms = (self._norm(f"{name}.{part}_norm", body.qk_norm) for part in ("query", "key"))
-        return native.Heads(body.heads, body.kv_heads, body.head_width, body.scale, *norms)
-
-    def _head(self, head: spec.Head) -> native.Head:
-        weights, transform = self._weights, head.transform
-        return native.Head(
-            self.tokens if head.tied else self._head_matrix("head.weight"),
-            head.scale,
-            weights.linear("head.transform") if transform else None,
-            native.Activation[transform.activation if transform else "none"],
-            self._norm("head.norm", transform.norm) if transform else None,
-        )
-
-    def _head_matrix(self, name: str) -> native.Matrix:
-        norm = self._model.last_norm
-        return self._weights.head(name, norm and f"{norm}.weight")
-
-    def _norm(self, name: str, norm: spec.Norm | None) -> native.Norm | None:
-        if not norm:
-            return None
-        bias = self._tensors[f"{name}.bias"].values() if norm.kind == "layer" else _NONE
-        return native.Norm(self._tensors[f"{name}.weight"].values(), bias, norm.epsilon)
-
-
-def _table(values: Floats | None) -> native.Table:
-    return native.Table(_NONE if values is None else values.ravel())
-
-
 @dataclass(slots=True)
 class RecurrentState:
     vectors: Floats  # layers x (hidden, cell) x width; replaced, never changed, so forks share it
@@ -223,7 +148,7 @@ class RecurrentState:
 
 class RecurrentEngine:
     context_length = UNBOUNDED
-    cache_bytes_per_token = cache_bytes_in_use = 0
+    cache_bytes_per_token = cache_bytes_in_use = state_bytes = undoable = 0
     step_tokens = STEP_TOKENS
 
     def __init__(self, spec: Recurrent, weights: Weights) -> None:
@@ -262,7 +187,10 @@ class RecurrentEngine:
             self._model.score(*arguments, targets, boundary, entropy, results)
         return results
 
-    def embed(self, tokens: Tokens) -> Floats:
+    def embed(self, batch: Sequence[Tokens]) -> Floats:
+        return np.concatenate([*map(self._embed, batch)])
+
+    def _embed(self, tokens: Tokens) -> Floats:
         state = self.open()
         with _memory_guard():
             vectors = np.empty((len(tokens), self.spec.width), np.float32)

@@ -4,6 +4,7 @@ import sys
 from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from itertools import groupby
 from typing import Literal
 
 import numpy as np
@@ -44,7 +45,8 @@ class Weights:
         self.tensors, self.precision, self.threads = tensors, precision, threads
         self.balances = balances
         # Beside quantised weights, a float16 KV cache costs far less accuracy than they do.
-        self.kv_format = native.Format.float32 if precision == "full" else native.Format.float16
+        exact = precision == "full" and not any(each.is_quantised for each in tensors.values())
+        self.kv_format = native.Format.float32 if exact else native.Format.float16
         self.matrices: dict[str, native.Matrix] = {}
         self.linears: list[str] = []  # the matrices that int4 applies to
         self._loader = native.Loader()
@@ -53,15 +55,26 @@ class Weights:
     def bytes(self) -> int:
         return sum(matrix.packed.size for matrix in self.matrices.values())
 
-    def linear(self, *names: str, gated: bool = False) -> native.Matrix:
+    def linear(self, *names: str, gated: bool = False, exact: bool = False) -> native.Matrix:
         """One matrix for layers that take the same input: their `.weight`, and any `.bias`."""
-        parts = [self._stored(f"{name}.weight", f"{name}.bias") for name in names]
-        self.linears.append(names[0])
-        return self._add(names[0], parts, gated, self.precision, self.balances.get(names[0]))
+        if not exact and names[0] not in self.matrices:
+            self.linears.append(names[0])
+        parts = [(f"{name}.weight", f"{name}.bias") for name in names]
+        precision = "full" if exact else self.precision
+        return self._add(names[0], parts, gated, precision, self.balances.get(names[0]))
+
+    def projection(self, *names: str, exact: bool = False) -> list[native.Matrix]:
+        """`linear`, in as few matrices as the layers' quantised formats allow."""
+
+        def packing(name: str) -> str | None:
+            tensor = self.tensors[f"{name}.weight"]
+            return tensor.dtype if tensor.is_quantised else None
+
+        return [self.linear(*alike, exact=exact) for _, alike in groupby(names, packing)]
 
     def embedding(self, name: str, exact: bool = False) -> native.Matrix:
         precision: Precision = "full" if exact or self.precision == "full" else "int8"
-        return self._add(name, [self._stored(name, "")], False, precision, None)
+        return self._add(name, [(name, "")], False, precision, None)
 
     def head(self, weight: str, norm: str | None) -> native.Matrix:
         """A head has 8 bits at least, as its errors go straight into the logits.
@@ -74,7 +87,7 @@ class Weights:
             with np.errstate(all="ignore"):
                 gains = np.abs(self.tensors[norm].values())
                 balance = np.nan_to_num(np.sqrt(gains.mean() / gains), nan=1).clip(1 / 8, 8)
-        return self._add(weight, [self._stored(weight, "head.bias")], False, precision, balance)
+        return self._add(weight, [(weight, "head.bias")], False, precision, balance)
 
     @contextmanager
     def loading(self) -> Iterator[None]:
@@ -96,22 +109,34 @@ class Weights:
             finally:
                 loader.cancel()
 
-    def _stored(self, weight: str, bias: str) -> native.Stored:
-        tensor = self.tensors[weight]
+    def _stored(self, tensor: Tensor, bias: str) -> native.Stored:
         source = tensor.source.data if isinstance(tensor.source, Memory) else tensor.source
         values = self.tensors[bias].values() if bias in self.tensors else np.empty(0, np.float32)
-        format = native.Format[tensor.dtype]
-        return native.Stored(source, tensor.offset, format, tensor.shape, tensor.strides, values)
+        layout = native.Format[tensor.dtype], tensor.shape, tensor.strides
+        return native.Stored(source, tensor.offset, *layout, values, tensor.order)
 
     def _add(
         self,
         name: str,
-        parts: list[native.Stored],
+        parts: list[tuple[str, str]],
         gated: bool,
         precision: Precision,
         balance: Floats | None,
     ) -> native.Matrix:
+        """Each part names a weight, and a bias that may be absent."""
+        if name in self.matrices:
+            return self.matrices[name]
+        tensors, loader = [self.tensors[weight] for weight, _ in parts], self._loader
+        packed = all(
+            each.dtype == tensors[0].dtype in native.Format.__members__ for each in tensors
+        )
+        if not packed and any(each.is_quantised for each in tensors):
+            # No kernel has this format. A loader of its own frees each widened copy at once.
+            tensors, loader = [Tensor.of(each.values()) for each in tensors], native.Loader()
+        stored = [*map(self._stored, tensors, (bias for _, bias in parts))]
         quantised = None if precision == "full" else native.Format[precision]
         factors = [] if balance is None else balance.tolist()
-        self.matrices[name] = self._loader.add(parts, gated, quantised, factors)
+        self.matrices[name] = loader.add(stored, gated, quantised, factors)
+        if loader is not self._loader:
+            loader.work(sys.maxsize)
         return self.matrices[name]

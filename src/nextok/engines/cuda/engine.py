@@ -23,6 +23,7 @@ from nextok.engines.protocol import (
     LOGPROB,
     NO_BOUNDARY,
     RANK,
+    UNBOUNDED,
     Feed,
     Floats,
     Logits,
@@ -68,6 +69,7 @@ def _on_device(
 
 
 class CudaEngine:
+    state_bytes = 0
     step_tokens = 2048  # with fewer, a small model's pass takes as long as its launches do
 
     def __init__(
@@ -79,6 +81,7 @@ class CudaEngine:
         self._loaded = True
         self.context_length = self._network.context_length
         self.cache_bytes_per_token = self._network.cache_bytes_per_token
+        self.undoable = UNBOUNDED if self.cache_bytes_per_token else 0
 
     @_on_device
     def _load(self, loader: Loader) -> None:
@@ -152,15 +155,18 @@ class CudaEngine:
         return results
 
     @_on_device
-    def embed(self, tokens: Tokens) -> Floats:
-        self._check(tokens, position=0)
+    def embed(self, batch: Sequence[Tokens]) -> Floats:
+        for tokens in batch:
+            self._check(tokens, position=0)
         network = self._network
         if isinstance(self.spec, spec.Transformer) and self.spec.encoder:
-            return cast(Transformer, network).encode([tokens]).cpu().numpy()
-        page_tables, parts = [network.start(())], []
-        for part in chunks(len(tokens), causal=True, size=self.step_tokens):
-            page_tables = network.extend(page_tables, [part.stop - part.start])
-            parts.append(network.prefill(page_tables, [tokens[part]]))
+            return cast(Transformer, network).encode(batch).cpu().numpy()
+        page_tables, passes, parts = [network.start(())] * len(batch), [batch], []
+        if len(batch) == 1:
+            passes = [[batch[0][part]] for part in chunks(len(batch[0]), True, self.step_tokens)]
+        for texts in passes:
+            page_tables = network.extend(page_tables, [*map(len, texts)])
+            parts.append(network.prefill(page_tables, texts))
         x = torch.cat(parts)
         return (network.final_norm(x) if network.final_norm else x).cpu().numpy()
 
@@ -203,8 +209,8 @@ class CudaEngine:
             yield x
 
     def _check_feeds(self, batch: Sequence[Feed]) -> None:
-        for state, tokens, _ in batch:
-            self._check(tokens, cast(CudaState, state).page_table.length)
+        for feed in batch:
+            self._check(feed.tokens, cast(CudaState, feed.state).page_table.length)
 
     def _check(self, tokens: Tokens, position: int | None = None) -> None:
         """A kernel that reads out of bounds would end the whole process's use of the GPU."""

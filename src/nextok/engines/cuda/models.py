@@ -52,8 +52,10 @@ class Transformer:
         self._first, self._last = stacks[0], stacks[-1]  # with one stack, the same
         self.head = self._load_head(model.head, tokens, loader) if model.head else []
         self.causal, self.final_norm = model.decoder is not None, self._last.final_norm
-        self.context_length = min(model.context_length, LONGEST_CONTEXT)
-        attention, layers = self._last.attention, self._last.layers * self.causal
+        # Beyond its original length, LongRoPE needs a second KV cache, as on the CPU.
+        longest = model.long_rope.length if model.long_rope else LONGEST_CONTEXT
+        self.context_length = min(model.context_length, longest)
+        attention, layers = next(iter(self._last.attentions)), self._last.layers * self.causal
         slot = 2, attention.kv_heads, attention.head_width
         self.cache = KVCache(layers, slot, loader.dtype, loader.device)
         self.cache_bytes_per_token, self.heads = self.cache.slot_bytes, attention.heads
@@ -89,14 +91,24 @@ class Transformer:
         x, rotations = embed(stack.embedding, step.metadata, step.sampled, step.rows)
         if stack.embedding_norm:
             x = normalise(stack.embedding_norm, x, x.dtype)
+        read, has_parallel = x, any(each.parallel for each in stack.sublayers)
         for sublayer in stack.sublayers:
+            if not sublayer.parallel:
+                read = x.clone() if has_parallel else x
             if attention := sublayer.attention:
-                projected = step.matmul(sublayer.in_proj, x, torch.float32)
+                projected = step.matmul(sublayer.in_proj, read, torch.float32)
                 slots = self.cache.values[attention.layer]
+                projected = attention.apply_whole_norms(projected)
                 inner = step.attend(attention, projected, slots, rotations)
             else:
-                inner = step.matmul(sublayer.in_proj, x, sublayer.out_proj.weight.dtype)
-            step.add(sublayer.out_proj, inner, x)
+                inner = step.matmul(sublayer.in_proj, read, sublayer.out_proj.weight.dtype)
+            if sublayer.output_norm or sublayer.residual_scale != 1:
+                update = step.matmul(sublayer.out_proj, inner, x.dtype)
+                if sublayer.output_norm:
+                    update = normalise(sublayer.output_norm, update, x.dtype)
+                x.add_(update, alpha=sublayer.residual_scale)
+            else:
+                step.add(sublayer.out_proj, inner, x)
             if sublayer.post_norm:
                 x = normalise(sublayer.post_norm, x, x.dtype)
         return x

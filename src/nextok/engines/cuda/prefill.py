@@ -78,7 +78,11 @@ class Prefill:
         if page_tables is not None:
             self._written = self._upload([*map(np.take, slots, positions)])
 
-        self._own = PaddedAttention(counts, slots, cache, page_tables is not None, stack.bias)
+        causal = page_tables is not None
+        self._own = {
+            body: PaddedAttention(counts, slots, cache, causal, each.bias, each.window)
+            for body, each in stack.attentions.items()
+        }
         sources = [each.source.page_table for each in page_tables or () if each.source]
         self._cross = (
             PaddedAttention(counts, [each.slots() for each in sources if each], cache)
@@ -86,22 +90,30 @@ class Prefill:
             else None
         )
         frequencies = stack.embedding.frequencies
-        self._rotation = (
-            None if frequencies is None else make_rotation(self._positions, frequencies)
-        )
+        self._rotations = {
+            body: make_rotation(
+                self._positions, frequencies[each.pairs.start : each.pairs.stop], each.amplitude
+            )
+            for body, each in stack.attentions.items()
+            if each.pairs and frequencies is not None
+        }
 
     def run(self) -> Tensor:
         """The outputs of the last sublayer."""
         stack, trace = self._stack, self._trace
-        x = self._embed()
+        x = given = self._embed()
         for sublayer in stack.sublayers:
-            in_proj = sublayer.in_proj
-            inner = in_proj.after_norm(trace.record("norm", in_proj.norm(x)) if in_proj.norm else x)
+            in_proj, read, given = sublayer.in_proj, given if sublayer.parallel else x, x
+            read = trace.record("norm", in_proj.norm(read)) if in_proj.norm else read
+            inner = in_proj.after_norm(read)
             if sublayer.attention:
                 inner = trace.record("mixed", self._attend(sublayer.attention, inner))
             else:
                 trace.record("hidden", inner)
-            x = trace.record("sum", x + sublayer.out_proj(inner))
+            update = sublayer.out_proj(inner)
+            if sublayer.output_norm:
+                update = sublayer.output_norm(update)
+            x = trace.record("sum", x.add(update, alpha=sublayer.residual_scale))
             if sublayer.post_norm:
                 x = trace.record("post_norm" if in_proj.norm else "norm", sublayer.post_norm(x))
             trace.finish(sublayer.name)
@@ -122,7 +134,7 @@ class Prefill:
 
     def _attend(self, attention: Attention, projected: Tensor) -> Tensor:
         shape, trace = attention.shape, self._trace
-        by_head = projected.unflatten(1, (-1, shape.head_width))
+        by_head = attention.apply_whole_norms(projected).unflatten(1, (-1, shape.head_width))
         queries, keys = by_head[:, : shape.heads], by_head[:, shape.heads :][:, : shape.kv_heads]
         if attention.query_norm:
             queries.copy_(attention.query_norm(queries))
@@ -132,13 +144,13 @@ class Prefill:
         else:
             if attention.key_norm:
                 keys.copy_(attention.key_norm(keys))
-            if self._rotation:
+            if rotation := self._rotations.get(shape):
                 turning = by_head[:, : shape.heads + shape.kv_heads]
-                turning.copy_(rotate(turning, self._rotation))
+                turning.copy_(rotate(turning, rotation))
             new = by_head[:, shape.heads :].unflatten(1, (2, -1))
             for part, values in ("query", queries), ("key", keys), ("value", new[:, 1]):
                 trace.record(part, values)
-            padded, slots = self._own, new.to(self._cache.dtype)
+            padded, slots = self._own[shape], new.to(self._cache.dtype)
             if self._written is not None:
                 slots = self._cache[attention.layer].index_copy_(0, self._written, slots)
         if trace:
@@ -170,12 +182,13 @@ class PaddedAttention:
         like: Tensor,
         causal: bool = False,
         bias: Tensor | None = None,
+        window: int | None = None,
     ) -> None:
         """Each sequence has `counts` queries, and keys in `slots` of a tensor `like` this.
 
         In self-attention the queries belong to the last keys.
         """
-        self._like, self._causal, self._bias = like, causal, bias
+        self._like, self._causal, self._bias, self._window = like, causal, bias, window
         self._most_keys = max(map(len, slots))
         alike: dict[tuple[int, int], list[tuple[Indices, Indices]]] = defaultdict(list)
         for end, count, own in zip(accumulate(counts), counts, slots, strict=True):
@@ -221,6 +234,8 @@ class PaddedAttention:
         positions = last_keys + (queries - queries[:, -1:])[:, None, :, None]
         places = torch.arange(keys.shape[1], device=keys.device)
         hidden = places > (positions if self._causal else last_keys)
+        if self._window:
+            hidden |= places <= positions - self._window
         if self._bias is None:
             mask = self._like.new_zeros(hidden.shape)
         else:

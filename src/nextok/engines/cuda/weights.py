@@ -1,7 +1,7 @@
 """A model's weights on the GPU, as prefill and decode use them. Activations are float32."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from numpy.typing import ArrayLike
@@ -78,7 +78,8 @@ class Loader:
         matrix, row = torch.empty(shape, dtype=self.dtype, device=self.device), 0
         for part in parts:
             for block in part.blocks():
-                stored = torch.from_numpy(block).view(getattr(torch, part.dtype))
+                stored = torch.from_numpy(block)
+                stored = stored if part.is_quantised else stored.view(getattr(torch, part.dtype))
                 matrix[row : row + len(block)] = stored.to(self.device)
                 row += len(block)
         return matrix
@@ -106,44 +107,70 @@ class Embedding:
     tokens: Tensor
     scale: float = 1.0
     added: Tensor | None = None  # positions x width
-    frequencies: Tensor | None = None  # of rotary positions, for each pair of a head's numbers
+    frequencies: Tensor | None = None  # of each kind of rotary positions, one after the other
 
 
 @dataclass(frozen=True)
 class Attention:
     shape: spec.MultiHead
     layer: int  # of the KV cache
-    query_norm: Norm | None = None
+    query_norm: Norm | None = None  # of each head
     key_norm: Norm | None = None
     bias: Tensor | None = None  # heads x offsets of a key from its query, with 0 in the middle
     cross_kv: Linear | None = None  # for cross-attention: keys and values from the encoder's output
+    pairs: range = range(0)  # which of the embedding's frequencies turn its heads
+    amplitude: float = 1.0
+    window: int | None = None
+    whole_norms: tuple[Norm, ...] = ()  # of all heads' queries, and of their keys
+
+    def apply_whole_norms(self, projected: Tensor) -> Tensor:
+        start = 0
+        for norm in self.whole_norms:
+            part = projected[:, start : (start := start + len(norm.gain))]
+            part.copy_(norm(part))
+        return projected
 
 
 @dataclass(frozen=True)
 class Sublayer:
-    """x + out_proj(in_proj(x)), with any attention between the two."""
+    """x + output_norm(out_proj(in_proj(x))), with any attention between the two projections."""
 
     name: str
     in_proj: Linear
     attention: Attention | None
     out_proj: Linear
+    output_norm: Norm | None
     post_norm: Norm | None
+    residual_scale: float
+    parallel: bool
 
 
 class Stack:
     def __init__(self, model: spec.Transformer, name: str, tokens: Tensor, loader: Loader) -> None:
         self.name, stack = name, model.stacks[name]
-        if feature := next(_unsupported_features(stack), None):
+        if feature := next(_unsupported_features(model, stack), None):
             raise unsupported("CUDA", feature, "use ", Option("device", "cpu"))
-        (self.attention,) = stack.bodies(spec.Attention)
-        added, frequencies, self.bias = (
-            None if values is None else loader.floats(values)
-            for values in (
-                embedding_positions(model, name, loader.tensors),
-                *attention_positions(model, name, self.attention, loader.tensors),
+        self.attentions: dict[spec.MultiHead, Attention] = {}  # of each kind, without weights
+        frequencies: list[float] = []
+        for body in stack.bodies(spec.Attention):
+            own, bias = attention_positions(model, name, body, loader.tensors)
+            first = len(frequencies)
+            frequencies += [] if own is None else own.tolist()
+            self.attentions[body] = Attention(
+                body,
+                layer=0,
+                bias=None if bias is None else loader.floats(bias),
+                pairs=range(first, len(frequencies)),
+                amplitude=body.amplitude,
+                window=body.window,
             )
+        added = embedding_positions(model, name, loader.tensors)
+        self.embedding = Embedding(
+            tokens,
+            stack.embedding.scale,
+            None if added is None else loader.floats(added),
+            loader.floats(frequencies) if frequencies else None,
         )
-        self.embedding = Embedding(tokens, stack.embedding.scale, added, frequencies)
         self.embedding_norm = loader.norm(f"{name}.embedding_norm", stack.embedding.norm)
         self.layers = stack.layers
         self.sublayers = [self._load(each, loader) for each in stack.sublayers]
@@ -151,36 +178,38 @@ class Stack:
 
     def _load(self, sublayer: spec.Sublayer, loader: Loader) -> Sublayer:
         name, body = sublayer.name, sublayer.body
-        before, _, after = (loader.norm(*each) for each in sublayer.norms)
+        before, of_output, after = (loader.norm(*each) for each in sublayer.norms)
+        rest = of_output, after, sublayer.residual_scale, sublayer.parallel
         if isinstance(body, spec.FeedForward):
             parts = ("gate", "up") if body.gated else ("up",)
             up = Linear(*loader.affine(name, *parts), before, body.activation, body.gated)
-            return Sublayer(name, up, None, Linear(*loader.affine(name, "down")), after)
-        cross = isinstance(body, spec.CrossAttention)
-        attention = Attention(
-            body,
-            sublayer.layer,
-            loader.norm(f"{name}.query_norm", body.qk_norm),
-            loader.norm(f"{name}.key_norm", body.qk_norm),
-            None if cross else self.bias,
-            Linear(*loader.affine(name, "key", "value")) if cross else None,
-        )
+            return Sublayer(name, up, None, Linear(*loader.affine(name, "down")), *rest)
+        assert isinstance(body, spec.MultiHead)
+        if cross := isinstance(body, spec.CrossAttention):
+            attention = Attention(body, 0, cross_kv=Linear(*loader.affine(name, "key", "value")))
+        else:
+            attention = self.attentions[body]
+        query, key = (loader.norm(f"{name}.{part}_norm", body.qk_norm) for part in ("query", "key"))
+        if query and key and body.qk_norm_whole:
+            attention = replace(attention, layer=sublayer.layer, whole_norms=(query, key))
+        else:
+            attention = replace(attention, layer=sublayer.layer, query_norm=query, key_norm=key)
         in_proj = Linear(
             *loader.affine(name, "query", *(() if cross else ("key", "value"))), before
         )
-        return Sublayer(name, in_proj, attention, Linear(*loader.affine(name, "output")), after)
+        return Sublayer(name, in_proj, attention, Linear(*loader.affine(name, "output")), *rest)
 
 
-def _unsupported_features(stack: spec.Stack) -> Iterator[str]:
+def _unsupported_features(model: spec.Transformer, stack: spec.Stack) -> Iterator[str]:
     for sublayer in stack.sublayers:
         if type(sublayer.body) not in (spec.Attention, spec.CrossAttention, spec.FeedForward):
             yield f"{sublayer.body.kind} sublayers"
-        if sublayer.output_norm:
-            yield "a norm on a sublayer's output"
-        if sublayer.residual_scale != 1:
-            yield "a residual scale"
-    # A pass makes its masks and rotations once, and a slot of the KV cache has one shape.
-    if len(stack.bodies(spec.Attention)) != 1:
-        yield "self-attention that differs between layers"
-    if len({(each.kv_heads, each.head_width) for each in stack.bodies(spec.MultiHead)}) > 1:
-        yield "cross-attention whose heads differ from those of self-attention"
+    if model.token_width:
+        yield "an embedding that is narrower than its layers"
+    if any(each.gated for each in stack.bodies(spec.Attention)):
+        yield "gated attention"
+    if any(each.qk_norm_whole for each in stack.bodies(spec.CrossAttention)):
+        yield "cross-attention with one norm for all heads"
+    # A slot of the KV cache has one shape.
+    if len({(each.kv_heads, each.head_width) for each in stack.bodies(spec.MultiHead)}) != 1:
+        yield "attention whose heads differ between sublayers"

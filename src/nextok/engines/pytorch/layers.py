@@ -19,7 +19,8 @@ ACTIVATIONS: dict[spec.Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
 }
 
-Rotation = tuple[Tensor, Tensor]  # cosines and sines, positions x 1 x head width
+Rotation = tuple[Tensor, Tensor]  # cosines and sines, positions x 1 x the width that turns
+_DELTA_CHUNK = 64
 
 
 class Context(NamedTuple):
@@ -49,6 +50,10 @@ def make_sublayer(sublayer: spec.Sublayer, width: int, dropout: float) -> "Subla
             return CrossAttention(sublayer, body, width, dropout)
         case spec.FeedForward():
             return FeedForward(sublayer, body, width, dropout)
+        case spec.Convolution():
+            return Convolution(sublayer, body, width, dropout)
+        case spec.LinearAttention():
+            return LinearAttention(sublayer, body, width, dropout)
     raise unsupported("PyTorch", f"{body.kind} sublayers")
 
 
@@ -65,9 +70,10 @@ class Sublayer(nn.Module):
                 self.add_module(name.removeprefix(f"{sublayer.name}."), module)
         self.residual_scale, self.dropout = sublayer.residual_scale, Dropout(dropout)
 
-    def forward(self, x: Tensor, context: Context) -> Tensor:
+    def forward(self, x: Tensor, read: Tensor, context: Context) -> Tensor:
+        """The body reads `read`, which is x but in a parallel layer."""
         pre_norm, output_norm, post_norm = self.norms
-        update = output_norm(self.body(for_matmul(pre_norm(x)), context))
+        update = output_norm(self.body(for_matmul(pre_norm(read)), context))
         return post_norm(x.add(self.dropout(update), alpha=self.residual_scale))
 
 
@@ -99,8 +105,7 @@ class _MultiHead(Sublayer):
         self.key = nn.Linear(width, body.kv_heads * body.head_width, body.qkv_bias)
         self.value = nn.Linear(width, body.kv_heads * body.head_width, body.qkv_bias)
         self.output = nn.Linear(body.heads * body.head_width, width, body.output_bias)
-        self.query_norm = make_norm(body.qk_norm, body.head_width)
-        self.key_norm = make_norm(body.qk_norm, body.head_width)
+        self.query_norm, self.key_norm = (make_norm(body.qk_norm, n) for n in body.norm_widths)
 
     def attend(
         self,
@@ -111,8 +116,11 @@ class _MultiHead(Sublayer):
         rotation: Rotation | None = None,
     ) -> Tensor:
         by_head = -1, self.spec.head_width  # gives batch x positions x heads x head width
-        query = self.query_norm(self.query(x).unflatten(-1, by_head))
-        key = self.key_norm(self.key(attended).unflatten(-1, by_head))
+        of_query, of_key = self.spec.norm_widths
+        query = self.query_norm(self.query(x).unflatten(-1, (-1, of_query)))
+        key = self.key_norm(self.key(attended).unflatten(-1, (-1, of_key)))
+        if self.spec.qk_norm_whole:
+            query, key = (each.flatten(2).unflatten(-1, by_head) for each in (query, key))
         value = self.value(attended).unflatten(-1, by_head)
         if rotation:
             query, key = rotate(query, rotation), rotate(key, rotation)
@@ -125,31 +133,118 @@ class _MultiHead(Sublayer):
             scale=self.spec.scale,
             enable_gqa=self.spec.kv_heads < self.spec.heads,
         )
-        return self.output(heads.transpose(1, 2).flatten(2))
+        return heads.transpose(1, 2).flatten(2)
 
 
 class Attention(_MultiHead):
+    def __init__(
+        self, sublayer: spec.Sublayer, body: spec.Attention, width: int, dropout: float
+    ) -> None:
+        super().__init__(sublayer, body, width, dropout)
+        self.gate = nn.Linear(width, self.query.out_features, body.qkv_bias) if body.gated else None
+
     def body(self, x: Tensor, context: Context) -> Tensor:
         mask = context.masks[self.spec]
         causal = context.causal and mask is None  # a decoder's mask hides the future itself
-        return self.attend(x, x, mask, causal, context.rotations.get(self.spec))
+        mixed = self.attend(x, x, mask, causal, context.rotations.get(self.spec))
+        return self.output(mixed if self.gate is None else mixed * self.gate(x).sigmoid())
 
 
 class CrossAttention(_MultiHead):
     def body(self, x: Tensor, context: Context) -> Tensor:
         assert context.memory is not None
-        return self.attend(x, context.memory, context.memory_mask)
+        return self.output(self.attend(x, context.memory, context.memory_mask))
 
 
-def make_rotation(positions: Tensor, frequencies: Tensor) -> Rotation:
+class Filter(nn.Conv1d):
+    """Each channel's weighted sum of its own last few values."""
+
+    def __init__(self, channels: int, taps: int, bias: bool) -> None:
+        super().__init__(channels, channels, taps, padding=taps - 1, groups=channels, bias=bias)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.mT)[..., : x.shape[1]].mT
+
+
+class Convolution(Sublayer):
+    def __init__(
+        self, sublayer: spec.Sublayer, body: spec.Convolution, width: int, dropout: float
+    ) -> None:
+        super().__init__(sublayer, width, dropout)
+        self.input = nn.Linear(width, 3 * width, body.bias)
+        self.filter = Filter(width, body.taps, body.bias)
+        self.output = nn.Linear(width, width, body.bias)
+
+    def body(self, x: Tensor, context: Context) -> Tensor:
+        before, after, values = self.input(x).chunk(3, -1)
+        return self.output(after * self.filter(before * values))
+
+
+class LinearAttention(Sublayer):
+    def __init__(
+        self, sublayer: spec.Sublayer, body: spec.LinearAttention, width: int, dropout: float
+    ) -> None:
+        super().__init__(sublayer, width, dropout)
+        self.spec, values = body, body.heads * body.value_width
+        self.qkv = nn.Linear(width, body.channels, bias=False)
+        self.filter = Filter(body.channels, body.taps, bias=False)
+        self.gate = nn.Linear(width, values, bias=False)
+        self.strength = nn.Linear(width, body.heads, bias=False)
+        self.decay = nn.Linear(width, body.heads, bias=False)
+        self.decay_bias = nn.Parameter(torch.empty(body.heads))
+        self.decay_log = nn.Parameter(torch.empty(body.heads))
+        self.head_norm = make_norm(body.norm, body.value_width)
+        self.output = nn.Linear(values, width, bias=False)
+
+    def body(self, x: Tensor, context: Context) -> Tensor:
+        body, keys = self.spec, 2 * self.spec.key_heads * self.spec.key_width
+        filtered = functional.silu(self.filter(self.qkv(x))).float()
+        both = filtered[..., :keys].unflatten(-1, (2, body.key_heads, -1))
+        both = both * (both.square().sum(-1, keepdim=True) + 1e-6).rsqrt()
+        head = torch.arange(body.heads, device=x.device)
+        shared = head % body.key_heads if body.alternating else head * body.key_heads // body.heads
+        query, key = both.index_select(3, shared).unbind(2)
+        value = filtered[..., keys:].unflatten(-1, (body.heads, -1))
+        strength = self.strength(x).float().sigmoid()[..., None]
+        decay = -self.decay_log.exp() * functional.softplus(self.decay(x).float() + self.decay_bias)
+        parts = query * body.key_width**-0.5, key, value, strength, decay[..., None]
+        with torch.autocast(x.device.type, enabled=False):
+            recalled = _delta_rule(*(part.transpose(1, 2) for part in parts)).transpose(1, 2)
+        return self.output(self.head_norm(recalled).flatten(2) * functional.silu(self.gate(x)))
+
+
+def _delta_rule(query: Tensor, key: Tensor, *others: Tensor) -> Tensor:
+    """The others are values, strengths and log decays. All are batch x heads x positions x width.
+
+    Within a chunk, each token's correction depends linearly on the earlier ones, so one triangular
+    solve finds them all. Only the matrix passes from chunk to chunk.
+    """
+    matrix, results = key.new_zeros(*key.shape[:2], key.shape[3], others[0].shape[3]), []
+    chunks = (each.split(_DELTA_CHUNK, 2) for each in (query, key, *others))
+    for queries, keys, values, strengths, decays in zip(*chunks, strict=True):
+        total = decays.cumsum(2)
+        fading = (total - total.mT).tril().exp().tril()  # from each token to each later one
+        errors = strengths * (values - total.exp() * keys @ matrix)
+        corrections = torch.linalg.solve_triangular(
+            strengths * (keys @ keys.mT) * fading, errors, upper=False, unitriangular=True
+        )
+        results.append(total.exp() * queries @ matrix + (queries @ keys.mT) * fading @ corrections)
+        last = total[:, :, -1:]
+        matrix = last.exp() * matrix + (keys * (last - total).exp()).mT @ corrections
+    return torch.cat(results, 2)
+
+
+def make_rotation(positions: Tensor, frequencies: Tensor, amplitude: float) -> Rotation:
     angles = positions[:, None, None] * frequencies
-    cosines, sines = for_matmul(angles.cos()), for_matmul(angles.sin())
+    cosines, sines = for_matmul(angles.cos() * amplitude), for_matmul(angles.sin() * amplitude)
     return cosines.repeat(1, 1, 2), torch.cat([-sines, sines], -1)
 
 
 def rotate(x: Tensor, rotation: Rotation) -> Tensor:
     """Turn the pairs of numbers that lie half a head apart, so that scores depend on distance."""
     cosines, sines = rotation
+    if (width := cosines.shape[-1]) < x.shape[-1]:
+        return torch.cat([rotate(x[..., :width], rotation), x[..., width:]], -1)
     return torch.addcmul(x * cosines, x.roll(x.shape[-1] // 2, -1), sines)
 
 

@@ -2,15 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, cast
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
 from nextok import spec
 from nextok.checkpoints import tensors
-from nextok.engines.positions import relative_buckets, rotary_frequencies, sinusoids
+from nextok.engines.positions import for_long_texts, relative_buckets, rotary_frequencies, sinusoids
 from nextok.engines.pytorch.layers import (
     ACTIVATIONS,
     Context,
@@ -25,7 +26,12 @@ from nextok.engines.pytorch.layers import (
 class Transformer(nn.Module):
     def __init__(self, model: spec.Transformer, dropout: float = 0) -> None:
         super().__init__()
-        self.tokens = nn.Parameter(torch.empty(model.vocab_size, model.width))
+        self.tokens = nn.Parameter(torch.empty(model.vocab_size, model.token_width or model.width))
+        self.widen: nn.Module = nn.Identity()
+        self.narrow: nn.Module = nn.Identity()
+        if model.token_width:
+            self.widen = nn.Linear(model.token_width, model.width, bias=False)
+            self.narrow = nn.Linear(model.width, model.token_width, bias=False)
         self.encoder = Stack(model, "encoder", dropout) if model.encoder else None
         self.decoder = Stack(model, "decoder", dropout) if model.decoder else None
         self.head = Head(model, model.head) if model.head else None
@@ -38,7 +44,7 @@ class Transformer(nn.Module):
         `visible` is false at the padding of the encoder's input: the source, or else `ids`. A
         decoder's own padding comes last, where no real token can see it.
         """
-        x = functional.embedding(ids, self.tokens)
+        x = self.widen(functional.embedding(ids, self.tokens))
         # batch x heads x queries x keys
         mask = None if visible is None else visible.float().log()[:, None, None, :]
         if source is None:
@@ -51,7 +57,8 @@ class Transformer(nn.Module):
         """The input, weight and bias whose `linear` is the logits."""
         head = self.head
         assert head is not None
-        return head(hidden), self.tokens if head.weight is None else head.weight, head.bias
+        weight = self.tokens if head.weight is None else head.weight
+        return head(self.narrow(hidden)), weight, head.bias
 
 
 class Stack(nn.Module):
@@ -76,11 +83,15 @@ class Stack(nn.Module):
         self.embedding_norm = make_norm(stack.embedding.norm, width)
         self.dropout = Dropout(dropout)
 
+        self.longest_short = model.long_rope.length if model.long_rope else length
         self.attentions = stack.bodies(spec.Attention)
         for index, body in enumerate(self.attentions):
             match own := body.positions:
                 case spec.RotaryPositions():
-                    table = torch.tensor(rotary_frequencies(own, body.head_width))
+                    sides = own, cast(spec.RotaryPositions, for_long_texts(body).positions)
+                    table = torch.tensor(
+                        np.array([rotary_frequencies(each, body.head_width) for each in sides])
+                    )
                 case spec.RelativePositions(_, max_distance):
                     reach = min(max_distance, length)
                     table = torch.tensor(relative_buckets(own, reach, self.causal))
@@ -111,12 +122,20 @@ class Stack(nn.Module):
             table: Any = getattr(self, f"attention_table_{index}", None)
             match body.positions:
                 case spec.RotaryPositions():
-                    context.rotations[body] = make_rotation(places, table)
+                    context.rotations[body] = make_rotation(
+                        places, table[int(len(places) > self.longest_short)], body.amplitude
+                    )
                 case spec.RelativePositions(table=name):
                     bias = self._relative_bias(places, table, getattr(self, name))
                     context.masks[body] = bias if mask is None else mask + bias
-        for sublayer in self.sublayers:
-            x = sublayer(x, context)
+            if body.window and body.window < len(places):
+                distances = places[:, None] - places
+                seen = ((distances >= 0) & (distances < body.window)).float().log()
+                earlier = context.masks[body]
+                context.masks[body] = seen if earlier is None else earlier + seen
+        read = x
+        for sublayer, module in zip(self.spec.sublayers, self.sublayers, strict=True):
+            x, read = module(x, read if sublayer.parallel else x, context), x
         return self.final_norm(x)
 
     def _embed(self, x: Tensor) -> Tensor:
@@ -150,7 +169,8 @@ class Head(nn.Module):
         if head.transform:
             self.transform = nn.Linear(width, width)
             self.norm = make_norm(head.transform.norm, width)
-        self.weight = None if head.tied else nn.Parameter(torch.empty(model.vocab_size, width))
+        shape = model.vocab_size, model.token_width or width
+        self.weight = None if head.tied else nn.Parameter(torch.empty(shape))
         self.bias = nn.Parameter(torch.empty(model.vocab_size)) if head.bias else None
 
     def forward(self, x: Tensor) -> Tensor:

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from nextok.errors import NextokError
 from nextok.text.detokenizer import Detokenizer, PieceIndex
+from nextok.text.languages import Languages
 
 Span = tuple[int, int]
 IdArray = NDArray[np.uint32]
@@ -38,6 +39,7 @@ class Tokenizer(ABC):
     line_feed: int | None = None  # set if the piece after this token has such a space too
     whole_words: bool = False  # every token is a word
     language: str | None = None  # of a translator's sources
+    languages: Languages | None = None  # if it has a token for each, which `encode` never adds
     has_chat_template: bool = False
     _gapless = 0  # every id below this is known to name a token
 

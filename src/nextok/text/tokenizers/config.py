@@ -201,13 +201,20 @@ BERT = TokenizerClass(
 _BY_NAME = {
     "BartTokenizer": BART,
     "BertTokenizer": BERT,
+    "DistilBertTokenizer": BERT,
     "GPT2Tokenizer": GPT2,
     "LlamaTokenizer": LLAMA,
     "Qwen2Tokenizer": QWEN,
     "RobertaTokenizer": BART,
     "T5Tokenizer": T5,
 }
-_BY_MODEL_TYPE = {"bart": BART, "bert": BERT, "gpt2": GPT2, "qwen2": QWEN, "qwen3": QWEN, "t5": T5}
+_BY_MODEL_TYPE = {
+    **dict.fromkeys(["bart", "roberta", "xlm-roberta", "mbart", "m2m_100"], BART),
+    **dict.fromkeys(["bert", "distilbert"], BERT),
+    **dict.fromkeys(["gpt2", "opt", "gpt_neox"], GPT2),
+    **dict.fromkeys(["qwen2", "qwen3"], QWEN),
+    **dict.fromkeys(["t5", "mt5"], T5),
+}
 
 
 def named_classes(config: TokenizerConfig) -> list[TokenizerClass]:

@@ -11,6 +11,7 @@ import tokenizers
 from tokenizers import AddedToken, models, normalizers
 
 from nextok.errors import NextokError
+from nextok.text.languages import Languages, code_of
 from nextok.text.tokenizers.base import Tokenizer
 from nextok.text.tokenizers.config import (
     BERT,
@@ -23,13 +24,15 @@ from nextok.text.tokenizers.config import (
 )
 from nextok.text.tokenizers.decoders import flattened, steps
 from nextok.text.tokenizers.pipeline import Frame, PipelineTokenizer, bare_copy
-from nextok.text.tokenizers.sentencepiece import MarianTokenizer, convert_sentencepiece
+from nextok.text.tokenizers.sentencepiece import convert_sentencepiece, load_fairseq, load_marian
 
 _MOST_SENTINELS = 100_000
+_MOST_LANGUAGES = 512  # their tokens are among the last
 _VOCABULARY_FILES = (  # in order of preference
     "source.spm",
     "target.spm",
     "tokenizer.json",
+    "sentencepiece.bpe.model",
     "vocab.json",
     "vocab.txt",
     "spiece.model",
@@ -49,10 +52,37 @@ def load_tokenizer(folder: Path) -> Tokenizer:
             "merges.txt, vocab.txt or SentencePiece model."
         )
     config = TokenizerConfig(folder)
+    tokenizer = _load(path, config)
+    if config.model_type in ("mbart", "m2m_100"):
+        _find_languages(tokenizer, path, config)
+    return tokenizer
+
+
+def _find_languages(tokenizer: Tokenizer, path: Path, config: TokenizerConfig) -> None:
+    """Whichever language the files put around a text is only the one that they were saved with."""
+    candidates = {
+        *tokenizer.special,
+        *range(max(0, tokenizer.size - _MOST_LANGUAGES), tokenizer.size),
+    }
+    ids = {code: token for token in sorted(candidates) if (code := code_of(tokenizer.label(token)))}
+    if not ids or tokenizer.eos is None:
+        if config.class_name.startswith(("MBart", "Nllb")):
+            raise NextokError(f"{path} lacks its language codes; add the model's tokenizer.json.")
+        return  # it shares only the architecture, as BARThez does
+    is_first_mbart = config.model_type == "mbart" and config.class_name != "MBart50Tokenizer"
+    ends_source = is_first_mbart or bool(config.get("legacy_behaviour"))
+    tokenizer.languages = Languages(ids, ends_source, starts_decoder=is_first_mbart)
+    tokenizer.leading, tokenizer.trailing = (), (tokenizer.eos,)
+    tokenizer.special |= {*ids.values()}
+
+
+def _load(path: Path, config: TokenizerConfig) -> Tokenizer:
     # Each vocabulary file answers for its own faults; any other is a setting of the wrong shape.
-    with blaming(folder / "tokenizer_config.json"):
+    with blaming(path.with_name("tokenizer_config.json")):
         if path.suffix == ".spm":
-            return MarianTokenizer(folder, config)
+            return load_marian(path.parent, config)
+        if path.name == "sentencepiece.bpe.model":
+            return load_fairseq(path, config)
         read = _from_tokenizer_file if path.name == "tokenizer.json" else _from_vocabulary
         backend, names, frame = read(path, config)
         backend.encode_special_tokens = config.get("split_special_tokens", False)

@@ -1,4 +1,4 @@
-"""A tokenizer that the `tokenizers` library runs: that of every neural model but Marian."""
+"""A tokenizer that the `tokenizers` library runs: that of most neural models."""
 
 import os
 import re

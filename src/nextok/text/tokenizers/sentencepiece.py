@@ -1,4 +1,4 @@
-"""SentencePiece models: converted for the `tokenizers` library, or for Marian run by their own.
+"""SentencePiece models: converted for `tokenizers`, or run by their own library under other ids.
 
 The `sentencepiece` library shows neither a model's kind nor its normalisation table without
 protobuf, so the five fields needed for converting are parsed here.
@@ -7,7 +7,7 @@ protobuf, so the five fields needed for converting are parsed here.
 import re
 import struct
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,8 +15,9 @@ from typing import Any
 import tokenizers
 from tokenizers import AddedToken, decoders, models, normalizers, pre_tokenizers
 
+from nextok.text.languages import code_of
 from nextok.text.tokenizers.base import Span, Tokenizer, checked_size
-from nextok.text.tokenizers.config import TokenizerConfig, blaming, read_object
+from nextok.text.tokenizers.config import BART, TokenizerConfig, blaming, read_object
 from nextok.text.tokenizers.decoders import Metaspace
 
 # Field numbers and enumerations of sentencepiece_model.proto.
@@ -30,6 +31,11 @@ _UNIGRAM, _BPE = 1, 2
 _MARIAN_TOKENS = {"eos_token": "</s>", "unk_token": "<unk>", "pad_token": "<pad>"}
 _LANGUAGE_CODE = re.compile(">>.*?<<", re.DOTALL)
 _MARIAN_DECODER = Metaspace(byte_fallback=True)
+# In the order of their ids, which follow those of vocab.json.
+_M2M_CODES = """af am ar ast az ba be bg bn br bs ca ceb cs cy da de el en es et fa ff fi fr fy ga
+gd gl gu ha he hi hr ht hu hy id ig ilo is it ja jv ka kk km kn ko lb lg ln lo lt lv mg mk ml mn mr
+ms my ne nl no ns oc or pa pl ps pt ro ru sd si sk sl so sq sr ss su sv sw ta th tl tn tr uk ur uz
+vi wo xh yi yo zh zu"""
 
 
 def convert_sentencepiece(path: Path, sentinels: list[str]) -> tokenizers.Tokenizer:
@@ -115,35 +121,29 @@ def _varint(message: bytes, position: int) -> tuple[int, int]:
     raise ValueError("it is not a whole SentencePiece model")
 
 
-class MarianTokenizer(Tokenizer):
-    """A SentencePiece model for each language, and ids from vocab.json.
+class SentencePieceTokenizer(Tokenizer):
+    """Pieces come from a SentencePiece model for each side, and their ids from elsewhere.
 
-    Where the languages have separate vocabularies, `size` and the pieces are the target's.
+    Where the sides have separate vocabularies, `size` and the pieces are the target's.
     """
 
     strips_leading_space = True
 
-    def __init__(self, folder: Path, config: TokenizerConfig) -> None:
-        named = {role: t.content for role, t in config.named_tokens(_MARIAN_TOKENS).items()}
-        added = config.added_tokens()
-        special = {*named.values(), *(token.content for token in config.extra_tokens())}
-        special |= {token.content for token in added.values() if token.special}
-        whole = {token.content: token_id for token_id, token in added.items()}
-
-        required = [named["unk_token"], named["eos_token"]]
-        ids = whole | _read_vocabulary(folder / "vocab.json", required)
-        self._source = _Language(folder / "source.spm", ids, named["unk_token"])
-        if config.get("separate_vocabs"):
-            ids = whole | _read_vocabulary(folder / "target_vocab.json", required)
-        self._target = _Language(folder / "target.spm", ids, named["unk_token"])
+    def __init__(
+        self,
+        source: "_Language",
+        target: "_Language",
+        named: dict[str, str],
+        special: set[str],
+        whole: Iterable[str],
+    ) -> None:
+        """`named` has the special tokens by role. They, and those in `whole`, are never split."""
+        self._source, self._target, ids = source, target, target.ids
         matched = sorted(ids.keys() & {*special, *whole}, key=len, reverse=True)
         self._whole = re.compile("|".join(map(re.escape, matched)))
-
-        if isinstance(language := config.get("source_lang"), str):
-            self.language = language
         self.size = checked_size(max(ids.values()) + 1)
-        self.eos = ids[named["eos_token"]]
-        self.unknown = self._target.unknown
+        self.bos, self.mask = (ids.get(named.get(role, "")) for role in ("bos_token", "mask_token"))
+        self.eos, self.unknown = ids[named["eos_token"]], target.unknown
         self.trailing = (self.eos,)
         self.special = frozenset(ids[token] for token in special if token in ids)
 
@@ -169,15 +169,60 @@ class MarianTokenizer(Tokenizer):
         return {token_id: token for token, token_id in self._target.ids.items()}
 
 
-class _Language:
-    def __init__(self, model: Path, ids: dict[str, int], unknown: str) -> None:
-        from sentencepiece import SentencePieceProcessor
+def load_marian(folder: Path, config: TokenizerConfig) -> SentencePieceTokenizer:
+    named, special, whole = _listed_tokens(config, _MARIAN_TOKENS)
+    required = [named["unk_token"], named["eos_token"]]
+    ids = whole | _read_vocabulary(folder / "vocab.json", required)
+    source = _Language(_read_model(folder / "source.spm"), ids, named["unk_token"])
+    if config.get("separate_vocabs"):
+        ids = whole | _read_vocabulary(folder / "target_vocab.json", required)
+    target = _Language(_read_model(folder / "target.spm"), ids, named["unk_token"])
+    tokenizer = SentencePieceTokenizer(source, target, named, special, whole)
+    if isinstance(language := config.get("source_lang"), str):
+        tokenizer.language = language
+    return tokenizer
 
-        with blaming(model):
-            self._processor = SentencePieceProcessor()
-            self._processor.LoadFromSerializedProto(model.read_bytes())
-        self.ids = ids
-        self.unknown = ids[unknown]
+
+def load_fairseq(path: Path, config: TokenizerConfig) -> SentencePieceTokenizer:
+    """M2M-100 lists its ids. The others move SentencePiece's up by one, to make room for <pad>."""
+    named, special, whole = _listed_tokens(config, BART.default_tokens)
+    model, codes = _read_model(path), [token.content for token in config.extra_tokens()]
+    if config.model_type == "m2m_100" and config.class_name != "NllbTokenizer":
+        ids = _read_vocabulary(path.with_name("vocab.json"), ["<unk>", "</s>"])
+        later = [*filter(code_of, codes)] or [f"__{code}__" for code in _M2M_CODES.split()]
+    else:
+        pieces = ["<s>", "<pad>", "</s>", "<unk>", *map(model.IdToPiece, range(3, len(model)))]
+        ids, later = {piece: token for token, piece in enumerate(pieces)}, [*codes, "<mask>"]
+    ids = {token: index for index, token in enumerate(later, len(ids))} | whole | ids
+    side = _Language(model, ids, named["unk_token"])
+    tokenizer = SentencePieceTokenizer(side, side, named, special | {*later}, whole)
+    tokenizer.leading = () if tokenizer.bos is None else (tokenizer.bos,)
+    return tokenizer
+
+
+def _listed_tokens(
+    config: TokenizerConfig, defaults: Mapping[str, str]
+) -> tuple[dict[str, str], set[str], dict[str, int]]:
+    """The special tokens by role, all of them, and the added tokens' ids."""
+    named = {role: token.content for role, token in config.named_tokens(defaults).items()}
+    added = config.added_tokens()
+    special = {*named.values(), *(token.content for token in config.extra_tokens())}
+    special |= {token.content for token in added.values() if token.special}
+    return named, special, {token.content: token_id for token_id, token in added.items()}
+
+
+def _read_model(path: Path) -> Any:
+    from sentencepiece import SentencePieceProcessor
+
+    with blaming(path):
+        processor = SentencePieceProcessor()
+        processor.LoadFromSerializedProto(path.read_bytes())
+    return processor
+
+
+class _Language:
+    def __init__(self, processor: Any, ids: dict[str, int], unknown: str) -> None:
+        self._processor, self.ids, self.unknown = processor, ids, ids[unknown]
 
     def split(self, text: str, start: int, end: int) -> Iterator[tuple[str, Span]]:
         """The tokens of text[start:end], which may open with a code such as >>deu<<."""

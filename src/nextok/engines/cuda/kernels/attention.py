@@ -98,6 +98,8 @@ def attend(
     shape, rows, cross = attention.shape, len(projected), attention.cross_kv is not None
     heads, width, bias = shape.heads, shape.head_width, attention.bias
     of_query, of_key = attention.query_norm, attention.key_norm
+    pairs = attention.pairs
+    turns = rotations[..., pairs.start :] if pairs and rotations is not None else None
     mixed = slots.new_empty(rows, heads * width)
     parts = None
     if splits > 1:  # each has its weighted values, its highest score and its total weight
@@ -105,15 +107,18 @@ def attend(
     # Registers hold 8 warps a multiprocessor, and all the programs should run at once.
     warps = min(triton.next_power_of_2(4 * multiprocessors // (rows * heads * splits) + 1), 4)
     _attend[(rows, heads, splits)](
-        projected, slots, metadata, None if cross else rotations, bias, mixed, parts,
+        projected, slots, metadata, turns, bias, mixed, parts,
         of_query and of_query.gain, of_query and of_query.shift,
         of_key and of_key.gain, of_key and of_key.shift,
-        float(shape.scale), float(of_query.epsilon if of_query else 0),
+        float(shape.scale), float(of_query.epsilon if of_query else 0), float(attention.amplitude),
         HEADS=heads,
         KV_HEADS=shape.kv_heads,
         WIDTH=width,
         KEYS=max(2048 * warps // max(triton.next_power_of_2(width * slots.itemsize // 2), 64), 1),
         REACH=0 if bias is None else bias.shape[1] // 2,
+        PAIRS=len(pairs),
+        ALL_PAIRS=0 if turns is None else turns.stride(1),
+        WINDOW=attention.window or 0,
         CROSS=cross,
         SPLITS=splits,
         num_warps=warps,
@@ -139,11 +144,15 @@ def _attend(
     key_shift: tl.tensor,
     scale: float,
     epsilon: float,
+    amplitude: float,
     HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
     KEYS: tl.constexpr,
     REACH: tl.constexpr,
+    PAIRS: tl.constexpr,
+    ALL_PAIRS: tl.constexpr,
+    WINDOW: tl.constexpr,
     CROSS: tl.constexpr,
     SPLITS: tl.constexpr,
 ) -> None:
@@ -162,22 +171,29 @@ def _attend(
         projected += row * (HEADS * WIDTH + 2 * VALUES)
         cached = tl.load(metadata + row * FIELDS + POSITION)
         pages = metadata + tl.load(metadata + row * FIELDS + PAGES)
-    keys, values = _gather(slots, pages, split * KEYS, cached, KEYS, WIDTH, VALUES)
+    first = split * KEYS
+    if WINDOW:
+        first += tl.maximum(cached + 1 - WINDOW, 0)
+    keys, values = _gather(slots, pages, first, cached, KEYS, WIDTH, VALUES)
     if not CROSS:
         page = tl.load(pages + cached // PAGE_SLOTS).to(tl.int64)
     wait_for_last()
-    query = _prepared(projected + head * WIDTH, query_gain, query_shift, epsilon, rotations, WIDTH)
-    query *= scale
+    query = scale * _prepared(
+        projected + head * WIDTH, query_gain, query_shift, epsilon, rotations, amplitude,
+        WIDTH, PAIRS, ALL_PAIRS,
+    )  # fmt: skip
     if not CROSS:  # a token's own key stays in registers, so no program waits for another
         own = projected + (HEADS + group) * WIDTH
-        key = _prepared(own, key_gain, key_shift, epsilon, rotations, WIDTH)
+        key = _prepared(
+            own, key_gain, key_shift, epsilon, rotations, amplitude, WIDTH, PAIRS, ALL_PAIRS
+        )
         value = tl.load(own + VALUES + lane, real, 0.0)
 
     # A softmax in one pass: sums are kept relative to the highest score so far.
     peak = tl.full([], float("-inf"), tl.float32)
     total = tl.zeros([], tl.float32)
     weighted = tl.zeros(lane.shape, tl.float32)
-    for start in range(split * KEYS, cached, SPLITS * KEYS):
+    for start in range(first, cached, SPLITS * KEYS):
         position = start + tl.arange(0, KEYS)
         seen = position < cached
         later = _gather(slots, pages, start + SPLITS * KEYS, cached, KEYS, WIDTH, VALUES)
@@ -242,11 +258,14 @@ def _prepared(
     shift: tl.tensor,
     epsilon: float,
     rotations: tl.tensor,
+    amplitude: float,
     WIDTH: tl.constexpr,
+    PAIRS: tl.constexpr,
+    ALL_PAIRS: tl.constexpr,
 ) -> tl.tensor:
-    """A query or a key, normalised and rotated. Each number turns with one half a head away."""
+    """A query or a key, normalised and rotated. A number turns with one that is `PAIRS` away."""
     lane = tl.arange(0, triton.next_power_of_2(WIDTH))
-    real, across = lane < WIDTH, (lane + WIDTH // 2) % WIDTH
+    real, across = lane < WIDTH, (lane + PAIRS) % max(2 * PAIRS, 1)
     own, partner = tl.load(head + lane, real, 0.0), tl.load(head + across, real, 0.0)
     if shift is not None:
         mean = tl.sum(own) / WIDTH
@@ -259,9 +278,10 @@ def _prepared(
         own += tl.load(shift + lane, real, 0.0)
         partner += tl.load(shift + across, real, 0.0)
     if rotations is not None:
-        pair = rotations + tl.program_id(0) * WIDTH + lane % (WIDTH // 2)
-        cosine, sine = tl.load(pair), tl.load(pair + WIDTH // 2)
-        own = own * cosine + partner * tl.where(lane < WIDTH // 2, -sine, sine)
+        pair = rotations + tl.program_id(0) * 2 * ALL_PAIRS + lane % PAIRS
+        cosine, sine = tl.load(pair), tl.load(pair + ALL_PAIRS)
+        turned = own * cosine + partner * tl.where(lane < PAIRS, -sine, sine)
+        own = tl.where(lane < 2 * PAIRS, turned * amplitude, own)
     return own
 
 

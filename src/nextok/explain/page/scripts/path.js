@@ -1,6 +1,14 @@
 // The path of one token through the network, and the state of a recurrent one.
 
 const VALUES = 8; // cells in a strip
+const BLOCKS = [
+  "recurrent",
+  "attention",
+  "convolution",
+  "linear_attention",
+  "cross_attention",
+  "feed_forward",
+];
 
 function pathPanel(view) {
   const { inside } = view.data;
@@ -98,9 +106,7 @@ function pathOf(view, stack, row) {
           layerChooser(view, "path-layer", layers, layer),
           note(t(stack.layers > 1 ? "path.layers" : "path.one_layer", facts)),
         ),
-        ["recurrent", "attention", "cross_attention", "feed_forward"].map((block) =>
-          section(block, vectorStations(block)),
-        ),
+        BLOCKS.map((block) => section(block, vectorStations(block))),
       ),
     section(
       best.length ? "head" : "output",
@@ -137,6 +143,8 @@ function partName({ inside }, stack, { block, part }) {
   if (part === "hidden")
     return block === "recurrent" ? inside.architecture : stack.gated ? "gated" : "hidden";
   if (part === "sum") return block === "embedding" ? "input" : "sum";
+  if (part === "gated") return "output_gate";
+  if (part === "update" && block === "convolution") return "projected";
   if (part === "update") return block === "feed_forward" ? "down" : "merged";
   return part === "query" && block === "cross_attention" ? "cross_query" : part;
 }
