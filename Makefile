@@ -7,7 +7,7 @@ NATIVE := CMakeLists.txt $(shell find native -type f)
 CXX_FILES := $(shell find native tests benchmarks -name '*.cpp' -o -name '*.h')
 CMAKE := PATH="$(BIN):$$PATH" cmake
 
-.PHONY: run textbook test lint format test-native test-neon test-vnni test-sanitizers test-install bench clean
+.PHONY: run textbook test lint format test-native test-neon test-vnni test-sanitizers test-install test-gguf bench clean
 
 run: $(VENV)/installed
 	$(BIN)/nextok chat "$(PROMPT)"
@@ -16,7 +16,7 @@ textbook: $(VENV)/extra-train
 	$(BIN)/python examples/textbook.py
 
 test: $(VENV)/extras test-native
-	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile $(ARGS)
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q -n auto --maxprocesses 4 --dist loadfile -m "not llama" $(ARGS)
 
 lint: $(VENV)/extras $(VENV)/group-lint
 	$(BIN)/ruff check
@@ -60,6 +60,10 @@ test-sanitizers: $(VENV)/extras
 		$(BIN)/python -S -m pytest -q --capture=sys -m "not hub and not process" $(SANITIZED_TESTS)
 SANITIZED_TESTS ?= tests/engines tests/recurrent tests/decoding/test_scheduler.py tests/scoring \
 	tests/ngram/test_folders.py tests/ngram/test_arpa.py tests/ngram/test_sentences.py
+
+# Compiles llama.cpp, and converts a model of each family with it.
+test-gguf: $(VENV)/extras $(VENV)/group-bench
+	$(BIN)/pytest -q -m llama tests/checkpoints/test_llama_cpp.py $(ARGS)
 
 test-install: $(VENV)/group-test
 	$(BIN)/python tests/install.py

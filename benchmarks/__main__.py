@@ -11,6 +11,7 @@ from benchmarks import (
     divergence,
     estimates,
     explain,
+    families,
     footprint,
     generation,
     growth,
@@ -47,6 +48,13 @@ GROUPS = {
         generation.prefill_large,
         generation.stream_int4,
         footprint.launch_large,
+    ],
+    "families": [
+        families.gguf_stream,
+        families.gguf_prefill,
+        families.hybrid_stream,
+        families.embedding,
+        families.family_logprobs,
     ],
     "speed": [
         generation.stream_int8,

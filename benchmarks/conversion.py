@@ -9,7 +9,7 @@ from importlib.metadata import version
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from benchmarks.inputs import CACHE, GPT2, checkpoint
+from benchmarks.inputs import CACHE, GPT2, QWEN3_5, checkpoint
 from benchmarks.pairing import THREADS, BenchmarkError
 
 NO_TELEMETRY = {"ORT_DISABLE_TELEMETRY": "1"}
@@ -59,13 +59,17 @@ def gguf(model: str, kind: str) -> Path:
         if model == GPT2:
             # The converter refuses the attention masks in its file, and saving again drops them.
             execute(sys.executable, "-c", _SAVE_AGAIN, folder, folder := path.with_name("saved"))
-        execute(sys.executable, converter, folder, "--outtype", kind, "--outfile", path)
+        options = "--outtype", kind, "--outfile", path, *["--no-mtp"] * (model == QWEN3_5)
+        execute(sys.executable, converter, folder, *options)
 
-    def quantise(path: Path) -> None:
-        execute(sys.executable, "-c", _QUANTISE, gguf(model, "f16"), path, kind, _jobs())
+    name = f"{_name(model, 'llama-cpp-python')}-{kind}.gguf"
+    if kind in ("f32", "f16"):
+        return cached(name, convert)
+    return cached(name, lambda path: quantise(gguf(model, "f16"), path, kind))
 
-    build = convert if kind in ("f32", "f16") else quantise
-    return cached(f"{_name(model, 'llama-cpp-python')}-{kind}.gguf", build)
+
+def quantise(source: Path, target: Path, kind: str) -> None:
+    execute(sys.executable, "-c", _QUANTISE, source, target, kind, _jobs())
 
 
 def llama_program(name: str) -> Path:

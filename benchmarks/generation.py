@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 from statistics import median
 
 from benchmarks import conversion, settings
@@ -18,28 +19,30 @@ SHORT_PROMPT, LONG_CONTEXT = 16, 4096
 
 def stream_large(run: Run) -> Iterator[Row]:
     """One stream of the 1.7B in int4, against llama.cpp Q4_0."""
-    yield from _stream(run.for_large(), run.large, "int4", "q4_0", least=1.35, count=64)
+    yield from stream_against_llama(
+        run.for_large(), run.large, "int4", "q4_0", least=1.35, count=64
+    )
 
 
 def stream_int4(run: Run) -> Iterator[Row]:
     """One stream in int4, against llama.cpp Q4_0."""
-    yield from _stream(run, SMOLLM2, "int4", "q4_0", least=1.9)
+    yield from stream_against_llama(run, SMOLLM2, "int4", "q4_0", least=1.9)
 
 
 def stream_int8(run: Run) -> Iterator[Row]:
     """One stream in int8, against llama.cpp Q8_0 and against memory bandwidth."""
-    yield from _stream(run, SMOLLM2, "int8", "q8_0", least=1.4, least_bandwidth=0.75)
+    yield from stream_against_llama(run, SMOLLM2, "int8", "q8_0", least=1.4, least_bandwidth=0.75)
 
 
 def stream_full(run: Run) -> Iterator[Row]:
     """One stream in full precision, against llama.cpp F16."""
-    yield from _stream(run, SMOLLM2, "full", "f16", least=1.1)
+    yield from stream_against_llama(run, SMOLLM2, "full", "f16", least=1.1)
 
 
 def stream_gpt2(run: Run) -> Iterator[Row]:
     """One stream of GPT-2 in both precisions, against llama.cpp Q8_0 and F32."""
-    yield from _stream(run, GPT2, "int8", "q8_0")
-    yield from _stream(run, GPT2, "full", "f32")
+    yield from stream_against_llama(run, GPT2, "int8", "q8_0")
+    yield from stream_against_llama(run, GPT2, "full", "f32")
 
 
 def stream_long(run: Run) -> Iterator[Row]:
@@ -65,18 +68,23 @@ def stream_long(run: Run) -> Iterator[Row]:
 
 def prefill_large(run: Run) -> Iterator[Row]:
     """A 256-token prompt to the 1.7B in int4, against llama.cpp Q4_0."""
+    yield prefill_against_llama(run, "int4", "q4_0", 2.2)
+
+
+def prefill_against_llama(run: Run, ours: str | Path, kind: str, least: float) -> Row:
+    """Of the 1.7B. `ours` is a precision, or the GGUF file that both sides load."""
     model, length, run = run.large, run.size(256, 32), run.for_large()
     prompts = run.windows(model, length, run.pairs + 1)
-    path, best = conversion.gguf(model, "q4_0"), settings.llama_cpp(model, "q4_0", "prefill").best()
-    with Worker(Nextok, model, "int4") as nextok, Worker(LlamaCpp, path, length, best) as peer:
-        ours, direct, benched = alternate(
+    path, best = conversion.gguf(model, kind), settings.llama_cpp(model, kind, "prefill").best()
+    with _nextok(model, ours) as nextok, Worker(LlamaCpp, path, length, best) as peer:
+        turns, direct, benched = alternate(
             run.pairs,
             lambda number: nextok.prefill(prompts[number]),
             lambda number: peer.prefill(prompts[number]),
             lambda number: LlamaBench(path, best).prefill(prompts[number]),
         )
-    work = f"{LABELS[model]}, {length}-token prompt, int4"
-    yield _llama_row(work, ours, "q4_0", direct, benched, 2.2)
+    work = f"{LABELS[model]}, {length}-token prompt, {_label(ours)}"
+    return _llama_row(work, turns, kind, direct, benched, least)
 
 
 def prefill(run: Run) -> Iterator[Row]:
@@ -131,10 +139,10 @@ def sampling(run: Run) -> Iterator[Row]:
     yield speed_row(work, "tokens", sampled, "nextok greedy", plain, 0.95)
 
 
-def _stream(
+def stream_against_llama(
     run: Run,
     model: str,
-    precision: str,
+    precision: str | Path,
     kind: str,
     least: float | None = None,
     least_bandwidth: float | None = None,
@@ -145,7 +153,7 @@ def _stream(
     prompts = run.windows(model, SHORT_PROMPT, run.pairs + 1)
     probes = [lambda _: read_memory()] if least_bandwidth else []
     with (
-        Worker(Nextok, model, precision) as nextok,
+        _nextok(model, precision) as nextok,
         Worker(LlamaCpp, path, SHORT_PROMPT + count, best) as peer,
     ):
         weight_bytes = nextok.weight_bytes()
@@ -156,10 +164,20 @@ def _stream(
             lambda number: LlamaBench(path, best).decode(prompts[number], count),
             *probes,
         )
-    work = f"{LABELS[model]}, one stream, {precision}"
+    work = f"{LABELS[model]}, one stream, {_label(precision)}"
     yield _llama_row(work, ours, kind, direct, benched, least)
     for reads in probed:
         yield bandwidth_row(work, ours, weight_bytes, reads, least_bandwidth)
+
+
+def _nextok(model: str, precision: str | Path) -> Worker:
+    return Worker(
+        Nextok, *((precision, "full") if isinstance(precision, Path) else (model, precision))
+    )
+
+
+def _label(precision: str | Path) -> str:
+    return "the same file" if isinstance(precision, Path) else precision
 
 
 def _llama_row(

@@ -17,6 +17,9 @@ GPT2 = "openai-community/gpt2"
 T5 = "google-t5/t5-small"
 BART = "facebook/bart-large-cnn"
 LABELS = {SMOLLM2: "SmolLM2", SMOLLM2_LARGE: "SmolLM2-1.7B", GPT2: "GPT-2", T5: "t5-small"}
+# Folders of random weights, at published shapes.
+LFM2, QWEN3_5 = str(CACHE / "random-LFM2-350M"), str(CACHE / "random-Qwen3.5-0.8B")
+LABELS |= {LFM2: "LFM2-350M shape", QWEN3_5: "Qwen3.5-0.8B shape"}
 
 
 def checkpoint(name: str) -> Path:

@@ -7,8 +7,9 @@ from statistics import median
 
 from benchmarks import conversion, settings
 from benchmarks.beams import BEAMS, FILE_BATCH
+from benchmarks.families import hybrid
 from benchmarks.generation import LONG_CONTEXT, SHORT_PROMPT
-from benchmarks.inputs import SMOLLM2, T5, Run, to_german
+from benchmarks.inputs import LFM2, QWEN3_5, SMOLLM2, T5, Run, to_german
 from benchmarks.pairing import Turn, Worker, alternate, total
 from benchmarks.report import Row, figure, rate, rate_ratios, spread
 from benchmarks.runners.ctranslate import CTranslate2
@@ -28,6 +29,10 @@ def tune_llama(run: Run) -> Iterator[Row]:
         (run.large, "q4_0", "decode", 0, 12),
         (run.large, "q4_0", "decode", run.size(TYPICAL_DEPTH, 64), 12),
         (run.large, "q4_0", "prefill", 0, 96),
+        (run.large, "q4_k_m", "decode", 0, 12),
+        (run.large, "q4_k_m", "prefill", 0, 96),
+        (hybrid(LFM2), "q8_0", "decode", 0, 24),
+        (hybrid(QWEN3_5), "q8_0", "decode", 0, 12),
     ):
         yield from _tune_llama(run, model, kind, work, depth, run.size(count, 2))
 

@@ -328,9 +328,9 @@ LAYOUTS = _DECODERS | _ENCODER_DECODERS | _ENCODERS
 DECODERS, ENCODER_DECODERS, ENCODERS = map(tuple, (_DECODERS, _ENCODER_DECODERS, _ENCODERS))
 
 
-def build(name, folder):
+def build(name, folder, layout=None):
     """Write a checkpoint, and return it as transformers loads it: float32, with eager attention."""
-    layout, folder = LAYOUTS[name], Path(folder)
+    layout, folder = layout or LAYOUTS[name], Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     architecture = getattr(transformers, layout.architecture)
     family = architecture.config_class.model_type

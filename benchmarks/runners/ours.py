@@ -65,6 +65,10 @@ class Nextok:
     def score(self, texts: list[str]) -> int:
         return sum(score.count for score in self._model.score(texts))
 
+    @timed
+    def embed(self, texts: list[str]) -> int:
+        return len(self._model.embed(texts, pooling="auto"))
+
     def _exactly(self, count: int) -> dict[str, Any]:
         return {"min_new_tokens": count, "max_new_tokens": count, "speculate": False}
 

@@ -1,4 +1,4 @@
-"""GPT-2 in transformers, in float32."""
+"""GPT-2 in transformers, and embedding models in sentence-transformers, in float32."""
 
 from benchmarks import inputs
 from benchmarks.pairing import THREADS, timed
@@ -45,3 +45,20 @@ class Transformers:
                 logprobs += (-losses.view_as(targets).sum(1)).tolist()
                 count += int((targets != _IGNORED).sum())
         return count
+
+
+class SentenceTransformers:
+    """In float32, as it comes. It sorts texts by length, so little of a batch is padding."""
+
+    ENVIRONMENT = TUNED_ALLOCATOR
+
+    def __init__(self, name: str) -> None:
+        import torch
+        from sentence_transformers import SentenceTransformer
+
+        torch.set_num_threads(THREADS)
+        self._model = SentenceTransformer(name, device="cpu")
+
+    @timed
+    def embed(self, texts: list[str]) -> int:
+        return len(self._model.encode(texts, batch_size=128))

@@ -8,7 +8,16 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from nextok.checkpoints.checkpoint import Checkpoint, open_checkpoint
-from nextok.checkpoints.hub import fingerprint, is_folder, locate, ngram_path, optional_file, stamps
+from nextok.checkpoints.hub import (
+    commit_of,
+    fingerprint,
+    is_local,
+    locate,
+    names_gguf,
+    ngram_path,
+    optional_file,
+    stamps,
+)
 from nextok.checks import integer, optional, refuse
 from nextok.engines.cpu.engine import cpu_engine
 from nextok.engines.cpu.weights import Weights
@@ -39,6 +48,8 @@ def load(
     draft: str | os.PathLike[str] | None = None,
 ) -> "Model":
     """Load a neural model, by its name on the Hub or from a folder, or an n-gram model.
+
+    A GGUF file is named by its path, or on the Hub as in `"owner/repository:Q4_K_M"`.
 
     `device` is `"cpu"` or `"cuda"`. `precision="full"`, the CPU's default, keeps the stored weights
     and computes in float32, `"int8"` quantises them while loading, and `"int4"` does so once and
@@ -98,7 +109,9 @@ def load_runtime(
 def _add_draft(runtime: "Runtime", name: str, threads: int | None) -> None:
     """It cannot change a result, so it takes a cheap precision, and a pickle does not pin it."""
     try:
-        draft = load_runtime(name, None if ngram_path(name) else "int8", threads)
+        draft = load_runtime(
+            name, None if ngram_path(name) or names_gguf(name) else "int8", threads
+        )
     except NextokError as error:
         raise NextokError(
             "The ", Option("draft"), " model cannot be loaded. ", *error.args
@@ -188,7 +201,7 @@ def _load_checkpoint(
     gpu = _find_gpu(precision) if device == "cuda" else None  # before any download
     folder = locate(name, revision)
     # A snapshot in the Hub's cache is named after its commit, which pins a pickled model.
-    name, revision = (str(folder.resolve()), None) if is_folder(name) else (name, folder.name)
+    name, revision = (_absolute(folder), None) if is_local(name) else (name, commit_of(folder))
     reload = _Reference(name, revision, precision=precision, threads=threads, device=device)
     checkpoint = open_checkpoint(folder)
     try:
@@ -202,9 +215,8 @@ def _load_checkpoint(
             engine = cpu_engine(checkpoint.spec, weights)
         with nullcontext() if gpu else weights.loading():  # the weights load meanwhile
             from nextok.runtime import Runtime
-            from nextok.text.tokenizers.loading import load_tokenizer
 
-            tokenizer = load_tokenizer(folder)
+            tokenizer = checkpoint.load_tokenizer()
     except MemoryError:
         raise NextokError(
             f"{name} does not fit in memory; use ",
@@ -218,13 +230,28 @@ def _load_checkpoint(
     runtime = Runtime(
         name, kind, engine, tokenizer, generation, translates, reload, checkpoint.plain_pairs
     )
-    runtime.read_modules = cache(partial(_read_modules, folder, name if revision else None))
+    runtime.read_modules = cache(
+        partial(_read_modules, folder, _pooling_type(checkpoint), name if revision else None)
+    )
     return runtime
 
 
-def _read_modules(folder: Path, hub_name: str | None) -> "Modules | None":
-    from nextok.checkpoints.modules import read_modules
+def _absolute(path: Path) -> str:
+    """A link to a file keeps its own name, beside which a split model's other parts lie."""
+    return str(path.resolve() if path.is_dir() else path.parent.resolve() / path.name)
 
+
+def _pooling_type(checkpoint: Checkpoint) -> object:
+    metadata = checkpoint.gguf_metadata or {}
+    return metadata.get(f"{metadata.get('general.architecture')}.pooling_type")
+
+
+def _read_modules(folder: Path, gguf_pooling: object, hub_name: str | None) -> "Modules | None":
+    from nextok.checkpoints.modules import Modules, read_modules
+
+    if not folder.is_dir():
+        modes = {"1": "mean", "2": "cls", "3": "lasttoken"}
+        return Modules((modes[key],)) if (key := str(gguf_pooling)) in modes else None
     return read_modules(partial(optional_file, folder, hub_name))
 
 
@@ -244,6 +271,9 @@ def _find_gpu(precision: str | None) -> "Device":
 def _cpu_weights(
     checkpoint: Checkpoint, folder: Path, on_hub: bool, precision: str | None, threads: int
 ) -> Weights:
+    if checkpoint.is_quantised and precision in ("int8", "int4"):
+        notices.warning("%s is quantised already, and keeps its own weights.", folder.name)
+        precision = "full"
     if precision == "int4":
         from nextok.engines.cpu.int4 import Int4Weights
 

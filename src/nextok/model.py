@@ -148,8 +148,7 @@ class Model:
         runtime.require("embed")
         if normalize is not None or (is_many(text) and not is_ids(text)):
             raise NextokError(
-                "Without pooling, embed takes one text and gives its hidden vectors as they are; "
-                "add ",
+                "embed takes one prompt, and gives its hidden vectors as they are, unless it has ",
                 Option("pooling", "auto"),
                 ".",
             )

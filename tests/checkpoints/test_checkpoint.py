@@ -108,6 +108,8 @@ def test_defaults_are_those_of_transformers(name, tmp_path):
     family, bare = read_config(tmp_path)
     bare = replace(bare, tensors={"cls.predictions.transform.dense.weight"})
     spelt_out = replace(bare, values=transformers.AutoConfig.for_model(name).to_dict())
+    # These give way to the list of layers that they stand for.
+    spelt_out = spelt_out.with_defaults({"sliding_window_pattern": 1, "full_attention_interval": 1})
     assert family.read_spec(bare) == family.read_spec(spelt_out)
 
 

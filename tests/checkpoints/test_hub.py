@@ -25,6 +25,11 @@ NEEDED = {
     "tokenizer.json": b"a tokenizer",
     "model.safetensors": b"weights",
 }
+GGUF = [
+    *("m-BF16.gguf", "m-F16.gguf", "mmproj-F16.gguf", "m.Q4_K.gguf", "m-Q4_K_M.gguf"),
+    *("Q8_0/m-Q8_0-00001-of-00002.gguf", "Q8_0/m-Q8_0-00002-of-00002.gguf"),
+    *("a-Q2_K.gguf", "b-Q2_K.gguf"),
+]
 UNNEEDED = {"pytorch_model.bin": b"old", "onnx/config.json": b"other", "modeling.py": b"code"}
 
 

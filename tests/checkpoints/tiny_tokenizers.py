@@ -19,6 +19,7 @@ SENTENCES = [
     "我住在北京，我喜欢学习中文。",
     "他说：今天天气很好，你好吗？",
 ]
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CHATML = (
     "{% for message in messages %}"
     "{{ '<|im_start|>' + message['role'] + '\\n' + message['content'] + '<|im_end|>\\n' }}"
@@ -163,6 +164,7 @@ _TOKENIZERS = {
     "mbart": lambda folder: _mbart_tokenizer(transformers.MBart50Tokenizer, folder),
     "mbart-25": lambda folder: _mbart_tokenizer(transformers.MBartTokenizer, folder),
     "m2m_100": _m2m_tokenizer,
+    "smollm2": lambda _: transformers.AutoTokenizer.from_pretrained(SMOLLM2),
     "nllb": _nllb_tokenizer,
     "nllb-legacy": functools.partial(_nllb_tokenizer, legacy_behaviour=True),
 }

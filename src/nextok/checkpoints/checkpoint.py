@@ -1,20 +1,23 @@
-"""A checkpoint folder, opened: its spec, its tensors under the spec's names, and its settings."""
+"""A checkpoint, opened: its spec, its tensors under the spec's names, and its settings."""
 
 import re
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nextok import spec
 from nextok.checkpoints.config import PLAIN_PAIRS, Config, read_generation
 from nextok.checkpoints.families import read_config
 from nextok.checkpoints.families.family import Family, Source
-from nextok.checkpoints.files import damaged, find_entry, text_files, weight_files
+from nextok.checkpoints.files import damaged, find_entry, is_gguf, text_files, weight_files
 from nextok.checkpoints.safetensors_file import read_safetensors, verify_safetensors
 from nextok.checkpoints.tensors import StoredTensors, Tensor, Unsupported
 from nextok.errors import NextokError, notices
 from nextok.spec import Shape, Spec, Transformer, tensor_shapes
+
+if TYPE_CHECKING:
+    from nextok.text.tokenizers.base import Tokenizer
 
 _TASK_HEAD = re.compile(r"(classifier|classification_head|multiple_choice_head|qa_outputs|score)\.")
 # The sizes that the engines can run, far above those of any real model.
@@ -28,12 +31,27 @@ _MAX_DISTANCES = 1 << 22
 
 @dataclass(frozen=True)
 class Checkpoint:
-    folder: Path
+    folder: Path  # or a GGUF file
     family: str
     spec: Spec
     tensors: dict[str, Tensor]  # exactly the names and shapes of `tensor_shapes(spec)`
     generation: dict[str, Any]  # "eos_token_id" is always there, and always a list
     plain_pairs: bool = False
+    gguf_metadata: dict[str, Any] | None = None
+
+    @property
+    def is_quantised(self) -> bool:
+        return any(tensor.is_quantised for tensor in self.tensors.values())
+
+    def load_tokenizer(self) -> "Tokenizer":
+        """The weights can be loading during these slow imports."""
+        if self.gguf_metadata is not None:
+            from nextok.text.tokenizers.gguf import load_gguf_tokenizer
+
+            return load_gguf_tokenizer(self.folder, self.gguf_metadata)
+        from nextok.text.tokenizers.loading import load_tokenizer
+
+        return load_tokenizer(self.folder)
 
 
 def open_checkpoint(folder: Path) -> Checkpoint:
@@ -41,6 +59,8 @@ def open_checkpoint(folder: Path) -> Checkpoint:
 
     The weights stay on disk until they are read.
     """
+    if is_gguf(folder):
+        return _open_gguf(folder)
     family, config = read_config(folder)
     if config.get("auto_map"):
         notices.warning(
@@ -52,14 +72,20 @@ def open_checkpoint(folder: Path) -> Checkpoint:
     if (entry := find_entry(folder)).suffix == ".safetensors":
         verify_safetensors(entry, text_files(folder))
     model, tensors = _Binder(folder, family, stored).bind(config)
-    for what, size, most in _sizes(model):
-        if size > most:
-            raise NextokError(
-                f"In {config.path}, the {what} is {size:,}, and nextok's limit is {most:,}; "
-                "correct the file or choose a smaller model."
-            )
+    _check_sizes(config.path, model)
     generation = read_generation(config)
     return Checkpoint(folder, family.name, model, tensors, generation, config.flag(PLAIN_PAIRS))
+
+
+def _open_gguf(path: Path) -> Checkpoint:
+    from nextok.checkpoints.gguf import file, settings, weights
+
+    metadata, stored = file.read_gguf(path)
+    family, model = settings.read_spec(path, metadata, stored)
+    _check_sizes(path, model)
+    tensors = weights.bind(path, family.name, model, stored)
+    generation = settings.read_generation(path, metadata)
+    return Checkpoint(path, family.name, model, tensors, generation, gguf_metadata=metadata)
 
 
 def read_weights(folder: Path) -> StoredTensors:
@@ -159,6 +185,15 @@ class _Binder:
 def _listed(names: Collection[str], shown: int = 3) -> str:
     rest = f" and {len(names) - shown} more" if len(names) > shown else ""
     return ", ".join(sorted(names)[:shown]) + rest
+
+
+def _check_sizes(path: Path, model: Spec) -> None:
+    for what, size, most in _sizes(model):
+        if size > most:
+            raise NextokError(
+                f"In {path}, the {what} is {size:,}, and nextok's limit is {most:,}; "
+                "correct the file or choose a smaller model."
+            )
 
 
 def _sizes(model: Spec) -> Iterator[tuple[str, int, int]]:

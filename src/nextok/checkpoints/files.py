@@ -1,8 +1,9 @@
 """Which files make up a checkpoint, and opening them with a clear error for each way they break."""
 
 import json
+import re
 from collections.abc import Container, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from io import BufferedReader
 from pathlib import Path, PureWindowsPath
 from typing import Any, TypeGuard
@@ -32,6 +33,8 @@ SMALL_FILES = (
     *("special_tokens_map.json", "added_tokens.json"),
     *dict.fromkeys(name for files in VOCABULARIES for name in files),
 )
+GGUF_MAGIC = b"GGUF"
+_GGUF_PART = re.compile(r"(.*)-\d{5}-of-(?!00000)(\d{5})(\.gguf)", re.IGNORECASE)
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -127,6 +130,23 @@ def weight_files(entry: Path) -> list[Path]:
         if not _is_plain(name):
             raise damaged(entry, f"the shard {name!r} is not a file in the same folder")
     return [entry.with_name(name) for name in sorted(set(shards.values()))]
+
+
+def is_gguf(path: Path) -> bool:
+    """By its name, or by its first bytes, since some programs keep models under their hashes."""
+    with suppress(OSError, ValueError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return path.suffix.lower() == ".gguf" or file.read(len(GGUF_MAGIC)) == GGUF_MAGIC
+    return False
+
+
+def gguf_parts(path: Path) -> list[Path]:
+    """The files of a model that may be split, given any one of them."""
+    if not (split := _GGUF_PART.fullmatch(path.name)):
+        return [path]
+    stem, count, suffix = split.groups()
+    return [path.with_name(f"{stem}-{n + 1:05}-of-{count}{suffix}") for n in range(int(count))]
 
 
 def _is_plain(name: object) -> TypeGuard[str]:

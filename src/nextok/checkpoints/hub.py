@@ -3,8 +3,8 @@
 import hashlib
 import os
 import re
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from nextok.checkpoints.checksums import file_checksum
@@ -15,6 +15,8 @@ from nextok.checkpoints.files import (
     choose_entry,
     file_names,
     find_entry,
+    gguf_parts,
+    is_gguf,
     read_json,
     text_files,
     weight_files,
@@ -23,6 +25,8 @@ from nextok.checks import path_suggestion
 from nextok.errors import NextokError, Option, notices
 
 _HUB_NAME = re.compile(r"(\w[\w.-]{0,95}/)?\w[\w.-]{0,95}", re.ASCII)
+_GGUF_NAME = re.compile(r"(\w[\w.-]{0,95}/\w[\w.-]{0,95}):(\w[\w./-]{0,199})", re.ASCII)
+_GGUF_FILE = re.compile(r"^(?!.*mmproj)(.+?)(?:-\d{5}-of-\d{5})?\.gguf$", re.IGNORECASE)
 _COMMIT = re.compile(r"[0-9a-f]{40}")
 _TIMEOUT_SECONDS = 20
 DESCRIPTION, ARRAYS = "ngram.json", "ngram.bin"
@@ -34,19 +38,44 @@ def is_folder(name: str | os.PathLike[str]) -> bool:
     return os.path.isdir(os.path.expanduser(name))  # noqa: PTH111, PTH112
 
 
+def _expanded(name: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises for an unknown user)
+
+
+def is_local(name: str | os.PathLike[str]) -> bool:
+    return is_folder(name) or is_gguf(_expanded(name))
+
+
+def names_gguf(name: str) -> bool:
+    return is_gguf(_expanded(name)) or (not is_folder(name) and bool(_GGUF_NAME.fullmatch(name)))
+
+
+def commit_of(path: Path) -> str:
+    """Of a snapshot in the Hub's cache, or of a file in one."""
+    return next(each.name for each in (path, *path.parents) if each.parent.name == "snapshots")
+
+
 def locate(name: str | os.PathLike[str], revision: str | None = None) -> Path:
-    """The local folder of a path or a Hub name. A folder wins over a name that is spelt alike."""
+    """The local folder or GGUF file of a name. A path wins over a Hub name that is spelt alike."""
     if not isinstance(name, str | os.PathLike) or not os.fspath(name):
         raise NextokError(f"{name!r} is not a model; give a folder or a Hub name.")
-    folder = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises for an unknown user)
-    if is_folder(name):
+    folder = _expanded(name)
+    if is_local(name):
         if revision is not None:
+            kind = "folder" if is_folder(name) else "file"
             raise NextokError(
-                f"{name} is a folder, which has no revisions; leave ", Option("revision"), " out."
+                f"{name} is a {kind}, which has no revisions; leave ", Option("revision"), " out."
             )
         return folder.absolute()
     if os.path.isfile(folder):  # noqa: PTH113
         raise NextokError(f"{name} is a file; name the folder that holds it and config.json.")
+    name, quantisation = (
+        gguf.groups() if (gguf := _GGUF_NAME.fullmatch(str(name))) else (name, None)
+    )
+    if not quantisation and str(name).lower().endswith(".gguf") and str(name).count("/") != 1:
+        raise NextokError(
+            f"There is no file {str(name)!r}; {path_suggestion(folder) or 'check the path.'}"
+        )
     if not isinstance(name, str) or not _HUB_NAME.fullmatch(name) or re.search(r"--|\.\.", name):
         remedy = "check the path, or give a Hub name such as openai-community/gpt2."
         raise NextokError(
@@ -55,7 +84,46 @@ def locate(name: str | os.PathLike[str], revision: str | None = None) -> Path:
     revision = "main" if revision is None else revision
     if not isinstance(revision, str) or not re.fullmatch(r"(?!.*\.\.)\w[\w.+@/-]{0,199}", revision):
         raise NextokError(f"{revision!r} is not a revision; give a branch, a tag or a commit hash.")
-    return _from_hub(name, revision)
+    return (
+        _gguf_from_hub(name, quantisation, revision) if quantisation else _from_hub(name, revision)
+    )
+
+
+def _gguf_from_hub(name: str, quantisation: str, revision: str) -> Path:
+    cache = _cache_folder()
+    with suppress(OSError, ValueError, NextokError):
+        snapshot = _snapshot(cache / f"models--{name.replace('/', '--')}", revision)
+        cached = (path.relative_to(snapshot).as_posix() for path in snapshot.rglob("*"))
+        parts = gguf_parts(snapshot / _choose_gguf(name, quantisation, cached))
+        if all(part.is_file() for part in parts):
+            return parts[0]
+    with _repository(name, revision, cache) as (files, fetch):
+        first, *others = gguf_parts(Path(_choose_gguf(name, quantisation, files)))
+        path = fetch(first.as_posix(), revision)
+        for part in others:
+            fetch(part.as_posix(), commit_of(path))
+    return path
+
+
+def _choose_gguf(name: str, quantisation: str, files: Iterable[str]) -> str:
+    """By the ending of its name, or all of it. A multimodal model's mmproj file is no model."""
+    models = sorted(
+        {gguf_parts(Path(file))[0].as_posix() for file in files if _GGUF_FILE.fullmatch(file)}
+    )
+    stems = {file: _GGUF_FILE.sub(r"\1", file) for file in models}
+    wanted = _GGUF_FILE.sub(r"\1", quantisation)
+    ending = re.compile(rf"(.*[-_./])?{re.escape(wanted)}", re.IGNORECASE)
+    chosen = [file for file in models if stems[file] == wanted]
+    chosen = chosen or [file for file in models if ending.fullmatch(stems[file])]
+    if len(chosen) == 1:
+        return chosen[0]
+    if not models:
+        raise NextokError(f"{name} has no GGUF file; leave out :{quantisation}.")
+    offered = chosen or dict.fromkeys(re.split(r"[-./]", stem)[-1] for stem in stems.values())
+    raise NextokError(
+        f"{name} has {'several GGUF files' if chosen else 'no GGUF file'} for {quantisation}; "
+        f"after the colon, put one of {', '.join(offered):.600}."
+    )
 
 
 def _from_hub(name: str, revision: str) -> Path:
@@ -87,19 +155,12 @@ def _from_hub(name: str, revision: str) -> Path:
 
 def _download(name: str, revision: str, cache: Path) -> Path:
     """Fetch what the cache lacks, and return the snapshot's folder."""
-    from huggingface_hub import HfApi  # takes about as long as loading a small model
-
     from nextok.checkpoints.families import read_config
 
-    api = HfApi(endpoint=_endpoint())
-
-    def fetch(file: str, revision: str) -> Path:
-        return Path(api.hf_hub_download(name, file, revision=revision, cache_dir=cache))
-
-    try:
-        # Unlike a download, this fails at once and with the true cause.
-        commit = api.model_info(name, revision=revision, timeout=_TIMEOUT_SECONDS).sha or revision
-        files = set(api.list_repo_files(name, revision=commit))
+    with _repository(name, revision, cache) as (files, fetch):
+        has_weights = any(file.endswith((".safetensors", ".bin")) for file in files)
+        if not has_weights and any(map(_GGUF_FILE.fullmatch, files)):
+            raise NextokError(f"{name} holds GGUF files; choose one, as in {name}:Q4_K_M.")
         if "config.json" not in files:
             raise NextokError(
                 f"{name} has no config.json; choose a checkpoint in transformers' format."
@@ -113,10 +174,6 @@ def _download(name: str, revision: str, cache: Path) -> Path:
                 fetch(file, snapshot.name)
         for path in weight_files(fetch(entry, snapshot.name)):
             fetch(path.name, snapshot.name)
-    except NextokError:
-        raise
-    except Exception as error:  # which HTTP library's errors these are depends on the version
-        raise NextokError(_download_failure(error, name, revision, api.endpoint, cache)) from error
     _note_absent(snapshot, {*SETTINGS_FILES, "modules.json"} - files)
     return snapshot
 
@@ -127,17 +184,33 @@ def optional_file(folder: Path, hub_name: str | None, file: str) -> Path | None:
         return folder / file
     if hub_name is None or (_absences(folder) / file).exists():
         return None
-    from huggingface_hub import HfApi
-
-    api, cache = HfApi(endpoint=_endpoint()), _cache_folder()
-    try:
-        if file in api.list_repo_files(hub_name, revision=folder.name):
-            return Path(api.hf_hub_download(hub_name, file, revision=folder.name, cache_dir=cache))
-    except Exception as error:
-        failure = _download_failure(error, hub_name, folder.name, api.endpoint, cache)
-        raise NextokError(f"Cannot look for {file}: {failure}") from error
+    with _repository(hub_name, folder.name, _cache_folder()) as (files, fetch):
+        if file in files:
+            return fetch(file, folder.name)
     _note_absent(folder, [file])
     return None
+
+
+@contextmanager
+def _repository(
+    name: str, revision: str, cache: Path
+) -> Iterator[tuple[set[str], Callable[[str, str], Path]]]:
+    """The names of its files, and a function that fetches one of them at a revision."""
+    from huggingface_hub import HfApi  # takes about as long as loading a small model
+
+    api = HfApi(endpoint=os.environ.get("HF_ENDPOINT", "").rstrip("/") or None)
+
+    def fetch(file: str, revision: str) -> Path:
+        return Path(api.hf_hub_download(name, file, revision=revision, cache_dir=cache))
+
+    try:
+        # Unlike a download, this fails at once and with the true cause.
+        commit = api.model_info(name, revision=revision, timeout=_TIMEOUT_SECONDS).sha or revision
+        yield set(api.list_repo_files(name, revision=commit)), fetch
+    except NextokError:
+        raise
+    except Exception as error:  # which HTTP library's errors these are depends on the version
+        raise NextokError(_download_failure(error, name, revision, api.endpoint, cache)) from error
 
 
 def _note_absent(snapshot: Path, files: Iterable[str]) -> None:
@@ -145,10 +218,6 @@ def _note_absent(snapshot: Path, files: Iterable[str]) -> None:
         for path in (_absences(snapshot) / file for file in files):
             path.parent.mkdir(parents=True, exist_ok=True)
             path.touch()
-
-
-def _endpoint() -> str | None:
-    return os.environ.get("HF_ENDPOINT", "").rstrip("/") or None
 
 
 def _download_failure(error: BaseException, name: str, revision: str, hub: str, cache: Path) -> str:
@@ -208,12 +277,16 @@ def _cache_folder() -> Path:
     return Path(os.path.expandvars(cache)).expanduser().absolute()
 
 
+def _snapshot(repository: Path, revision: str) -> Path:
+    if not _COMMIT.fullmatch(revision):
+        revision = (repository / "refs" / revision).read_text("ascii").strip()
+    return repository / "snapshots" / revision
+
+
 def _usable_snapshot(repository: Path, revision: str) -> Path | None:
     """The cached folder of a revision, if it has a config, a vocabulary and all its weights."""
     with suppress(OSError, ValueError, NextokError):
-        if not _COMMIT.fullmatch(revision):
-            revision = (repository / "refs" / revision).read_text("ascii").strip()
-        snapshot = repository / "snapshots" / revision
+        snapshot = _snapshot(repository, revision)
         files = file_names(snapshot)
         weights = weight_files(find_entry(snapshot))
         if files >= {"config.json", *(path.name for path in weights)} and any(
@@ -240,7 +313,8 @@ def _absences(snapshot: Path) -> Path:
 
 def ngram_path(name: str) -> Path | None:
     """The ARPA file or the folder of an n-gram model that a name stands for, if it does."""
-    path = Path(os.path.expanduser(name))  # noqa: PTH111 (Path's raises for an unknown user)
+    if is_gguf(path := _expanded(name)):
+        return None
     named_so = name.lower().endswith((*ARPA_ENDINGS, ".lm", ".lm.gz"))
     if os.path.isdir(path):  # noqa: PTH112 (Path's raises for a name that is too long)
         return path if any(os.path.lexists(path / file) for file in (DESCRIPTION, ARRAYS)) else None
@@ -259,7 +333,7 @@ def model_files(name: str, revision: str | None = None) -> list[Path]:
     """The files that `load` reads, given the same arguments."""
     path = ngram_path(name) or locate(name, revision)
     if not path.is_dir():
-        return [path]
+        return gguf_parts(path)
     files = {*text_files(path), path / DESCRIPTION, path / ARRAYS}
     with suppress(NextokError):  # an n-gram model, or a fault that loading explains
         entry = find_entry(path)
@@ -269,8 +343,8 @@ def model_files(name: str, revision: str | None = None) -> list[Path]:
 
 def fingerprint(name: str, revision: str | None = None) -> str:
     """Equal for a model and its copies. It reads the files, unless a Hub commit names them."""
-    if not ngram_path(name) and not is_folder(name):
-        return locate(name, revision).name
+    if not ngram_path(name) and not is_local(name):
+        return commit_of(locate(name, revision))
     sums = " ".join(map(file_checksum, model_files(name)))
     return hashlib.sha256(sums.encode()).hexdigest()[:32]
 

@@ -79,6 +79,8 @@ def read_modules(find: Find) -> Modules | None:
 
     pooling, own = config(f"{folders[1]}/config.json", True), config("sentence_bert_config.json")
     own.require(transformer_task="feature-extraction", processing_kwargs={})
+    if "message" in own.section("modality_config"):  # each text would go through a chat template
+        raise own.unsupported("modality_config", "only for text")
     steps = [
         _dense(config(f"{folder}/config.json", True), folder, find)
         if kind == "Dense"

@@ -33,7 +33,7 @@ def add_model_flags(
         "-m",
         "--model",
         action="append" if several else "store",
-        help="a Hub name, a folder or an ARPA file"
+        help="a Hub name, a folder, or a GGUF or ARPA file"
         + (f" (default: {default})" if default else "")
         + ("; repeat it to compare models" if several else ""),
     )

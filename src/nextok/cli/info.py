@@ -23,7 +23,6 @@ from nextok.files.output import json_text
 from nextok.files.writing import Report
 from nextok.loading import DEFAULT_MODEL, kind_of, read_ngrams
 from nextok.spec import Attention, FeedForward, Recurrent, Spec, Stack, tensor_shapes
-from nextok.text.tokenizers.loading import load_tokenizer
 from nextok.threads import default_threads
 
 _HYBRID = "convolution", "linear_attention"
@@ -31,7 +30,7 @@ _HYBRID = "convolution", "linear_attention"
 
 def add_arguments(parser: Parser) -> None:
     parser.add_argument(
-        "name", nargs="?", metavar="MODEL", help="a Hub name, a folder or an ARPA file"
+        "name", nargs="?", metavar="MODEL", help="a Hub name, a folder, or a GGUF or ARPA file"
     )
     parser.add_argument("-m", "--model", help="the same as MODEL")
     add_revision_flag(parser)
@@ -72,7 +71,8 @@ def describe(name: str, revision: str | None) -> dict[str, Any]:
             "vocab_size": trained.size,
         }
     folder = locate(name, revision)
-    checkpoint, tokenizer = open_checkpoint(folder), load_tokenizer(folder)
+    checkpoint = open_checkpoint(folder)
+    tokenizer = checkpoint.load_tokenizer()
     spec, kind = checkpoint.spec, kind_of(checkpoint.spec)
     facts = {
         "model": name,

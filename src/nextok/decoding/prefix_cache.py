@@ -50,6 +50,7 @@ class PrefixCache:
     ) -> None:
         """`ends` are the tokens that end a message."""
         self._engine, self._max_entries, self.ends = engine, max_entries, ends
+        self._cuts_anywhere = engine.undoable == UNBOUNDED  # so an entry stands for its prefixes
         per_token = engine.cache_bytes_per_token or 1
         self.state_tokens = -(-engine.state_bytes // per_token)  # the size of a recurrent state
         self._max_tokens = max_bytes / per_token + _SPARE_STATES * self.state_tokens
@@ -63,6 +64,8 @@ class PrefixCache:
         """
         hits = [(self._cut(state, length), state) for length, state in self._matches(prompt, scope)]
         length, state = max(hits, key=lambda hit: hit[0], default=(0, None))
+        if length and not self._cuts_anywhere:  # no later entry will replace it
+            self._entries = sorted(self._entries, key=lambda entry: entry.state is state)
         state = state.fork(length) if state and length else self._engine.open()
         self.evict(self._max_tokens)
         return state, length
@@ -72,7 +75,7 @@ class PrefixCache:
 
         That is where an earlier prompt did, and before the opening of a reply or the last token.
         """
-        if self._engine.undoable == UNBOUNDED or not self._engine.cache_bytes_per_token:
+        if self._cuts_anywhere or not self._engine.cache_bytes_per_token:
             return ()
         places = {max((length for length, _ in self._matches(prompt, scope)), default=0)}
         if not self._engine.undoable:
@@ -89,7 +92,7 @@ class PrefixCache:
         if self._engine.cache_bytes_per_token:  # a state of fixed size cannot be cut to a prefix
             tokens = [*prompt, *output]
             boundaries = self._boundaries(tokens, len(prompt)) if scope.is_shared else None
-            self._discard(key := _key(tokens), scope.owner, boundaries, state)
+            self._discard(key := _key(tokens), scope.owner, boundaries)
             self._entries.append(_Entry(key, state.fork(), scope.owner, boundaries))
             self._count()
             self.evict(self._max_tokens, spared=1)
@@ -113,9 +116,9 @@ class PrefixCache:
         return [(min(entry.usable(key), len(prompt) - 1), entry.state) for entry in own]
 
     def _cut(self, state: State, length: int) -> int:
-        if self._engine.undoable == UNBOUNDED:
-            return length
-        return cast(PartlyUndoableState, state).nearest_cut(length)
+        return (
+            length if self._cuts_anywhere else cast(PartlyUndoableState, state).nearest_cut(length)
+        )
 
     def _count(self) -> None:
         self._tokens = sum(
@@ -126,20 +129,15 @@ class PrefixCache:
         ends = [index for index, token in enumerate(tokens) if token in self.ends]
         return sorted({0, prompt_length, len(tokens), *ends, *(end + 1 for end in ends)})
 
-    def _discard(
-        self, key: bytes, owner: Hashable, boundaries: list[int] | None, heir: State | None = None
-    ) -> None:
-        """An entry that ends between boundaries stays: its loss would confirm a guess too.
-
-        So does one that its `heir` cannot be cut back to.
-        """
+    def _discard(self, key: bytes, owner: Hashable, boundaries: list[int] | None) -> None:
+        """An entry that ends between boundaries stays: its loss would confirm a guess too."""
         kept: list[_Entry] = []
         dropped: list[_Entry] = []
         for entry in self._entries:
             is_prefix = entry.owner == owner and key.startswith(entry.key)
             is_whole = _last_within(boundaries, entry.length) == entry.length
-            is_needed = heir and self._cut(heir, entry.length) < entry.length
-            (dropped if is_prefix and is_whole and not is_needed else kept).append(entry)
+            is_spare = self._cuts_anywhere or entry.key == key
+            (dropped if is_prefix and is_whole and is_spare else kept).append(entry)
         self._entries = kept  # first, so that Ctrl-C leaves no closed state in the cache
         self._count()
         for entry in dropped:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from nextok.checkpoints.checkpoint import Checkpoint, open_checkpoint
-from nextok.checkpoints.hub import ARPA_ENDINGS, locate, ngram_path
+from nextok.checkpoints.hub import ARPA_ENDINGS, locate, names_gguf, ngram_path
 from nextok.checks import Check, flag, integer, number, optional, refuse, suggestion
 from nextok.decoding.params import checked
 from nextok.errors import NextokError, Option, notices
@@ -201,6 +201,8 @@ class Job:
             return None
         if ngram_path(self.from_model):
             raise NextokError("An n-gram model cannot be fine-tuned; train one on all the text.")
+        if names_gguf(self.from_model):
+            raise NextokError("A GGUF file cannot be fine-tuned; name the model it was made from.")
         return open_checkpoint(locate(self.from_model, None))
 
     def architecture(self, base: Checkpoint | None) -> str:

@@ -92,13 +92,7 @@ class Family:
         if not self.names or not isinstance(spec, Transformer):
             return Source(name)
         names = {**self.names, **self.varying_names(spec)} if self.varying_names else self.names
-        key, suffix = re.sub(r"\d+", "{}", name), ""
-        if key not in names:
-            key, _, leaf = key.rpartition(".")
-            suffix = f".{leaf}"
-        entry = names[key]
-        source = Source(entry) if isinstance(entry, str) else entry
-        return replace(source, name=source.name.format(*re.findall(r"\d+", name)) + suffix)
+        return look_up(names, name)
 
     def plain(self, stored_name: str) -> str:
         """A stored name without the prefix, and without TensorFlow's words for a norm's tensors."""
@@ -107,6 +101,16 @@ class Family:
 
     def matches(self, stored_name: str, patterns: tuple[str, ...]) -> bool:
         return any(re.fullmatch(pattern, self.plain(stored_name)) for pattern in patterns)
+
+
+def look_up(names: Names, name: str) -> Source:
+    key, suffix = re.sub(r"\d+", "{}", name), ""
+    if key not in names:
+        key, _, leaf = key.rpartition(".")
+        suffix = f".{leaf}"
+    entry = names[key]
+    source = Source(entry) if isinstance(entry, str) else entry
+    return replace(source, name=source.name.format(*re.findall(r"\d+", name)) + suffix)
 
 
 def fused(module: Source, *ours: str) -> dict[str, Source]:

@@ -58,10 +58,9 @@ class Int4Weights(Weights):
             self._checksums = header["checksums"]
         else:
             from nextok.engines.cpu.calibration import calibrate
-            from nextok.text.tokenizers.loading import load_tokenizer
 
             with _progress() as advance, at_most(threads):
-                balances = calibrate(checkpoint, load_tokenizer(folder), threads, advance)
+                balances = calibrate(checkpoint, checkpoint.load_tokenizer(), threads, advance)
             self._checksums = None
         super().__init__(checkpoint.tensors, "int4", threads, balances)
 

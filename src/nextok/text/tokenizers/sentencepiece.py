@@ -57,7 +57,9 @@ def convert_sentencepiece(path: Path, sentinels: list[str]) -> tokenizers.Tokeni
         whole = {_CONTROL}
     elif model_type == _BPE:
         ids = {text: token_id for token_id, text in enumerate(texts)}
-        backend = tokenizers.Tokenizer(models.BPE(ids, _merges(ids), byte_fallback=byte_fallback))
+        backend = tokenizers.Tokenizer(
+            models.BPE(ids, possible_merges(ids), byte_fallback=byte_fallback)
+        )
         whole = {_CONTROL, _USER_DEFINED}
     else:
         raise ValueError("only unigram and BPE SentencePiece models are supported")
@@ -76,7 +78,7 @@ def convert_sentencepiece(path: Path, sentinels: list[str]) -> tokenizers.Tokeni
     return backend
 
 
-def _merges(ids: dict[str, int]) -> list[tuple[str, str]]:
+def possible_merges(ids: dict[str, int]) -> list[tuple[str, str]]:
     """Every way to make a piece from two others. Pieces are stored in the order they merge."""
     return [
         (text[:cut], text[cut:])
