@@ -32,7 +32,7 @@ class LlamaCpp:
         system = llama.llama_print_system_info().decode()
         if platform.machine().lower() in ("x86_64", "amd64") and "AVX2 = 1" not in system:
             raise BenchmarkError("llama.cpp lacks AVX2; build llama-cpp-python on this machine.")
-        self._silence = llama.llama_log_callback(lambda *_: None)
+        LlamaCpp._silence = llama.llama_log_callback(lambda *_: None)  # it outlives any one model
         llama.llama_log_set(self._silence, None)
         llama.llama_backend_init()
         loading = llama.llama_model_default_params()

@@ -285,3 +285,35 @@ def test_what_cannot_be_a_hub_name_never_reaches_the_hub(hub, tmp_path):
         with pytest.raises(NextokError, match="is not a revision"):
             locate(NAME, revision)
     assert not hub.requests
+
+
+@pytest.mark.parametrize(
+    ("quantisation", "chosen"),
+    [
+        ("F16", ["m-F16.gguf"]),
+        ("q4_k", ["m.Q4_K.gguf"]),
+        ("Q8_0", [file for file in GGUF if "Q8_0" in file]),
+        ("a-Q2_K.gguf", ["a-Q2_K.gguf"]),
+    ],
+)
+def test_a_gguf_file_is_chosen_by_its_ending_and_then_cached(quantisation, chosen, hub):
+    hub.files = {file: file.encode() for file in GGUF}
+    path = locate(f"{NAME}:{quantisation}")
+    assert sorted(contents(path.parent).values()) == [file.encode() for file in chosen]
+    hub.requests.clear()
+    assert locate(f"{NAME}:{quantisation}") == path
+    assert not hub.requests
+
+
+@pytest.mark.parametrize(
+    ("ending", "message"),
+    [
+        ("", "holds GGUF files; choose one, as in owner/model:Q4_K_M"),
+        (":Q5_K", "no GGUF file for Q5_K.* one of Q8_0, Q2_K, BF16, F16, Q4_K_M, Q4_K"),
+        (":Q2_K", "several GGUF files.* a-Q2_K.gguf, b-Q2_K.gguf"),
+    ],
+)
+def test_a_choice_of_gguf_that_fails_lists_the_others(ending, message, hub):
+    hub.files = dict.fromkeys(GGUF, b"")
+    with pytest.raises(NextokError, match=message):
+        locate(NAME + ending)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import tiny
 import torch
-from checkpoints.tiny_tokenizers import SMOLLM2
+from checkpoints.tiny_tokenizers import SMOLLM2, _sentencepiece
 from numpy.testing import assert_allclose, assert_array_equal
 from toy import ordinary_ids
 
@@ -68,6 +68,10 @@ def test_a_converted_model_is_the_same_model(name, tmp_path):
     saved = layout.saved_config | saved
     layout = layout.vary(config, saved_config=saved, tokenizer="smollm2", spare_tokens=0)
     original = tiny.build(name, tmp_path / "original", layout)
+    if name == "qwen2":  # transformers would read SmolLM2's vocabulary as one that nobody knows
+        (tmp_path / "original" / "tokenizer.model").write_bytes(_sentencepiece(120))
+    if name == "gpt_neox":  # the converter needs rotary_pct, which transformers would drop
+        tiny.edit_json(tmp_path / "original" / "config.json", model_type="unknown")
     path, converter = tmp_path / "f32.gguf", conversion.llama_cpp_source() / "convert_hf_to_gguf.py"
     options = "--outtype", "f32", "--outfile", path, *["--no-mtp"] * ("qwen3_5" in name)
     conversion.execute(sys.executable, converter, tmp_path / "original", *options)

@@ -61,7 +61,7 @@ def test_beams_scores_and_explanations(name, tiny_model, oracle):
         )
     explanation = model.explain(prompt, bos=False, **options)
     assert explanation.generation == result
-    assert explanation.steps[0].guesses[-1].probability == pytest.approx(
+    assert explanation.steps[0].guesses[-1].chosen_probability == pytest.approx(
         np.exp(result.logprobs[0]), 1e-4
     )
 
