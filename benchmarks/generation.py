@@ -151,7 +151,7 @@ def stream_against_llama(
     count = run.size(count, 8)
     path, best = conversion.gguf(model, kind), settings.llama_cpp(model, kind, "decode").best()
     prompts = run.windows(model, SHORT_PROMPT, run.pairs + 1)
-    probes = [lambda _: read_memory()] if least_bandwidth else []
+    probes = [lambda _: read_memory()] if least_bandwidth or isinstance(precision, Path) else []
     with (
         _nextok(model, precision) as nextok,
         Worker(LlamaCpp, path, SHORT_PROMPT + count, best) as peer,

@@ -6,7 +6,7 @@
 namespace nextok::NEXTOK_ISA::simd {
 
 constexpr int kLanes = 1;
-constexpr TileLimits kFloatTile{2, 2}, kIntegerTile{2, 2};
+constexpr TileLimits kFloatTile{2, 2}, kIntegerTile{1, 1};
 constexpr size_t kCacheBytes = 192 << 10;  // of inputs, that stay in a core's second-level cache
 
 using Float = float;

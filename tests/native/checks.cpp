@@ -184,7 +184,7 @@ void check_extremes(const Kernels& k, Format format) {
   }
 }
 
-void check_attention(const Kernels& k, int width, int length, int count, bool half) {
+void check_attention(const Kernels& k, int width, int length, int count, bool half, int window) {
   KVCache history{std::make_shared<PagePool>(2 * kv_head_bytes(width, half), half)};
   history.reserve(length);
   std::vector<std::byte*> pages;
@@ -205,6 +205,7 @@ void check_attention(const Kernels& k, int width, int length, int count, bool ha
     int visible = std::max(1, length - 3 * q);
     queries.push_back({&vectors[q * width], &outputs[q * width], visible / 2, visible,
                        &bias[kReach], kReach, &weights[q * length]});
+    queries.back().hidden = window ? std::max(0, visible - window) : 0;
   }
   float scale = 1 / std::sqrt(width);
   k.attend(cache, queries.data(), count, scale, scratch.data());
@@ -213,7 +214,7 @@ void check_attention(const Kernels& k, int width, int length, int count, bool ha
     Query query = queries[q];
     std::vector<double> expected(query.visible), mixed(width);
     double total = 0;
-    for (int p = 0; p < query.visible; p++) {
+    for (int p = query.hidden; p < query.visible; p++) {
       double score = 0;
       for (int i = 0; i < width; i++) score += double{query.vector[i]} * keys[p * width + i];
       int distance = std::clamp(p - query.position, -kReach, kReach);
@@ -337,6 +338,93 @@ void check_thread_pool() {
   }
 }
 
+// Any bits are a block, if its scales are sensible. Python's tests hold `unpack` to the file's
+// values.
+void check_gguf(const Kernels& k, Format format, int rows, int outputs) {
+  auto [in_block, block_bytes] = stored_unit(format);
+  int inputs = 3 * in_block, runs = inputs / kRun, stride = round_up(outputs, kPanel);
+  std::vector<uint8_t> file(3 * outputs * block_bytes);
+  for (uint8_t& byte : file) byte = static_cast<uint8_t>(generator());
+  for (size_t at = 0; at < file.size(); at += block_bytes) {
+    uint8_t* scales = &file[format == Format::q6_k ? at + block_bytes - 2 : at];
+    scales[1] = (scales[1] & 0x87) | 0x10;
+    if (format == Format::q4_k || format == Format::q5_k) scales[3] = 0x18;
+  }
+  Arena arena;
+  Matrix matrix(arena, outputs, inputs, format, {}, {});
+  std::vector<StoredRow> stored(stride);
+  for (int o = 0; o < outputs; o++) stored[o] = {&file[3 * o * block_bytes], format, 1};
+  for (int p = 0; p < matrix.panel_count(); p++)
+    k.pack(matrix.panels(), p, &stored[p * kPanel], 0, inputs);
+
+  std::vector<float> x = normal(rows * inputs), y(rows * stride), alone = y, weights(inputs);
+  std::vector<InputRun> rounded(rows * runs);
+  for (int r = 0; r < rows; r++) k.quantise(matrix.panels(), &x[r * inputs], &rounded[r * runs]);
+  std::vector<double> seen;
+  for (const InputRun& run : rounded) {
+    for (int8_t value : run.values) seen.push_back(value * double{run.scale});
+  }
+  expect(close(x, seen, 2e-4), k.name, "quantising in runs keeps the inputs");
+  Matmul job{matrix.panels(), nullptr,      Activation::none, false,         false,
+             rounded.data(),  size_t(runs), y.data(),         size_t(stride)};
+  k.quantised_matmul(job, {0, rows, 0, matrix.panel_count(), 1});
+  job.y = alone.data();
+  for (int r = 0; r < rows; r++) k.quantised_matmul(job, {r, 1, 0, matrix.panel_count(), 1});
+  expect(y == alone, k.name,
+         "a row's product with GGUF's blocks does not depend on its neighbours");
+  bool right = true;
+  for (int o = 0; o < outputs; o++) {
+    k.unpack(matrix.panels(), o, weights.data());
+    for (int r = 0; r < rows; r++) {
+      double sum = 0;
+      for (int i = 0; i < inputs; i++) sum += weights[i] * seen[r * inputs + i];
+      right &= near(y[r * stride + o], sum, 1e-4);
+    }
+  }
+  expect(right, k.name, "the product with GGUF's blocks");
+}
+
+void check_filter(const Kernels& k, int channels) {
+  constexpr int kRows = 5, kTaps = 4;
+  size_t stride = channels;
+  std::vector<float> all = normal((kTaps - 1 + kRows) * channels),
+                     weights = normal(kTaps * channels);
+  std::vector<float> x(all.end() - kRows * channels, all.end()), after((kTaps - 1) * channels);
+  k.filter({x.data(), nullptr, nullptr, stride, kRows, channels, kTaps, Activation::silu,
+            weights.data(), nullptr, all.data(), after.data(), stride});
+  bool right = std::equal(after.rbegin(), after.rend(), all.rbegin());
+  for (int at = 0; at < kRows * channels; at++) {
+    double sum = 0;
+    for (int t = 0; t < kTaps; t++)
+      sum += weights[t * channels + at % channels] * all[at + t * channels];
+    right &= near(x[at], activated(Activation::silu, sum), 1e-5);
+  }
+  expect(right, k.name, "a short convolution");
+}
+
+void check_delta_rule(const Kernels& k, int key_width, int value_width) {
+  constexpr int kRows = 4;
+  size_t stride = 2 * key_width + value_width;
+  std::vector<float> given = normal(kRows * stride, 0.3f), x = given;
+  std::vector<float> state(key_width * round_up(value_width, kPanel));
+  const float decays[kRows] = {0.9f, 0.5f, 1, 0.7f}, strengths[kRows] = {1, 0.3f, 0.8f, 0.5f};
+  k.delta_rule({&x[0], &x[key_width], &x[2 * key_width], stride, decays, strengths, 1, kRows,
+                key_width, value_width, state.data(), state.data()});
+  bool right = true;
+  for (int v = 0; v < value_width; v++) {
+    std::vector<double> memory(key_width);
+    for (int r = 0; r < kRows; r++) {
+      const float *query = &given[r * stride], *key = query + key_width;
+      double error = key[key_width + v], recalled = 0;
+      for (int i = 0; i < key_width; i++) error -= (memory[i] *= decays[r]) * key[i];
+      for (int i = 0; i < key_width; i++)
+        recalled += (memory[i] += strengths[r] * error * key[i]) * query[i];
+      right &= near(x[r * stride + 2 * key_width + v], recalled, 1e-5);
+    }
+  }
+  expect(right, k.name, "the gated delta rule");
+}
+
 }  // namespace
 
 int main() {
@@ -353,11 +441,18 @@ int main() {
         }
       }
     }
+    for (Format format :
+         {Format::q4_0, Format::q5_0, Format::q8_0, Format::q4_k, Format::q5_k, Format::q6_k}) {
+      for (int rows : {1, 2, 3, 5, 8, 13}) check_gguf(k, format, rows, 21 + 43 * (rows % 3));
+    }
+    for (int width : {1, 16, 21}) check_filter(k, width), check_delta_rule(k, width + 2, width);
     check_extremes(k, Format::int8), check_extremes(k, Format::int4);
     for (int width : {2, 10, 24, 64, 88}) {
       for (int length : {1, 16, 17, 150}) {
         for (int count : {1, 3, 11}) {
-          for (bool half : {false, true}) check_attention(k, width, length, count, half);
+          for (bool half : {false, true}) {
+            for (int window : {0, 21}) check_attention(k, width, length, count, half, window);
+          }
         }
       }
     }
