@@ -118,7 +118,8 @@ def family_logprobs(run: Run) -> Iterator[Row]:
         own = differences[range(len(ids) - 1), ids[1:] if task == "CausalLM" else ids[:-1]].max()
         yield Row(
             f"{name.partition('/')[2]}, largest difference in any log-probability, {length} tokens",
-            f"{largest:.1e}; of the text's own tokens, {own:.1e}; from float64, {np.abs(ours - double).max():.1e}",
+            f"{largest:.1e}; of the text's own tokens, {own:.1e}; "
+            f"from float64, {np.abs(ours - double).max():.1e}",
             f"transformers float32; from float64, {np.abs(single - double).max():.1e}",
             target=verdict("2e-3 at most", same and largest <= 2e-3),
         )
