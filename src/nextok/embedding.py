@@ -11,6 +11,7 @@ from nextok.decoding.params import DecodingParams, checked
 from nextok.engines.protocol import NOT_FINITE, Floats
 from nextok.errors import ModelFault, NextokError, notices
 from nextok.runtime import MAX_NOTICES, Runtime
+from nextok.text.prompts import Note
 
 POOLINGS = "auto", "mean", "cls", "last"
 OPTIONS = "bos", "truncate", "source_lang", "continue_final_message", "chat_template_kwargs"
@@ -32,7 +33,12 @@ class Embedder:
     """Embeds any number of texts under one set of options."""
 
     def __init__(
-        self, runtime: Runtime, pooling: object, normalize: object, options: Mapping[str, object]
+        self,
+        runtime: Runtime,
+        pooling: object,
+        normalize: object,
+        options: Mapping[str, object],
+        note: Note = notices.warning,
     ) -> None:
         runtime.require("embed")
         if not isinstance(pooling, str) or pooling not in POOLINGS:
@@ -48,12 +54,11 @@ class Embedder:
         ]
         self._steps += [normalised] * bool(normalize)
         self._truncates = given.get("truncate", own is not None)
-        if (
-            own
-        ):  # it was trained as an encoder is: on a text's start, between all its special tokens
+        if own:  # it was trained as an encoder is: on a text's start, between its special tokens
             most = min(own.max_tokens or np.inf, self._prompts.context_length)
             self._prompts = replace(self._prompts, context_length=int(most), has_encoder=True)
         self.tokens = self._notices = 0
+        self._show = note
 
     def each(self, texts: Iterable[object]) -> Generator[Floats | NextokError, None, None]:
         """A vector or an error for each text, in order. An error may stand in for a text."""
@@ -90,7 +95,7 @@ class Embedder:
             if modules.prompt and not modules.pools_prompt:
                 prompt = prompts.tokenize(self._spelt(modules.prompt))
                 skipped = len(prompts.leading(params.bos)) + len(prompt)
-        ids = prompts.tokenize(text, params.continue_final_message, params.chat_template_kwargs)
+        ids = prompts.tokenize(text, *params.chat)
         prompts.note_unknown(text, ids, self._note)
         return prompts.build_input(text, ids, params.bos, self._truncates, 0, self._note), skipped
 
@@ -100,7 +105,7 @@ class Embedder:
     def _note(self, notice: str) -> None:
         self._notices += 1
         if self._notices <= MAX_NOTICES:
-            notices.warning(notice + " No more are shown." * (self._notices == MAX_NOTICES))
+            self._show(notice + " No more are shown." * (self._notices == MAX_NOTICES))
 
     def _pooled(self, hidden: Floats, skipped: int) -> Floats | NextokError:
         skipped = min(skipped, len(hidden) - 1)

@@ -51,5 +51,9 @@ class NextokError(Exception):
         return type(self)(preface, *self.args)
 
 
+class ContextOverflow(NextokError):
+    """An input is longer than the model can take."""
+
+
 class ModelFault(NextokError):
     """The model failed on a request that was in order."""

@@ -26,7 +26,7 @@ if TYPE_CHECKING:  # most programs never explain, and need not wait for these im
 Indices = Iterable[int] | int | None
 
 MAX_LOGITS = 1 << 30  # in one result of `logits`: 4 GiB
-_INPUT_OPTIONS = "bos", "continue_final_message", "chat_template_kwargs", *LANGUAGE_OPTIONS
+_INPUT_OPTIONS = "bos", "continue_final_message", "chat_template_kwargs", "tools", *LANGUAGE_OPTIONS
 
 
 class Model:
@@ -109,7 +109,7 @@ class Model:
     def logits(self, prompt: Prompt, **options: Any) -> Floats:
         """positions x vocabulary. After a source there is one position: the decoder's first.
 
-        The options are `bos`, `continue_final_message`, `chat_template_kwargs` and the languages.
+        The options are `bos`, `tools`, the languages and the two others for chat templates.
         """
         runtime = self._require("logits", prompt)
         engine, languages = runtime.engine, self.tokenizer.languages
@@ -197,7 +197,7 @@ class Model:
         """The ids of a text whose every token gets a row, an unknown one too, and the decoder's."""
         params = DecodingParams(**(given := checked(options, _INPUT_OPTIONS)))
         prompts, config = self._runtime.translating(given, writes)
-        ids = prompts.tokenize(prompt, params.continue_final_message, params.chat_template_kwargs)
+        ids = prompts.tokenize(prompt, *params.chat)
         prompts.note_unknown(prompt, ids)
         return prompts.build_input(prompt, ids, params.bos, truncate=None), config.decoder_start
 

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import cached_property
 from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 from nextok.decoding.bans import WordBans
@@ -16,7 +17,7 @@ from nextok.decoding.draft_model import DraftModel
 from nextok.decoding.generation_config import GenerationConfig, TokenConfig, read_token_config
 from nextok.decoding.lookup import MAX_VOCAB_SIZE
 from nextok.decoding.params import DecodingParams, checked
-from nextok.decoding.request import PRIVATE, Generation, Piece, Request, Scope, preprocess
+from nextok.decoding.request import PRIVATE, Generation, Piece, Request, Scope, preprocess, reply_markers
 from nextok.decoding.scheduler import Scheduler
 from nextok.decoding.search import Observer
 from nextok.decoding.sequence import Sequence
@@ -27,10 +28,12 @@ from nextok.errors import NextokError, Option, notices
 from nextok.text.languages import OPTIONS as LANGUAGE_OPTIONS
 from nextok.text.languages import refuse_languages
 from nextok.text.prompts import PromptEncoder, SentenceEncoder, is_ids, is_many
+from nextok.text.replies import ReplyFormat
 from nextok.text.tokenizers.base import Tokenizer
 
 if TYPE_CHECKING:
     from nextok.checkpoints.modules import Modules
+    from nextok.decoding.grammar import Grammars
     from nextok.scoring.scorer import Scorer
 
 # Results wait for earlier ones so as to come in order. This bounds how many, and so the memory.
@@ -164,9 +167,24 @@ class Runtime:
             seed = random.SystemRandom().randrange(2**31)
         max_tokens = min(options.max_new_tokens, self.engine.context_length - len(request.prompt))
         bans = self._bans(options) if options.bad_words else None
-        return replace(
+        request = replace(
             request, options=options, max_tokens=max_tokens, seed=seed, bans=bans, scope=scope
         )
+        if not (options.constraint or options.callable_tools):
+            return request
+        matcher = self.grammars.matcher(options, request.reply or ReplyFormat(), scope.owner)
+        # Every token of a word model has a space before it, which must not rule them all out.
+        is_unspaced = self.tokenizer.whole_words and not matcher.may_write(b" ")
+        return replace(request, matcher=matcher, starts_text=request.starts_text or is_unspaced)
+
+    @cached_property
+    def grammars(self) -> "Grammars":
+        from nextok.decoding.grammar import Grammars
+        from nextok.decoding.matcher import Vocabulary
+
+        size, ends = self.engine.vocab_size, self.token_config.eos
+        markers = [token for token in reply_markers(self.tokenizer).values() if token < size]
+        return Grammars(Vocabulary(self.tokenizer, size, ends, markers))
 
     def generate(
         self,
@@ -222,7 +240,8 @@ class Runtime:
         """
         self.require("generate")
         given = checked(options)
-        self.options(given)
+        if (params := self.options(given)).constraint:
+            self.grammars.matcher(params, ReplyFormat(), PRIVATE.owner)
 
         def requests() -> Iterator[Request | NextokError]:
             for index, prompt in enumerate(prompts, first_index):
@@ -248,7 +267,7 @@ class Runtime:
 
     def stream(self, request: Request) -> Generator[Piece, None, None]:
         """Whatever all viable sequences agree on, as soon as they do; a paragraph by sentences."""
-        streamer, sent = Streamer(), 0
+        streamer, sent = Streamer(request), 0
         with self._running(request) as task:
             while not task.done:
                 with self.scheduler.lock.turn():

@@ -62,7 +62,11 @@ class BeamSearch(Search):
             sequence.close()
             if rank < width:
                 self.finished.append(sequence)
-        self.finished = self.ranked()[:width]
+        self.finished = self.ranked()
+        if self._options.choices:  # each once, however many ways there are to spell it
+            best = {"".join(each.characters): each for each in reversed(self.finished)}
+            self.finished = [each for each in self.finished if each in best.values()]
+        del self.finished[width:]
         if not live and not self.finished:
             for sequence in parents:
                 sequence.finish("blocked")

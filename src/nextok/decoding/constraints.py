@@ -1,4 +1,4 @@
-"""The logits processors: biases, penalties and bans, which change scores before sampling."""
+"""The logits processors: biases, penalties, bans and grammars, which change the scores."""
 
 from collections.abc import Iterator
 
@@ -65,7 +65,7 @@ class Constraints:
         new = len(sequence.token_ids) + ahead
         if self._observer or self._replaces_scores(new) or (ahead and self._depends_on_tokens):
             return None
-        if sequence.detokenizer.healed:  # for a step or two, and most of the vocabulary is banned
+        if sequence.detokenizer.healed or sequence.matcher:  # most tokens may be banned
             return None
         return [edit for _, edit in self._edits(sequence, new, penalties)]
 
@@ -78,6 +78,10 @@ class Constraints:
         for stage, edit in self._edits(sequence, new):
             edit.apply(scores)
             yield stage
+        forbidden = sequence.matcher and ~sequence.matcher.allowed(sequence.detokenizer)
+        if forbidden is not None:
+            np.putmask(scores, forbidden, -np.inf)
+            yield "grammar"
         if sequence.detokenizer.healed and self._heal(scores, sequence):
             yield "token_healing"
         if forced := self._forced(new):
@@ -87,6 +91,8 @@ class Constraints:
         if processor := self._options.logits_processor:
             scores[:] = _process(processor, self._request.prompt + sequence.token_ids[:], scores)
             scores[self._missing] = -np.inf
+            if forbidden is not None and not forced:
+                np.putmask(scores, forbidden, -np.inf)
             yield "logits_processor"
 
     def _heal(self, scores: Floats, sequence: Sequence) -> bool:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from nextok.checks import flag, integer, refuse
-from nextok.decoding.params import UNSUPPORTED, DecodingParams, checked
+from nextok.decoding.params import CONSTRAINTS, UNSUPPORTED, DecodingParams, checked
 from nextok.errors import NextokError, Option
 
 # Settings that mean the same in generation_config.json.
@@ -116,6 +116,8 @@ class GenerationConfig:
                     f" ({most}); change one of them.",
                 )
             values["max_new_tokens"] = max(least, most)
+        elif given.keys() & {*CONSTRAINTS}:  # a summariser's least length would leave no answer
+            values.pop("min_new_tokens", None)
         options = DecodingParams(**values)
         self._refuse_unsupported(options, given, prompt_length)
         return options

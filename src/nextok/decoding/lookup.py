@@ -28,6 +28,7 @@ WEIGHTS: Weights = {
     "unigram": (-0.7, 0.9, 1.0),
     "bigram": (-0.7, 1.5, 0.8),
     "trigram": (0.0, 0.0, 1.0),
+    "grammar": (4.0,),  # its text is certain, but not how that is split into tokens
 }
 
 

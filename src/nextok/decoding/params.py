@@ -1,8 +1,11 @@
 """The decoding options, declared once. Keyword arguments and command-line flags follow suit."""
 
+import json
 import math
+import re
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, fields
+from functools import partial
 from numbers import Real
 from typing import Any, Literal, TypeVar
 
@@ -16,6 +19,10 @@ MAX_SEQUENCES = 1024
 MAX_STRINGS = 100_000
 MAX_STRING_LENGTH = 1000
 MAX_WORD_LENGTH, MAX_WORD_CHARACTERS = 100, 500_000  # every beginning of a ban is indexed
+MAX_GRAMMAR_CHARACTERS = 200_000  # of a constraint, or of the tools, as JSON
+MAX_TOOLS = 128
+_MAX_DEPTH = 100  # llguidance reads no deeper JSON
+CONSTRAINTS = "json_schema", "regex", "choices", "grammar"
 
 # Settings of transformers that nextok lacks, each with the value at which it does nothing.
 UNSUPPORTED: dict[str, object] = {
@@ -40,6 +47,7 @@ UNSUPPORTED: dict[str, object] = {
 
 T = TypeVar("T")
 LogitsProcessor = Callable[[list[int], Floats], Any]
+JsonObject = dict[str, Any]
 
 
 def part_of(preface: str, check: Check[T]) -> Check[T]:
@@ -123,6 +131,87 @@ def _settings(name: str, value: object) -> tuple[str, ...]:
         if setting not in UNSUPPORTED:
             refuse(name, setting, "settings that nextok lacks, such as max_time")
     return settings
+
+
+def _plain_json(name: str, value: object) -> Any:
+    """A copy that holds only what JSON can, and is small enough to compile."""
+    try:
+        text = json.dumps(value, ensure_ascii=False, allow_nan=False)
+    except (TypeError, ValueError, RecursionError) as error:
+        raise NextokError(Option(name), f" is not JSON ({error!s:.100}); correct it.") from None
+    if len(text) > MAX_GRAMMAR_CHARACTERS:
+        raise NextokError(
+            Option(name),
+            f" has {len(text):,} characters, and the limit is {MAX_GRAMMAR_CHARACTERS:,}; "
+            "shorten it.",
+        )
+    copy = json.loads(checked_text(text))
+    level = [[copy]]
+    for _ in range(_MAX_DEPTH):
+        inner = (each.values() if isinstance(each, dict) else each for each in level)
+        level = [each for values in inner for each in values if isinstance(each, dict | list)]
+    if level:
+        raise NextokError(Option(name), f" is over {_MAX_DEPTH} levels deep; flatten it.")
+    return copy
+
+
+def _schema(name: str, value: Any) -> object:
+    if hasattr(value, "model_json_schema"):
+        value = value.model_json_schema()
+    if not isinstance(value, Mapping):
+        refuse(name, value, 'a JSON schema, such as {"type": "integer"}, or a pydantic class')
+    return _plain_json(name, dict(value))
+
+
+def _source(name: str, value: object) -> object:
+    if not isinstance(value, str) or not value:
+        refuse(name, value, "a string that is not empty")
+    return _plain_json(name, value)
+
+
+def _choices(name: str, value: object) -> tuple[str, ...]:
+    if isinstance(value, str) or not (choices := _strings(name, value)):
+        refuse(name, value, 'a list of one or more texts, such as ["yes", "no"]')
+    return tuple(_plain_json(name, [*dict.fromkeys(choices)]))
+
+
+def _tools(name: str, value: object) -> tuple[JsonObject, ...]:
+    if not isinstance(value, list | tuple) or len(value) > MAX_TOOLS:
+        refuse(name, value, f"a list of at most {MAX_TOOLS} tools")
+    tools, seen = _plain_json(name, value), set()
+    for tool in tools:
+        match tool:
+            case {"type": "function", "function": {"name": str(own)} as function} if (
+                re.fullmatch(r"[\w.:-]{1,128}", own) and own not in seen
+            ):
+                seen.add(own)
+            case _:
+                example = '{"type": "function", "function": {"name": "add", "parameters": {}}}'
+                part_of("Each of ", partial(refuse, wanted=f"like {example}, with a name of its own that has no spaces"))(name, tool)
+        match {"type": "object", "properties": {}, "required": []} | _parameters(function):
+            case {"type": "object", "properties": dict(), "required": list(required)} if all(
+                isinstance(each, str) for each in required
+            ):
+                pass
+            case _:
+                raise NextokError(
+                    Option(name), f" must give the parameters of {own} as the schema of an object."
+                )
+    return tuple(tools)
+
+
+def _parameters(function: JsonObject) -> JsonObject:
+    given = function.get("parameters") or {"properties": {}}
+    return {"type": "object"} | given if isinstance(given, dict) else {"type": None}
+
+
+def _tool_choice(name: str, value: object) -> object:
+    match value:
+        case "auto" | "none" | "required":
+            return value
+        case str(tool) | {"type": "function", "function": {"name": str(tool)}}:
+            return {"type": "function", "function": {"name": tool}}
+    refuse(name, value, '"auto", "none", "required" or a function of the tools')
 
 
 def _option(group: str, default: object, check: Check[object], summary: str) -> Any:
@@ -225,6 +314,22 @@ class DecodingParams:
         "Vocabulary", None, _function, "f(token_ids, logits) -> logits"
     )
 
+    json_schema: JsonObject | None = _option(
+        "Structure", None, _schema, "write JSON that is valid under this schema; {} is any JSON"
+    )
+    regex: str | None = _option("Structure", None, _source, "write a text that matches this whole")
+    choices: tuple[str, ...] = _option("Structure", (), _choices, "write one of these texts")
+    grammar: str | None = _option(
+        "Structure", None, _source, "write a text of this grammar, in Lark or GBNF"
+    )
+    tools: tuple[JsonObject, ...] = _option(
+        "Structure", (), _tools, "functions that a chat model may call, in OpenAI's form"
+    )
+    tool_choice: str | JsonObject = _option(
+        "Structure", "auto", _tool_choice, "auto, none, required, or the one function to call"
+    )
+    parallel_tool_calls: bool = _option("Structure", True, flag, "allow several calls in an answer")
+
     speculate: bool = _option(
         "Speed", True, flag, "draft tokens and verify them in one step; it never changes a result"
     )
@@ -233,9 +338,53 @@ class DecodingParams:
         "Checkpoint", (), _settings, "go on without this setting, which nextok lacks"
     )
 
+    def __post_init__(self) -> None:
+        if len(given := self._constraints) > 1:
+            raise NextokError(Option(given[1]), " cannot go with ", Option(given[0]), "; keep one.")
+        if self.requires_call and not self.callable_tools:
+            wanted = f"the tool {self.named_tool!r:.60}" if self.named_tool else "a call"
+            raise NextokError(
+                Option("tool_choice"), f" asks for {wanted}; list it in ", Option("tools"), "."
+            )
+        if self.split_sentences and given:
+            raise NextokError(
+                Option("split_sentences"), " would join several answers; drop it or ", Option(given[0]), "."
+            )
+
+    @property
+    def _constraints(self) -> list[str]:
+        return [name for name in CONSTRAINTS if getattr(self, name) not in (None, ())]
+
+    @property
+    def constraint(self) -> str | None:
+        """The option that says what the text must be."""
+        return next(iter(self._constraints), None)
+
+    @property
+    def requires_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
+
+    @property
+    def named_tool(self) -> str | None:
+        return None if isinstance(self.tool_choice, str) else self.tool_choice["function"]["name"]
+
+    @property
+    def callable_tools(self) -> list[JsonObject]:
+        """The functions that the answer may call, each with a schema as its `parameters`."""
+        functions = [tool["function"] for tool in self.tools if self.tool_choice != "none"]
+        named = (each for each in functions if self.named_tool in (None, each["name"]))
+        return [each | {"parameters": _parameters(each)} for each in named]
+
+    @property
+    def chat(self) -> tuple[bool | None, Mapping[str, object]]:
+        """What a chat template needs: whether to continue the last message, and its variables."""
+        tools = {"tools": list(self.tools)} if self.callable_tools else {}
+        return self.continue_final_message, {**(self.chat_template_kwargs or {}), **tools}
+
 
 DECLARATIONS = {option.name: option for option in fields(DecodingParams)}
 PROMPT_OPTIONS = [name for name in DECLARATIONS if DECLARATIONS[name].metadata["group"] == "Prompt"]
+PROMPT_OPTIONS += ["tools"]
 
 
 def checked(given: Mapping[str, object], allowed: Iterable[str] = DECLARATIONS) -> dict[str, Any]:

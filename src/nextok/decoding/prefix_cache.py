@@ -70,6 +70,11 @@ class PrefixCache:
         self.evict(self._max_tokens)
         return state, length
 
+    def cached(self, prompt: list[int], scope: Scope) -> int:
+        """How much of a prompt `open` would supply."""
+        matches = self._matches(prompt, scope)
+        return max((self._cut(state, length) for length, state in matches), default=0)
+
     def pauses(self, prompt: list[int], scope: Scope, cached: int) -> tuple[int, ...]:
         """Where later prompts are likely to part from this one, if no state can be cut back there.
 

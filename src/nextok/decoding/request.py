@@ -1,8 +1,9 @@
 """A request, the preprocessing that makes one of a prompt, and the outputs that answer it."""
 
+import hashlib
 from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal, NamedTuple
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from nextok.decoding.bans import WordBans
 from nextok.decoding.generation_config import TokenConfig
@@ -10,9 +11,14 @@ from nextok.decoding.params import DecodingParams
 from nextok.engines.locks import stop_if_abandoned
 from nextok.errors import NextokError, Option
 from nextok.text import sentences
-from nextok.text.chat import checked_messages, continues
+from nextok.text.chat import checked_messages, continues, knows_thinking
 from nextok.text.prompts import Note, PromptEncoder, check_size, is_messages, unknown_notice
+from nextok.text.replies import END_THINK, THINK, ReplyFormat, ToolCall
 from nextok.text.tokenizers.base import Tokenizer, checked_text
+from nextok.text.tools import call_format
+
+if TYPE_CHECKING:  # most requests need not wait for llguidance
+    from nextok.decoding.matcher import Matcher
 
 FinishReason = Literal["stop", "length", "blocked"]
 
@@ -24,6 +30,8 @@ class Hypothesis:
     logprobs: list[float] = field(repr=False)  # the model's own, before any option; natural log
     finish_reason: FinishReason
     score: float  # what hypotheses are ranked by
+    reasoning: str | None = field(default=None, repr=False, kw_only=True)  # a chat's thinking
+    tool_calls: list[ToolCall] = field(default_factory=list, repr=False, kw_only=True)
 
     def __str__(self) -> str:
         return self.text
@@ -45,6 +53,8 @@ class Piece:
     token_ids: list[int]
     logprobs: list[float]
     finish_reason: FinishReason | None = None  # set on the last piece
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = field(default_factory=list)  # the last piece has them
 
 
 @dataclass(frozen=True)
@@ -90,6 +100,8 @@ class Request:
     max_tokens: int = 1  # new ones: the option's, or what the context has left
     seed: int | None = None
     bans: WordBans | None = None
+    reply: ReplyFormat | None = None  # if the output has thinking or tool calls to be parsed
+    matcher: "Matcher | None" = None  # at the start of its grammar; sequences fork it
     scope: Scope = PRIVATE
 
     @property
@@ -135,8 +147,7 @@ def preprocess(
         ids = max(paragraph.sources, key=len)
     else:
         if body is None:
-            chat = options.continue_final_message, options.chat_template_kwargs
-            body = prompts.tokenize(prompt, *chat)
+            body = prompts.tokenize(prompt, *options.chat)
         if not scored:
             prompts.refuse_unknown(prompt, body)
         prompts.note_unknown(prompt, body, noted.append)
@@ -145,9 +156,46 @@ def preprocess(
     request = Request(
         [], ids, options, token_config, prompts.tokenizer, paragraph, notices=tuple(noted)
     )
+    if is_messages(prompt):
+        request = replace(request, reply=_reply_format(request, _continued_text(prompt, options)))
+    elif options.callable_tools:
+        raise NextokError(Option("tools"), " needs chat messages; pass those as the prompt.")
     if start is None:
         return _continuing(prompts, request, _continued_text(prompt, options), scored)
     return replace(request, source=ids, prompt=[start])
+
+
+def reply_markers(tokenizer: Tokenizer) -> dict[str, int]:
+    """The special tokens that mark thinking or tool calls."""
+    if tokenizer.chat_template is None:
+        return {}
+    names = {THINK, END_THINK, *call_format(tokenizer.chat_template).markers}
+    labels = {tokenizer.label(token): token for token in tokenizer.special}
+    return {name: labels[name] for name in names & labels.keys()}
+
+
+def _reply_format(request: Request, begun: str | None) -> ReplyFormat | None:
+    """`begun` is what the messages already hold of the answer."""
+    options, tokenizer = request.options, request.tokenizer
+    template, tools = tokenizer.chat_template or "", options.callable_tools
+    thinking: Literal["open", "possible"] | None = None
+    if knows_thinking(template) and begun:
+        thinking = "open" if begun.lstrip().startswith(THINK) and END_THINK not in begun else None
+    elif knows_thinking(template):
+        if tokenizer.decode(request.prompt[-16:], skip_special_tokens=False).rstrip().endswith(THINK):
+            thinking = "open"
+        elif not (options.constraint or options.requires_call):
+            thinking = "possible"
+    if not (thinking or tools):
+        return None
+    calls = call_format(template) if tools else None
+    if calls and options.constraint:  # the text may then hold anything, a trigger too
+        calls = replace(calls, follows_text=False)
+    wanted = {*([THINK, END_THINK] if thinking else []), *(calls.markers if calls else [])}
+    markers = frozenset(token for name, token in reply_markers(tokenizer).items() if name in wanted)
+    schemas = {tool["name"]: tool["parameters"] for tool in tools}
+    salt = hashlib.sha256(repr(request.prompt).encode()).digest() if tools else b""
+    return ReplyFormat(thinking, calls, schemas, markers, salt)
 
 
 def _continuing(
@@ -174,9 +222,9 @@ def _goes_by_sentence(prompts: PromptEncoder, source: object, options: DecodingP
             )
         return False
     check_size(len(checked_text(source)))
-    if options.split_sentences is None:
+    if options.split_sentences is None and not options.constraint:
         return prompts.translates or sentences.asks_for_translation(source)
-    return options.split_sentences
+    return bool(options.split_sentences)
 
 
 def _paragraph(

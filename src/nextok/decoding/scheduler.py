@@ -2,18 +2,21 @@
 
 Jobs move from `waiting` to `running` while there is room in the batch and in the KV cache, and are
 preempted if the cache runs out. There is no thread: whichever caller is waiting runs the next step.
+
+A client is the requests that have one `Scope` object. Its jobs go in order, and clients share each
+step.
 """
 
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
-from itertools import islice
+from itertools import accumulate, count, islice
 from typing import NamedTuple, cast
 
 from nextok.decoding.beam import BeamSearch
 from nextok.decoding.prefix_cache import PAGE_TOKENS, PrefixCache
-from nextok.decoding.request import Request
+from nextok.decoding.request import Request, Scope
 from nextok.decoding.sampling import Sampling
 from nextok.decoding.search import Observer, Search
 from nextok.decoding.sequence import Sequence
@@ -22,15 +25,18 @@ from nextok.engines.locks import Lock
 from nextok.engines.protocol import STEP_TOKENS, Engine, Feed, Logits
 from nextok.engines.sampler import Prediction, Sampler, SamplingParams, check_finite
 from nextok.errors import ModelFault, NextokError, Option
+from nextok.text.prompts import shared_length
 
-# Beyond either limit jobs wait, though one alone always runs. A larger batch would be no faster.
+# A larger batch would be no faster, so clients take turns, and a client's further jobs wait.
 MAX_SEQUENCES = 64
-MAX_CACHE_BYTES = 4 << 30
+MAX_CACHE_BYTES = 4 << 30  # beyond it jobs wait, though one alone always runs
 # Most outputs end far short of their limit, so the cache is reserved for this many tokens at first.
 FIRST_RESERVE = 256
 # On a GPU, a step with a prefill costs about as much as this many decode steps, however short the
 # prompt. So new jobs wait until as many have passed, and are then prefilled together.
 STEPS_BETWEEN_PREFILLS = 16
+# A prompt waits a step, to take so many tokens from the prefix cache rather than prefill them.
+WORTH_WAITING = 32
 
 # Is given a position in the prompt, and the logits that predict its tokens from there on.
 OnPromptLogits = Callable[[int, list[Logits]], None]
@@ -54,11 +60,20 @@ class Job:
     cached_tokens: int = 0  # of those, how many came from the prefix cache
     pauses: tuple[int, ...] = ()  # where its prefill stops, for the prefix cache to keep the state
     error: BaseException | None = None
+    arrival: int = 0  # on the scheduler's clock
+    last_turn: int = 0  # when it last decoded
 
     def __post_init__(self) -> None:
         self.done = not (self.request.max_tokens or self.on_prompt_logits)
         self.may_speculate = self.request.may_speculate
         self.reserve(FIRST_RESERVE)
+
+    @property
+    def unread(self) -> int:
+        """The tokens that its prefill still has to take."""
+        if self.search:
+            return len(self.request.prompt) - self.prefilled
+        return len(self.request.source) + len(self.request.prompt)
 
     @property
     def is_preemptible(self) -> bool:
@@ -118,6 +133,7 @@ class Scheduler:
         self.lock = Lock()  # hold it to look at a job that is not done
         self._in_step = False
         self._steps_until_prefill = 0
+        self._clock = count(1)
 
     def set_cache_size(self, size: int, max_prefixes: int) -> None:
         """Hold the KV cache to `size` bytes. The prefix cache may use whatever the jobs do not."""
@@ -139,6 +155,7 @@ class Scheduler:
 
     def add(self, job: Job) -> None:
         with self.lock.turn():
+            job.arrival = next(self._clock)
             self.waiting.append(job)
 
     def abort(self, job: Job) -> None:
@@ -185,21 +202,12 @@ class Scheduler:
                 self._remove_done()
 
     def _schedule(self) -> list[_Scheduled]:
-        """The next batch. Every decoding sequence is in it, whatever the token budget.
-
-        The budget goes to chunks of prefill, oldest first.
-        """
         self._grow_reservations()
-        decoding, prefilling = list[Job](), deque[Job]()
-        for job in self.running:
-            (prefilling if job.prefilled < len(job.request.prompt) else decoding).append(job)
+        decoding = self._take_turns([job for job in self.running if not job.unread])
+        prefilling = [job for job in self.running if job.unread]
         self._steps_until_prefill -= 1
         admits = self._steps_until_prefill < 0 or bool(prefilling) or not decoding
-        budget, prefills, decodes = self._engine.step_tokens, [], []
-        while budget > 0 and (prefilling or (admits and self._can_admit())):
-            job = prefilling.popleft() if prefilling else self._admit()
-            prefills.append(chunk := self._prefill(job, budget))
-            budget -= len(job.request.source) + len(chunk.feeds[0].tokens)
+        prefills, decodes = self._share_prefill([*prefilling, *self.waiting] if admits else []), []
         if self.speculator:
             self._propose(self.speculator, decoding, bool(prefills))
         for job in decoding:
@@ -208,6 +216,39 @@ class Scheduler:
             decodes.append(_Scheduled(job, job.search, feeds, is_prefill=False))
         self.prefix_cache.evict(self._free_tokens(self.running))
         return decodes + prefills
+
+    def _take_turns(self, jobs: list[Job]) -> list[Job]:
+        """If they overfill a step, those go that have waited longest, and the small ones first."""
+        if len(jobs) > 1 and _num_sequences(jobs) > MAX_SEQUENCES:
+            queue = sorted(jobs, key=lambda job: (job.last_turn, job.request.num_sequences))
+            before = accumulate((job.request.num_sequences for job in queue), initial=0)
+            jobs = [job for job, taken in zip(queue, before, strict=False) if taken < MAX_SEQUENCES]
+        now = next(self._clock)
+        for job in jobs:
+            job.last_turn = now
+        return jobs
+
+    def _share_prefill(self, jobs: list[Job]) -> list[_Scheduled]:
+        """The step's tokens go to the shortest prompts, but half are kept for the oldest."""
+        clients: dict[Scope, list[Job]] = {}
+        for job in jobs:
+            clients.setdefault(job.request.scope, []).append(job)
+        if not clients:
+            return []
+        oldest, *others = clients.values()
+        budget, chunks = self._engine.step_tokens, list[_Scheduled]()
+        budget -= (kept := min(oldest[0].unread, budget // 2))
+        for queue in (*sorted(others, key=lambda queue: queue[0].unread), oldest):
+            if queue is oldest:
+                budget = max(budget, 0) + kept
+            for job in queue:
+                if budget <= 0 or not (job.search or self._can_admit(job, chunks)):
+                    break
+                if not job.search:
+                    self._admit(job)
+                chunks.append(chunk := self._prefill(job, budget))
+                budget -= len(job.request.source) + len(chunk.feeds[0].tokens)
+        return chunks
 
     def _propose(self, speculator: Speculator, decoding: list[Job], prefills: bool) -> None:
         """Give sequences their drafts, which never outgrow the KV cache that is reserved."""
@@ -246,14 +287,31 @@ class Scheduler:
         if not job.done:
             job.search = None
 
-    def _can_admit(self) -> bool:
-        if not (self.waiting and self.running):
-            return bool(self.waiting)
-        jobs = [*self.running, self.waiting[0]]
-        return _num_sequences(jobs) <= MAX_SEQUENCES and self._free_tokens(jobs) >= 0
+    def _can_admit(self, job: Job, chunks: list[_Scheduled]) -> bool:
+        first, jobs, scope = self.waiting[0], [*self.running, job], job.request.scope
+        if not self.running and job is first:
+            return True
+        has_begun = any(each.request.scope is scope for each in self.running)
+        if (has_begun and _num_sequences(jobs) > MAX_SEQUENCES) or self._free_tokens(jobs) < 0:
+            return False
+        # It may pass the first in the queue only if that will fit once all older jobs are done.
+        younger = (each for each in jobs if each.arrival > first.arrival)
+        if job is not first and self._free_tokens([first, *younger]) < 0:
+            return False
+        return not self._is_being_read(job, chunks)
 
-    def _admit(self) -> Job:
-        job = self.waiting[0]
+    def _is_being_read(self, job: Job, chunks: list[_Scheduled]) -> bool:
+        """Whether its prompt begins like one in this step, which will soon be in the cache."""
+        prompt, scope = job.request.prompt, job.request.scope
+        if scope.is_shared or job.on_prompt_logits or not self._engine.cache_bytes_per_token:
+            return False
+        others = (each.job.request for each in chunks if each.job.request.scope is scope)
+        shared = max((shared_length([prompt, each.prompt]) for each in others), default=0)
+        return shared >= WORTH_WAITING and (
+            shared >= WORTH_WAITING + self.prefix_cache.cached(prompt, scope)
+        )
+
+    def _admit(self, job: Job) -> None:
         request = job.request
         if request.source or job.on_prompt_logits:
             state, job.cached_tokens = self._engine.open(request.source), 0
@@ -268,8 +326,7 @@ class Scheduler:
         )
         self._steps_until_prefill = STEPS_BETWEEN_PREFILLS if self._sampler else 0
         self.running.append(job)
-        self.waiting.popleft()  # last, so that Ctrl-C cannot lose the job
-        return job
+        self.waiting.remove(job)  # last, so that Ctrl-C cannot lose the job
 
     def _prefill(self, job: Job, budget: int) -> _Scheduled:
         """The next chunk of a prompt."""

@@ -112,6 +112,7 @@ class Sequence:
         self.logprobs: SharedList[float] = SharedList()
         self.characters: SharedList[str] = SharedList()  # of the text, and of a stop string
         self.notes: SharedList[Any] = SharedList()  # an observer's own; forks inherit them
+        self.matcher = request.matcher and request.matcher.fork()
         # The rest is replaced, never changed, so forks share it.
         self.cumulative_logprob = 0.0  # under beams, with penalties and temperature
         self.finish_reason: FinishReason | None = None
@@ -128,6 +129,7 @@ class Sequence:
         twin.state = self.state.fork()
         twin.token_ids, twin.logprobs = self.token_ids.copy(), self.logprobs.copy()
         twin.characters, twin.notes = self.characters.copy(), self.notes.copy()
+        twin.matcher = self.matcher and self.matcher.fork()
         return twin
 
     def close(self) -> None:
@@ -173,13 +175,23 @@ class Sequence:
         self.logprobs.append(logprob)
         self.cumulative_logprob = cumulative_logprob
         at_limit = len(self.token_ids) >= request.max_tokens
-        if token in request.token_config.eos:
-            self.finish("length" if at_limit and request.token_config.forced_last else "stop")
+        ends, matcher = request.token_config.eos, self.matcher
+        is_marker = request.reply and token in request.reply.markers
+        if token in ends and at_limit and request.token_config.forced_last:
+            self.finish("length")
+        elif token in ends:
+            self.finish("blocked" if matcher and not matcher.can_end else "stop")
+        elif matcher and not matcher.advance(token, self.detokenizer):
+            self.finish("blocked")
+        elif is_marker:
+            self._write(request.tokenizer.label(token))
         elif token not in request.tokenizer.special:
             text, self.detokenizer = self.detokenizer.step(token)
             self._write(text)
-        if token in request.tokenizer.special and not self.stop:
+        if token in request.tokenizer.special and not (self.stop or is_marker):
             self._write_special(token)
+        if matcher and not ends and matcher.must_end:  # the model has no token to say so
+            self.finish("stop")
         if at_limit:
             self.finish("length")
         if any(self.repetitions) and not self.finish_reason:
@@ -193,13 +205,12 @@ class Sequence:
         self.finish_reason = self.finish_reason or reason
 
     def _write(self, text: str) -> None:
-        if self._stops:
-            self._record_stops(*self._stops.scan(self.partial_stops, text, len(self.characters)))
-        if bans := self.request.bans:
-            self.ban_state = bans.scan(
-                self.ban_state, text, len(self.characters), self.partial_stops
-            )
+        position = len(self.characters)
         self.characters.extend(text)
+        if self._stops:
+            self._record_stops(*self._stops.scan(self.partial_stops, text, position))
+        if bans := self.request.bans:
+            self.ban_state = bans.scan(self.ban_state, text, position, self.partial_stops)
 
     def _write_special(self, token: int) -> None:
         """It writes nothing, but a stop string or a ban may name it, as `decode` can show it."""
@@ -213,7 +224,13 @@ class Sequence:
     def _record_stops(self, matches: PartialMatches, found: list[Match]) -> None:
         self.partial_stops = matches
         if found:
-            self.stop, self.finish_reason = min(found), self.finish_reason or "stop"
+            self.stop = min(found)
+            self.finish_reason = self.finish_reason or ("stop" if self._is_valid() else "length")
+
+    def _is_valid(self) -> bool:
+        """Whether what a stop string leaves of the text is a whole answer."""
+        start = self.request.matcher
+        return not start or start.fork().accepts("".join(self.characters[: self.certain_length]))
 
     @property
     def certain_length(self) -> int:
@@ -235,5 +252,7 @@ class Sequence:
 
     def hypothesis(self) -> Hypothesis:
         assert self.finish_reason
-        text = "".join(self.characters[: self.certain_length])
-        return Hypothesis(text, self.token_ids[:], self.logprobs[:], self.finish_reason, self.score)
+        written, reply = "".join(self.characters[: self.certain_length]), self.request.reply
+        reasoning, text, calls = reply.split(written) if reply else ("", written, [])
+        outcome = self.token_ids[:], self.logprobs[:], self.finish_reason, self.score
+        return Hypothesis(text, *outcome, reasoning=reasoning or None, tool_calls=calls)

@@ -189,8 +189,14 @@ class Drafter:
         self._contexts, self._lessons, self.model_seconds = [context], [], 0.0
         draft: list[int] = []
         chain, request, successors = 1.0, self._sequence.request, self._memory.successors
+        matcher = self._sequence.matcher
+        forced = matcher.forced_tokens() if matcher else []
         for price in islice(prices, limit):
             votes = context.votes(request.tokenizer) + successors.votes(context.text)
+            if matcher:
+                votes = [vote for vote in votes if matcher.may_follow([*draft, vote[0]])]
+                if len(draft) < len(forced) and forced[: len(draft)] == draft:
+                    votes.append((forced[len(draft)], "grammar", (1,)))
             token, chance = self._elect(self._rates.lookup, votes, len(draft))
             if self._model and self._model_pays(chance, chain, price, n):
                 token, chance = self._ask_model(draft, limit, token, chance, costs.seconds)

@@ -4,13 +4,13 @@ A request is one job, or one for each sentence of a paragraph. A client need not
 """
 
 from collections import deque
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from nextok.decoding.request import FinishReason, Generation, Hypothesis, Piece, Request
 from nextok.decoding.scheduler import Job, OnPromptLogits, Scheduler
 from nextok.decoding.search import Observer
 from nextok.decoding.sequence import Sequence, SharedList
+from nextok.text.replies import ReplyParser
 from nextok.text.sentences import joint
 
 
@@ -156,12 +156,13 @@ class JoinedHypothesis:
         )
 
 
-@dataclass
 class Streamer:
     """How much of a result has been streamed. Every viable sequence begins with that much."""
 
-    tokens: int = 0
-    characters: int = 0
+    def __init__(self, request: Request) -> None:
+        self.tokens = self._characters = 0  # of the sequences
+        self._parser = request.reply and ReplyParser(request.reply)
+        self._text = self._reasoning = 0  # characters, of the result
 
     def delta(self, sequences: list[Sequence]) -> Piece | None:
         """What all the sequences have in common, beyond what has been streamed."""
@@ -170,14 +171,18 @@ class Streamer:
         if tokens.stop <= tokens.start:
             return None
         certain = min(sequence.certain_length for sequence in sequences)
-        text = _common([sequence.characters for sequence in sequences], self.characters, certain)
-        self.tokens, self.characters = tokens.stop, text.stop
+        new = _common([sequence.characters for sequence in sequences], self._characters, certain)
+        self.tokens, self._characters = tokens.stop, new.stop
         first = sequences[0]
-        return Piece("".join(first.characters[text]), ids[0][tokens], first.logprobs[tokens])
+        written = "".join(first.characters[new])
+        reasoning, text = self._parser.feed(written) if self._parser else ("", written)
+        self._text, self._reasoning = self._text + len(text), self._reasoning + len(reasoning)
+        return Piece(text, ids[0][tokens], first.logprobs[tokens], reasoning=reasoning)
 
     def finish(self, result: Hypothesis) -> Piece:
         tokens = result.token_ids[self.tokens :], result.logprobs[self.tokens :]
-        return Piece(result.text[self.characters :], *tokens, result.finish_reason)
+        text, reasoning = result.text[self._text :], (result.reasoning or "")[self._reasoning :]
+        return Piece(text, *tokens, result.finish_reason, reasoning, result.tool_calls)
 
 
 def _common(lists: list[SharedList[Any]], start: int, limit: int) -> slice:

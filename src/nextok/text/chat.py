@@ -1,9 +1,10 @@
 """Chat messages to a prompt, through a checkpoint's Jinja template."""
 
+import json
 import os
 import re
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from datetime import datetime
 from functools import cached_property
@@ -11,6 +12,8 @@ from itertools import accumulate
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from nextok.errors import NextokError, Option
+from nextok.text.replies import END_THINK, THINK
+from nextok.text.tools import TemplateSupport
 
 if TYPE_CHECKING:
     from nextok.text.sandbox import Template
@@ -18,8 +21,7 @@ if TYPE_CHECKING:
 Messages = list[dict[str, Any]]
 
 _EXAMPLE = '{"role": "user", "content": "Hello"}'
-_THINK, _END_THINK = "<think>", "</think>"
-_THINKING_AT_END = re.compile(rf"{_THINK}\s*({_END_THINK}\s*)?\Z")
+_THINKING_AT_END = re.compile(rf"{THINK}\s*({END_THINK}\s*)?\Z")
 # What a caller's variables may not replace. Nor may they replace a named token, such as bos_token.
 _RESERVED = "messages", "add_generation_prompt", "raise_exception", "strftime_now"
 _time: ContextVar[datetime | None] = ContextVar("time", default=None)
@@ -58,7 +60,7 @@ class ChatTemplate:
         self._beginnings = {token[:end] for token in special_tokens for end in range(len(token))}
         self._beginnings |= {*special_tokens}
         # A template that looks for these in an answer must find them, special or not.
-        self._tags = (_THINK, _END_THINK) if _THINK in source or _END_THINK in source else ()
+        self._tags = (THINK, END_THINK) if knows_thinking(source) else ()
 
     def render(
         self,
@@ -110,8 +112,8 @@ class ChatTemplate:
             if block[1]:  # an empty block tells the model not to think, but this answer does
                 prompt = prompt[: block.start()]
             else:
-                last["content"] = last["content"].lstrip().removeprefix(_THINK).lstrip()
-        rest, tags = whole[len(prompt) :], (_THINK, _END_THINK) if thinks else ()
+                last["content"] = last["content"].lstrip().removeprefix(THINK).lstrip()
+        rest, tags = whole[len(prompt) :], (THINK, END_THINK) if thinks else ()
         is_faithful = all(rest.count(tag) == last["content"].count(tag) for tag in tags)
         return prompt, rest if whole.startswith(prompt) and is_faithful else None
 
@@ -125,7 +127,10 @@ class ChatTemplate:
                 marked.append(_map_strings(message, self._mark))
                 if message["role"] == "assistant":
                     marked[-1]["content"] = self._mark(message["content"], self._tags)
-            return marked, _map_strings(variables, self._mark)
+            variables = _map_strings(variables, self._mark)
+            if variables.get("tools") or any("tool_calls" in each for each in marked):
+                marked = self._tool_support.adapted(marked, variables.get("tools"))
+            return marked, dict(variables)
         except RecursionError:
             raise NextokError("The chat messages are nested too deeply; flatten them.") from None
 
@@ -177,6 +182,16 @@ class ChatTemplate:
             ) from error
 
     @cached_property
+    def _tool_support(self) -> TemplateSupport:
+        def render(messages: Messages, tools: object) -> str:
+            try:
+                return self._run(messages, {"tools": tools}, as_prompt=True)
+            except NextokError:
+                return ""
+
+        return TemplateSupport.probed(self._source, render)
+
+    @cached_property
     def _template(self) -> "Template":
         from nextok.text.sandbox import Template
 
@@ -201,6 +216,10 @@ def continues(messages: Sequence[Mapping[str, Any]], wanted: bool | None) -> boo
     return wanted
 
 
+def knows_thinking(template: str) -> bool:
+    return THINK in template or END_THINK in template
+
+
 def check_variables(variables: Mapping[str, object]) -> None:
     for name in variables:
         if name in _RESERVED or name.endswith("_token"):
@@ -210,7 +229,7 @@ def check_variables(variables: Mapping[str, object]) -> None:
 
 
 def _thinks(message: Mapping[str, Any]) -> bool:
-    return bool(message["content"].lstrip().startswith(_THINK))
+    return bool(message["content"].lstrip().startswith(THINK))
 
 
 def _closing(segments: list[Segment]) -> int | None:
@@ -240,7 +259,10 @@ def _checked_message(message: object, number: int) -> dict[str, Any]:
         refuse('has no "role" string')
     # A table of chats fills in None for the keys that only other messages have.
     message = {key: value for key, value in message.items() if value is not None}
-    content = message.get("content", "" if message.get("tool_calls") else None)
+    if calls := message.pop("tool_calls", None):
+        calls = calls if isinstance(calls, list | tuple) else [calls]
+        message["tool_calls"] = [_checked_call(call, number) for call in calls]
+    content = message.get("content", "" if calls else None)
     if isinstance(content, list | tuple):
         # The OpenAI form, a list of typed parts, which text models' templates do not expect.
         texts = [part.get("text") if isinstance(part, Mapping) else None for part in content]
@@ -250,6 +272,23 @@ def _checked_message(message: object, number: int) -> dict[str, Any]:
     if not isinstance(content, str):
         refuse('has no "content" string')
     return {**message, "content": content}
+
+
+def _checked_call(call: Any, number: int) -> dict[str, Any]:
+    """OpenAI's clients send the arguments as JSON text, but templates expect an object."""
+    function = call.get("function", call) if isinstance(call, Mapping) else None
+    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
+        raise NextokError(f"Chat message {number} has a tool call without a name; add one.")
+    arguments = function.get("arguments") or {}
+    with suppress(ValueError, RecursionError):
+        arguments = json.loads(arguments) if isinstance(arguments, str) else arguments
+    if not isinstance(arguments, Mapping):
+        raise NextokError(
+            f"Chat message {number} calls {function['name']!r:.60} with arguments that are not a "
+            f"JSON object ({function['arguments']!r:.60}); correct them."
+        )
+    function = {**function, "arguments": arguments}
+    return {**call, "function": function} if "function" in call else function
 
 
 def _map_strings(value: Any, change: Callable[[str], str]) -> Any:

@@ -49,6 +49,11 @@ class Detokenizer(NamedTuple):
         starts_text = self.before is None and tokenizer.strips_leading_space
         return data.removeprefix(b" ") if starts_text else data
 
+    def written(self, token: int) -> bytes:
+        """Its piece here, less any bytes that only restore the prompt."""
+        data, healed = self.piece(token), self.healed
+        return data[len(healed) :] if data.startswith(healed) or healed.startswith(data) else data
+
     def step(self, token: int) -> tuple[str, "Detokenizer"]:
         """The whole characters that a token adds, and the state after it."""
         tokenizer, before, healed, partial, shows_special = self

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from nextok.checks import integer, refuse
-from nextok.errors import NextokError, Option, notices
+from nextok.errors import ContextOverflow, NextokError, Option, notices
 from nextok.text.chat import checked_messages
 from nextok.text.sentences import without_prefix
 from nextok.text.tokenizers.base import Span, Tokenizer
@@ -198,8 +198,8 @@ class PromptEncoder:
                 f"{self.context_length:,}; shorten it"
             )
             if truncate is None:  # the call has no such option
-                raise NextokError(f"{fault}.")
-            raise NextokError(f"{fault} or set ", Option("truncate", True), ".")
+                raise ContextOverflow(f"{fault}.")
+            raise ContextOverflow(f"{fault} or set ", Option("truncate", True), ".")
         return [*leading, *ids, *trailing]
 
     def refuse_unknown(self, prompt: object, ids: list[int]) -> None:
@@ -407,7 +407,7 @@ def shared_length(sequences: Sequence[Any]) -> int:
 
 def check_size(characters: int) -> None:
     if characters > MOST_CHARACTERS:
-        raise NextokError(
+        raise ContextOverflow(
             f"The prompt has {characters:,} characters, and the limit is {MOST_CHARACTERS:,}; "
             "shorten it."
         )

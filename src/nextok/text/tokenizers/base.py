@@ -40,8 +40,12 @@ class Tokenizer(ABC):
     whole_words: bool = False  # every token is a word
     language: str | None = None  # of a translator's sources
     languages: Languages | None = None  # if it has a token for each, which `encode` never adds
-    has_chat_template: bool = False
+    chat_template: str | None = None  # its source
     _gapless = 0  # every id below this is known to name a token
+
+    @property
+    def has_chat_template(self) -> bool:
+        return self.chat_template is not None
 
     def encode(self, text: str, *, add_special_tokens: bool = True) -> list[int]:
         """The token ids of a text, between the special tokens that the model expects."""

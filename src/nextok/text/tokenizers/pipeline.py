@@ -36,7 +36,7 @@ class PipelineTokenizer(Tokenizer):
         `named` has the special tokens by role, and `kind` is set if nextok trained the tokenizer.
         """
         self._backend, self._named = backend, named
-        self._chat_template, self._kind = chat_template, kind
+        self.chat_template, self._kind = chat_template, kind
         self._added: dict[int, AddedToken] = backend.get_added_tokens_decoder()
         self.whole_words = kind == "word"
         self.line_feed = backend.model.token_to_id("\n") if self.whole_words else None
@@ -52,7 +52,6 @@ class PipelineTokenizer(Tokenizer):
         self.unknown = self._find_unknown()
         if absent := [i for i in (*self.leading, *self.trailing) if self._find(i) is None]:
             raise ValueError(f"it puts the id {absent[0]} around a text, but has no such token")
-        self.has_chat_template = chat_template is not None
         flagged = (token_id for token_id, token in self._added.items() if token.special)
         self.special = frozenset([*flagged, *self.leading, *self.trailing])
         self.strips_leading_space = self._adds_leading_space()
@@ -63,13 +62,13 @@ class PipelineTokenizer(Tokenizer):
         continue_final_message: bool | None = None,
         variables: Mapping[str, object] | None = None,
     ) -> list[int]:
-        if self._chat_template is None:
+        if self.chat_template is None:
             return super().encode_chat(messages)
         template, encoder = self._chat
         return encoder.encode(template.render(messages, continue_final_message, variables))
 
     def encode_answer(self, messages: object) -> tuple[list[int], list[int]]:
-        if self._chat_template is None:
+        if self.chat_template is None:
             return super().encode_answer(messages)
         template, encoder = self._chat
         prompt, answer = template.render_answer(checked_messages(messages))
@@ -130,7 +129,7 @@ class PipelineTokenizer(Tokenizer):
     @cached_property
     def _chat(self) -> tuple[ChatTemplate, "_SegmentEncoder"]:
         special = [token.content for token in self._added.values() if token.special]
-        template = ChatTemplate(self._chat_template or "", self._named, special)
+        template = ChatTemplate(self.chat_template or "", self._named, special)
         return template, _SegmentEncoder(self._backend, self.unknown)
 
     def _look_up(self, text: str) -> IdArray:
