@@ -110,7 +110,9 @@ class _Observed:
         app = create_app(
             self._runtime, ServerConfig("toy", max_requests=MAX_REQUESTS, cache_bytes=cache)
         )
-        threading.Thread(target=launcher.Server(app).run, args=[[listener]], daemon=True).start()
+        threading.Thread(
+            target=launcher.Server(app, MAX_REQUESTS).run, args=[[listener]], daemon=True
+        ).start()
 
     def url(self) -> str:
         return self._url

@@ -17,7 +17,15 @@ from nextok.decoding.draft_model import DraftModel
 from nextok.decoding.generation_config import GenerationConfig, TokenConfig, read_token_config
 from nextok.decoding.lookup import MAX_VOCAB_SIZE
 from nextok.decoding.params import DecodingParams, checked
-from nextok.decoding.request import PRIVATE, Generation, Piece, Request, Scope, preprocess, reply_markers
+from nextok.decoding.request import (
+    PRIVATE,
+    Generation,
+    Piece,
+    Request,
+    Scope,
+    preprocess,
+    reply_markers,
+)
 from nextok.decoding.scheduler import Scheduler
 from nextok.decoding.search import Observer
 from nextok.decoding.sequence import Sequence

@@ -47,9 +47,8 @@ class Served:
         listener = launcher.bind("127.0.0.1", 0)
         self.url, self.address = launcher.url(listener), listener.getsockname()
         self.http = httpx2.Client(base_url=self.url, timeout=60, trust_env=False, verify=False)
-        self._server = launcher.Server(
-            create_app(self.runtime, ServerConfig(**{"model_name": NAME} | config))
-        )
+        config = ServerConfig(**{"model_name": NAME} | config)
+        self._server = launcher.Server(create_app(self.runtime, config), config.max_requests)
         self._thread = threading.Thread(target=self._server.run, args=[[listener]], daemon=True)
         self._thread.start()
 

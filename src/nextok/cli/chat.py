@@ -1,5 +1,6 @@
-"""`nextok chat`: one answer, or a conversation."""
+"""`nextok chat`: one answer, a conversation, or an instruction for each record of a file."""
 
+import re
 import sys
 from argparse import Namespace
 from collections.abc import Iterator, Mapping
@@ -8,58 +9,111 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from nextok.cli import flags
-from nextok.cli.generate import Completion
+from nextok.cli.generate import Completion, each_record
 from nextok.cli.messages import complain, counted, is_terminal, remark
 from nextok.cli.parser import Parser, text
 from nextok.errors import NextokError, notices
 from nextok.files.reading import read_lines
-from nextok.files.writing import Report
+from nextok.files.records import Source, Text
+from nextok.files.writing import Report, output_format
 from nextok.text.prompts import History, Message
 
 if TYPE_CHECKING:  # `load_runtime` imports it while the weights are loading
     from nextok.runtime import Runtime
 
 _PROMPT = "> "
+# {name}, or {{name}} as in Jinja. Braces that hold a quote are JSON, and stay.
+_FIELD = re.compile(r"""\{\{([^{}"'\n]*)\}\}|\{([^{}"'\n]*)\}""")
 
 
 def add_arguments(parser: Parser) -> None:
     summary = "- is all of standard input; without one, each line is a turn of a conversation"
     parser.add_argument("message", nargs="?", type=text, metavar="MESSAGE", help=summary)
     parser.add_argument("--system", type=text, help="the system message")
+    summary = "the message for each record of --input: {name} is a column, and {} a whole line"
+    parser.add_argument("--template", type=text, help=summary)
     flags.add_json_flag(parser)
     flags.add_model_flags(parser, generates=True)
+    flags.add_file_flags(parser)
     flags.add_decoding_flags(parser)
 
 
 def run(arguments: Namespace) -> None:
     options = flags.decoding_options(arguments)
-    message = None if arguments.message is None else flags.given_text(arguments.message)
+    output_format(arguments.output, None)  # refuses a bad extension before the model is loaded
+    flags.check_output(arguments.output, arguments)
+    for_files = arguments.template, arguments.column, arguments.resume or None, arguments.on_error
+    if arguments.input or any(each is not None for each in for_files):
+        _answer_records(arguments, options)
+        return
+    message = arguments.message and flags.given_text(arguments.message, arguments.encoding or False)
     if message == "":
         raise NextokError("The message is empty; write one, or leave it out for a conversation.")
-    with Report(arguments.json) as report:
+    inputs = ["-"] if arguments.message in (None, "-") else []
+    with Report(arguments.json, arguments.output, inputs) as report:
         conversation = Conversation(flags.load_model(arguments), options, arguments.system, report)
         if message is not None:
             conversation.answer(message)
         elif is_terminal(sys.stdin):
             _converse(conversation)
         else:
-            for line in read_lines("-", encoding=False):
+            for line in read_lines("-", encoding=arguments.encoding or False):
                 if line.strip(" \t"):
                     conversation.answer(line)
+
+
+def _answer_records(arguments: Namespace, options: Mapping[str, Any]) -> None:
+    if arguments.message is not None:
+        raise NextokError("A MESSAGE cannot go with a file's records; give it as --template.")
+    if not (arguments.input or flags.input_is_piped()):
+        raise NextokError(
+            "--template, --column, --resume and --on-error are for files; name one with --input."
+        )
+    template = "{}" if arguments.template is None else arguments.template
+
+    def column_of(field: re.Match[str]) -> str | None:
+        return (field[1] or field[2] or "").strip() or arguments.column
+
+    names = list(dict.fromkeys(map(column_of, _FIELD.finditer(template))))
+    if not names or (arguments.column is not None and arguments.column not in names):
+        example = f"{{{arguments.column}}}" if arguments.column else "{} or a column's {name}"
+        raise NextokError(f"--template has no place for a record's text; put {example} in it.")
+    if None in names and len(names) > 1:
+        raise NextokError("--template has {} beside named columns; name that column too.")
+    columns, system = [*filter(None, names)], _opening(arguments.system)
+
+    def messages(texts: list[Text]) -> object:
+        if not isinstance(texts[0], str):  # a record that holds a chat already
+            return system + texts[0]
+        cells = dict(zip(names, texts, strict=True))
+        content = _FIELD.sub(lambda field: str(cells[column_of(field)]), template)
+        return [*system, {"role": "user", "content": content}]
+
+    paths, as_cells = arguments.input or ["-"], arguments.template is not None
+    with Source(*paths, encoding=arguments.encoding, columns=columns, as_cells=as_cells) as source:
+        _require_chat(runtime := flags.load_model(arguments))
+        each_record(arguments, options, source, messages, runtime)
+
+
+def _opening(system: str | None) -> list[Message]:
+    return [] if system is None else [{"role": "system", "content": system}]
+
+
+def _require_chat(runtime: "Runtime") -> None:
+    runtime.require("generate")
+    if not runtime.tokenizer.has_chat_template:
+        raise NextokError("This model has no chat template; use `nextok generate`.")
 
 
 class Conversation:
     def __init__(
         self, runtime: "Runtime", options: Mapping[str, Any], system: str | None, report: Report
     ) -> None:
-        runtime.require("generate")
-        if not runtime.tokenizer.has_chat_template:
-            raise NextokError("This model has no chat template; use `nextok generate`.")
+        _require_chat(runtime)
         self._runtime, self._options, self._report = runtime, options, report
         prompts, params = runtime.prompts, runtime.options(options)
         room = min(params.max_new_tokens, prompts.context_length // 2)
-        chat = params.continue_final_message, params.chat_template_kwargs
-        first = [] if system is None else [{"role": "system", "content": system}]
+        first, chat = _opening(system), params.chat
 
         def encode(messages: list[Message]) -> list[int]:
             return prompts.tokenize(first + messages, *chat)

@@ -133,6 +133,20 @@ def _object(word: str) -> dict[str, object]:
     )
 
 
+def _json(word: str) -> object:
+    source = text(word) if word.lstrip().startswith(("{", "[")) else read_text(word)
+    try:
+        return json.loads(source)
+    except (ValueError, RecursionError) as error:
+        raise ArgumentTypeError(f"is not valid JSON ({error!s:.100}); correct it") from None
+
+
+def _grammar(word: str) -> str:
+    """Any rule has a colon, and so has a path on Windows."""
+    is_file = ":" not in word or os.path.exists(word)  # noqa: PTH110 (Path's may raise)
+    return read_text(word) if is_file else text(word)
+
+
 _MODES = {"true": True, "false": False, "never": "never"}
 _SWITCH = {"action": BooleanOptionalAction}
 _MODE = {"type": str.lower, "nargs": "?", "choices": list(_MODES), "const": "true"}
@@ -152,6 +166,17 @@ _SYNTAX: dict[object, Mapping[str, Any] | None] = {
     Mapping[str, object] | None: _VARIABLES,
     LogitsProcessor | None: None,
 }
+_OWN_SYNTAX: dict[str, Mapping[str, Any]] = {
+    "json_schema": {"type": _json, "metavar": "JSON|FILE"},
+    "regex": {"type": text, "metavar": "PATTERN"},
+    "grammar": {"type": _grammar, "metavar": "TEXT|FILE"},
+    "tools": {"type": _json, "metavar": "JSON|FILE"},
+    "tool_choice": {"type": text, "metavar": "NAME"},
+}
+
+
+def _syntax(name: str) -> Mapping[str, Any] | None:
+    return _OWN_SYNTAX.get(name) or _SYNTAX[DECLARATIONS[name].type]
 
 
 def add_decoding_flags(parser: Parser) -> None:
@@ -167,9 +192,8 @@ def add_decoding_flags(parser: Parser) -> None:
 
 
 def add_decoding_flag(group: Flags, name: str) -> None:
-    option = DECLARATIONS[name]
-    if syntax := _SYNTAX[option.type]:
-        summary = option.metadata["summary"].replace("%", "%%")
+    if syntax := _syntax(name):
+        summary = DECLARATIONS[name].metadata["summary"].replace("%", "%%")
         summary += " (repeatable)" if syntax.get("action") == "append" else ""
         group.add_argument(flag_of(name), help=summary, **syntax)
 
@@ -177,12 +201,12 @@ def add_decoding_flag(group: Flags, name: str) -> None:
 def decoding_options(arguments: Namespace) -> dict[str, Any]:
     """The options that were given, checked."""
     options: dict[str, Any] = {}
-    for name, option in DECLARATIONS.items():
+    for name in DECLARATIONS:
         if (value := getattr(arguments, name, None)) is None:
             continue
-        if _SYNTAX[option.type] is _MODE:
+        if _syntax(name) is _MODE:
             value = _MODES[value]
-        elif _SYNTAX[option.type] in (_BIASES, _VARIABLES):
+        elif _syntax(name) in (_BIASES, _VARIABLES):
             value = {key: each[key] for each in value for key in each}
         options[name] = value
     if "\\n" in options.get("stop", ()):

@@ -2,7 +2,7 @@
 
 from argparse import Namespace
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
 from time import perf_counter
@@ -10,17 +10,20 @@ from typing import TYPE_CHECKING, Any
 
 from nextok.cli import flags
 from nextok.cli.batch import NO_WORK, Batch, Outcomes, open_writer, prefixed
-from nextok.cli.messages import remark, speed
+from nextok.cli.messages import aside, remark, speed
 from nextok.cli.parser import Parser, text
-from nextok.decoding.request import FinishReason, Generation
+from nextok.decoding.params import DecodingParams
+from nextok.decoding.request import FinishReason, Generation, Hypothesis, Piece
 from nextok.errors import NextokError, notices
-from nextok.files.records import Format, Record, Source
+from nextok.files.output import json_text
+from nextok.files.records import Format, Record, Source, Text
 from nextok.files.writing import Report, output_format
+from nextok.text.chat import knows_thinking
 
 if TYPE_CHECKING:  # `load_runtime` imports it while the weights are loading
     from nextok.runtime import Runtime
 
-_JSON_FIELDS = "text", "token_ids", "logprobs", "finish_reason", "score", "seed", "hypotheses"
+_JSON_FIELDS = "text", "token_ids", "logprobs", "finish_reason", "score", "seed"
 _BLOCKED = "blocked, since the options forbid every token"
 
 
@@ -46,7 +49,9 @@ def run(arguments: Namespace) -> None:
         paths = arguments.input or ["-"]
         columns = [] if arguments.column is None else [arguments.column]
         with Source(*paths, encoding=arguments.encoding, columns=columns) as source:
-            _each_record(arguments, options, source)
+            each_record(
+                arguments, options, source, lambda texts: prefixed(arguments.prefix, *texts)
+            )
     elif wants_records:
         raise NextokError("--column, --resume and --on-error are for files; name one with --input.")
     else:
@@ -68,15 +73,22 @@ def _one_prompt(arguments: Namespace, options: Mapping[str, Any]) -> None:
         completion.show(report)
 
 
-def _each_record(arguments: Namespace, options: Mapping[str, Any], source: Source) -> None:
-    runtime = flags.load_model(arguments)
+def each_record(
+    arguments: Namespace,
+    options: Mapping[str, Any],
+    source: Source,
+    prompt_of: Callable[[list[Text]], object],
+    runtime: "Runtime | None" = None,
+) -> None:
+    """`prompt_of` makes a prompt, or an error, of a record's texts."""
+    runtime = runtime or flags.load_model(arguments)
     runtime.require("generate")
     format = output_format(arguments.output, source, arguments.json)
-    names = _field_names(format, runtime.options(options).num_return_sequences)
+    thinks = knows_thinking(runtime.tokenizer.chat_template or "")
+    names = _field_names(format, runtime.options(options), thinks)
 
     def work(first: int, records: Iterator[Record]) -> Outcomes[Generation]:
-        texts = (record.texts[0] for record in records)
-        prompts = (prefixed(arguments.prefix, each) if each else NO_WORK for each in texts)
+        prompts = (prompt_of(each.texts) if any(each.texts) else NO_WORK for each in records)
         return runtime.generate_each(prompts, options, first)
 
     batch: Batch[Generation] = Batch(source, work, arguments.on_error)
@@ -87,9 +99,9 @@ def _each_record(arguments: Namespace, options: Mapping[str, Any], source: Sourc
     ):
         for record, generation in results:
             if generation is None:
-                writer.write(record, {} if record.error or record.texts[0] else {"text": ""})
+                writer.write(record, {} if record.error or any(record.texts) else {"text": ""})
                 continue
-            writer.write(record, _fields(generation, format))
+            writer.write(record, _fields(generation, names))
             tokens += sum(len(each.token_ids) for each in generation.hypotheses)
             reasons[generation.finish_reason] += 1
     notes = {"length": "ended by length (see --max-new-tokens)", "blocked": _BLOCKED}
@@ -133,14 +145,21 @@ class Completion:
         remark("; ".join(notes))
 
     def _stream(self, report: Report) -> tuple[int, list[FinishReason | None]]:
-        tokens = 0
+        tokens, is_thinking = 0, False
         try:
             with closing(self._runtime.stream(self._request)) as pieces:
                 for piece in pieces:
                     tokens += len(piece.token_ids)
-                    self.text += piece.text
-                    report.emit(piece.text)
+                    if piece.reasoning:
+                        aside(piece.reasoning)
+                        is_thinking = True
+                    if is_thinking and (piece.text or piece.finish_reason):
+                        aside("", end="\n\n")
+                        is_thinking = False
+                    self.text += (shown := _shown(piece, follows_text=bool(self.text)))
+                    report.emit(shown)
         except (KeyboardInterrupt, NextokError):
+            aside("", end="\n" * is_thinking)
             if self.text:
                 report.emit("\n")
             raise
@@ -151,12 +170,16 @@ class Completion:
         (generation,) = self._runtime.generate([self._request])
         if isinstance(generation, NextokError):
             raise generation
-        self.text, hypotheses = generation.text, generation.hypotheses
+        self.text, hypotheses = _shown(generation), generation.hypotheses
         if report.format == "lines":
             for rank, each in enumerate(hypotheses, 1):
-                report.emit(f"--- {rank} (score {each.score:.3f}) ---\n{each.text}\n")
+                report.emit(f"--- {rank} (score {each.score:.3f}) ---\n")
+                if each.reasoning:
+                    aside(each.reasoning, end="\n\n")
+                report.emit(f"{_shown(each)}\n")
         else:
-            report.rows([_fields(generation, report.format)])
+            names = _field_names(report.format, self._request.options, bool(generation.reasoning))
+            report.rows([_fields(generation, names)])
         tokens = sum(len(each.token_ids) for each in hypotheses)
         return tokens, [each.finish_reason for each in hypotheses]
 
@@ -165,15 +188,24 @@ def _per_step(tokens: float) -> str:
     return f", {tokens:.2f} tokens a step"
 
 
-def _field_names(format: Format, sequences: int) -> list[str]:
+def _shown(output: Hypothesis | Piece, follows_text: bool = False) -> str:
+    """The text, and then a line of JSON for each tool call."""
+    calls = "".join("\n" + json_text(call["function"]) for call in output.tool_calls)
+    return output.text + (calls if output.text or follows_text else calls[1:])
+
+
+def _field_names(format: Format, options: DecodingParams, thinks: bool) -> list[str]:
     if format == "jsonl":
-        return list(_JSON_FIELDS)
-    texts = ["text", *(f"text_{rank}" for rank in range(2, sequences + 1))]
-    return texts if format == "lines" else [*texts, "finish_reason", "score", "seed"]
+        return [*_JSON_FIELDS, "reasoning", "tool_calls", "hypotheses"]
+    names = ["text", *(f"text_{rank}" for rank in range(2, options.num_return_sequences + 1))]
+    names += ["tool_calls"] * bool(options.callable_tools)
+    if format == "lines":
+        return names
+    return [*names, *["reasoning"] * thinks, "finish_reason", "score", "seed"]
 
 
-def _fields(generation: Generation, format: Format) -> dict[str, Any]:
+def _fields(generation: Generation, names: list[str]) -> dict[str, Any]:
     hypotheses = generation.hypotheses
     values = vars(generation) | {"hypotheses": [vars(each) for each in hypotheses]}
     values |= {f"text_{rank}": each.text for rank, each in enumerate(hypotheses, 1)}
-    return {name: values[name] for name in _field_names(format, len(hypotheses))}
+    return {name: values.get(name) for name in names}  # a constraint may leave fewer beams

@@ -34,20 +34,29 @@ def spelled(part: object) -> object:
 
 
 def complain(error: NextokError | str) -> None:
-    _say(f"nextok: {spelled(error)}")
+    _say(_one_line(f"nextok: {spelled(error)}") + "\n")
 
 
 def remark(message: str) -> None:
     """A line about the run, fainter than the results where the two share a terminal."""
+    aside(_one_line(message), end="\n")
+
+
+def aside(text: str, end: str = "") -> None:
+    """As `remark`, for text that comes in pieces, such as a model's thinking."""
     plain = os.environ.get("NO_COLOR") or os.environ.get("TERM", "dumb") == "dumb"
-    faint = message and is_terminal(sys.stderr) and not plain
-    _say(message, "\x1b[2m{}\x1b[0m" if faint else "{}")
+    faint = text and is_terminal(sys.stderr) and not plain
+    _say(("\x1b[2m{}\x1b[0m" if faint else "{}").format(harmless(text)) + end)
 
 
-def _say(message: str, style: str = "{}") -> None:
+def _one_line(message: str) -> str:
+    return harmless(message).replace("\n", "\\n")
+
+
+def _say(text: str) -> None:
     if sys.stderr is not None:
         with suppress(OSError):  # results matter more than an unread remark
-            print(style.format(harmless(message).replace("\n", "\\n")), file=sys.stderr, flush=True)
+            print(text, end="", file=sys.stderr, flush=True)
 
 
 class _Notices(logging.Handler):

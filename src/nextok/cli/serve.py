@@ -56,6 +56,7 @@ def run(arguments: Namespace) -> None:
         config = ServerConfig(name, arguments.host, is_loopback, key, max_requests, cache_bytes)
         server = launcher.Server(
             create_app(runtime, config),
+            max_requests,
             announce=lambda: remark(f"Serving {name} at {url} (the API is under /v1)"),
         )
         server.run([listener])

@@ -78,7 +78,7 @@ class Constraints:
         for stage, edit in self._edits(sequence, new):
             edit.apply(scores)
             yield stage
-        forbidden = sequence.matcher and ~sequence.matcher.allowed(sequence.detokenizer)
+        forbidden = ~sequence.matcher.allowed(sequence.detokenizer) if sequence.matcher else None
         if forbidden is not None:
             np.putmask(scores, forbidden, -np.inf)
             yield "grammar"

@@ -102,7 +102,7 @@ class Matcher:
 
     @property
     def must_end(self) -> bool:
-        return self.can_end and not self._next_bytes().size
+        return self.can_end and not self.next_bytes().size
 
     def accepts(self, text: str) -> bool:
         """Whether the rest of an answer may be exactly this."""
@@ -142,6 +142,9 @@ class Matcher:
                 entries = vocabulary.spelled(data)
         elif not self._mask()[token]:  # it writes nothing
             entries = []
+        return self.consume(entries)
+
+    def consume(self, entries: list[int]) -> bool:
         self._known = None
         return not entries or self._backend.consume_tokens(entries)
 
@@ -149,19 +152,18 @@ class Matcher:
         """A guess at the tokens of the text that must come next."""
         ahead, forced = self, bytearray()
         while len(forced) < _MAX_FORCED and not ahead.can_end:
-            if (choices := ahead._next_bytes()).size != 1:
+            if (choices := ahead.next_bytes()).size != 1:
                 break
             ahead = self.fork() if ahead is self else ahead
             forced.append(int(choices[0]))
-            ahead._backend.consume_tokens(self._vocabulary.spelled(forced[-1:]))
-            ahead._known = None
+            ahead.consume(self._vocabulary.spelled(bytes(forced[-1:])))
         # A last space most likely begins the token of whatever is chosen next.
         return self._vocabulary.longest_tokens(bytes(forced).removesuffix(b" "))
 
     def _takes(self, entries: list[int]) -> bool:
         return self._backend.validate_tokens(entries) == len(entries)
 
-    def _next_bytes(self) -> NDArray[np.intp]:
+    def next_bytes(self) -> NDArray[np.intp]:
         return np.flatnonzero(self._mask()[self._vocabulary.first_byte : self._vocabulary.end])
 
     def _mask(self) -> NDArray[np.bool_]:

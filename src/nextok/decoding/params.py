@@ -146,7 +146,7 @@ def _plain_json(name: str, value: object) -> Any:
             "shorten it.",
         )
     copy = json.loads(checked_text(text))
-    level = [[copy]]
+    level: list[Any] = [[copy]]
     for _ in range(_MAX_DEPTH):
         inner = (each.values() if isinstance(each, dict) else each for each in level)
         level = [each for values in inner for each in values if isinstance(each, dict | list)]
@@ -187,7 +187,12 @@ def _tools(name: str, value: object) -> tuple[JsonObject, ...]:
                 seen.add(own)
             case _:
                 example = '{"type": "function", "function": {"name": "add", "parameters": {}}}'
-                part_of("Each of ", partial(refuse, wanted=f"like {example}, with a name of its own that has no spaces"))(name, tool)
+                part_of(
+                    "Each of ",
+                    partial(
+                        refuse, wanted=f"like {example}, with a name of its own that has no spaces"
+                    ),
+                )(name, tool)
         match {"type": "object", "properties": {}, "required": []} | _parameters(function):
             case {"type": "object", "properties": dict(), "required": list(required)} if all(
                 isinstance(each, str) for each in required
@@ -208,10 +213,12 @@ def _parameters(function: JsonObject) -> JsonObject:
 def _tool_choice(name: str, value: object) -> object:
     match value:
         case "auto" | "none" | "required":
-            return value
+            pass
         case str(tool) | {"type": "function", "function": {"name": str(tool)}}:
-            return {"type": "function", "function": {"name": tool}}
-    refuse(name, value, '"auto", "none", "required" or a function of the tools')
+            value = {"type": "function", "function": {"name": tool}}
+        case _:
+            refuse(name, value, '"auto", "none", "required" or a function of the tools')
+    return value
 
 
 def _option(group: str, default: object, check: Check[object], summary: str) -> Any:
@@ -348,7 +355,10 @@ class DecodingParams:
             )
         if self.split_sentences and given:
             raise NextokError(
-                Option("split_sentences"), " would join several answers; drop it or ", Option(given[0]), "."
+                Option("split_sentences"),
+                " would join several answers; drop it or ",
+                Option(given[0]),
+                ".",
             )
 
     @property

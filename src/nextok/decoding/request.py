@@ -182,7 +182,11 @@ def _reply_format(request: Request, begun: str | None) -> ReplyFormat | None:
     if knows_thinking(template) and begun:
         thinking = "open" if begun.lstrip().startswith(THINK) and END_THINK not in begun else None
     elif knows_thinking(template):
-        if tokenizer.decode(request.prompt[-16:], skip_special_tokens=False).rstrip().endswith(THINK):
+        if (
+            tokenizer.decode(request.prompt[-16:], skip_special_tokens=False)
+            .rstrip()
+            .endswith(THINK)
+        ):
             thinking = "open"
         elif not (options.constraint or options.requires_call):
             thinking = "possible"

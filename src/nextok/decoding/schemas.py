@@ -9,7 +9,15 @@ from nextok.text.tools import Schema
 MAX_SUBSCHEMAS = 2000  # optional properties take quadratic time to compile
 
 _BY_NAME = "properties", "patternProperties", "$defs", "definitions"
-_NESTED = "items", "prefixItems", "additionalItems", "additionalProperties", "allOf", "anyOf", "oneOf"
+_NESTED = (
+    "items",
+    "prefixItems",
+    "additionalItems",
+    "additionalProperties",
+    "allOf",
+    "anyOf",
+    "oneOf",
+)
 _SHAPING = {"properties", "required", "minProperties", "items", "prefixItems", "const", "enum"}
 # With no choice of white space, most of what lies between two values is forced, and so drafted.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -26,7 +34,7 @@ class Unenforceable(Exception):
 
 def prepared(schema: Schema, lenient: bool = False) -> Schema:
     """A schema whose every answer is valid under this one. `lenient` drops unknown keywords."""
-    schema = json.loads(json.dumps(schema))
+    schema = dict(json.loads(json.dumps(schema)))
     nodes = list(subschemas(schema))
     if len(nodes) > MAX_SUBSCHEMAS:
         raise Unenforceable("#", f"it has {len(nodes):,} parts; the limit is {MAX_SUBSCHEMAS:,}")
@@ -39,7 +47,9 @@ def prepared(schema: Schema, lenient: bool = False) -> Schema:
         # Left open, an object invites a model to go on inventing properties.
         declared = node.get("properties")
         is_whole = isinstance(declared, dict) and all(str(name) in declared for name in required)
-        if is_whole and not (merges or least or node.keys() & {"patternProperties", "const", "enum"}):
+        if is_whole and not (
+            merges or least or node.keys() & {"patternProperties", "const", "enum"}
+        ):
             node.setdefault("additionalProperties", False)
         if pattern := _CALENDAR.get(str(node.get("format"))):
             node.setdefault("pattern", pattern)
@@ -90,7 +100,7 @@ def _hollow(keyword: str, value: Any) -> Any:
 
 
 def _merges(node: Schema) -> bool:
-    """Whether several schemas describe one value here, so that closing one could shut out another."""
+    """Whether several schemas describe one value here: closing one could shut out another."""
     joined = node.keys() & {"anyOf", "$ref"}
     return bool(
         node.keys() & {"allOf", "oneOf"} or len(joined) > 1 or (joined and node.keys() & _SHAPING)

@@ -13,6 +13,7 @@ from pathlib import PurePath
 from typing import IO, Any, Literal
 
 from nextok.errors import NextokError, Option, notices
+from nextok.files.output import cell_text
 from nextok.files.reading import BAD_BYTE, BOM, MOST_RECORD_BYTES, StrPath, TextFile
 from nextok.files.tables import Row, Table, fold, unknown_column
 
@@ -183,7 +184,8 @@ class Source(AbstractContextManager["Source"]):
     """The `records` of some files in turn, with their texts. Opening checks files and columns.
 
     A table's empty rows and JSON's blank lines are no records, unless the file is `aligned` with
-    another. `streams` stand in for some of the paths.
+    another. `streams` stand in for some of the paths. With `as_cells`, a number, a null or any
+    other value of JSON is read as a table would show it.
     """
 
     def __init__(
@@ -195,6 +197,7 @@ class Source(AbstractContextManager["Source"]):
         group_columns: Sequence[str] = (),
         streams: Mapping[Any, IO[bytes]] = {},
         aligned: bool = False,
+        as_cells: bool = False,
     ) -> None:
         if paths.count("-") > 1:
             raise NextokError("Standard input can be read only once; give - once.")
@@ -220,15 +223,17 @@ class Source(AbstractContextManager["Source"]):
         self.may_wait = False  # for a pipe, before the next record
         sizes = [part.file.total_bytes for part in self.files]
         self.total_bytes = None if None in sizes else sum(filter(None, sizes))
-        self.records = self._read(chosen, aligned)
+        self.records = self._read(chosen, aligned, as_cells)
 
     def __exit__(self, *exception: object) -> None:
         self._exits.close()
 
-    def _read(self, chosen: list[tuple[Any, ...]], aligned: bool) -> Iterator[Record]:
+    def _read(
+        self, chosen: list[tuple[Any, ...]], aligned: bool, as_cells: bool
+    ) -> Iterator[Record]:
         index = checksum = before = 0
         for part, columns, context, keys in chosen:
-            part.bare_key = columns[0]
+            part.bare_key, read = columns[0], _cell if as_cells else part.text
             for record in (r for r in part.records if r.fields or r.error or aligned):
                 record.texts = [""] * len(columns)
                 try:
@@ -236,7 +241,7 @@ class Source(AbstractContextManager["Source"]):
                         record.group = tuple(_key(record, key) for key in keys)
                     if record.fields and not record.error:
                         record.context = context and part.text(record, context, optional=True)
-                        record.texts = [part.text(record, column) for column in columns]
+                        record.texts = [read(record, column) for column in columns]
                 except NextokError as error:
                     record.error = record.error or error.with_traceback(None)
                 checksum = zlib.crc32(f"{record.raw}\n".encode(errors="surrogatepass"), checksum)
@@ -268,6 +273,10 @@ def _value(record: Record, name: str) -> Any:
     if (key := name if name in fields else _find(name, fields)) is None:
         raise NextokError(f"{record.place} has no key {name!r}; add it, or choose another column.")
     return fields[key]
+
+
+def _cell(record: Record, name: str) -> Text:
+    return cell_text(_value(record, name))
 
 
 def _key(record: Record, name: str) -> str:

@@ -1,8 +1,9 @@
 """`nextok serve`: a model behind OpenAI's API, with metrics and a playground.
 
 `launcher` runs uvicorn. A request passes `middleware` to its route in `app`. There a handler from
-`serving` validates it with a model from `protocol` and makes a task of each prompt. `async_runtime`
-steps the scheduler and collects each task's new text, and the handler formats that.
+`completions`, `chat` or `responses` validates it and makes a task of each prompt; what they share
+is in `protocol` and `serving`. `async_runtime` steps the scheduler and collects each task's new
+text, and the handler formats that. `embeddings` needs no scheduler.
 
 This file imports none of them, so that `--help` can show these defaults without the serve extra.
 """

@@ -16,20 +16,19 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from nextok import __version__
 from nextok.runtime import Runtime
 from nextok.server import ServerConfig
-from nextok.server.async_runtime import AsyncRuntime, Workers
+from nextok.server.async_runtime import AsyncRuntime, Output, Workers
+from nextok.server.chat import ChatHandler
+from nextok.server.completions import CompletionHandler
+from nextok.server.embeddings import EmbeddingList, EmbeddingRequest, embed
+from nextok.server.errors import INTERNAL_ERROR, ApiError, ErrorResponse, api_errors, escaped
 from nextok.server.middleware import Guard, Metrics, client_address
 from nextok.server.playground import Playground, reference_page
-from nextok.server.protocol import (
-    INTERNAL_ERROR,
-    ApiError,
-    ErrorResponse,
-    ModelCard,
-    ModelList,
-    escaped,
-)
-from nextok.server.serving import ChatHandler, CompletionHandler, Handler, check_model, event
+from nextok.server.protocol import ModelCard, ModelList
+from nextok.server.responses import ResponsesHandler
+from nextok.server.serving import Handler, check_model
 
-_HANDLERS = CompletionHandler, ChatHandler
+_HANDLERS = CompletionHandler, ChatHandler, ResponsesHandler
+_EMBEDDING_MODELS = EmbeddingRequest, EmbeddingList
 _MAX_PREFIXES = 64
 _WORKERS = 4  # that validate and tokenize requests, and write large responses
 _SCHEMAS = "#/components/schemas/{model}"
@@ -37,9 +36,12 @@ _SCHEMAS = "#/components/schemas/{model}"
 
 def create_app(runtime: Runtime, config: ServerConfig) -> ASGIApp:
     runtime.scheduler.set_cache_size(config.cache_bytes, _MAX_PREFIXES)
+    if runtime.can("generate"):
+        _ = runtime.grammars  # indexing the vocabulary would stall every stream for a moment
     name = escaped(config.model_name)
     card = ModelCard(id=name, object="model", created=int(time.time()), owned_by="nextok")
     async_runtime, workers = AsyncRuntime(runtime.scheduler), Workers(_WORKERS)
+    embedders = Workers(_WORKERS)  # apart, because one may take minutes
     metrics, playground = Metrics(runtime), Playground(runtime, name)
 
     async def respond(kind: type[Handler[Any]], request: Request) -> Response:
@@ -49,14 +51,20 @@ def create_app(runtime: Runtime, config: ServerConfig) -> ASGIApp:
         handler = await workers.run(kind, runtime, name, content, address)
         if handler.body.stream:
             return _EventStream(stream(handler, request.scope))
-        async with aclosing(async_runtime.generate(handler.processors)) as batches:
+        async with aclosing(generate(handler)) as batches:
             outputs = [output async for batch in batches for output in batch]
         return Response(await workers.run(handler.response, outputs), media_type="application/json")
+
+    async def generate(handler: Handler[Any]) -> AsyncGenerator[list[Output], None]:
+        with api_errors(sent=handler.body.sent):
+            async with aclosing(async_runtime.generate(handler.processors)) as batches:
+                async for outputs in batches:
+                    yield outputs
 
     async def stream(handler: Handler[Any], scope: Scope) -> AsyncGenerator[str, None]:
         is_first = True
         try:
-            async with aclosing(async_runtime.generate(handler.processors)) as batches:
+            async with aclosing(generate(handler)) as batches:
                 async for outputs in batches:
                     if is_first:
                         metrics.first_token_seconds.observe(time.monotonic() - scope["arrival"])
@@ -67,13 +75,13 @@ def create_app(runtime: Runtime, config: ServerConfig) -> ASGIApp:
                         yield await workers.run(handler.events, outputs)
         except ApiError as error:
             scope["failure"] = error.status
-            yield event(error.body)
+            yield handler.failure_events(error)
         else:
             yield handler.last_events()
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        with async_runtime, workers, playground.workers:
+        with async_runtime, workers, embedders, playground.workers:
             yield
 
     app = FastAPI(
@@ -86,13 +94,22 @@ def create_app(runtime: Runtime, config: ServerConfig) -> ASGIApp:
         redirect_slashes=False,
     )
 
-    @app.post("/v1/completions", openapi_extra=_operation(CompletionHandler))
+    @app.post("/v1/completions", openapi_extra=_operation(*_models(CompletionHandler)))
     async def create_completion(request: Request) -> Response:
         return await respond(CompletionHandler, request)
 
-    @app.post("/v1/chat/completions", openapi_extra=_operation(ChatHandler))
+    @app.post("/v1/chat/completions", openapi_extra=_operation(*_models(ChatHandler)))
     async def create_chat_completion(request: Request) -> Response:
         return await respond(ChatHandler, request)
+
+    @app.post("/v1/responses", openapi_extra=_operation(*_models(ResponsesHandler)))
+    async def create_response(request: Request) -> Response:
+        return await respond(ResponsesHandler, request)
+
+    @app.post("/v1/embeddings", openapi_extra=_operation(*_EMBEDDING_MODELS))
+    async def create_embedding(request: Request) -> Response:
+        content = await embedders.run(embed, runtime, name, await request.body())
+        return Response(content, media_type="application/json")
 
     @app.get("/v1/models")
     async def list_models() -> ModelList:
@@ -138,7 +155,8 @@ async def _error_response(request: Request, error: Exception) -> Response:
     if isinstance(error, HTTPException):
         message = (
             f"There is no route {request.method} {request.scope['path']:.100}; use "
-            "POST /v1/completions, POST /v1/chat/completions or GET /v1/models."
+            "GET /v1/models, or POST to /v1/chat/completions, /v1/completions, /v1/responses or "
+            "/v1/embeddings."
         )
         error = ApiError(error.status_code, message, headers=error.headers)
     elif not isinstance(error, ApiError):  # it is raised again after this, and so logged
@@ -146,21 +164,24 @@ async def _error_response(request: Request, error: Exception) -> Response:
     return error.response()
 
 
-def _operation(kind: type[Handler[Any]]) -> dict[str, Any]:
-    def of(model: type[BaseModel]) -> object:
-        return {"schema": {"$ref": _SCHEMAS.format(model=model.__name__)}}
+def _models(kind: type[Handler[Any]]) -> list[type[BaseModel]]:
+    return [kind.BODY, kind.RESPONSE, kind.CHUNK]
 
-    content = {"application/json": of(kind.RESPONSE), "text/event-stream": of(kind.CHUNK)}
-    summary = "In a stream, each event's data is a chunk or an error, or at last [DONE]."
+
+def _operation(*models: type[BaseModel]) -> dict[str, Any]:
+    """From the models of the request, of the response and of any stream's events."""
+    body, *answers = ({"schema": {"$ref": _SCHEMAS.format(model=m.__name__)}} for m in models)
+    content = dict(zip(["application/json", "text/event-stream"], answers, strict=False))
+    summary = "The answer. A stream of chunks may end in an error, or else ends with [DONE]."
     return {
-        "requestBody": {"required": True, "content": {"application/json": of(kind.BODY)}},
+        "requestBody": {"required": True, "content": {"application/json": body}},
         "responses": {"200": {"description": summary, "content": content}},
     }
 
 
 def _openapi(app: FastAPI, needs_key: bool) -> dict[str, Any]:
     """FastAPI's schema, with the models that `_operation` refers to."""
-    models = [model for kind in _HANDLERS for model in (kind.BODY, kind.RESPONSE, kind.CHUNK)]
+    models = [model for kind in _HANDLERS for model in _models(kind)] + [*_EMBEDDING_MODELS]
     _, found = models_json_schema([(each, "validation") for each in models], ref_template=_SCHEMAS)
     schema = app.openapi()
     schema["components"]["schemas"] |= found["$defs"]

@@ -16,8 +16,9 @@ from nextok.decoding.scheduler import Job, Scheduler
 from nextok.decoding.sequence import Sequence
 from nextok.decoding.task import Streamer, Task
 from nextok.engines.locks import abandoned
+from nextok.server.errors import blames_option, internal_error
 from nextok.server.logprobs import Logprob
-from nextok.server.protocol import ApiError, internal_error
+from nextok.text.replies import ToolCall
 
 T = TypeVar("T")
 
@@ -34,6 +35,9 @@ class Output(NamedTuple):
     logprobs: list[Logprob]
     finish_reason: FinishReason | None
     start: int | None  # of a sentence, in the choice's text
+    token_ids: list[int]
+    reasoning: str
+    tool_calls: list[ToolCall]
 
 
 class OutputProcessor:
@@ -44,7 +48,7 @@ class OutputProcessor:
     ) -> None:
         self.task, self._choices, self._usage = task, choices, usage
         self._stream, self._logprobs = stream, logprobs
-        self._unfinished = {rank: Streamer() for rank in range(len(choices))}
+        self._unfinished = {rank: Streamer(task.request) for rank in range(len(choices))}
         self._num_finished = 0  # jobs: a paragraph has one for each sentence
 
     def outputs(self) -> Iterator[Output]:
@@ -104,7 +108,8 @@ class OutputProcessor:
             top = of[0].notes if of else []
             pairs = enumerate(zip(piece.token_ids, piece.logprobs, strict=True), sent)
             logprobs = [Logprob(*pair, top[index] if top else []) for index, pair in pairs]
-        return Output(self._choices[rank], piece.text, logprobs, piece.finish_reason, start)
+        rest = piece.token_ids, piece.reasoning, piece.tool_calls
+        return Output(self._choices[rank], piece.text, logprobs, piece.finish_reason, start, *rest)
 
     def _count(self, job: Job) -> None:
         if isinstance(job.search, Sampling) and job.request.num_sequences > 1:
@@ -124,7 +129,7 @@ class _Client:
     active: list[OutputProcessor] = field(default_factory=list)
     unsent: list[Output] = field(default_factory=list)
     has_begun: bool = False
-    error: ApiError | None = None
+    error: Exception | None = None
     # None ends it. It has no bound, so that a slow reader delays nobody.
     queue: asyncio.Queue[list[Output] | None] = field(default_factory=asyncio.Queue)
     has_left: bool = False
@@ -216,8 +221,8 @@ class AsyncRuntime:
             try:
                 client.unsent += [output for each in client.active for output in each.outputs()]
                 client.active = [each for each in client.active if not each.task.done]
-            except Exception as error:
-                client.error = internal_error(error)
+            except Exception as error:  # a grammar may prove too complex only as it is followed
+                client.error = error if blames_option(error) else internal_error(error)
                 client.abort()
 
     def _flush(self) -> None:

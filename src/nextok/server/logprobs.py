@@ -1,13 +1,15 @@
 """Log-probabilities: recorded for generated tokens and for a prompt, and put in OpenAI's forms."""
 
 from collections.abc import Collection
+from dataclasses import dataclass
 from typing import NamedTuple
+
+from pydantic import BaseModel, Field
 
 from nextok.decoding.request import Request
 from nextok.decoding.search import Observer
 from nextok.decoding.sequence import Sequence
 from nextok.engines.protocol import Logits
-from nextok.server.protocol import ChatLogprob, ChatLogprobs, CompletionLogprobs, TopLogprob
 from nextok.text.detokenizer import detokenize
 from nextok.text.prompts import LINE_END, PromptEncoder, SentenceEncoder
 from nextok.text.tokenizers.base import Tokenizer
@@ -19,6 +21,30 @@ class Logprob(NamedTuple):
     token: int
     logprob: float | None  # None where nothing predicts the token
     top: list[tuple[int, float]]  # the likeliest token ids in its place, best first
+
+
+class CompletionLogprobs(BaseModel):
+    tokens: list[str]
+    token_logprobs: list[float | None]
+    top_logprobs: list[dict[str, float] | None]
+    text_offset: list[int] = Field(description="In characters, from the start of the prompt.")
+
+
+@dataclass(slots=True)  # a response may hold 500,000, and models would take twice the memory
+class TopLogprob:
+    token: str
+    logprob: float
+    bytes: list[int] | None
+
+
+@dataclass(slots=True)
+class ChatLogprob(TopLogprob):
+    top_logprobs: list[TopLogprob]
+
+
+class ChatLogprobs(BaseModel):
+    content: list[ChatLogprob]
+    refusal: None
 
 
 class TopTokens(Observer):

@@ -18,10 +18,11 @@ from starlette.types import Message, Receive, Scope, Send
 
 from nextok.runtime import Runtime
 from nextok.server import ServerConfig
-from nextok.server.protocol import ApiError
+from nextok.server.errors import ApiError
 
 MAX_BODY_BYTES = 4 << 20
 BODY_SECONDS = 60
+_SMALL_BODY_BYTES = 64 << 10  # always read, so that stalled uploads cannot shut others out
 _BUCKETS = 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 25, 60, 150, 600  # seconds
 _CLIENT_LEFT = 499  # as nginx logs it
 # An address cannot be rebound to another machine, and browsers keep these names on this one.
@@ -84,7 +85,7 @@ class Guard:
     ) -> None:
         self._routes = {route.path for route in app.routes if isinstance(route, Route)}
         self._app, self._config, self._metrics, self._public = app, config, metrics, public
-        self._in_progress = 0
+        self._in_progress = self._arriving_bytes = 0
         metrics.in_progress.set_function(lambda: self._in_progress)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -141,18 +142,36 @@ class Guard:
         media_type = headers.get("content-type", "application/json").partition(";")[0]
         if media_type.strip().lower() != "application/json":
             raise ApiError(400, "The body must be JSON; send `Content-Type: application/json`.")
+        if (body := await self._read_body(receive)) is None:
+            return
         if self._in_progress >= self._config.max_requests:
-            message = (
-                f"The server has {self._in_progress:,} requests in progress; try again shortly."
-            )
-            raise ApiError(429, message, code="queue_full", headers={"Retry-After": "1"})
+            raise _busy(f"{self._in_progress:,} requests in progress")
         self._in_progress += 1
         try:
-            if (body := await _read_body(receive)) is not None:
-                await self._run_while_connected(scope, body, receive, send)
+            await self._run_while_connected(scope, body, receive, send)
         finally:
             self._in_progress -= 1
             self._metrics.request_seconds.observe(time.monotonic() - scope["arrival"])
+
+    async def _read_body(self, receive: Receive) -> bytes | None:
+        """None if the client left. A request takes no place until its body is whole."""
+        body, most = bytearray(), self._config.max_requests * MAX_BODY_BYTES
+        try:
+            async with asyncio.timeout(BODY_SECONDS):
+                while (message := await receive())["type"] == "http.request":
+                    body += (part := message.get("body", b""))
+                    self._arriving_bytes += len(part)
+                    _check_size(len(body))
+                    if not message.get("more_body"):
+                        return bytes(body)
+                    if self._arriving_bytes > most and len(body) > _SMALL_BODY_BYTES:
+                        raise _busy("too many large bodies arriving")
+        except TimeoutError:
+            reason = f"The body did not arrive within {BODY_SECONDS} seconds; send it again."
+            raise ApiError(408, reason, headers={"Connection": "close"}) from None
+        finally:
+            self._arriving_bytes -= len(body)
+        return None
 
     async def _run_while_connected(
         self, scope: Scope, body: bytes, receive: Receive, send: Send
@@ -176,20 +195,9 @@ class Guard:
             work.result()
 
 
-async def _read_body(receive: Receive) -> bytes | None:
-    """None if the client left."""
-    body = bytearray()
-    try:
-        async with asyncio.timeout(BODY_SECONDS):
-            while (message := await receive())["type"] == "http.request":
-                body += message.get("body", b"")
-                _check_size(len(body))
-                if not message.get("more_body"):
-                    return bytes(body)
-    except TimeoutError:
-        message_text = f"The body did not arrive within {BODY_SECONDS} seconds; send it again."
-        raise ApiError(408, message_text, headers={"Connection": "close"}) from None
-    return None
+def _busy(cause: str) -> ApiError:
+    message = f"The server has {cause}; try again shortly."
+    return ApiError(429, message, code="queue_full", headers={"Retry-After": "1"})
 
 
 def _check_size(size: int) -> None:

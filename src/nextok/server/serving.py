@@ -1,4 +1,4 @@
-"""A handler for each kind of request: it turns a body into tasks, and outputs into a response."""
+"""What the handlers of generating routes share: a body becomes tasks, and outputs a response."""
 
 import hashlib
 import math
@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections import Counter, deque
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import groupby
 from operator import attrgetter
 from pathlib import PurePath
@@ -18,23 +18,19 @@ from pydantic import BaseModel
 
 from nextok.decoding.request import Request, Scope
 from nextok.decoding.scheduler import OnPromptLogits
-from nextok.decoding.sequence import detokenizer_for
 from nextok.decoding.task import Task
-from nextok.engines.locks import stop_if_abandoned
 from nextok.errors import NextokError, Option
 from nextok.runtime import Runtime
 from nextok.server import protocol
 from nextok.server.async_runtime import Output, OutputProcessor
-from nextok.server.logprobs import PromptLogprobs, TopTokens, chat_logprobs, completion_logprobs
-from nextok.server.protocol import ApiError, api_errors
-from nextok.text.detokenizer import Detokenizer, detokenize
-from nextok.text.sentences import asks_for_translation
+from nextok.server.errors import ApiError, api_errors
+from nextok.server.logprobs import TopTokens
+from nextok.text.tools import Message
 
 Body = TypeVar("Body", bound=protocol.OpenAIRequest)
 
 # Tokens and their alternatives in one response, all of which a slow reader may leave in memory.
 MAX_RESPONSE_TOKENS = 500_000
-_COMPLETION_TOKENS = 16  # OpenAI's default
 _FINISH_REASONS = {"stop": "stop", "length": "length", "blocked": "content_filter", None: None}
 # JSON allows these in a string, but some clients would end an event's line at them.
 _LINE_BREAKS = {code: f"\\u{code:04x}" for code in (0x85, 0x2028, 0x2029)}
@@ -44,10 +40,8 @@ class Handler(ABC, Generic[Body]):
     """One request. Making it tokenizes the prompts and raises any refusal, before any step."""
 
     BODY: type[Body]
-    RESPONSE: type[protocol.OpenAIResponse]
-    CHUNK: type[protocol.OpenAIResponse]
-    _ID: str
-    _OBJECTS: tuple[str, str]  # what `object` says in a response, and in a chunk
+    RESPONSE: type[BaseModel]
+    CHUNK: type[BaseModel]
 
     def __init__(self, runtime: Runtime, name: str, content: bytes, address: str) -> None:
         self._runtime, self.body = runtime, self.BODY.parse(content)
@@ -55,15 +49,8 @@ class Handler(ABC, Generic[Body]):
         check_model(self.body.model, name)
         with api_errors("model"):
             runtime.require("generate")
-        self._head: dict[str, Any] = {
-            "id": f"{self._ID}-{uuid.uuid4().hex}",
-            "object": self._OBJECTS[bool(self.body.stream)],
-            "created": int(time.time()),
-            "model": name,
-        }
         self._top = TopTokens(self.body.num_logprobs or 0, runtime.token_config.missing)
         self._usage: Counter[str] = Counter()
-        self._begun: set[int] = set()  # choices
         self._requests: list[Request] = []
         self.processors: deque[OutputProcessor] = deque()  # one for each prompt, with its task
         self._add_prompts()
@@ -73,6 +60,94 @@ class Handler(ABC, Generic[Body]):
             for notice in request.notices
         ]
         self._notices = {"notices": notices} if notices else {}
+
+    @abstractmethod
+    def response(self, outputs: list[Output]) -> str: ...
+
+    @abstractmethod
+    def events(self, outputs: list[Output]) -> str: ...
+
+    @abstractmethod
+    def last_events(self) -> str: ...
+
+    def failure_events(self, error: ApiError) -> str:
+        return event(error.body)
+
+    @abstractmethod
+    def _add_prompts(self) -> None:
+        """Call `_add` with the request for each prompt."""
+
+    def _preface(self, index: int) -> str:
+        """Says which prompt a message is about."""
+        return ""
+
+    def _options(self, max_tokens: int, best_of: int | None = None) -> dict[str, Any]:
+        """OpenAI's fields have OpenAI's defaults, and the others the checkpoint's."""
+        runtime, count = self._runtime, self.body.num_choices
+        given = {"max_new_tokens": max_tokens, "top_p": 1.0} | self.body.options()
+        with api_errors(sent=self.body.sent):
+            beams = (runtime.generation_config.options(given) | given).get("num_beams", 1)
+            if beams == 1:
+                given.setdefault("temperature", 1.0)
+            elif best_of and best_of > count:
+                message = "best_of does not go with a beam search; raise num_beams instead."
+                raise ApiError(400, message, "best_of")
+            samples = runtime.options(given | {"num_return_sequences": 1}).do_sample
+            given["num_return_sequences"] = (best_of or count) if samples or beams > 1 else 1
+            if (constraint := runtime.options(given).constraint) and self.body.ignore_eos:
+                field = self.body.sent[constraint]
+                message = f"ignore_eos cannot go with {field}, whose answer must end; drop one."
+                raise ApiError(400, message, "ignore_eos")
+        return given
+
+    def _max_tokens(self, request: Request) -> float:
+        """How many tokens a choice can have, before the response is too large."""
+        sequences = max(self.body.num_choices, request.num_sequences)
+        return MAX_RESPONSE_TOKENS / (1 + (self.body.num_logprobs or 0)) / sequences
+
+    def _add_chat(self, messages: list[Message], field: str, may_think: bool) -> None:
+        """The messages came in this `field`."""
+        runtime, sent = self._runtime, self.body.sent
+        options = self._options(runtime.engine.context_length)
+        if not may_think:
+            variables = options.get("chat_template_kwargs", {})
+            options["chat_template_kwargs"] = {**variables, "enable_thinking": False}
+        with api_errors(field, sent):
+            request = runtime.request(messages, options, scope=self._scope)
+        if not may_think and request.reply and request.reply.thinking == "open":
+            message = "This model always thinks; leave the reasoning effort out."
+            raise ApiError(400, message, "reasoning" if field == "input" else "reasoning_effort")
+        with api_errors(sent.get("max_new_tokens", "max_tokens"), sent):
+            shrink = "max_new_tokens" not in sent
+            self._add(fit(runtime, request, self._max_tokens(request), shrink))
+
+    def _add(self, request: Request, on_prompt_logits: OnPromptLogits | None = None) -> None:
+        body, first = self.body, len(self._requests) * self.body.num_choices
+        observer = self._top if body.num_logprobs else None
+        if body.ignore_eos:
+            options = replace(request.options, min_new_tokens=request.max_tokens)
+            request = replace(request, options=options)
+        task = Task(self._runtime.scheduler, request, observer, on_prompt_logits)
+        choices, logprobs = range(first, first + body.num_choices), body.num_logprobs is not None
+        self.processors.append(OutputProcessor(task, choices, self._usage, body.stream, logprobs))
+        self._requests.append(request)
+
+
+class ChoicesHandler(Handler[Body]):
+    """For a response that is a list of choices."""
+
+    _ID: str
+    _OBJECTS: tuple[str, str]  # what `object` says in a response, and in a chunk
+
+    def __init__(self, runtime: Runtime, name: str, content: bytes, address: str) -> None:
+        super().__init__(runtime, name, content, address)
+        self._head: dict[str, Any] = {
+            "id": f"{self._ID}-{uuid.uuid4().hex}",
+            "object": self._OBJECTS[bool(self.body.stream)],
+            "created": int(time.time()),
+            "model": name,
+        }
+        self._begun: set[int] = set()  # choices
 
     def response(self, outputs: list[Output]) -> str:
         """Without a stream, each choice has one output, or one for each sentence."""
@@ -101,48 +176,10 @@ class Handler(ABC, Generic[Body]):
         return self.CHUNK.model_validate(self._head | self._notices | usage | {"choices": []})
 
     @abstractmethod
-    def _add_prompts(self) -> None:
-        """Call `_add` with the request for each prompt."""
-
-    @abstractmethod
     def _choice(self, outputs: list[Output]) -> protocol.Choice: ...
 
     def _stream_choices(self, output: Output) -> Iterator[protocol.Choice]:
         yield self._choice([output])
-
-    def _preface(self, index: int) -> str:
-        """Says which prompt a message is about."""
-        return ""
-
-    def _options(self, max_tokens: int, best_of: int | None = None) -> dict[str, Any]:
-        """OpenAI's fields have OpenAI's defaults, and the others the checkpoint's."""
-        runtime, count = self._runtime, self.body.num_choices
-        given = {"max_new_tokens": max_tokens, "top_p": 1.0} | self.body.options()
-        with api_errors(sent=self.body.sent):
-            beams = (runtime.generation_config.options(given) | given).get("num_beams", 1)
-            if beams == 1:
-                given.setdefault("temperature", 1.0)
-            elif best_of and best_of > count:
-                message = "best_of does not go with a beam search; raise num_beams instead."
-                raise ApiError(400, message, "best_of")
-            samples = runtime.options(given | {"num_return_sequences": 1}).do_sample
-            given["num_return_sequences"] = (best_of or count) if samples or beams > 1 else 1
-            runtime.options(given)
-        return given
-
-    def _max_tokens(self, request: Request) -> float:
-        """How many tokens a choice can have, before the response is too large."""
-        sequences = max(self.body.num_choices, request.num_sequences)
-        return MAX_RESPONSE_TOKENS / (1 + (self.body.num_logprobs or 0)) / sequences
-
-    def _add(self, request: Request, on_prompt_logits: OnPromptLogits | None = None) -> None:
-        body, first = self.body, len(self._requests) * self.body.num_choices
-        observer = self._top if body.num_logprobs else None
-        request = replace(request, scope=self._scope)
-        task = Task(self._runtime.scheduler, request, observer, on_prompt_logits)
-        choices, logprobs = range(first, first + body.num_choices), body.num_logprobs is not None
-        self.processors.append(OutputProcessor(task, choices, self._usage, body.stream, logprobs))
-        self._requests.append(request)
 
     def _begins(self, output: Output) -> bool:
         is_first = output.choice not in self._begun
@@ -151,7 +188,8 @@ class Handler(ABC, Generic[Body]):
 
     def _ending(self, output: Output) -> dict[str, Any]:
         reason = output.finish_reason
-        fields: dict[str, Any] = {"finish_reason": _FINISH_REASONS[reason]}
+        named = "tool_calls" if output.tool_calls and reason == "stop" else _FINISH_REASONS[reason]
+        fields: dict[str, Any] = {"finish_reason": named}
         if reason and (seed := self._requests[self._prompt_of(output)].seed) is not None:
             fields["seed"] = seed
         return fields
@@ -167,136 +205,6 @@ class Handler(ABC, Generic[Body]):
             total_tokens=usage["prompt"] + usage["completion"],
             prompt_tokens_details=protocol.PromptTokensDetails(cached_tokens=usage["cached"]),
         )
-
-
-class ChatHandler(Handler[protocol.ChatCompletionRequest]):
-    BODY = protocol.ChatCompletionRequest
-    RESPONSE, CHUNK = protocol.ChatCompletionResponse, protocol.ChatCompletionStreamResponse
-    _ID, _OBJECTS = "chatcmpl", ("chat.completion", "chat.completion.chunk")
-
-    def _add_prompts(self) -> None:
-        runtime, body = self._runtime, self.body
-        options = self._options(runtime.engine.context_length)
-        with api_errors("messages", body.sent):
-            request = runtime.request([each.for_template() for each in body.messages], options)
-        with api_errors("max_tokens", body.sent):
-            shrink = "max_new_tokens" not in body.sent
-            self._add(fit(runtime, request, self._max_tokens(request), shrink))
-
-    def _choice(self, outputs: list[Output]) -> protocol.Choice:
-        (output,) = outputs
-        message = protocol.AssistantMessage(role="assistant", content=output.text, refusal=None)
-        logprobs, ending = self._logprobs(output), self._ending(output)
-        return protocol.ChatChoice(
-            index=output.choice, message=message, logprobs=logprobs, **ending
-        )
-
-    def _stream_choices(self, output: Output) -> Iterator[protocol.Choice]:
-        """The role and the ending have chunks of their own, and some clients count on that."""
-        choice = partial(
-            protocol.ChatStreamChoice, index=output.choice, logprobs=None, finish_reason=None
-        )
-        if self._begins(output):
-            yield choice(delta=protocol.DeltaMessage(role="assistant", content=""))
-        if output.text or output.logprobs:
-            delta = protocol.DeltaMessage(content=output.text)
-            yield choice(delta=delta, logprobs=self._logprobs(output))
-        if output.finish_reason:
-            yield choice(delta=protocol.DeltaMessage(), **self._ending(output))
-
-    def _logprobs(self, output: Output) -> protocol.ChatLogprobs | None:
-        tokenizer = self._runtime.tokenizer
-        return chat_logprobs(tokenizer, output.logprobs) if self.body.logprobs else None
-
-
-class CompletionHandler(Handler[protocol.CompletionRequest]):
-    BODY = protocol.CompletionRequest
-    RESPONSE = CHUNK = protocol.CompletionResponse
-    _ID, _OBJECTS = "cmpl", ("text_completion", "text_completion")
-
-    def _add_prompts(self) -> None:
-        runtime, body = self._runtime, self.body
-        self._texts: list[str] = []  # of the prompts, if the response needs them
-        self._scored: list[PromptLogprobs] = []
-        self._places: dict[int, tuple[int, Detokenizer]] = {}  # how far each choice's text has got
-        self._scores_prompts = bool(body.echo) and body.logprobs is not None
-        if self._scores_prompts and runtime.kind == "encoder-decoder":
-            message = "echo has no logprobs for a source; leave out one of the two."
-            raise ApiError(400, message, "echo")
-        least = body.options().get("min_new_tokens", 0)
-        options = self._options(max(_COMPLETION_TOKENS, least), body.best_of)
-        requests = [self._request(index, options) for index in range(len(body.prompt))]
-        limit = self._max_tokens(requests[0])
-        if body.echo:
-            limit -= sum(len(each.source or each.prompt) for each in requests)
-        limit /= sum(len(each.paragraph.sources) if each.paragraph else 1 for each in requests)
-        with api_errors("max_tokens", body.sent):
-            requests = [
-                fit(runtime, request, limit, shrink=self._is_open_ended(prompt))
-                for prompt, request in zip(body.prompt, requests, strict=True)
-            ]
-        for prompt, request in zip(body.prompt, requests, strict=True):
-            stop_if_abandoned()
-            if self._scores_prompts:
-                scored = PromptLogprobs(runtime.prompts, prompt, request, self._top)
-                self._scored.append(scored)
-                prompt = scored.text
-            elif not isinstance(prompt, str):
-                is_needed = body.echo or body.logprobs is not None
-                prompt = detokenize(runtime.tokenizer, prompt)[0] if is_needed else ""
-            self._texts.append(prompt)
-            self._add(request, scored.on_logits if self._scores_prompts else None)
-
-    def _request(self, index: int, options: dict[str, Any]) -> Request:
-        stop_if_abandoned()  # a long list of prompts takes seconds to tokenize
-        prompt = self.body.prompt[index]
-        # Evaluation harnesses score a text by echoing it, and some ask for one token more.
-        scored = self._scores_prompts and options["max_new_tokens"] < 2
-        if self._is_open_ended(prompt):
-            options = {name: options[name] for name in options if name != "max_new_tokens"}
-        with api_errors("prompt", self.body.sent, self._preface(index)):
-            request = self._runtime.request(prompt, options, index, scored=scored)
-        return replace(request, seed=request.seed % protocol.SEEDS) if request.seed else request
-
-    def _is_open_ended(self, prompt: object) -> bool:
-        """OpenAI's 16 tokens would cut most sentences, so a translation has the library's limit."""
-        if "max_new_tokens" in self.body.sent or self._runtime.kind != "encoder-decoder":
-            return False
-        asks = isinstance(prompt, str) and asks_for_translation(prompt)
-        splits = self.body.options().get("split_sentences")
-        return bool(asks or splits or self._runtime.prompts.translates)
-
-    def _preface(self, index: int) -> str:
-        return f"Prompt {index}: " if len(self.body.prompt) > 1 else ""
-
-    def _choice(self, outputs: list[Output]) -> protocol.Choice:
-        first, last = outputs[0], outputs[-1]
-        index, echoes = self._prompt_of(first), self.body.echo and self._begins(first)
-        text = (self._texts[index] if echoes else "") + "".join(each.text for each in outputs)
-        listed = None
-        if self.body.logprobs is not None:
-            logprobs = [logprob for output in outputs for logprob in output.logprobs]
-            offsets = [offset for output in outputs for offset in self._offsets(output)]
-            if echoes:
-                prompt = self._scored[index]
-                logprobs, offsets = prompt.logprobs + logprobs, prompt.offsets + offsets
-            listed = completion_logprobs(self._runtime.tokenizer, logprobs, offsets)
-        ending = self._ending(last)
-        return protocol.CompletionChoice(index=last.choice, text=text, logprobs=listed, **ending)
-
-    def _offsets(self, output: Output) -> list[int]:
-        """Where each new token starts, in characters from the start of the prompt."""
-        index, offsets = self._prompt_of(output), []
-        place = self._places.get(output.choice) if output.start is None else None
-        start = len(self._texts[index]) + (output.start or 0)
-        length, detokenizer = place or (start, detokenizer_for(self._requests[index]))
-        for logprob in output.logprobs:
-            # A healed token starts in the prompt.
-            offsets.append(max(0, length - len(detokenizer.healed.decode(errors="ignore"))))
-            text, detokenizer = detokenizer.step(logprob.token)
-            length += len(text)
-        self._places[output.choice] = length, detokenizer
-        return offsets
 
 
 def client_scope(address: str, key: str | None = None) -> Scope:

@@ -53,7 +53,7 @@ class CallFormat:
         return self.trigger + self.opening + (self.between or "\n").join(written) + self.closing
 
     def read(self, text: str, tools: Mapping[str, Schema]) -> Iterator[tuple[Call, int]]:
-        """The whole calls that a text begins with, and where each ends. A grammar has shaped it."""
+        """The whole calls that begin a text, and where each ends. A grammar shaped it."""
         lead, position = self.trigger + self.opening + self.before_name, 0
         while text.startswith(lead, position):
             try:
@@ -65,7 +65,10 @@ class CallFormat:
             if not text.startswith(self.after_arguments, position):
                 return
             position += len(self.after_arguments)
-            yield (name, arguments), position + len(self.closing) * (text[position:] == self.closing)
+            yield (
+                (name, arguments),
+                position + len(self.closing) * (text[position:] == self.closing),
+            )
             if self.between is None:
                 return
             lead = self.between + self.before_name
@@ -104,7 +107,7 @@ class BareString(NamedTuple):
 
 
 def bare_string(schema: object, root: Schema) -> BareString | None:
-    """If XML can hold a parameter without quotes. Any other goes in as JSON, which keeps its type."""
+    """If XML can hold a parameter without quotes. Any other is JSON, which keeps its type."""
     if not isinstance(schema, dict):
         return None
     match {key: schema[key] for key in schema.keys() - ANNOTATIONS}:
@@ -121,7 +124,9 @@ def bare_string(schema: object, root: Schema) -> BareString | None:
     return None
 
 
-HERMES = CallFormat("<tool_call>", "\n<tool_call>", '\n{"name": "', after_arguments="}\n</tool_call>")
+HERMES = CallFormat(
+    "<tool_call>", "\n<tool_call>", '\n{"name": "', after_arguments="}\n</tool_call>"
+)
 # By what the template's source holds. The first match counts.
 _FORMATS = {
     "<function=": CallFormat(  # Qwen3.5
