@@ -5,6 +5,7 @@ import re
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 from toy import END, scripted, toy
 
@@ -57,6 +58,8 @@ def test_the_table():
         '   1.20  15.16%       13.60%  15.64%       -  "C"  removed by top_p\n'
         '   0.60   8.32%        6.43%       -       -  "D"  removed by top_k\n'
         "              7            7       3       2  tokens left\n"
+        '  top_k removed "D" 6.43%, "E" 3.90%, "F" 2.68%, "</s>" 0.00%\n'
+        '  top_p removed "C" 15.64%\n'
     ) in text
     assert text.endswith('Output: "B"\nEnded because it reached --max-new-tokens 1.\n')
 
@@ -77,6 +80,30 @@ def test_the_table():
 def test_every_kind_of_model_has_its_tables(model, words, expected, explain):
     out = explain(*words, model=model).out
     assert [phrase for phrase in expected if phrase not in out] == []
+
+
+def test_a_grammar_is_a_column_and_its_option_is_shown(explain):
+    out = explain("a fox", "--json-schema", '{"enum": [null, 1]}', "--top", "2").out
+    assert '  json_schema = {"enum": [null, 1]} (given)\n' in out
+    assert re.search(r"model +grammar +token\n", out)
+    assert re.search(r'\n  grammar removed ".*%, ".*%, and [\d,]+ more\n', out)
+    out = explain("a fox", "--regex", "a" * 300, "--max-new-tokens", "1").out
+    assert "aaa... 102 more characters (given)" in out
+
+
+def test_a_tool_call_is_shown(models):
+    tools = [{"type": "function", "function": {"name": "now"}}]
+    chat = [{"role": "user", "content": "a"}]
+    explanation = models("qwen3").explain(chat, tools=tools, tool_choice="now", layers=[])
+    assert 'Output: "" and a call of now({' in describe(explanation.to_dict(), None)
+
+
+def test_runners_up_and_characters_are_spelled_out():
+    model = toy([b"\xe5\x8c", b"\x97", "a"], lambda tokens: 3 * np.eye(4)[tokens[-1] % 2 + 1])
+    text = describe(model.explain([3, 1, 2], num_beams=2, max_new_tokens=2).to_dict(), None)
+    assert 'Prompt: "a" "北"("\\xe5\\x8c" "\\x97")\n' in text
+    assert '"北"  <- leads to the result' in text
+    assert re.search(r'Output: "北" \(score .*\)\n  then: ', text)
 
 
 def test_a_blocked_step_is_always_in_detail():

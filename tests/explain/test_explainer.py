@@ -4,6 +4,7 @@ import json
 import math
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -92,13 +93,17 @@ def test_each_stage_does_what_transformers_does(tiny_model, oracle):
         scores = oracle("gpt2")(ids).logits[:, -1]
         listed = [each.token_id for each in step.candidates]
         for index, (stage, process) in enumerate(zip(step.stages, processors, strict=True)):
-            scores = process(ids, scores)
+            before, scores = scores, process(ids, scores)
             expected = torch.distributions.Categorical(logits=scores[0])
             logits = [each.logits[index] for each in step.candidates]
             shares = [each.probabilities[index] for each in step.candidates]
             assert_allclose(logits, scores[0, listed], atol=1e-4)
             assert_allclose(shares, expected.probs[listed], atol=1e-5)
             assert stage.remaining == scores.isfinite().sum()
+            removed = before.isfinite()[0] & ~scores.isfinite()[0]
+            chances = before[0].softmax(-1)[removed].sort(descending=True).values[:100]
+            assert stage.removed == removed.sum()
+            assert_allclose([each.probability for each in stage.best_removed], chances, atol=1e-5)
             assert stage.entropy == pytest.approx(float(expected.entropy()), abs=1e-4)
 
 
@@ -146,6 +151,43 @@ def test_each_ban_is_named():
         " f": None,
     }
     assert chosen(step).logits[:2] == [3, 4]
+
+
+@pytest.mark.parametrize("search", SEARCHES)
+@pytest.mark.parametrize(
+    "grammar",
+    [
+        {"json_schema": {"enum": [{"the": None}, {"fox": 12}]}},
+        {"regex": "the (quick|brown) fox"},
+        {"choices": ["the fox", "a dog"]},
+        {"grammar": 'start: "the " ("fox" | "dog")'},
+    ],
+    ids=lambda options: next(iter(options)),
+)
+def test_a_grammar_is_a_stage_of_every_step(grammar, search, tiny_model):
+    model, options = tiny_model("gpt2"), grammar | SEARCHES[search] | {"seed": 0}
+    explanation = model.explain([7], **options)
+    assert explanation.generation == model.generate([7], **options)
+    assert [step.token_id for step in explanation.steps] == explanation.generation.token_ids
+    for step in explanation.steps:
+        (stage,) = [stage for stage in step.stages if stage.name == "grammar"]
+        assert stage.removed + stage.remaining == step.stages[0].remaining
+        assert chosen(step).removed_by is None
+    ((name, value),) = grammar.items()
+    assert explanation.to_dict()["options"][name]["value"] == value
+
+
+def test_how_a_grammar_ends_a_text(altered, tiny_model):
+    def ending(model, **options):
+        facts = model.explain([7], **options).to_dict()["ending"]
+        return facts["reason"], facts["detail"], facts["step"]
+
+    endless = nextok.load(altered("gpt2"))
+    endless._runtime.token_config = replace(endless._runtime.token_config, eos=frozenset())
+    assert ending(endless, choices=["a"]) == ("grammar_complete", "a", None)
+    assert ending(tiny_model("gpt2"), choices=["a,b"], stop=",") == ("stop_string", ",", None)
+    forced = nextok.load(altered("bart", forced_bos_token_id=9))
+    assert ending(forced, choices=["zz"]) == ("grammar_broken", forced.tokenizer.label(9), None)
 
 
 def test_a_token_from_far_down_is_listed_once_it_leads():
@@ -201,6 +243,8 @@ def test_no_filter_is_blamed_for_ids_that_the_tokenizer_lacks(tiny_model):
     [
         ({"temperature": 0}, "temperature", True),
         ({"temperature": 0.5, "do_sample": False}, "temperature", False),
+        ({"tool_choice": "none"}, "tool_choice", False),
+        ({"parallel_tool_calls": False}, "parallel_tool_calls", False),
         ({"length_penalty": 2}, "length_penalty", False),
         ({"length_penalty": 2, "num_beams": 2}, "length_penalty", True),
         ({"length_penalty": 2, "top_k": 2, "num_return_sequences": 2}, "length_penalty", True),

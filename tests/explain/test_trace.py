@@ -51,13 +51,28 @@ def test_a_wide_or_long_search_is_cut_but_keeps_the_result(tiny_model):
     facts = wide.to_dict()
     best = [node["path"] for node in with_paths(facts["beams"])[-1] if node["best"]]
     assert best == [tuple(wide.generation.token_ids)]
-    assert max(map(len, facts["beams"])) <= 17
+    assert max(map(len, facts["beams"])) <= 32
+    assert facts["beam_offers"] == [60] * 5
+    assert facts["omitted"]["finished"] == {"shown": 16, "total": 30}
+    ended = {node["score"] for node in facts["beams"][-1]}
+    assert ended >= {each["score"] for each in facts["finished"]}
     shown = sum(map(len, facts["beams"]))
     assert facts["omitted"]["beam_offers"] == {"shown": shown, "total": 5 * 60}
 
     model = toy("abcd", arbitrary_logits(SIZE))
     facts = model.explain([END], num_beams=2, min_new_tokens=260, max_new_tokens=260).to_dict()
     assert facts["omitted"] == {"beam_steps": {"shown": 256, "total": 260}}
+
+
+def test_a_runner_up_keeps_its_line_in_the_tree():
+    # The last two of 17 beams are sure of their next token, and so overtake the others.
+    model = toy(
+        "abcdefghijklmnopq",
+        lambda tokens: -0.01 * np.arange(18) + 99 * (np.arange(18) == 1) * (tokens[-1] >= 16),
+    )
+    facts = model.explain([END], num_beams=17, min_new_tokens=2, max_new_tokens=2).to_dict()
+    assert [each["text"] for each in facts["finished"][:2]] == ["pa", "qa"]
+    assert [node["path"] for node in with_paths(facts["beams"])[1][:2]] == [(16, 1), (17, 1)]
 
 
 def test_sampled_beams_take_back_what_they_need():

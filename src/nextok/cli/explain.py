@@ -8,7 +8,7 @@ import re
 from argparse import ArgumentTypeError, Namespace
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import nullcontext
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,11 @@ Facts = dict[str, Any]  # of `Explanation.to_dict`, or a part of it
 DETAILED_STEPS = 4  # unless --steps chooses
 _VALUES = 4  # of each vector
 _ATTENDED = 4  # tokens
+_OPTION_WIDTH = 200  # characters of a value
+
+# A character that is spread over several tokens, whose labels have its bytes as escapes.
+_LATER_BYTE = r"(?:\\x[89ab][0-9a-f])"
+_CHARACTER = re.compile(rf"\\x[c-f][0-9a-f]{_LATER_BYTE}+")
 
 _PARTS = {"mixed": "weighted values", "update": "output", "sum": "add"}
 _SEARCHES = {
@@ -46,6 +51,8 @@ _ENDINGS = {
     "max_new_tokens": "it reached --max-new-tokens {}",
     "context": "the model's context of {} tokens is full",
     "blocked": "the options forbid every token",
+    "grammar_complete": "{} completed the grammar",
+    "grammar_broken": "the checkpoint forced {}, which the grammar forbids",
 }
 _OMITTED = {
     "prompt": "prompt tokens",
@@ -59,6 +66,8 @@ _OMITTED = {
     "source_keys": "attended source tokens",
     "beam_steps": "steps' beams",
     "beam_offers": "beam continuations",
+    "finished": "finished hypotheses",
+    "sentences": "sentences inside the network",
 }
 
 
@@ -140,14 +149,34 @@ def _heading(facts: Facts) -> Iterator[str]:
     model, search = facts["model"], _SEARCHES.get(facts["search"])
     yield f"{quoted(model['name'])[1:-1]} ({model['kind']})" + (f", {search}" if search else "")
     name = "source" if facts["source"] else "prompt"
-    yield f"{name.capitalize()}: {' '.join(quoted(token['text']) for token in facts[name])}"
+    yield f"{name.capitalize()}: {' '.join(_grouped([each['text'] for each in facts[name]]))}"
     for name, option in facts["options"].items():
         if origin := _ORIGINS.get(option["origin"]):
             value = option["value"]
-            if isinstance(value, dict):  # a bias is None for minus infinity
+            if name == "logit_bias":  # JSON has None for minus infinity
                 value = {token: "-inf" if bias is None else bias for token, bias in value.items()}
-            value = quoted(json.dumps(value, ensure_ascii=False))[1:-1]
+            value = _as_json(value)
+            if len(value) > _OPTION_WIDTH:
+                value = f"{value[:_OPTION_WIDTH]}... {len(value) - _OPTION_WIDTH:,} more characters"
             yield f"  {name} = {value} ({origin}{'' if option['used'] else '; not used'})"
+
+
+def _grouped(texts: Sequence[str]) -> Iterator[str]:
+    """Each token, but those that share a character stand in brackets after it."""
+    starts = [
+        index for index, each in enumerate(texts) if not index or not re.match(_LATER_BYTE, each)
+    ]
+    for start, stop in pairwise([*starts, len(texts)]):
+        group = texts[start:stop]
+        tokens, joined = " ".join(map(quoted, group)), _joined(group)
+        yield tokens if joined == "".join(group) else f"{quoted(joined)}({tokens})"
+
+
+def _joined(texts: Iterable[str]) -> str:
+    def character(match: re.Match[str]) -> str:
+        return bytes.fromhex(match[0].replace("\\x", "")).decode(errors="backslashreplace")
+
+    return _CHARACTER.sub(character, "".join(texts))
 
 
 def _step(facts: Facts, step: Facts) -> Iterator[str]:
@@ -166,13 +195,22 @@ def _step(facts: Facts, step: Facts) -> Iterator[str]:
         rows.append([_figure(logits[0]), *shares, quoted(candidate["text"]) + fate])
     rows.append(["", *(f"{stage['remaining']:,}" for stage in stages), "tokens left"])
     yield from _table(rows)
+    for stage in stages:
+        if best := stage["best_removed"]:
+            listed = [f"{quoted(each['text'])} {_percent(each['probability'])}" for each in best]
+            listed += _more(stage["removed"] - len(best))
+            yield f"  {stage['name']} removed {', '.join(listed)}"
     yield from _inside_step(facts, step)
     if step["index"] < len(facts["beams"]):
-        yield from _beams(facts["beams"], step["index"])
+        yield from _beams(facts, step["index"])
 
 
-def _beams(levels: Sequence[list[Facts]], index: int) -> Iterable[str]:
-    rows = [["total", "score", "fate", "hypothesis"]]
+def _more(count: int) -> list[str]:
+    return [f"and {count:,} more"] if count else []
+
+
+def _beams(facts: Facts, index: int) -> Iterable[str]:
+    levels, rows = facts["beams"], [["total", "score", "fate", "hypothesis"]]
     for node in levels[index]:
         texts, ancestor = [node["text"]], node
         for level in reversed(levels[:index]):
@@ -180,8 +218,9 @@ def _beams(levels: Sequence[list[Facts]], index: int) -> Iterable[str]:
             texts.append(ancestor["text"])
         score = "" if node["score"] is None else _figure(node["score"], 3)
         mark = "  <- leads to the result" if node["best"] else ""
-        hypothesis = quoted("".join(reversed(texts))) + mark
+        hypothesis = quoted(_joined(reversed(texts))) + mark
         rows.append([_figure(node["total"]), score, node["fate"], hypothesis])
+    rows += [["", "", "", more] for more in _more(facts["beam_offers"][index] - len(levels[index]))]
     return ["  Beams:", *_table(rows)]
 
 
@@ -205,11 +244,11 @@ def _summary(facts: Facts) -> Iterable[str]:
 def _ending(facts: Facts, detailed: int, steps: int) -> Iterator[str]:
     if generation := facts["generation"]:
         best, *others = generation["hypotheses"]
-        yield f"Output: {quoted(best['text'])}" + (
-            f" (score {_figure(best['score'], 3)})" * bool(others)
-        )
+        if "sentences" not in facts["omitted"]:  # or the finished beams are only the first's
+            others += facts["finished"][1 + len(others) :]
+        yield f"Output: {_answer(best)}" + f" (score {_figure(best['score'], 3)})" * bool(others)
         for other in others:
-            yield f"  then: {quoted(other['text'])} (score {_figure(other['score'], 3)})"
+            yield f"  then: {_answer(other)} (score {_figure(other['score'], 3)})"
         reason, detail = facts["ending"]["reason"], facts["ending"]["detail"]
         shown = quoted(detail) if isinstance(detail, str) else detail
         yield f"Ended because {_ENDINGS[reason].format(shown)}."
@@ -219,6 +258,16 @@ def _ending(facts: Facts, detailed: int, steps: int) -> Iterator[str]:
         cuts.append(f"{count['shown']:,} of {count['total']:,} {what}")
     if cuts:
         yield f"Shown: {'; '.join(cuts)}. Choose with --steps and --layers, or see --html."
+
+
+def _answer(hypothesis: Facts) -> str:
+    calls = [call["function"] for call in hypothesis.get("tool_calls", ())]
+    written = (f"{call['name']}({_as_json(call['arguments'])})" for call in calls)
+    return " and a call of ".join([quoted(hypothesis["text"]), *written])
+
+
+def _as_json(value: object) -> str:
+    return quoted(json.dumps(value, ensure_ascii=False))[1:-1]
 
 
 def _path(facts: Facts, step: Facts | None) -> Iterator[str]:

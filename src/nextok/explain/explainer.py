@@ -17,7 +17,7 @@ from nextok.engines.sampler import check_finite
 from nextok.errors import NextokError, Option, notices
 from nextok.explain.explanation import LISTED_STEPS, Explanation, Omissions, Selection, Step
 from nextok.explain.replay import Replay, inspect, labelled
-from nextok.explain.trace import PADDING_STAGE, StepTrace, Tracer
+from nextok.explain.trace import PADDING_STAGE, BeamTree, StepTrace, Tracer
 from nextok.runtime import Runtime, require_one
 from nextok.spec import Recurrent, Transformer
 
@@ -85,7 +85,7 @@ def _describe_run(
         "source": labelled(tokenizer, source, range(len(source))[:MAX_INPUT]),
         "prompt": labelled(tokenizer, prompt, range(len(prompt))[-MAX_INPUT:]),
         "ending": _describe_ending(request, winner) | {"step": blocked},
-        "beams": tracer.tree.describe(tokenizer, omissions),
+        **tracer.tree.describe(tokenizer, omissions),
     }
 
 
@@ -100,6 +100,7 @@ def _explain_paragraph(
     facts: Facts = {}
     source: list[int] = []
     steps: list[Step] = []
+    sentences = 0
     for sentence in replace(request, notices=()).sentences():
         result = runtime.run(sentence, tracer := Tracer(selection))
         if not joined[0].finish_reason:
@@ -107,12 +108,14 @@ def _explain_paragraph(
             facts = (facts or own) | {"ending": own["ending"]}
             steps += _renumbered(own_steps, steps)
             source += sentence.source
+            sentences += 1
         for each in joined:
             each.add(result)
         if all(each.finish_reason for each in joined):
             break
         selection = replace(selection, layers=[], steps=None)
     omissions = Omissions()
+    omissions.note("sentences", 1, sentences)
     omissions.note("source", MAX_INPUT, len(source))
     omissions.note("candidates", sum(bool(step.candidates) for step in steps), len(steps))
     facts["source"] = labelled(runtime.tokenizer, source, range(len(source))[:MAX_INPUT])
@@ -149,7 +152,8 @@ def _explain_masks(runtime: Runtime, text: object, selection: Selection) -> Expl
     steps, facts = _describe_model(runtime, replay)
     prompt = labelled(tokenizer, tokens, range(len(tokens)))
     facts |= {"search": None, "options": {}, "source": [], "prompt": prompt}
-    return Explanation(None, steps, facts | {"ending": None, "beams": []})
+    facts |= {"ending": None, **BeamTree().describe(tokenizer, replay.omissions)}
+    return Explanation(None, steps, facts)
 
 
 def _describe_model(runtime: Runtime, replay: Replay) -> tuple[list[Step], Facts]:
@@ -192,7 +196,7 @@ def _describe_options(
         if isinstance(value, tuple):
             omissions.note(name, MAX_VALUES, len(value))
             value = list(value[:MAX_VALUES])
-        elif isinstance(value, Mapping):
+        elif isinstance(value, Mapping) and name != "json_schema":  # part of one would mislead
             omissions.note(name, MAX_VALUES, len(value))
             value = {str(token): bias for token, bias in islice(value.items(), MAX_VALUES)}
         elif callable(value):
@@ -210,17 +214,28 @@ def _unused(request: Request) -> set[str]:
         unused.add("early_stopping")
     if request.num_sequences == 1:  # there is nothing to rank
         unused.add("length_penalty")
+    if not options.callable_tools:
+        unused.add("tools" if options.tools else "tool_choice")
+    if not options.callable_tools or options.named_tool:
+        unused.add("parallel_tool_calls")
     return unused
 
 
 def _describe_ending(request: Request, winner: Sequence | None) -> dict[str, Any]:
     """The reason, and the token, string or number that goes with it."""
+    ends = request.token_config.eos
+    if (
+        winner and winner.stop and winner.token_ids[-1] not in ends
+    ):  # even if it cut a grammar short
+        return {"reason": "stop_string", "detail": winner.stop.string}
     if winner is None or winner.finish_reason == "length":
         if request.max_tokens < request.options.max_new_tokens:
             return {"reason": "context", "detail": len(request.prompt) + request.max_tokens}
         return {"reason": "max_new_tokens", "detail": request.max_tokens}
-    if winner.finish_reason == "blocked":
+    if len(winner.notes) > len(winner.token_ids):  # its last step found no token
         return {"reason": "blocked", "detail": None}
-    if winner.stop and winner.token_ids[-1] not in request.token_config.eos:
-        return {"reason": "stop_string", "detail": winner.stop.string}
-    return {"reason": "end_token", "detail": request.tokenizer.label(winner.token_ids[-1])}
+    last = winner.token_ids[-1]
+    reason = "end_token" if last in ends else "grammar_complete"
+    if winner.finish_reason == "blocked":  # by a token that the checkpoint forced
+        reason = "grammar_broken"
+    return {"reason": reason, "detail": request.tokenizer.label(last)}

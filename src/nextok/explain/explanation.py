@@ -14,7 +14,7 @@ import numpy as np
 
 from nextok.checks import integer, refuse
 from nextok.decoding.params import part_of
-from nextok.decoding.request import Generation
+from nextok.decoding.request import Candidate, Generation
 
 MAX_CANDIDATES = 100
 MAX_INDICES = 256  # of layers, or of steps
@@ -28,7 +28,8 @@ LAYERS = 32
 _PANELS = "text", "candidates", "beams", "lookups", "guesses", "attention", "path", "options"
 _STYLES = "theme", "layout", "heatmap", *_PANELS
 # They share one scope, in this order.
-_SCRIPTS = "dom", "english", "chinese", "language", "format", "heatmap", *_PANELS, "view"
+_SHARED = "dom", "english", "chinese", "language", "format", "characters", "heatmap"
+_SCRIPTS = *_SHARED, *_PANELS, "view"
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,9 @@ class Stage:
     name: str  # "model" first, then the penalties, bans and filters in the order they ran
     remaining: int  # tokens that can still be chosen
     entropy: float  # of the distribution over them, in nats
+    removed: int = 0  # tokens that could be chosen before it, and not after
+    # The likeliest of those, with their probabilities before it.
+    best_removed: list[Candidate] = field(default_factory=list, repr=False)
 
 
 @dataclass(frozen=True)

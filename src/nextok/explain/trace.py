@@ -4,13 +4,14 @@ import math
 from collections import abc
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice, pairwise
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nextok.decoding.filters import Distribution, Ids, inverse_temperature, softmax_weights
-from nextok.decoding.request import Generation
+from nextok.decoding.request import Candidate, Generation
 from nextok.decoding.search import BeamCandidate, Observer
 from nextok.decoding.sequence import Sequence
 from nextok.engines.protocol import Floats, Logits, top
@@ -28,7 +29,8 @@ from nextok.text.tokenizers.base import Tokenizer
 # A padded vocabulary has this stage at every step, and it hardly ever matters.
 PADDING_STAGE = "not_in_tokenizer"
 MAX_LEVELS = 256  # of the tree
-MAX_NODES = 16  # at a level, beside those that lead to the result
+MAX_NODES = 16  # at a level, beside those that lead to a listed hypothesis
+MAX_FINISHED = 16  # hypotheses listed
 
 Fate = Literal["kept", "pruned", "finished", "outranked", "abandoned"]
 
@@ -67,6 +69,17 @@ class _Scores:
         scaled = self.scores[tokens].astype(np.float64) * self.scale
         return list(np.where(self.allowed[tokens], scaled, -np.inf).tolist())
 
+    def stage_after(self, before: "_Scores", count: int, tokenizer: Tokenizer) -> Stage:
+        """With the best `count` of the tokens that it removed."""
+        removed = before.allowed & ~self.allowed
+        if not (total := int(np.count_nonzero(removed))):
+            return self.stage
+        best = [
+            Candidate(token, tokenizer.label(token), float(before.probabilities[token]))
+            for token in top(np.where(removed, before.scores, -np.inf), count)
+        ]
+        return replace(self.stage, removed=total, best_removed=best)
+
 
 class StepTrace:
     """A whole vocabulary's scores after each stage, kept until the step's token is known."""
@@ -93,14 +106,15 @@ class StepTrace:
         before: abc.Sequence[Step],
         count: int,
         tokenizer: Tokenizer,
+        rivals: abc.Iterable[int] = (),
     ) -> Step:
-        """It lists the chosen token, and the best `count` before the stages and after them."""
+        """It lists the chosen token, its rivals, and the best before the stages and after them."""
         model, last = self._stages[0], self._stages[-1]
         kept = np.where(last.allowed, last.scores, -np.inf)
-        listed = {*top(model.scores, count), *top(kept, count)}
+        listed = {*top(model.scores, count), *top(kept, count), *rivals}
         listed |= set() if token is None else {token}
         tokens = np.array(sorted(listed, key=lambda each: (-model.scores[each], each)), np.intp)
-        shown, stages = self._shown(tokens)
+        shown, stages = self._shown(tokens, count, tokenizer)
         logits = zip(*(each.logits(tokens) for each in shown), strict=True)
         # The model's own need not sum to one: some ARPA files' do not.
         own = np.exp(model.scores[tokens].astype(np.float64) - self._logits.normaliser)
@@ -123,11 +137,12 @@ class StepTrace:
             candidates,
         )
 
-    def _shown(self, tokens: Ids) -> tuple[list[_Scores], list[Stage]]:
+    def _shown(
+        self, tokens: Ids, count: int, tokenizer: Tokenizer
+    ) -> tuple[list[_Scores], list[Stage]]:
         """Every stage, but that of the padding only if it removes one of these tokens."""
-        shown: list[_Scores] = []
-        stages: list[Stage] = []
-        for each in self._stages:
+        shown, stages = self._stages[:1], [self._stages[0].stage]
+        for before, each in pairwise(self._stages):
             is_padding = each.name == PADDING_STAGE
             if is_padding and (each.allowed[tokens] == shown[-1].allowed[tokens]).all():
                 # Its ids never count, or the next stage would seem to have removed them.
@@ -135,7 +150,7 @@ class StepTrace:
                 stages = [replace(stage, remaining=remaining) for stage in stages]
             else:
                 shown.append(each)
-                stages.append(each.stage)
+                stages.append(each.stage_after(before, count, tokenizer))
         return shown, stages
 
 
@@ -154,6 +169,12 @@ class _Node:
     total: float
     score: float | None  # once it has ended
     fate: Fate
+
+    def lineage(self) -> abc.Iterator["_Node"]:
+        node: _Node | None = self
+        while node:
+            yield node
+            node = node.parent
 
 
 class BeamTree:
@@ -181,23 +202,22 @@ class BeamTree:
         if level and len(self._levels) < MAX_LEVELS:
             self._levels.append(level)
 
-    def describe(self, tokenizer: Tokenizer, omissions: Omissions) -> list[list[dict[str, Any]]]:
-        """A list of nodes for each step, best first. `parent` indexes the list before."""
+    def describe(self, tokenizer: Tokenizer, omissions: Omissions) -> dict[str, Any]:
+        """`beams` has the nodes of each step, best first. `parent` indexes the list before."""
         for node in self._live.values():
             node.fate = "abandoned"
         for sequence, node in self._finished.items():
             node.fate, node.score = "finished", sequence.score
-        best, ancestor = set(), next(iter(self._finished.values()), None)
-        while ancestor:
-            best.add(ancestor)
-            ancestor = ancestor.parent
+        finished = dict(islice(self._finished.items(), MAX_FINISHED))
+        lines = [set(node.lineage()) for node in finished.values()]
+        best, listed = next(iter(lines), set()), set().union(*lines)
         levels = []
         places: dict[_Node | None, int | None] = {None: None}
         for level in self._levels:
             shown = [
                 node
                 for rank, node in enumerate(level)
-                if node.parent in places and (rank < MAX_NODES or node in best)
+                if node.parent in places and (rank < MAX_NODES or node in listed)
             ]
             levels.append(
                 [
@@ -216,7 +236,15 @@ class BeamTree:
             places = {node: index for index, node in enumerate(shown)}
         omissions.note("beam_steps", len(levels), self._depth)
         omissions.note("beam_offers", sum(map(len, levels)), sum(map(len, self._levels)))
-        return levels
+        omissions.note("finished", len(finished), len(self._finished))
+        return {
+            "beams": levels,
+            "beam_offers": [len(level) for level in self._levels],
+            "finished": [
+                {"text": "".join(each.characters[: each.certain_length]), "score": each.score}
+                for each in finished
+            ],
+        }
 
 
 class Tracer(Observer):
@@ -256,8 +284,9 @@ class Tracer(Observer):
         parents = {each.child: each.parent for each in candidates}
         for sequence in (*live, *finished):
             # A blocked beam has no child.
-            if trace := self._traces.get(parents.get(sequence, sequence)):
-                self._record(sequence, trace)
+            if trace := self._traces.get(parent := parents.get(sequence, sequence)):
+                rivals = [each.token for each in candidates[:MAX_NODES] if each.parent is parent]
+                self._record(sequence, trace, rivals)
         self._traces, self._finished = {}, list(finished)
 
     def winner(self, generation: Generation) -> Sequence | None:
@@ -265,11 +294,11 @@ class Tracer(Observer):
         matches = (each for each in self._finished if each.token_ids[:] == generation.token_ids)
         return next(matches, None)
 
-    def _record(self, sequence: Sequence, trace: StepTrace) -> None:
+    def _record(self, sequence: Sequence, trace: StepTrace, rivals: abc.Iterable[int] = ()) -> None:
         request, steps = sequence.request, sequence.notes
         token = sequence.token_ids[-1] if len(sequence.token_ids) > len(steps) else None
-        position = len(request.prompt) - 1 + len(steps)
-        steps.append(trace.step(token, position, steps, self.selection.top, request.tokenizer))
+        position, count = len(request.prompt) - 1 + len(steps), self.selection.top
+        steps.append(trace.step(token, position, steps, count, request.tokenizer, rivals))
         passed = len(steps) - 1 - LAST_STEPS
         if passed >= LISTED_STEPS and passed not in (self.selection.steps or ()):
             steps[passed] = replace(steps[passed], stages=[], candidates=[])

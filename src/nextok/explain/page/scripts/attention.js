@@ -14,7 +14,8 @@ function attentionPanel(view) {
       }))
       .filter(({ maps }) => maps.length),
   );
-  if (!kinds.length) return null;
+  if (view.data.inside?.architecture !== "transformer") return null;
+  if (!kinds.length) return panel("attention", note(t("unobserved.no_attention")));
   const { name, stack, keys, maps } =
     kinds.find((kind) => kind.name === state.attention) ?? kinds[0];
   const { layer, weights } = maps.find((map) => map.layer === state.layer) ?? maps[0];
@@ -56,6 +57,7 @@ function attentionPanel(view) {
       positionChooser(view, "attention-token", stack),
       predictsNote(view, stack, row?.position),
     ),
+    (state.layer ?? layer) !== layer && missingMap(stack, state.layer),
     heads.length > 1 &&
       el(
         "div",
@@ -65,18 +67,28 @@ function attentionPanel(view) {
     el(
       "div",
       { class: "beside" },
-      weightMap(view, "attention-map", stack, rows, keys, shown.map),
-      row ? heaviest(row, keys, shown.map[row.index]) : note(t("unobserved")),
+      weightMap(view, "attention-map", stack, {
+        rows,
+        cross: name === "cross",
+        weights: shown.map,
+        height: allPositions(view, stack),
+      }),
+      row ? heaviest(row, keys, shown.map[row.index]) : unobserved(view),
     ),
     note(name === "decoder" && el("span", { class: "swatch masked" }), t(`attention.${name}.note`)),
-    keysNote(view, stack, name === "cross"),
   );
 }
 
-function keysNote({ data }, stack, cross) {
-  const ofSource = cross || stack !== data.inside.stacks.at(-1);
-  const name = ofSource ? "source_keys" : "keys";
-  return name in data.omitted && note(t(`omitted.${name}`, data.omitted[name]));
+function observedLayers(stack) {
+  return [...new Set(stack.path.map(({ layer }) => layer))].filter((layer) => layer !== null);
+}
+
+/** Why a layer has no attention map. */
+function missingMap(stack, layer) {
+  const points = stack.path.filter((each) => each.layer === layer);
+  const attends = points.some(({ block }) => block === "attention");
+  const lacks = layer >= stack.layers || (points.length > 0 && !attends);
+  return note(t(lacks ? "unobserved.lacks_attention" : "unobserved.attention", { layer }));
 }
 
 function layerChooser(view, key, layers, current) {
@@ -120,17 +132,25 @@ function heaviest(row, keys, weights) {
 }
 
 function alignmentPanel(view) {
-  const stack = view.data.inside?.stacks.find((each) => each.alignment);
+  const { inside, steps, omitted } = view.data;
+  const stack = inside?.stacks.find((each) => each.alignment);
   if (!stack) return null;
   // A position's attention is what chooses the token after it, so that token names the row.
-  const written = new Map(view.data.steps.map((step) => [step.position, step.text]));
+  const written = new Map(steps.map((step) => [step.position, step.label]));
   const rows = indexedRows(stack)
     .filter(({ position }) => written.has(position))
     .map((row) => ({ ...row, text: written.get(row.position) }));
   if (!rows.length) return null;
+  const { positions, sentences } = omitted;
   return panel(
     "alignment",
-    weightMap(view, "alignment", stack, rows, stack.source_keys, stack.alignment),
-    keysNote(view, stack, true),
+    weightMap(view, "alignment", stack, {
+      rows,
+      cross: true,
+      weights: stack.alignment,
+      height: steps.length,
+    }),
+    positions && note(t("alignment.rows", { shown: rows.length, total: whole(positions.total) })),
+    sentences && note(t("omitted.sentences", sentences)),
   );
 }

@@ -11,10 +11,12 @@ const SETTINGS_OF_STAGE = {
   top_p: ["top_p"],
   min_p: ["min_p"],
 };
+const GRAMMARS = ["json_schema", "regex", "choices", "grammar", "tools"];
 const FILTERS = new Set(["top_k", "top_p", "min_p", "beam_minimum"]);
 const FOR_EVERY_TOKEN = new Set(["temperature", "log_softmax"]);
 
-function candidatesPanel({ data, step }) {
+function candidatesPanel(view) {
+  const { data, step } = view;
   if (!step) return null;
   if (!step.candidates.length)
     return panel("candidates", figures(data, step), note(t("unobserved")));
@@ -26,20 +28,39 @@ function candidatesPanel({ data, step }) {
     return { ...stage, index, title, showsLogits };
   });
   const ngram = data.model.kind === "n-gram";
+  const inForce = ({ value, used } = {}) => used && value && value.length !== 0;
+  const options = GRAMMARS.filter((name) => inForce(data.options[name])).join(", ");
   const meaning = ({ name }) =>
-    t(name === "model" && ngram ? "stage.counts.note" : `stage.${name}.note`);
+    t(name === "model" && ngram ? "stage.counts.note" : `stage.${name}.note`, { options });
   const choice = step.token_id === null ? "blocked" : (data.search ?? "mask");
   return panel(
     "candidates",
     figures(data, step),
     stages.length > 1 && note(t("candidates.stages")),
-    scrolling("candidates", candidatesTable(step, stages)),
+    scrolling("candidates", candidatesTable(view, stages)),
     el(
       "ol",
       { class: "stages" },
-      stages.map((stage) => el("li", {}, el("b", {}, stage.title), t("colon"), meaning(stage))),
+      stages.map((stage) =>
+        el("li", {}, el("b", {}, stage.title), t("colon"), meaning(stage), removals(view, stage)),
+      ),
       el("li", {}, el("b", {}, t("choice")), t("colon"), t(`choice.${choice}`)),
     ),
+  );
+}
+
+/** The likeliest of the tokens that a stage removed, which the table may have no row for. */
+function removals(view, { removed, best_removed: best }) {
+  if (!removed) return null;
+  const before = view.before(3);
+  const item = (each) =>
+    el("span", {}, token(labels([...before, each]).at(-1)), " ", percent(each.probability));
+  return el(
+    "p",
+    { class: "removals" },
+    t("candidates.removals", { count: whole(removed) }),
+    best.map(item),
+    removed > best.length && t("more", { count: whole(removed - best.length) }),
   );
 }
 
@@ -70,10 +91,16 @@ function figures(data, step) {
   );
 }
 
-function candidatesTable(step, stages) {
+function candidatesTable(view, stages) {
+  const { data, step } = view;
+  const before = view.before(3);
+  // Under beam search, the other continuations of this very hypothesis.
+  const level = data.beams[step.index] ?? [];
+  const parent = level.find(({ best }) => best)?.parent;
+  const rivals = level.filter((node) => node.parent === parent);
   const heading = (stage) => [
     el("b", {}, `${stage.index + 1}. ${stage.title}`),
-    t(stage.showsLogits ? "candidates.both" : "candidates.probability"),
+    el("span", {}, t(stage.showsLogits ? "candidates.both" : "candidates.probability")),
   ];
   const cell = ({ logits, probabilities }, { name, index, showsLogits }) => {
     if (logits[index] === null) {
@@ -85,14 +112,19 @@ function candidatesTable(step, stages) {
   };
   const rows = step.candidates.map((candidate) => {
     const chosen = candidate.token_id === step.token_id;
+    const label = chosen ? step.label : labels([...before, candidate]).at(-1);
+    const rival = !chosen && rivals.find((node) => node.token_id === candidate.token_id);
     return el(
       "tr",
       { class: classes(chosen && "chosen", candidate.removed_by && "out") },
       el(
         "th",
-        { scope: "row", title: `id ${candidate.token_id}` },
+        { scope: "row" },
         token(candidate.text),
+        label !== candidate.text && el("bdi", {}, spelled(label)),
+        el("small", { class: "id" }, `#${candidate.token_id}`),
         chosen && el("small", {}, t("candidates.chosen")),
+        rival && el("small", {}, t(`fate.${rival.fate}`)),
       ),
       stages.map((stage) => cell(candidate, stage)),
     );
@@ -111,7 +143,7 @@ function candidatesTable(step, stages) {
     );
   return el(
     "table",
-    { class: "candidates", "--stages": stages.length },
+    { class: classes("candidates", stages.length > 3 && "crowded"), "--stages": stages.length },
     el(
       "thead",
       {},

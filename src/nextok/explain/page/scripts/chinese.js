@@ -23,6 +23,14 @@ const CHINESE = {
   "guesses.link": "逐层猜测",
   "path.link": "计算过程",
   unobserved: "为控制页面大小，这一步没有记录。可以用 steps= 或 --steps 指定它。",
+  "unobserved.attention":
+    "为控制页面大小，没有记录第 {layer} 层的注意力权重。可以用 layers=[{layer}] 或 --layers {layer} 指定它。",
+  "unobserved.lacks_attention": "这里的第 {layer} 层没有注意力。",
+  "unobserved.no_attention": "记录下来的各层都没有注意力。可以用 layers= 或 --layers 另选几层。",
+  "unobserved.layers": "所选的层超出了这一部分的层数。可以用 layers= 或 --layers 另选几层。",
+  more: "另有 {count} 个",
+  gap: "⋯ 省略 {count} 个 ⋯",
+  "heatmap.hint": "点击格子可以查看数值。方向键移动，回车键打开所在的行。",
 
   "about.vocabulary": "词表大小 {size}",
   "kind.decoder": "解码器",
@@ -49,7 +57,8 @@ const CHINESE = {
   "text.output": "输出",
   "text.expected": "十分确定",
   "text.surprising": "概率不到千分之一",
-  "text.bytes": "形如 \\xe5\\x8c 的词元只包含一个字符的部分字节，几个拼起来才是完整的字。",
+  "text.bytes":
+    "有的词元只是一个字的一部分，以字节的形式列在这个字的下方。在别处，北₁ 和 北₂ 表示拼成“北”的两个词元，\\xe5\\x8c 则是还没拼成字的字节。",
   "text.score": "得分",
   "text.result": "词元拼成的文本",
   "text.results": "结果按得分排列，本页讲解第一个",
@@ -59,6 +68,8 @@ const CHINESE = {
   "ending.max_new_tokens": "新词元的数量达到了上限（max_new_tokens = {detail}）。",
   "ending.context": "模型的上下文已满（{detail} 个词元）。",
   "ending.blocked": "所有词元都被选项禁止了。打开最后一步 ∅，可以看到是哪些选项。",
+  "ending.grammar_complete": "写出 {detail} 后文本已经完整，语法不允许再往下写。",
+  "ending.grammar_broken": "模型自带的配置强制写出 {detail}，而语法不允许它。",
 
   "candidates.title": "从分数到词元",
   "candidates.note": "这一步可能出现的词元，按模型给出的概率排列。词元里的小圆点表示空格。",
@@ -68,6 +79,7 @@ const CHINESE = {
   "candidates.probability": "概率",
   "candidates.chosen": "✓ 选中",
   "candidates.removed": "✕ 剔除",
+  "candidates.removals": "剔除了 {count} 个：",
   "candidates.others": "其余词元合计",
   "candidates.remaining": "剩余词元数",
   "figure.probability": "模型给出的概率",
@@ -99,6 +111,8 @@ const CHINESE = {
   "stage.no_repeat_ngram_size.note": "同一个 n 元组不得出现两次，会造成重复的词元一律剔除。",
   "stage.bad_words": "禁用词",
   "stage.bad_words.note": "剔除会拼出禁用词的词元。",
+  "stage.grammar": "语法约束",
+  "stage.grammar.note": "剔除会使文本无法满足 {options} 的词元；文本完整之前，结束符也一并剔除。",
   "stage.token_healing": "词元修复",
   "stage.token_healing.note": "提示末尾的字符已先去掉，只保留能把它们重新写出的词元。",
   "stage.forced_token": "强制词元",
@@ -125,7 +139,8 @@ const CHINESE = {
 
   "beams.title": "束搜索",
   "beams.note":
-    "每一步，各条候选序列都向后延伸一个词元，只有最好的几条能留下。数字是累计的对数概率（已计入惩罚和温度）。点击方框可以查看整条序列。",
+    "每一步，各条候选序列都向后延伸一个词元，只有最好的几条能留下。数字是累计的对数概率（已计入惩罚和温度）。点击方框，或用方向键在方框间移动，可以查看整条序列。",
+  "beams.finished": "已完成的序列，按得分排列",
   "fate.best": "通向最终结果",
   "fate.kept": "保留",
   "fate.pruned": "剪枝",
@@ -154,6 +169,8 @@ const CHINESE = {
   "alignment.title": "原文与输出的对齐",
   "alignment.note":
     "每一行是一个输出词元，显示解码器选它的时候在看原文的哪里。数值是交叉注意力在后一半各层、各头上的平均。",
+  "alignment.rows":
+    "为控制页面大小，{total} 步中只列出了 {shown} 步。其余的可以用 steps= 或 --steps 指定。",
   "attention.title": "注意力",
   "attention.note":
     "每一行是一个正在收集信息的词元，各列表示它从对应的词元那里取了多少，一行之和为 1。每个注意力头都有自己的关注方式。",
@@ -184,13 +201,13 @@ const CHINESE = {
 
   "path.title": "一个词元的计算过程",
   "path.note":
-    "自上而下是真实的计算过程。每一行给出张量的形状（多为“位置数 × 维度”），以及这个词元对应的前几个数：蓝色为正，橙色为负。",
+    "自上而下是真实的计算过程。每一行给出张量的形状（多为“位置数 × 维度”），以及这个词元对应向量的均方根和前几个数：蓝色为正，橙色为负。",
   "path.stack": "部分",
   "stack.encoder": "编码器",
   "stack.decoder": "解码器",
   "path.layers": "共有 {layers} 层，各有各的权重。",
   "path.one_layer": "这样的结构只有一层。",
-  "path.rms": "整个向量的均方根：{rms}",
+  "path.rms": "均方根 {rms}",
   "path.to_decoder": "这就是编码器结合上下文对 {token} 的表示，解码器通过交叉注意力读取它。",
   "block.embedding": "从文本到向量",
   "block.recurrent": "循环单元",
@@ -232,7 +249,8 @@ const CHINESE = {
   "part.value": "值 V",
   "part.value.note": "被关注时，它交出去的信息。",
   "part.weights": "注意力权重",
-  "part.weights.note": "查询与可见的各个键做点积，多数模型会除以每头维度的平方根，再经过 softmax。这里列出各头平均后最大的几个。",
+  "part.weights.note":
+    "查询与可见的各个键做点积，多数模型会除以每头维度的平方根，再经过 softmax。这里列出各头平均后最大的几个。",
   "part.mixed": "加权求和",
   "part.mixed.note": "每个头按自己的权重对值 V 加权求和，各头的结果拼在一起。",
   "part.output_gate": "门控",
@@ -260,7 +278,8 @@ const CHINESE = {
   "part.rnn": "隐藏向量",
   "part.rnn.note": "输入和上一步的隐藏向量各乘一个矩阵，相加后取 tanh。",
   "part.logits": "输出层",
-  "part.logits.note": "用最后一层的向量给全部 {vocabulary} 个词元各打一个分。这里列出靠前的候选词元。",
+  "part.logits.note":
+    "用最后一层的向量给全部 {vocabulary} 个词元各打一个分。这里列出靠前的候选词元。",
   "part.softmax": "Softmax",
   "part.softmax.note": "先取指数，再除以总和，得到整个词表上的概率分布。",
   "activation.relu": "ReLU",
@@ -295,5 +314,8 @@ const CHINESE = {
     "对原文的注意力图共 {total} 列，只保留权重最大的 {shown} 列，所以一行之和可能小于 1。",
   "omitted.beam_steps": "搜索共 {total} 步，树中只显示前 {shown} 步。",
   "omitted.beam_offers": "共有 {total} 个候选，树中只显示较好的 {shown} 个。",
+  "omitted.finished": "共有 {total} 条完成的序列，只列出最好的 {shown} 条。",
+  "omitted.sentences":
+    "原文分成 {total} 句分别处理，网络内部和束搜索只显示第一句的。要看其他句子，请单独输入那一句。",
   "omitted.values": "{name} 共有 {total} 个值，只列出 {shown} 个。",
 };

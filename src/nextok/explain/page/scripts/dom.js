@@ -28,7 +28,7 @@ function panel(name, ...children) {
   return el(
     "section",
     { class: "panel", "data-panel": name },
-    el("h2", {}, t(`${name}.title`)),
+    el("h2", { tabindex: -1, "data-key": `${name}-title` }, t(`${name}.title`)),
     note(t(`${name}.note`)),
     children,
   );
@@ -41,6 +41,14 @@ function note(...children) {
 /** A redraw keeps the focus, and how far each element is scrolled, by its key. */
 function scrolling(key, content) {
   return el("div", { class: "scroll", "data-key": key }, content);
+}
+
+/** Claims a key that has no modifier, so that neither the browser nor the stepper acts on it. */
+function takes(event) {
+  if (event.altKey || event.ctrlKey || event.metaKey) return false;
+  event.preventDefault();
+  event.stopPropagation();
+  return true;
 }
 
 /** `choices` are pairs of a value and its label. */

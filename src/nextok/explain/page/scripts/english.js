@@ -23,6 +23,17 @@ const ENGLISH = {
   "guesses.link": "Layers",
   "path.link": "Path",
   unobserved: "This step was left out to keep the page small. Ask for it with steps= or --steps.",
+  "unobserved.attention":
+    "The attention weights of layer {layer} were left out to keep the page small. Ask for them with layers=[{layer}] or --layers {layer}.",
+  "unobserved.lacks_attention": "There is no attention at layer {layer} here.",
+  "unobserved.no_attention":
+    "None of the layers that were recorded has attention. Choose others with layers= or --layers.",
+  "unobserved.layers":
+    "The chosen layers lie beyond this stack's last. Choose others with layers= or --layers.",
+  more: "and {count} more",
+  gap: "⋯ {count} left out ⋯",
+  "heatmap.hint":
+    "Click or tap a cell to read its figure. The arrow keys move; Enter opens the row.",
 
   "about.vocabulary": "{size} tokens in the vocabulary",
   "kind.decoder": "decoder",
@@ -50,7 +61,8 @@ const ENGLISH = {
   "text.output": "Output",
   "text.expected": "certain",
   "text.surprising": "1 in 1,000 or less",
-  "text.bytes": "A token such as \\xe5\\x8c holds only some of the bytes of a character.",
+  "text.bytes":
+    "Some tokens hold only part of a character, and stand under it as bytes. Elsewhere, 北₁ and 北₂ are the two tokens that spell 北, and \\xe5\\x8c are bytes that make no character yet.",
   "text.score": "Score",
   "text.result": "The tokens joined into text",
   "text.results": "Results, best first; this page follows the first",
@@ -60,6 +72,8 @@ const ENGLISH = {
   "ending.max_new_tokens": "it reached the limit on new tokens, max_new_tokens = {detail}.",
   "ending.context": "the model's context of {detail} tokens is full.",
   "ending.blocked": "the options forbade every token. Open the last step, ∅, to see which.",
+  "ending.grammar_complete": "{detail} completed the grammar, which allows nothing more.",
+  "ending.grammar_broken": "the checkpoint forced {detail}, which the grammar forbids.",
 
   "candidates.title": "From scores to a token",
   "candidates.note":
@@ -70,6 +84,7 @@ const ENGLISH = {
   "candidates.probability": "probability",
   "candidates.chosen": "✓ chosen",
   "candidates.removed": "✕ removed",
+  "candidates.removals": "Removed {count}:",
   "candidates.others": "All other tokens",
   "candidates.remaining": "Tokens left",
   "figure.probability": "The model's probability",
@@ -106,6 +121,9 @@ const ENGLISH = {
     "removes any token that would repeat a run of this many tokens.",
   "stage.bad_words": "Banned words",
   "stage.bad_words.note": "removes any token that would complete a banned word.",
+  "stage.grammar": "Grammar",
+  "stage.grammar.note":
+    "removes any token after which the text could no longer satisfy {options}, and the end token until it does.",
   "stage.token_healing": "Token healing",
   "stage.token_healing.note":
     "the prompt's last characters were taken off, so only tokens that write them again remain.",
@@ -138,7 +156,8 @@ const ENGLISH = {
 
   "beams.title": "The beam search",
   "beams.note":
-    "At each step every beam offers its continuations, and only the best few go on. The figure is the total log-probability, after any penalty or temperature. Click a box to read its hypothesis.",
+    "At each step every beam offers its continuations, and only the best few go on. The figure is the total log-probability, after any penalty or temperature. Click a box, or move among them with the arrow keys, to read its hypothesis.",
+  "beams.finished": "Finished hypotheses, best first",
   "fate.best": "leads to the result",
   "fate.kept": "kept",
   "fate.pruned": "pruned",
@@ -169,6 +188,8 @@ const ENGLISH = {
   "alignment.title": "Source and output, aligned",
   "alignment.note":
     "Each row is an output token, and shows where in the source the decoder looked as it chose that token: cross-attention, averaged over the heads of the later half of the layers.",
+  "alignment.rows":
+    "To keep the page small, {shown} of {total} steps have a row. Ask for others with steps= or --steps.",
   "attention.title": "Attention",
   "attention.note":
     "Each row is a token gathering information, and shows how much it takes from the token in each column. A row sums to 1. Every head has a pattern of its own.",
@@ -202,13 +223,13 @@ const ENGLISH = {
 
   "path.title": "The path of one token",
   "path.note":
-    "The real computation, from top to bottom. Each line gives a tensor's shape, mostly positions × width, and the first values of this token's row: blue is positive, orange negative.",
+    "The real computation, from top to bottom. Each line gives a tensor's shape, mostly positions × width, then the root mean square (RMS) and first values of this token's row: blue is positive, orange negative.",
   "path.stack": "Stack",
   "stack.encoder": "Encoder",
   "stack.decoder": "Decoder",
   "path.layers": "There are {layers} layers, each with its own weights.",
   "path.one_layer": "There is just one layer like this.",
-  "path.rms": "root mean square of the whole vector: {rms}",
+  "path.rms": "RMS {rms}",
   "path.to_decoder":
     "This is the encoder's reading of {token} in its context. The decoder consults it through cross-attention.",
   "block.embedding": "From text to vectors",
@@ -264,7 +285,8 @@ const ENGLISH = {
   "part.output_gate": "Gate",
   "part.output_gate.note": "The token decides how much of each value passes, from 0 to 1.",
   "part.filtered": "Filtered",
-  "part.filtered.note": "Each value is a weighted sum over the last few positions, between two gates.",
+  "part.filtered.note":
+    "Each value is a weighted sum over the last few positions, between two gates.",
   "part.projected": "Output projection",
   "part.projected.note": "A matrix turns it into the update.",
   "part.recalled": "Recalled",
@@ -327,5 +349,8 @@ const ENGLISH = {
     "Maps of attention to the source keep the {shown} heaviest of {total} columns, so a row may sum to less than 1.",
   "omitted.beam_steps": "The tree shows the first {shown} of {total} steps.",
   "omitted.beam_offers": "The tree shows the best {shown} of {total} continuations.",
+  "omitted.finished": "The best {shown} of {total} finished hypotheses are listed.",
+  "omitted.sentences":
+    "The source was answered as {total} sentences. The network and any beams are shown for the first only; explain another by itself to look into it.",
   "omitted.values": "{shown} of the {total} values of {name} are listed.",
 };

@@ -34,14 +34,15 @@ function escaped(text) {
 
 /** A token's text with its spaces in view, where only a string will do. */
 function spelled(text) {
-  return escaped(text).replaceAll(" ", "·") || "∅";
+  const shown = escaped(text).replaceAll(" ", "·") || "∅";
+  return RIGHT_TO_LEFT.test(text) ? `\u2068${shown}\u2069` : shown; // as a bdi would
 }
 
 function token(text) {
   const parts = (escaped(text) || "∅").split(/( +)/);
   return el(
     "span",
-    { class: "token" },
+    { class: "token", dir: "auto" },
     parts.map((part, index) => (index % 2 ? el("i", {}, "·".repeat(part.length)) : part)),
   );
 }

@@ -5,12 +5,21 @@ function lookupsPanel({ step }) {
   const rows = step.lookups.map(({ context, logprob, backoff }, index) => {
     const found = index === step.lookups.length - 1;
     const outcome = found ? "found" : backoff === null ? "no_context" : "backed_off";
+    const texts = labels([...context, step.text].map((text) => ({ text })));
     const amount = found ? logprob : (backoff ?? 0);
     return el(
       "tr",
       {},
       el("td", {}, t("lookups.order", { order: context.length + 1 })),
-      el("th", { scope: "row" }, [...context, step.text].map(token)),
+      el(
+        "th",
+        { scope: "row" },
+        el(
+          "bdi",
+          {},
+          texts.map((text) => directed(text, token(text))),
+        ),
+      ),
       el("td", {}, t(`lookups.${outcome}`)),
       el("td", {}, index > 0 && "× ", Math.exp(amount ?? -Infinity).toPrecision(3)),
     );

@@ -8,7 +8,7 @@ function optionsPanel(view) {
       "tr",
       { class: !used && "unused" },
       el("th", { scope: "row" }, el("code", {}, name)),
-      el("td", {}, el("code", {}, optionText(value))),
+      el("td", {}, scrolling(`option-${name}`, el("code", {}, verbatim(optionText(name, value))))),
       el("td", {}, t(`origin.${origin}`), !used && t("options.unused")),
     );
   const table = (defaults) => {
@@ -22,17 +22,25 @@ function optionsPanel(view) {
     el(
       "details",
       { open: view.state.defaults, ontoggle: remember },
-      el("summary", {}, t("options.defaults")),
+      el("summary", { "data-key": "defaults" }, t("options.defaults")),
       table(true),
     ),
   );
 }
 
-function optionText(value) {
+function optionText(name, value) {
   if (value === null) return "—";
-  // JavaScript has rounded so long a seed, and these digits would not give the same text.
-  if (Number.isInteger(value) && !Number.isSafeInteger(value)) return `≈ ${value.toPrecision(6)}`;
-  return escaped(JSON.stringify(value, (_, each) => each ?? "-inf"));
+  if (name === "regex" || name === "grammar") return value; // JSON would double its backslashes
+
+  function shown(_, each) {
+    if (each === null && name === "logit_bias") return "-inf";
+    // JavaScript has rounded so long a number, and as a seed it would not give the same text.
+    const rounded = Number.isInteger(each) && !Number.isSafeInteger(each);
+    return rounded ? `≈ ${each.toPrecision(6)}` : each;
+  }
+  if (typeof value === "number") return String(shown(name, value));
+  const line = JSON.stringify(value, shown);
+  return line.length > 60 && GRAMMARS.includes(name) ? JSON.stringify(value, shown, 2) : line;
 }
 
 function omittedPanel({ data }) {

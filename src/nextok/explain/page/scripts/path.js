@@ -28,7 +28,7 @@ function pathPanel(view) {
       positionChooser(view, "path-token", stack),
       predictsNote(view, stack, view.position(stack)),
     ),
-    row < 0 ? note(t("unobserved")) : pathOf(view, stack, row),
+    row < 0 ? unobserved(view) : pathOf(view, stack, row),
   );
 }
 
@@ -39,7 +39,7 @@ function pathOf(view, stack, row) {
   // How many positions the tensors hold: an encoder reads all of its text at once.
   const sourceLength = data.omitted.source?.total ?? data.source.length;
   const length = stack.name === "decoder" ? position + 1 : last ? data.prompt.length : sourceLength;
-  const layers = [...new Set(stack.path.map(({ layer }) => layer))].filter((each) => each !== null);
+  const layers = observedLayers(stack);
   const layer = layers.includes(view.state.layer) ? view.state.layer : layers[0];
   const within = (block) =>
     stack.path.filter((each) => each.block === block && (each.layer ?? layer) === layer);
@@ -51,27 +51,39 @@ function pathOf(view, stack, row) {
     activation: stack.activation && t(`activation.${stack.activation}`),
   };
 
-  const station = (name, shape, strip) =>
+  const station = (name, shape, strip, rms) =>
     el(
       "li",
       { class: "station" },
       el("div", {}, el("b", {}, t(`part.${name}`)), note(t(`part.${name}.note`, facts))),
-      el("code", {}, shape.map(whole).join(" × ")),
+      el(
+        "p",
+        { class: "shape" },
+        el("code", {}, shape.map(whole).join(" × ")),
+        rms !== undefined && el("small", {}, t("path.rms", { rms: brief(rms) })),
+      ),
       strip,
     );
 
   function vectorStations(block) {
     return within(block).map((point) => [
       point.part === "mixed" && weightStation(block === "cross_attention"),
-      station(partName(data, stack, point), [length, point.width], vectorStrip(point, row)),
+      station(
+        partName(data, stack, point),
+        [length, point.width],
+        vectorStrip(point, row),
+        point.rms[row],
+      ),
     ]);
   }
 
   function weightStation(cross) {
     const map = stack.attention.find((each) => each.layer === layer && each.cross === cross);
     const keys = cross ? stack.source_keys : stack.keys;
-    const best = map ? mostAttended(keys, meanOf(map.weights)[row], 5) : [];
-    const strip = tokenStrip(best, ({ weight }) => [percent(weight), weight], false);
+    const best = map && mostAttended(keys, meanOf(map.weights)[row], 5);
+    const strip = map
+      ? tokenStrip(best, ({ weight }) => [percent(weight), weight], false)
+      : missingMap(stack, layer);
     return station("weights", [stack.heads, length, cross ? sourceLength : length], strip);
   }
 
@@ -96,6 +108,7 @@ function pathOf(view, stack, row) {
       vectorStations("embedding"),
       ownPositions && station(`position.${stack.positions}`, [], null),
     ),
+    layer === undefined && note(t("unobserved.layers")),
     layer !== undefined &&
       el(
         "div",
@@ -152,10 +165,7 @@ function partName({ inside }, stack, { block, part }) {
 function vectorStrip({ values, rms, width }, row) {
   return el(
     "div",
-    {
-      class: classes("values", width > VALUES && "more"),
-      title: t("path.rms", { rms: brief(rms[row]) }),
-    },
+    { class: classes("values", width > VALUES && "more") },
     values[row].slice(0, VALUES).map((value) => el("span", signed(value, rms[row]), brief(value))),
   );
 }
@@ -176,11 +186,12 @@ function statePanel(view) {
   const states = stack.path.filter(({ part }) => part === "hidden");
   const { layer, values, rms } =
     states.find((each) => each.layer === view.state.layer) ?? states[0];
-  const cell = ({ index }, column) => {
+  const cell = ({ index, text }, column) => {
     const value = values[index][column];
-    return el("td", { ...signed(value, rms[index]), title: fixed(value) });
+    const title = `${spelled(text)} [${column}]${t("colon")}${fixed(value)}`;
+    return el("td", { ...signed(value, rms[index]), title });
   };
-  const columns = values[0].map((_, index) => String(index));
+  const columns = values[0].map((_, position) => ({ position, text: String(position) }));
   const sizes = {
     size: whole(inside.state_size),
     width: whole(inside.width),
@@ -199,6 +210,11 @@ function statePanel(view) {
         layer,
       ),
     ),
-    heatmap(view, "state", stack, { rows: indexedRows(stack), columns, cell }),
+    heatmap(view, "state", stack, {
+      rows: indexedRows(stack),
+      columns,
+      cell,
+      height: allPositions(view, stack),
+    }),
   );
 }

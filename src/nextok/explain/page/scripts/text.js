@@ -11,35 +11,32 @@ function aboutLine({ data }) {
     search && t(`search.${search}`),
   ];
   const rest = facts.filter(Boolean).map((fact) => ` · ${fact}`);
-  return el("p", { class: "about" }, el("b", {}, escaped(model.name)), rest);
+  return el("p", { class: "about" }, el("b", { dir: "auto" }, escaped(model.name)), rest);
 }
 
 function textPanel(view) {
   const { data, steps } = view;
-  const given = (each) => [el("span", { class: "piece" }, escaped(each.text)), lineEnd(each)];
-  const chosen = (step) => [stepButton(view, step), lineEnd(step)];
+  const everything = [...data.source, ...data.prompt, ...steps];
+  const bidi = RIGHT_TO_LEFT.test(joined(everything));
+  const written = (tokens) => passage(view, tokens, bidi);
   const caption = (key) => el("span", { class: "caption" }, t(key));
   let lines;
   if (!data.generation) {
     const masks = new Map(steps.map((step) => [step.position, step]));
-    lines = [
-      data.prompt.map((each) =>
-        masks.has(each.position) ? chosen(masks.get(each.position)) : given(each),
-      ),
-    ];
+    lines = [written(data.prompt.map((each) => masks.get(each.position) ?? each))];
   } else if (data.source.length) {
     lines = [
-      [caption("text.source"), data.source.map(given)],
-      [caption("text.output"), steps.map(chosen)],
+      [caption("text.source"), written(data.source)],
+      [caption("text.output"), written(steps)],
     ];
   } else {
-    lines = [[data.prompt[0].position > 0 && "… ", data.prompt.map(given), steps.map(chosen)]];
+    lines = [[data.prompt[0].position > 0 && "… ", written([...data.prompt, ...steps])]];
   }
   return panel(
     data.generation ? "text" : steps.length ? "masks" : "tokens",
     el(
       "div",
-      { class: "passage", "data-key": "passage" },
+      { class: classes("passage", bidi && "bidi"), "data-key": "passage" },
       lines.map((line) => el("p", {}, line)),
     ),
     steps.length > 0 &&
@@ -50,36 +47,61 @@ function textPanel(view) {
         el("span", { class: "ramp" }),
         t("text.surprising"),
       ),
-    [...data.source, ...data.prompt, ...steps].some(hasBytes) && note(t("text.bytes")),
+    everything.some(hasBytes) && note(t("text.bytes")),
     data.ending && endingLine(data.ending),
     data.generation && results(data),
   );
 }
 
-function hasBytes({ text }) {
-  return /\\x[89a-f][0-9a-f]/.test(text);
+/** Tokens of the input and steps, in order. Those that share a character stand under it. */
+function passage(view, tokens, bidi) {
+  // Letters must not join across tokens whose text leaves out the spaces, as BERT's does.
+  const spaced = tokens.some(({ text }) => text.includes(" "));
+
+  function piece(each, content, more) {
+    if (!("index" in each)) return el("span", { class: "piece", ...more }, content);
+    // A browser reorders and joins letters across spans, but never across buttons.
+    const [tag, role] = bidi ? ["span", { role: "button" }] : ["button", { type: "button" }];
+    return el(tag, { class: "piece", ...role, ...stepAttributes(view, each), ...more }, content);
+  }
+
+  function single(each) {
+    const cursive = spaced && /\p{sc=Arabic}|\p{sc=Syriac}/u.test(each.text);
+    return piece(each, flowing(each.text || "∅"), cursive && { class: "piece cursive" });
+  }
+
+  function character(group) {
+    const text = joined(group);
+    const bytes = (each) => escaped(each.text).replaceAll("\\x", " ").trim();
+    const box = el(
+      "span",
+      { class: classes("character", /^[\0-\u07ff]+$/.test(text) && "narrow") },
+      el("bdi", {}, escaped(text)),
+      el(
+        "small",
+        { dir: "ltr" },
+        group.map((each) => piece(each, bytes(each), { "aria-label": each.label })),
+      ),
+    );
+    return bidi ? directed(text, box) : box;
+  }
+
+  return groups(tokens).map((group) => [
+    group.length > 1 ? character(group) : single(group[0]),
+    group.some(({ text }) => text.includes("\n")) && el("br"),
+  ]);
 }
 
-function lineEnd({ text }) {
-  return text.includes("\n") && el("br");
-}
-
-function stepButton(view, step) {
+function stepAttributes(view, step) {
   const current = step === view.step;
-  return el(
-    "button",
-    {
-      type: "button",
-      class: "piece",
-      "data-key": `step-${step.index}`,
-      "aria-current": current && "step",
-      tabindex: current ? 0 : -1,
-      title: step.token_id !== null && percent(Math.exp(step.logprob ?? -Infinity)),
-      "--share": shade(Math.min(1, Math.abs(step.logprob ?? Infinity) / MOST_SURPRISAL)),
-      onclick: () => view.open(step.index),
-    },
-    escaped(step.text) || "∅",
-  );
+  return {
+    "data-key": `step-${step.index}`,
+    "aria-current": current && "step",
+    tabindex: current ? 0 : -1,
+    title: step.token_id !== null && percent(Math.exp(step.logprob ?? -Infinity)),
+    "--share": shade(Math.min(1, Math.abs(step.logprob ?? Infinity) / MOST_SURPRISAL)),
+    onclick: () => view.open(step.index),
+  };
 }
 
 function endingLine({ reason, detail }) {
@@ -95,13 +117,24 @@ function endingLine({ reason, detail }) {
 /** The finished texts, if there are several, or if pieces of characters make the one hard to read. */
 function results({ generation: { hypotheses }, steps }) {
   if (hypotheses.length === 1 && !steps.some(hasBytes)) return null;
-  const rows = hypotheses.map(({ score, text }) =>
-    el("tr", {}, el("td", {}, fixed(score, 3)), el("td", { dir: "auto" }, escaped(text))),
+  return hypothesesTable(hypotheses, hypotheses.length > 1 ? "text.results" : "text.result");
+}
+
+function hypothesesTable(hypotheses, title) {
+  const call = ({ function: { name, arguments: given } }) =>
+    el("p", {}, el("code", {}, verbatim(`${name}(${JSON.stringify(given)})`)));
+  const rows = hypotheses.map(({ score, text, tool_calls: calls = [] }) =>
+    el(
+      "tr",
+      {},
+      el("td", {}, fixed(score, 3)),
+      el("td", {}, el("p", { dir: "auto" }, flowing(text)), calls.map(call)),
+    ),
   );
   return el(
     "table",
     { class: "hypotheses" },
-    headings(t("text.score"), t(hypotheses.length > 1 ? "text.results" : "text.result")),
+    headings(t("text.score"), t(title)),
     el("tbody", {}, rows),
   );
 }
@@ -122,14 +155,24 @@ function stepper(view, panels) {
       },
       arrow,
     );
-  const prompt = data.source.length ? [] : data.prompt;
-  const before = data.generation ? [...prompt, ...steps.slice(0, step.index)].slice(-5) : [];
-  const jump = (target) =>
-    el(
+  // The characters before the one that this step has a part in.
+  const context = groups([...view.before(20), ...steps.slice(step.index, step.index + 4)]);
+  const own = context.findIndex((group) => group.includes(step));
+  const before = joined(context.slice(0, own).slice(-5).flat());
+
+  function jump(target) {
+    const name = target.dataset.panel;
+    function go() {
+      target.querySelector("h2").focus({ preventScroll: true });
+      target.scrollIntoView();
+    }
+    return el(
       "button",
-      { type: "button", onclick: () => target.scrollIntoView() },
-      t(`${target.dataset.panel}.link`),
+      { type: "button", "data-key": `${name}-link`, onclick: go },
+      t(`${name}.link`),
     );
+  }
+
   return el(
     "nav",
     { class: "stepper" },
@@ -139,8 +182,12 @@ function stepper(view, panels) {
       "p",
       {},
       el("b", {}, t(data.generation ? "step" : "mask", step)),
-      el("bdi", { class: "before" }, escaped(before.map((each) => each.text).join("")), " "),
-      token(step.text),
+      el(
+        "bdi",
+        {},
+        el("span", { class: "before" }, flowing(before), " "),
+        directed(step.label, token(step.label)),
+      ),
     ),
     el("div", { class: "jumps" }, panels.map(jump)),
   );

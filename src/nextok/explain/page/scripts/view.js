@@ -15,13 +15,22 @@ const views = new WeakMap(); // by element
 class View {
   constructor(element, data) {
     this.element = element;
-    this.data = data;
-    this.steps = data.ending?.step ? [...data.steps, data.ending.step] : data.steps;
-    this.state = { step: 0, positions: {} };
+    this.given = data;
+    this.data = withLabels(data);
+    const blocked = data.ending?.step ? [{ ...data.ending.step, label: "" }] : [];
+    this.steps = [...this.data.steps, ...blocked];
+    this.state = { step: 0, positions: {}, cursors: {} };
   }
 
   get step() {
     return this.steps[this.state.step];
+  }
+
+  /** The last tokens of the text that this step continues. */
+  before(count) {
+    const { generation, source, prompt } = this.data;
+    const tokens = [...(source.length ? [] : prompt), ...this.steps.slice(0, this.state.step)];
+    return generation ? tokens.slice(-count) : [];
   }
 
   /** The position of a stack to follow: the step's own, unless the reader has picked another. */
@@ -38,14 +47,18 @@ class View {
   }
 
   open(step) {
-    if (!this.steps[step]) return;
+    if (this.steps[step]) this.select({ step, positions: {}, node: null });
+  }
+
+  /** Changes the step or the beam's box. In the text and in the tree, the focus goes along. */
+  select(changes) {
     const inText = document.activeElement?.matches(".piece");
     const inTree = document.activeElement?.matches(".fate");
-    this.change({ step, positions: {}, node: null });
+    this.change(changes);
     const [piece, node] = [".piece", ".fate"].map((each) =>
       this.element.querySelector(`${each}[aria-current]`),
     );
-    reveal(piece, ".passage");
+    if (piece) reveal(piece, ".passage");
     if (node) reveal(node, ".scroll");
     (inText ? piece : inTree ? node : null)?.focus({ preventScroll: true });
   }
@@ -86,14 +99,15 @@ class View {
   }
 
   press(event) {
-    if (event.altKey || event.ctrlKey || event.metaKey || event.target.matches("select, .scroll"))
-      return;
+    if (event.target.matches("select, .scroll")) return;
     const { step } = this.state;
-    const ends = event.target.matches(".piece") && { Home: 0, End: this.steps.length - 1 };
+    const ends = event.target.matches(".piece") && {
+      Home: 0,
+      End: this.steps.length - 1,
+      " ": step,
+    };
     const target = { ArrowLeft: step - 1, ArrowRight: step + 1, ...ends }[event.key];
-    if (target === undefined) return;
-    event.preventDefault();
-    this.open(target);
+    if (target !== undefined && takes(event)) this.open(target);
   }
 }
 
@@ -110,7 +124,7 @@ function reveal(element, selector) {
 /** Draws the result of `Explanation.to_dict()`. Given the same one again, it keeps the selection. */
 function render(element, data) {
   const view = views.get(element.firstElementChild);
-  (view?.data === data ? view : new View(element, data)).draw();
+  (view?.given === data ? view : new View(element, data)).draw();
   const piece = element.querySelector(".piece[aria-current]");
   if (piece) reveal(piece, ".passage"); // it may come after a long prompt
 }
