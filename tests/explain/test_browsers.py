@@ -220,6 +220,9 @@ def test_missing_attention_says_why(page, show, tiny_model, monkeypatch):
     assert "no attention at layer 0" in text(page, "[data-panel=attention]")
     show(tiny_model("lfm2").explain("a fox", layers=[0], **exactly(2)))
     assert "None of the layers" in text(page, "[data-panel=attention]")
+    facts = show(tiny_model("t5-bin").explain("a fox", layers=[2], **exactly(2)))
+    choose(page, "path-stack", [stack["layers"] for stack in facts["inside"]["stacks"]].index(2))
+    assert "beyond this stack's last" in text(page, "[data-panel=path]")
 
 
 def test_right_to_left_text_keeps_its_order(page, show):

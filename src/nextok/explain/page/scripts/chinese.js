@@ -30,6 +30,7 @@ const CHINESE = {
   "unobserved.layers": "所选的层超出了这一部分的层数。可以用 layers= 或 --layers 另选几层。",
   more: "另有 {count} 个",
   gap: "⋯ 省略 {count} 个 ⋯",
+  "gap.columns": "虚线表示省略的列，上方标有列数。",
   "heatmap.hint": "点击格子可以查看数值。方向键移动，回车键打开所在的行。",
 
   "about.vocabulary": "词表大小 {size}",

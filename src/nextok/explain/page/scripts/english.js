@@ -32,6 +32,7 @@ const ENGLISH = {
     "The chosen layers lie beyond this stack's last. Choose others with layers= or --layers.",
   more: "and {count} more",
   gap: "⋯ {count} left out ⋯",
+  "gap.columns": " A dashed line stands for the columns left out, and is headed by their number.",
   "heatmap.hint":
     "Click or tap a cell to read its figure. The arrow keys move; Enter opens the row.",
 

@@ -118,7 +118,7 @@ function weightMap(view, key, stack, { rows, cross, weights, height }) {
   }
   return [
     heatmap(view, key, stack, { rows, columns, cell, height, width }),
-    width && note(t(`omitted.${name}`, view.data.omitted[name])),
+    width && note(t(`omitted.${name}`, view.data.omitted[name]), t("gap.columns")),
   ];
 }
 
