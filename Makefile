@@ -61,9 +61,9 @@ test-sanitizers: $(VENV)/extras
 SANITIZED_TESTS ?= tests/engines tests/recurrent tests/decoding/test_scheduler.py tests/scoring \
 	tests/ngram/test_folders.py tests/ngram/test_arpa.py tests/ngram/test_sentences.py
 
-# Compiles llama.cpp, and converts a model of each family with it.
+# Compiles llama.cpp, converts a model of each family with it, and reads its chat templates.
 test-gguf: $(VENV)/extras $(VENV)/group-bench
-	$(BIN)/pytest -q -m llama tests/checkpoints/test_llama_cpp.py $(ARGS)
+	$(BIN)/pytest -q -m llama $(ARGS)
 
 test-install: $(VENV)/group-test
 	$(BIN)/python tests/install.py

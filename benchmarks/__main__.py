@@ -22,6 +22,7 @@ from benchmarks import (
     serving,
     serving_checks,
     speculation,
+    structure,
     surprisal,
     training,
     tuning,
@@ -75,7 +76,13 @@ GROUPS = {
     "resources": [footprint.memory, footprint.quantise, scoring.score_length, growth.growth],
     "processors": [estimates.estimates],
     "ngram": [ngram.ngram_train, ngram.ngram_use, ngram.ngram_growth],
-    "serving": [serving.serve_one, serving.serve_many],
+    "serving": [serving.serve_one, serving.serve_many, serving.serve_newcomer, serving.serve_idle],
+    "structure": [
+        structure.schema_validity,
+        structure.schema_speed,
+        structure.schema_server,
+        structure.schema_explosion,
+    ],
     "training": [
         training.shakespeare,
         training.ptb_lstm,

@@ -2,9 +2,11 @@
 
 import asyncio
 import json
+import socket
 import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack
 
 import numpy as np
 
@@ -12,9 +14,9 @@ from benchmarks import conversion, settings
 from benchmarks.generation import SHORT_PROMPT
 from benchmarks.inputs import SMOLLM2, Run
 from benchmarks.pairing import SETTLING_SECONDS, BenchmarkError, Turn, Worker, alternate, total
-from benchmarks.report import Row, figure, rate, rate_ratios, ratio_row, speed_row
+from benchmarks.report import Row, figure, rate, rate_ratios, ratio_row, speed_row, spread, verdict
 from benchmarks.runners.ours import Nextok
-from benchmarks.serving_processes import llama_server, nextok_server
+from benchmarks.serving_processes import HOST, llama_server, nextok_server, post
 
 CLIENTS = 16
 PEER = "llama-server Q8_0"
@@ -74,6 +76,64 @@ def serve_many(run: Run) -> Iterator[Row]:
     )
     yield speed_row(work, "tokens", ours, f"{PEER}, {CLIENTS} slots", theirs, 1.5)
     yield _waits_row(f"SmolLM2, {CLIENTS} clients", clients, peer)
+
+
+def serve_newcomer(run: Run) -> Iterator[Row]:
+    """A newcomer's first token, behind a 4,000-token prompt and behind 64 samples."""
+    length, short = run.size(4000, 300), run.windows(SMOLLM2, SHORT_PROMPT, 2 * run.pairs + 2)
+    prompts = run.windows(SMOLLM2, length, run.pairs + 1)
+    loads = {
+        f"a {length:,}-token prompt": {"max_tokens": 1},
+        "64 samples of 64 tokens": {
+            "prompt": "Once",
+            "n": 64,
+            "max_tokens": 64,
+            "ignore_eos": True,
+        },
+    }
+
+    def seconds(**fields: object) -> float:
+        start, response = time.perf_counter(), post(url, "/v1/completions", **fields)
+        if response.status != 200 or not response.read():
+            raise BenchmarkError(f"The server answered {response.status}.")
+        return time.perf_counter() - start
+
+    with nextok_server(SMOLLM2, "int8") as url, ThreadPoolExecutor(1) as other_client:
+        for name, fields in loads.items():
+            times = []
+            for prompt in prompts:
+                first = other_client.submit(seconds, **{"prompt": prompt} | fields)
+                time.sleep(0.1)
+                times.append((seconds(prompt=short.pop(), max_tokens=1), first.result()))
+            wait, whole = np.median(times[1:], axis=0)
+            yield Row(
+                f"SmolLM2, int8, a newcomer's first token behind {name}",
+                f"{figure(wait)} s",
+                f"that request: {figure(whole)} s",
+                spread([own / other for own, other in times[1:]]),
+                verdict("1 s and 0.25x at most", wait <= min(1, whole / 4)),
+            )
+
+
+def serve_idle(run: Run) -> Iterator[Row]:
+    """Requests beside 1,000 connections that are silent, or have stalled in a header or a body."""
+    head = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 99\r\n\r\n{"
+    count, answered = run.size(1000, 9), 0
+    with nextok_server(SMOLLM2, "int8") as url, ExitStack() as idle:
+        for number in range(count):
+            connection = socket.create_connection((HOST, int(url.rpartition(":")[2])))
+            idle.enter_context(connection).sendall(head[: [0, 30, len(head)][number % 3]])
+        start = time.perf_counter()
+        for _ in range(20):
+            answered += (
+                b'"text"' in post(url, "/v1/completions", prompt="Once", max_tokens=1).read()
+            )
+        each = (time.perf_counter() - start) / 20
+    yield Row(
+        f"SmolLM2, int8, beside {count:,} idle connections: requests answered",
+        f"{answered} of 20, in {figure(each * 1000)} ms each",
+        target=verdict("all", answered == 20),
+    )
 
 
 class Clients:

@@ -19,17 +19,21 @@ from benchmarks.conversion import cached
 from benchmarks.inputs import SMOLLM2, Run, checkpoint
 from benchmarks.pairing import THREADS, Worker
 from benchmarks.report import Row, figure, verdict
+from benchmarks.schemas import SCHEMAS
 from benchmarks.serving_processes import HOST, nextok_server
 
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
 CLIENTS, MAX_REQUESTS = 24, 20  # so that some are turned away
 _PROBE = {"prompt": "A man", "seed": 1, "max_tokens": 24, "logprobs": 2}
+_PARAMETERS = [each for each in SCHEMAS.values() if each.get("type") == "object"]
 _BAD = [
     {"temperature": -1},
     {"prompt": [10**9]},
     {"prompt": "word " * 3000},
     {"num_beams": 2, "n": 3},
     {"unknown": 1},
+    {"json_schema": {"not": {}}},
+    {"regex": "("},
     {"model": "another"},
 ]
 
@@ -175,7 +179,22 @@ class _Load:
         chat = {"messages": [{"role": "user", "content": text}], **fields}
         endless = {"prompt": text, "max_tokens": 400, "min_new_tokens": 400}
         patience = pick([0.002, 0.02, 0.1, 0.5])
+        form = {"type": "json_schema", "json_schema": {"schema": pick([*SCHEMAS.values()])}}
+        function = {"name": "save", "parameters": pick(_PARAMETERS)}
+        choice = {"tool_choice": pick(["auto", "required"])}
+        asked = chat | {"messages": [{"role": "user", "content": short}], "max_tokens": 48}
+        calling = asked | choice | {"tools": [{"type": "function", "function": function}]}
+        items = choice | {"input": short, "tools": [{"type": "function", **function}]}
         requests = [
+            (12, CHAT, asked | {"response_format": form}, pick([None, None, patience])),
+            (8, CHAT, calling, pick([None, None, patience])),
+            (
+                4,
+                "/v1/responses",
+                items | {"max_output_tokens": 48, "stream": fields["stream"]},
+                None,
+            ),
+            (2, "/v1/embeddings", {"input": [text, short]}, pick([None, patience])),
             (25, COMPLETIONS, {"prompt": pick([text, [text, short]]), **fields}, None),
             (15, CHAT, chat | pick([{}, {"logprobs": True, "top_logprobs": 3}]), None),
             (8, COMPLETIONS, {"prompt": text, "echo": True, "logprobs": 1, "max_tokens": 0}, None),

@@ -1,5 +1,6 @@
 """nextok's server and llama.cpp's, each as a process on loopback."""
 
+import json
 import os
 import socket
 import subprocess
@@ -7,7 +8,7 @@ import sys
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
-from http.client import HTTPConnection
+from http.client import HTTPConnection, HTTPResponse
 from pathlib import Path
 from tempfile import TemporaryFile
 
@@ -37,6 +38,14 @@ def llama_server(
     repack = "--repack" if given.pop("repack") == "1" else "--no-repack"
     command = [llama_program("llama-server"), "--offline", repack, *flags(given)]
     return _serving(command, TUNED_ALLOCATOR)
+
+
+def post(url: str, path: str, **fields: object) -> HTTPResponse:
+    """On a connection of its own. Iterating over the response gives its lines as they come."""
+    connection = HTTPConnection(url.removeprefix("http://"))
+    headers = {"Content-Type": "application/json", "Connection": "close"}
+    connection.request("POST", path, json.dumps(fields), headers)
+    return connection.getresponse()
 
 
 @contextmanager

@@ -10,6 +10,7 @@ from nextok.decoding import speculation
 from nextok.decoding.params import checked
 from nextok.decoding.speculation import Speculator
 from nextok.engines.protocol import UNBOUNDED, Logits
+from nextok.errors import NextokError
 from nextok.model import Model
 from nextok.runtime import Runtime
 from nextok.text.tokenizers.base import Tokenizer
@@ -35,7 +36,7 @@ class ToyTokenizer(Tokenizer):
         return self._pieces[token_id]
 
     def _split(self, text, target):
-        raise AssertionError("a toy model takes token ids")
+        raise NextokError("A toy model takes token ids.")
 
 
 class ToyState:

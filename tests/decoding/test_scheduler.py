@@ -7,6 +7,7 @@ import pytest
 from toy import END, Guessing, TrackedEngine, arbitrary_logits, tracked
 
 from nextok.decoding import scheduler as module
+from nextok.decoding.request import PRIVATE, Scope
 from nextok.decoding.scheduler import Job, Scheduler, Stats, cache_tokens
 from nextok.decoding.search import Observer
 from nextok.errors import ModelFault
@@ -26,10 +27,12 @@ class Loop:
         self.engine, self.scheduler = self.runtime.engine, self.runtime.scheduler
         self.engine.step_tokens = step_tokens
 
-    def add(self, prompt, new=1, observer=None, on_prompt_logits=None, **options):
+    def add(self, prompt, new=1, observer=None, on_prompt_logits=None, scope=PRIVATE, **options):
         options = {"max_new_tokens": new, "min_new_tokens": new, **options}
         self.scheduler.add(
-            job := Job(self.runtime.request(prompt, options), observer, on_prompt_logits)
+            job := Job(
+                self.runtime.request(prompt, options, scope=scope), observer, on_prompt_logits
+            )
         )
         return job
 
@@ -339,3 +342,39 @@ def test_a_gpu_bounds_the_cache_and_verifies_no_drafts(gpu):
     gpu.scheduler = Scheduler(gpu.engine, Guessing(lambda _: [1, 1]))
     gpu.add([1], 4)
     assert gpu.run() == [[[1]]] * 4
+
+
+def test_a_newcomer_shares_the_step_with_a_long_prompt():
+    loop = Loop(step_tokens=8)
+    loop.add([1] * 100, scope=Scope("first"))
+    loop.run(2)
+    newcomer = loop.add([2] * 3, scope=Scope("second"))
+    assert sorted(loop.run(1)[0]) == [[1] * 5, [2] * 3] and output(newcomer) == [2]
+
+
+def test_newcomers_without_end_leave_a_long_prompt_half_of_each_step():
+    loop = Loop(step_tokens=8)
+    long = loop.add([1] * 40, scope=Scope("first"))
+    for step in range(10):
+        for client in range(3):
+            loop.add([2] * 3, scope=Scope((step, client)))
+        loop.run(1)
+    assert long.done
+
+
+@pytest.mark.parametrize("width", [module.MAX_SEQUENCES, 2 * module.MAX_SEQUENCES])
+def test_a_newcomer_joins_a_full_batch_of_samples(width):
+    loop = Loop()
+    wide = loop.add([1], 50, scope=Scope("first"), do_sample=True, num_return_sequences=width)
+    loop.run(2)
+    newcomer = loop.add([2], 5, scope=Scope("second"))
+    loop.run(6)
+    assert newcomer.done and not wide.done
+    assert len(wide.search.live[0].token_ids) >= 5
+
+
+def test_a_shared_beginning_is_prefilled_once():
+    loop = Loop()
+    jobs = [loop.add([1] * 64 + [row] * 4) for row in range(2, 8)]
+    assert sum(len(feed) for step in loop.run() for feed in step) == 64 + 4 * len(jobs)
+    assert [output(job) for job in jobs] == [[row] for row in range(2, 8)]

@@ -67,23 +67,34 @@ TABLE = {
     "logit_bias": ({START: 1e9, W1: 50}, lambda out: set(out.token_ids) == {W1}),
     "logits_processor": (only_w1, lambda out: set(out.token_ids) == {W1}),
     "speculate": (False, anything),
+    "regex": ("( w[02]){5,6}", lambda out: set(out.text.split()) <= {"w0", "w2"}),
+    "choices": ([" w2" * 6], lambda out: out.text == " w2" * 6),
+    "grammar": ('start: " w0"~6', lambda out: out.text == " w0" * 6),
+    "tool_choice": ("none", anything),
+    "parallel_tool_calls": (False, anything),
+    "json_schema": ({}, lambda out: out.finish_reason == "blocked"),  # no word is JSON
+}
+REFUSED = {
+    "source_lang": "en",
+    "target_lang": "en",
+    "tools": [{"type": "function", "function": {"name": "clock"}}],
 }
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
 @pytest.mark.parametrize("option", [field.name for field in fields(DecodingParams)])
 def test_every_option_with_every_search(option, strategy, model):
-    value, holds = TABLE[option]
+    value, holds = (REFUSED[option], None) if option in REFUSED else TABLE[option]
     options = {"min_new_tokens": 5, "max_new_tokens": 10, "seed": 1, **STRATEGIES[strategy]}
     options[option] = value
-    if option == "num_return_sequences" and strategy == "greedy":
+    if option in REFUSED or (option, strategy) == ("num_return_sequences", "greedy"):
         with pytest.raises(NextokError, match=option):
             model.generate("w1", **options)
         return
     out = model.generate("w1", **options)
     assert holds(out)
     assert model.generate(["w1", "w2 w3"], **options)[0] == out
-    for each in out.hypotheses:
+    for each in (each for each in out.hypotheses if each.token_ids):
         score = model.score(each.token_ids, context="w1", bos=options.get("bos"), eos=False)
         assert each.logprobs == [token.logprob for token in score.tokens]
     if option != "num_return_sequences":

@@ -16,7 +16,13 @@ from nextok.server.app import create_app
 NAME = "maker/tiny"
 HELLO = [{"role": "user", "content": "Hello 北京"}]
 COMPLETIONS, CHAT = "/v1/completions", "/v1/chat/completions"
-GOOD = {COMPLETIONS: {"prompt": "a", "max_tokens": 2}, CHAT: {"messages": HELLO, "max_tokens": 2}}
+RESPONSES, EMBEDDINGS = "/v1/responses", "/v1/embeddings"
+GOOD = {
+    COMPLETIONS: {"prompt": "a", "max_tokens": 2},
+    CHAT: {"messages": HELLO, "max_tokens": 2},
+    RESPONSES: {"input": "a", "max_output_tokens": 2},
+    EMBEDDINGS: {"input": "a"},
+}
 
 
 def refusal(response, status=400):

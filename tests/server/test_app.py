@@ -1,14 +1,18 @@
 """The OpenAPI schema, against its specification and against what the server really does."""
 
 import json
+import re
 
 import pytest
+from chatting import CALLS, CLOCK, WEATHER, saying
 from jsonschema import Draft202012Validator
 from openapi_spec_validator import OpenAPIV31SpecValidator
-from server.harness import CHAT, COMPLETIONS, GOOD, HELLO
+from server.harness import CHAT, COMPLETIONS, EMBEDDINGS, GOOD, HELLO, RESPONSES
 
 from nextok.decoding.params import DECLARATIONS
-from nextok.server.protocol import ApiError, ChatCompletionRequest, CompletionRequest
+from nextok.server.chat import ChatCompletionRequest
+from nextok.server.completions import CompletionRequest
+from nextok.server.errors import ApiError
 
 JSON, EVENTS = "application/json", "text/event-stream"
 
@@ -33,7 +37,7 @@ def test_the_schema_is_valid_and_says_what_needs_the_key(schema, serve):
     assert keyed.pop("security") == [{"key": []}]
     assert keyed["components"].pop("securitySchemes")["key"]["scheme"] == "bearer"
     assert keyed == schema
-    routes = {COMPLETIONS, CHAT, "/v1/models", "/v1/models/{model}", "/health", "/metrics"}
+    routes = {*GOOD, "/v1/models", "/v1/models/{model}", "/health", "/metrics"}
     assert set(schema["paths"]) == routes
     for path, operations in schema["paths"].items():
         ((method, operation),) = operations.items()
@@ -63,6 +67,24 @@ def test_responses_and_chunks_match_the_schema(path, fields, schema, served):
         assert {"usage" in chunk for chunk in chunks} == {usage}
         for chunk in chunks:
             validator(schema, success, EVENTS).validate(chunk)
+
+
+def test_tool_calls_items_and_vectors_match_it(schema, serve, served):
+    server = serve(saying(f"Hmm.</think>Look.{CALLS}", thinking="open"))
+    flat = [{"type": "function", **tool["function"]} for tool in (WEATHER, CLOCK)]
+    for path, fields in (
+        (CHAT, {"messages": HELLO, "tools": [WEATHER, CLOCK]}),
+        (RESPONSES, {"input": "a", "tools": flat, "top_logprobs": 1}),
+    ):
+        operation = schema["paths"][path]["post"]
+        validator(schema, operation["requestBody"]).validate(fields)
+        success, whole = operation["responses"]["200"], server.post(path, **fields)
+        assert "weather" in whole.text
+        validator(schema, success).validate(whole.json())
+        for data in re.findall("^data: ({.*)", server.post(path, stream=True, **fields).text, re.M):
+            validator(schema, success, EVENTS).validate(json.loads(data))
+    success = schema["paths"][EMBEDDINGS]["post"]["responses"]["200"]
+    validator(schema, success).validate(served("bert").post(EMBEDDINGS, input="a").json())
 
 
 @pytest.mark.parametrize(

@@ -167,10 +167,11 @@ def test_a_client_that_leaves_costs_no_further_step(stream, step, serve):
 
 def test_a_client_that_leaves_the_queue_never_runs(serve):
     server = serve()
+    server.scheduler.cache_capacity = 64 * (300 + 32) + 50  # room for one of the two
     turnstile = Turnstile(server.runtime.engine)
     with ask(server, prompt=[7], n=64, max_tokens=300, min_new_tokens=300):
         turnstile.reach(1)  # or the second request might be parsed sooner, and run first
-        with ask(server, prompt=ordinary_ids(9)):
+        with ask(server, prompt=ordinary_ids(9), n=64, max_tokens=300):
             while not server.metric("prompts_waiting"):
                 turnstile.reach(len(turnstile.calls) + 1)
         server.wait_for_requests(1)
@@ -226,13 +227,15 @@ def test_a_fault_of_the_model_fails_one_request(serve, caplog):
     assert server.metric("requests_total", status="500") == 2
 
 
-def test_a_failed_step_ends_no_request_that_was_waiting(serve):
+def test_a_failed_step_ends_no_request_that_was_waiting(serve, monkeypatch):
     def logits(tokens):
         if tokens[0] == 2 and server.scheduler.waiting:
             raise NextokError("There is not enough memory.")
         return [-np.inf, 0, -np.inf] if tokens[0] == 2 else [0, -np.inf, -np.inf]
 
+    monkeypatch.setattr("nextok.decoding.scheduler.FIRST_RESERVE", 900)
     server = serve(toy(["a", "b"], logits))
+    server.scheduler.cache_capacity = 64 * 1000  # room for one of the two
     with ask(server, prompt=[2], n=64, max_tokens=900) as first:
         eventually(lambda: server.scheduler.running)
         assert len(server.choices(prompt=[1, 1], n=64, max_tokens=900)) == 64

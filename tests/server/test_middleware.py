@@ -27,7 +27,7 @@ def test_a_body_that_never_comes_loses_its_place(served, monkeypatch):
 
 
 def test_unknown_routes_have_openais_error_shape(served):
-    refusal(served("gpt2").post("/v1/embeddings"), 404)
+    refusal(served("gpt2").post("/v1/images/generations"), 404)
     refusal(served("gpt2").http.get("/redoc"), 404)
     refusal(served("gpt2").http.get(COMPLETIONS), 405)
 

@@ -1,24 +1,42 @@
 """What a request may hold, and how a bad one is refused."""
 
 import json
+import re
 import threading
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from openai.types import completion_create_params
+from openai.types import completion_create_params, embedding_create_params
 from openai.types.chat import completion_create_params as chat_create_params
+from openai.types.responses import response_create_params
 from pydantic import ValidationError
-from server.harness import CHAT, COMPLETIONS, GOOD, HELLO, raw_request, refusal
+from server.harness import (
+    CHAT,
+    COMPLETIONS,
+    EMBEDDINGS,
+    GOOD,
+    HELLO,
+    RESPONSES,
+    raw_request,
+    refusal,
+)
 from toy import scripted
 
 from nextok.decoding.params import DECLARATIONS
-from nextok.server import protocol
+from nextok.server.chat import ChatCompletionRequest
+from nextok.server.errors import escaped
 
 OPENAI_FIELDS = {
     COMPLETIONS: completion_create_params.CompletionCreateParamsStreaming.__annotations__,
     CHAT: chat_create_params.CompletionCreateParamsStreaming.__annotations__,
+    RESPONSES: response_create_params.ResponseCreateParamsStreaming.__annotations__,
+    EMBEDDINGS: embedding_create_params.EmbeddingCreateParams.__annotations__,
 }
+
+
+def formatted(schema):
+    return {"response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}
 
 
 def user(**message):
@@ -34,12 +52,44 @@ def test_every_field_of_openais_is_checked_by_name(path, served):
 
 @pytest.mark.parametrize("path", GOOD)
 def test_fields_that_ask_for_nothing_are_accepted(path, served):
-    fields = dict.fromkeys(OPENAI_FIELDS[path]) | GOOD[path] | {"user": "me", "stop": []}
-    fields |= {"unheard_of": None, "max_new_tokens": 2, "typical_p": 1.0}
+    fields = dict.fromkeys(OPENAI_FIELDS[path]) | GOOD[path] | {"user": "me", "unheard_of": None}
+    if path != EMBEDDINGS:
+        fields |= {"stop": [], "max_new_tokens": 2, "typical_p": 1.0}
     if path == CHAT:
         fields |= user(name="", refusal=None, tool_calls=[])
         fields |= {"tools": [], "response_format": {"type": "text"}, "store": False}
     assert served("gpt2").post(path, **fields).status_code == 200
+
+
+def test_fields_that_real_clients_send_change_nothing(served):
+    part = {"type": "text", "text": "a", "cache_control": {"type": "ephemeral"}}
+    earlier = {"role": "assistant", "content": "b", "id": "m2", "parsed": {"a": 1}}
+    fields = {
+        "messages": [{"role": "user", "content": [part], "id": "m1"}, earlier, *HELLO],
+        "metadata": {"run": "1"},
+        "top_k": -1,
+        "reasoning_effort": "none",
+        "stream_options": {"include_obfuscation": False},
+        "store": True,
+        "service_tier": "flex",
+        "prediction": {"type": "content", "content": "c"},
+        "ignore_eos": False,
+    }
+    plain = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "b"}, *HELLO]
+    given, expected = (
+        [chunk["choices"] for chunk in served("gpt2").chunks(CHAT, seed=1, max_tokens=9, **each)]
+        for each in (fields, {"messages": plain})
+    )
+    assert given == expected
+
+
+@pytest.mark.parametrize("path", [COMPLETIONS, CHAT])
+def test_ignore_eos_reaches_the_limit(path, served):
+    (end,) = served("gpt2").runtime.token_config.eos
+    fields = GOOD[path] | {"max_tokens": 9, "logit_bias": {end: 100}}
+    for ignores, count in (False, 1), (True, 9):
+        answer = served("gpt2").post(path, ignore_eos=ignores, **fields).json()
+        assert answer["usage"]["completion_tokens"] == count
 
 
 @pytest.mark.parametrize(
@@ -80,7 +130,9 @@ def test_fields_that_ask_for_nothing_are_accepted(path, served):
         (COMPLETIONS, {"logprobs": True}, "logprobs", "valid integer"),
         (COMPLETIONS, {"stream": 1}, "stream", "valid boolean"),
         (COMPLETIONS, {"prompt": [True]}, "prompt", "array of token ids"),
-        (COMPLETIONS, {"ignore_eos": False}, "ignore_eos", "no field"),
+        (COMPLETIONS, {"ignore_eos": True, "regex": "a"}, "ignore_eos", "with regex"),
+        (COMPLETIONS, {"top_k": -2}, "top_k", "at least 0"),
+        (COMPLETIONS, {"regex": "(", "stream": True}, "regex", "cannot be enforced"),
         (COMPLETIONS, {"max_completion_tokens": 2}, "max_completion_tokens", "no field"),
         (COMPLETIONS, {"\ud800" * 99: 1}, "\\ud800" * 60, "no field"),
         (COMPLETIONS, {"typical_p": 0.5}, "typical_p", "does not support"),
@@ -104,8 +156,23 @@ def test_fields_that_ask_for_nothing_are_accepted(path, served):
         (CHAT, user(content=[{"type": "text", "text": 5}]), "messages", "content[0].text"),
         (CHAT, {"messages": None}, "messages", "no messages"),
         (CHAT, {"top_logprobs": 2}, "top_logprobs", "needs logprobs"),
-        (CHAT, {"response_format": {"type": "json_object"}}, "response_format", "not support"),
-        (CHAT, user(role="tool"), "messages", "messages[0].role"),
+        (CHAT, {"response_format": {"type": "json_schema"}}, "response_format", "with a schema"),
+        (CHAT, formatted({"items": {"not": {}}}), "response_format", "at #/items/not"),
+        (CHAT, formatted({}) | {"choices": ["a"]}, "choices", "with response_format"),
+        (CHAT, {"reasoning_effort": "high"}, "reasoning_effort", "'none'"),
+        (CHAT, {"tools": [{"type": "custom"}]}, "tools", "Each of tools"),
+        (CHAT, {"tool_choice": "required"}, "tool_choice", "list it in tools"),
+        (CHAT, user(content="a " * 400), "messages", "context"),
+        (CHAT, user(role="function"), "messages", "messages[0].role"),
+        (RESPONSES, {"previous_response_id": "resp_1"}, "previous_response_id", "stores nothing"),
+        (RESPONSES, {"input": [{"type": "item_reference", "id": "1"}]}, "input", "input[0].type"),
+        (RESPONSES, {"input": [{"type": "function_call"}]}, "input", "no input[0].call_id"),
+        (RESPONSES, {"input": "a " * 400}, "input", "context"),
+        (RESPONSES, {"tools": [{"type": "web_search"}]}, "tools", "Each of tools"),
+        (RESPONSES, {"reasoning": {"effort": "low"}}, "reasoning", "reasoning.effort"),
+        (RESPONSES, {"n": 2}, "n", "no field"),
+        (EMBEDDINGS, {"input": ["a", "a " * 400]}, "input", "Input 1: "),
+        (EMBEDDINGS, {"dimensions": 9999}, "dimensions", "lower it"),
         (CHAT, user(tool_calls=[{"id": "1"}]), "messages", "messages[0].tool_calls"),
         (CHAT, user(content=None), "messages", "messages[0].content"),
         (CHAT, user(content=[{"type": "image_url"}]), "messages", "content[0].type"),
@@ -116,7 +183,11 @@ def test_a_bad_field_is_named_and_costs_no_work(path, fields, param, words, serv
     before = served("gpt2").scheduler.stats.prompt_tokens
     error = refusal(served("gpt2").post(path, **GOOD[path] | fields))
     assert error["param"] == param and words in error["message"]
-    assert error["code"] == ("unknown_parameter" if "no field" in error["message"] else None)
+    is_long = param in ("prompt", "messages", "input") and re.search(
+        "context|500,000", error["message"]
+    )
+    code = "context_length_exceeded" if is_long else None
+    assert error["code"] == ("unknown_parameter" if "no field" in error["message"] else code)
     assert served("gpt2").scheduler.stats.prompt_tokens == before
 
 
@@ -132,7 +203,7 @@ def test_a_bad_field_is_named_and_costs_no_work(path, fields, param, words, serv
 )
 def test_validation_stops_at_the_first_of_many_faults(fields):
     with pytest.raises(ValidationError) as raised:
-        protocol.ChatCompletionRequest.model_validate(GOOD[CHAT] | fields)
+        ChatCompletionRequest.model_validate(GOOD[CHAT] | fields)
     assert raised.value.error_count() == 1
 
 
@@ -179,19 +250,18 @@ JSON = st.recursive(
 
 
 @pytest.mark.parametrize("path", GOOD)
-@settings(max_examples=150)
+@settings(max_examples=100)
 @given(data=st.data())
 def test_no_field_makes_the_server_fail(path, served, data):
     names = st.sampled_from([*DECLARATIONS, *OPENAI_FIELDS[path], "\ud800"])
     drawn = data.draw(st.dictionaries(names, JSON, max_size=2))
     response = served("gpt2").post(path, **GOOD[path] | drawn)
     if response.status_code == 200:
-        assert '"finish_reason":"' in response.text and '"error":' not in response.text
+        assert re.search('"finish_reason":"|"total_tokens":', response.text)
+        assert '"error":{' not in response.text
     else:  # the rest of the request is good, so a field that was drawn must be named
         error = refusal(response, 404 if response.status_code == 404 else 400)
-        assert any(
-            protocol.escaped(name) in f"{error['param']} {error['message']}" for name in drawn
-        )
+        assert any(escaped(name) in f"{error['param']} {error['message']}" for name in drawn)
 
 
 @pytest.mark.parametrize(

@@ -113,7 +113,14 @@ def test_every_option_is_a_field(served, library):
         "stop": ["zzz"],
         "speculate": False,
     }
-    assert {*options, "logits_processor"} == set(nextok.decoding.params.DECLARATIONS)
+    options |= {
+        "regex": "[a-z ]+",
+        "tool_choice": "none",
+        "parallel_tool_calls": False,
+        "tools": [],
+    }
+    others = "json_schema", "choices", "grammar", "source_lang", "target_lang", "logits_processor"
+    assert {*options, *others} == set(nextok.decoding.params.DECLARATIONS)
     expected = library("llama").generate(ordinary_ids(400), **options).hypotheses
     choices = served("llama").complete(ordinary_ids(400), options).choices
     assert [choice.text for choice in choices] == [each.text for each in expected]

@@ -46,7 +46,7 @@ def run(arguments: Namespace) -> None:
     if arguments.input or any(each is not None for each in for_files):
         _answer_records(arguments, options)
         return
-    message = arguments.message and flags.given_text(arguments.message, arguments.encoding or False)
+    message = arguments.message and flags.given_text(arguments.message, arguments.encoding)
     if message == "":
         raise NextokError("The message is empty; write one, or leave it out for a conversation.")
     inputs = ["-"] if arguments.message in (None, "-") else []
@@ -57,7 +57,7 @@ def run(arguments: Namespace) -> None:
         elif is_terminal(sys.stdin):
             _converse(conversation)
         else:
-            for line in read_lines("-", encoding=arguments.encoding or False):
+            for line in read_lines("-", encoding=arguments.encoding):
                 if line.strip(" \t"):
                     conversation.answer(line)
 
@@ -90,7 +90,10 @@ def _answer_records(arguments: Namespace, options: Mapping[str, Any]) -> None:
         return [*system, {"role": "user", "content": content}]
 
     paths, as_cells = arguments.input or ["-"], arguments.template is not None
-    with Source(*paths, encoding=arguments.encoding, columns=columns, as_cells=as_cells) as source:
+    option = "template" if as_cells else "column"
+    with Source(
+        *paths, encoding=arguments.encoding, columns=columns, as_cells=as_cells, option=option
+    ) as source:
         _require_chat(runtime := flags.load_model(arguments))
         each_record(arguments, options, source, messages, runtime)
 

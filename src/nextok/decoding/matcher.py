@@ -5,6 +5,7 @@ space, or begin with bytes that token healing took off the prompt. So llguidance
 vocabulary than the model's: each token's piece, its other spelling, and every single byte.
 """
 
+import re
 from collections.abc import Collection
 from functools import cached_property
 
@@ -18,6 +19,7 @@ from nextok.text.tokenizers.base import Tokenizer
 
 _NO_TEXT = b"\xff"  # llguidance's mark for a special token; UTF-8 never holds it
 _BYTES = 255
+_LONGEST_PIECE = 1000  # bytes; llguidance fails on a longer token, so a grammar forbids those
 _MAX_FORCED = 96  # bytes, looked for at once
 
 
@@ -28,10 +30,11 @@ class Vocabulary:
         """`markers` are special tokens that a reply may write out, as `<|tool_call|>`."""
         self.tokenizer, self.size, self.eos, self.markers = tokenizer, size, [*eos], {*markers}
         pieces = [*tokenizer.pieces[:size], *[b""] * (size - tokenizer.size)]
+        pieces = [piece * (len(piece) <= _LONGEST_PIECE) for piece in pieces]
         self.pieces = [
             piece
             if piece and _NO_TEXT not in piece
-            else _NO_TEXT * (token not in self.markers) + tokenizer.label(token).encode()
+            else _NO_TEXT * (token not in self.markers) + tokenizer.label(token)[:64].encode()
             for token, piece in enumerate(pieces)
         ]
         self.is_contextual = tokenizer.spacing_context > 1  # each token is spaced in its own way
@@ -146,7 +149,9 @@ class Matcher:
 
     def consume(self, entries: list[int]) -> bool:
         self._known = None
-        return not entries or self._backend.consume_tokens(entries)
+        is_taken = not entries or (self._takes(entries) and self._backend.consume_tokens(entries))
+        self._check_limits()
+        return is_taken
 
     def forced_tokens(self) -> list[int]:
         """A guess at the tokens of the text that must come next."""
@@ -169,10 +174,13 @@ class Matcher:
     def _mask(self) -> NDArray[np.bool_]:
         if self._known is None:
             packed = np.frombuffer(self._backend.compute_bitmask(), np.uint8)
-            if self._backend.is_error():
-                reason = self._backend.get_error().partition("\n")[0]
-                raise NextokError(
-                    Option(self._option), f" is too complex to follow ({reason:.200}); simplify it."
-                )
+            self._check_limits()
             self._known = np.unpackbits(packed, bitorder="little").view(np.bool_)
         return self._known
+
+    def _check_limits(self) -> None:
+        if self._backend.is_error():
+            reason = re.split("[;\n]", self._backend.get_error())[0]
+            raise NextokError(
+                Option(self._option), f" is too complex to follow ({reason:.200}); simplify it."
+            )

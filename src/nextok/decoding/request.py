@@ -195,6 +195,8 @@ def _reply_format(request: Request, begun: str | None) -> ReplyFormat | None:
     calls = call_format(template) if tools else None
     if calls and options.constraint:  # the text may then hold anything, a trigger too
         calls = replace(calls, follows_text=False)
+    if calls and options.requires_call and "tool" not in template:  # it never learnt to stop
+        calls = replace(calls, between=None)
     wanted = {*([THINK, END_THINK] if thinking else []), *(calls.markers if calls else [])}
     markers = frozenset(token for name, token in reply_markers(tokenizer).items() if name in wanted)
     schemas = {tool["name"]: tool["parameters"] for tool in tools}

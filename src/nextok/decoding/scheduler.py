@@ -235,7 +235,7 @@ class Scheduler:
             clients.setdefault(job.request.scope, []).append(job)
         if not clients:
             return []
-        oldest, *others = clients.values()
+        oldest, *others = sorted(clients.values(), key=lambda queue: queue[0].arrival)
         budget, chunks = self._engine.step_tokens, list[_Scheduled]()
         budget -= (kept := min(oldest[0].unread, budget // 2))
         for queue in (*sorted(others, key=lambda queue: queue[0].unread), oldest):

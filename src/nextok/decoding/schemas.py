@@ -53,10 +53,22 @@ def prepared(schema: Schema, lenient: bool = False) -> Schema:
             node.setdefault("additionalProperties", False)
         if pattern := _CALENDAR.get(str(node.get("format"))):
             node.setdefault("pattern", pattern)
+        if not isinstance(node.get("items"), list):  # llguidance would then skip prefixItems
+            node.pop("additionalItems", None)
         for keyword, neutral in ("uniqueItems", False), ("propertyNames", {"type": "string"}):
             if node.get(keyword) == neutral:
                 del node[keyword]
     return schema | {"x-guidance": _LAYOUT | {"lenient": lenient}}
+
+
+def is_intricate(schema: Schema) -> bool:
+    """Whether it has patterns of its own, or schemas to intersect. Either can take any time."""
+    return any(
+        "patternProperties" in node
+        or node.get("pattern") not in (None, *_CALENDAR.values())
+        or _merges(node)
+        for _, node in subschemas(schema)
+    )
 
 
 def subschemas(schema: object, path: str = "#") -> Iterator[tuple[str, Schema]]:
@@ -84,7 +96,7 @@ def blame(schema: Schema, error: str, error_of: Callable[[Schema], str]) -> str:
         if "oneOf" in node:  # whether its branches exclude each other depends on what is in them
             alone |= shared | {"oneOf": node["oneOf"]}
         if error_of(alone) == error:
-            for keyword in reversed(alone):
+            for keyword in (key for key in reversed(alone) if key != "x-guidance"):
                 if error_of({key: alone[key] for key in alone if key != keyword}) != error:
                     return f"{path}/{keyword}"
             return path

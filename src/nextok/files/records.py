@@ -198,6 +198,7 @@ class Source(AbstractContextManager["Source"]):
         streams: Mapping[Any, IO[bytes]] = {},
         aligned: bool = False,
         as_cells: bool = False,
+        option: str = "column",  # that named the columns
     ) -> None:
         if paths.count("-") > 1:
             raise NextokError("Standard input can be read only once; give - once.")
@@ -212,7 +213,7 @@ class Source(AbstractContextManager["Source"]):
                 part = RecordFile(file, format, wanted, bool(columns))
                 context = context_column and part.require(context_column, "context_column")
                 keys = [part.require(name, "group") for name in group_columns]
-                texts = [part.require(name, "column") for name in columns]
+                texts = [part.require(name, option) for name in columns]
                 chosen.append(
                     (part, texts or [_obvious_column(part, [context, *keys])], context, keys)
                 )

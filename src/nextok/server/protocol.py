@@ -132,6 +132,19 @@ def unsupported(*neutral: object) -> PlainValidator:
     return checked_by(check, _only(*neutral))
 
 
+class Tool(BaseModel):
+    type: Literal["function"]
+    function: dict[str, Any] = Field(description="Its name, description, parameters and strict.")
+
+
+# For the OpenAPI schema, where an option's own type allows too much.
+_NARROWER: dict[str, Any] = {
+    "choices": Annotated[list[str], Field(min_length=1)],
+    "tools": list[Tool],
+    "tool_choice": str | Tool,
+}
+
+
 def _option_field(option: str, kind: Any) -> tuple[object, object]:
     declaration, limit = DECLARATIONS[option], _OPTION_LIMITS.get(option)
 
@@ -149,11 +162,8 @@ def _option_field(option: str, kind: Any) -> tuple[object, object]:
         return declaration.metadata["check"](name, value)
 
     bound = Field(le=limit) if kind is int else Field(max_length=limit)
-    kind = (
-        Annotated[kind, bound]
-        | (str if kind == tuple[str, ...] and option != "choices" else None)
-        | None
-    )
+    kind = _NARROWER.get(option, kind)
+    kind = Annotated[kind, bound] | (str if kind == tuple[str, ...] else None) | None
     summary = declaration.metadata["summary"]
     description = f"{summary[0].upper()}{summary[1:]}."
     return Annotated[Any, checked_by(check, kind)], Field(None, description=description)

@@ -153,7 +153,7 @@ class ResponseRequest(ConversationRequest):
     )
     tools: Annotated[tuple[Json, ...], checked_by(_as_in_chat, list[Json] | None)] = ()
     tool_choice: Annotated[str | Json, checked_by(_as_in_chat, str | Json | None)] = "auto"
-    truncation: Annotated[bool, checked_by(_truncation, Literal["auto", "disabled"] | None)] = False
+    truncation: Annotated[Any, checked_by(_truncation, Literal["auto", "disabled"] | None)] = None
     reasoning: Reasoning | None = None
     include: list[str] = Field([], description="It may ask for message.output_text.logprobs.")
     max_tool_calls: int | None = Field(None, description="Not used: it bounds OpenAI's own tools.")

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from nextok.errors import NextokError, Option
 from nextok.text.replies import END_THINK, THINK
-from nextok.text.tools import TemplateSupport
+from nextok.text.tools import TemplateSupport, function_of
 
 if TYPE_CHECKING:
     from nextok.text.sandbox import Template
@@ -274,11 +274,10 @@ def _checked_message(message: object, number: int) -> dict[str, Any]:
     return {**message, "content": content}
 
 
-def _checked_call(call: Any, number: int) -> dict[str, Any]:
+def _checked_call(call: Any, number: int) -> Any:
     """OpenAI's clients send the arguments as JSON text, but templates expect an object."""
-    function = call.get("function", call) if isinstance(call, Mapping) else None
-    if not isinstance(function, Mapping) or not isinstance(function.get("name"), str):
-        raise NextokError(f"Chat message {number} has a tool call without a name; add one.")
+    if not (function := function_of(call)):  # it is in some template's own form
+        return call
     arguments = function.get("arguments") or {}
     with suppress(ValueError, RecursionError):
         arguments = json.loads(arguments) if isinstance(arguments, str) else arguments

@@ -79,8 +79,8 @@ class CallFormat:
         if self.arguments == "keywords":
             return ", ".join(f"{key}={_dumps(value)}" for key, value in arguments.items())
         return "".join(
-            f"<parameter={key}>\n{value if isinstance(value, str) else _dumps(value)}{END_PARAMETER}"
-            for key, value in arguments.items()
+            f"<parameter={key}>\n{each if isinstance(each, str) else _dumps(each)}{END_PARAMETER}"
+            for key, each in arguments.items()
         )
 
     def _read_arguments(self, text: str, position: int, schema: Schema) -> tuple[Any, int]:
@@ -150,6 +150,13 @@ _FORMATS = {
 }
 
 
+def function_of(call: object) -> Mapping[str, Any] | None:
+    """What has a call's name and arguments, in OpenAI's form or in transformers' flat one."""
+    function = call.get("function", call) if isinstance(call, Mapping) else None
+    is_named = isinstance(function, Mapping) and isinstance(function.get("name"), str)
+    return function if is_named else None
+
+
 def call_format(template: str) -> CallFormat:
     return next((each for sign, each in _FORMATS.items() if sign in template), HERMES)
 
@@ -181,15 +188,16 @@ class TemplateSupport:
     def adapted(self, messages: list[Message], tools: object) -> list[Message]:
         adapted: list[Message] = []
         for before, message in zip([None, *messages], messages, strict=False):
-            if self.form.short_ids:
+            functions = [*filter(None, map(function_of, message.get("tool_calls", ())))]
+            is_usual = len(functions) == len(message.get("tool_calls", ()))
+            if self.form.short_ids and is_usual:
                 message = _with_short_ids(message)
-            if "tool_calls" in message and not self.writes_calls:
-                message = dict(message)
-                functions = (call.get("function", call) for call in message.pop("tool_calls"))
+            if functions and is_usual and not self.writes_calls:
+                message = {key: value for key, value in message.items() if key != "tool_calls"}
                 calls = self.form.write([(each["name"], each["arguments"]) for each in functions])
                 message["content"] += "\n" * bool(message["content"]) + calls
             if message["role"] == "tool" and not self.has_tool_role:
-                result = f"<tool_response>\n{message['content']}\n</tool_response>"
+                result = f"The tool's result: {message['content']}"  # tags would only be echoed
                 if before and before["role"] == "tool":  # many templates want the roles in turn
                     result = f"{adapted.pop()['content']}\n{result}"
                 message = {"role": "user", "content": result}
