@@ -1,4 +1,4 @@
-"""Output under JSON schemas: whether it is valid, how fast it comes, and what a bad schema costs."""
+"""Output under JSON schemas: its validity, its speed, and what a bad schema costs."""
 
 import json
 import time
@@ -52,7 +52,8 @@ def schema_speed(run: Run) -> Iterator[Row]:
     for speculate in True, False:
         turns = alternate(run.pairs, *_sides(speculate))
         work = f"SmolLM2, int8, {len(SCHEMAS)} schemas, {'with' if speculate else 'no'} speculation"
-        yield speed_row(work, "tokens", turns[1], "free text", turns[2], 0.95)
+        least = 0.95 if speculate else None  # the target is for the defaults
+        yield speed_row(work, "tokens", turns[1], "free text", turns[2], least)
         yield speed_row(f"{work}, each at first use", "tokens", turns[0], "free text", turns[2])
 
 

@@ -14,6 +14,7 @@ Call = tuple[str, dict[str, Any]]  # a tool's name, and its arguments
 
 END_PARAMETER = "\n</parameter>\n"
 ANNOTATIONS = frozenset({"title", "description", "default", "examples", "deprecated", "$comment"})
+_GO_ON = "Now answer in words."  # or a small model repeats its call
 _KEYWORD = re.compile(r"(?:, )?([^=]+)=")
 _PARAMETER = re.compile(rf"<parameter=([^\n]+)>\n(.*?){END_PARAMETER}", re.DOTALL)
 # Python would read 1e999 as infinity, which JSON cannot hold.
@@ -197,10 +198,10 @@ class TemplateSupport:
                 calls = self.form.write([(each["name"], each["arguments"]) for each in functions])
                 message["content"] += "\n" * bool(message["content"]) + calls
             if message["role"] == "tool" and not self.has_tool_role:
-                result = f"The tool's result: {message['content']}"  # tags would only be echoed
+                result = f"The tool's result: {message['content']}\n"
                 if before and before["role"] == "tool":  # many templates want the roles in turn
-                    result = f"{adapted.pop()['content']}\n{result}"
-                message = {"role": "user", "content": result}
+                    result = adapted.pop()["content"].removesuffix(_GO_ON) + result
+                message = {"role": "user", "content": result + _GO_ON}
             adapted.append(message)
         if not isinstance(tools, list) or not tools or self.lists_tools:
             return adapted
