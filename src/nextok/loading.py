@@ -49,7 +49,8 @@ def load(
 ) -> "Model":
     """Load a neural model, by its name on the Hub or from a folder, or an n-gram model.
 
-    A GGUF file is named by its path, or on the Hub as in `"owner/repository:Q4_K_M"`.
+    A PEFT adapter loads with its base, and is merged into it. A GGUF file is named
+    by its path, or on the Hub as in `"owner/repository:Q4_K_M"`.
 
     `device` is `"cpu"` or `"cuda"`. `precision="full"`, the CPU's default, keeps the stored weights
     and computes in float32, `"int8"` quantises them while loading, and `"int4"` does so once and
@@ -211,7 +212,13 @@ def _load_checkpoint(
             engine: Engine = CudaEngine(checkpoint.spec, checkpoint.tensors, gpu)
         else:
             threads = threads or default_threads()
-            weights = _cpu_weights(checkpoint, folder, revision is not None, precision, threads)
+            weights = _cpu_weights(
+                checkpoint,
+                folder,
+                revision is not None and not checkpoint.adapter,
+                precision,
+                threads,
+            )
             engine = cpu_engine(checkpoint.spec, weights)
         with nullcontext() if gpu else weights.loading():  # the weights load meanwhile
             from nextok.runtime import Runtime

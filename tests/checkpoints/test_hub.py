@@ -14,7 +14,7 @@ import huggingface_hub
 import pytest
 from huggingface_hub import constants
 
-from nextok.checkpoints.hub import locate
+from nextok.checkpoints.hub import locate, locate_base
 from nextok.errors import NextokError
 
 NAME = "owner/model"
@@ -317,3 +317,15 @@ def test_a_choice_of_gguf_that_fails_lists_the_others(ending, message, hub):
     hub.files = dict.fromkeys(GGUF, b"")
     with pytest.raises(NextokError, match=message):
         locate(NAME + ending)
+
+
+def test_an_adapter_is_downloaded_once_without_its_training_files(hub, tmp_path):
+    base = tmp_path / "base"
+    base.mkdir()
+    settings = json.dumps({"base_model_name_or_path": str(base)}).encode()
+    needed = {"adapter_config.json": settings, "adapter_model.safetensors": b"weights"}
+    hub.files = needed | {"training_args.bin": b"a pickle"}
+    folder = locate(NAME)
+    assert {path.name: path.read_bytes() for path in folder.iterdir()} == needed
+    hub.requests.clear()
+    assert (locate(NAME), locate_base(folder), hub.requests) == (folder, base, [])

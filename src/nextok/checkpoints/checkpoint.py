@@ -10,7 +10,19 @@ from nextok import spec
 from nextok.checkpoints.config import PLAIN_PAIRS, Config, read_generation
 from nextok.checkpoints.families import read_config
 from nextok.checkpoints.families.family import Family, Source
-from nextok.checkpoints.files import damaged, find_entry, is_gguf, text_files, weight_files
+from nextok.checkpoints.files import (
+    ADAPTER_CONFIG,
+    adapter_entry,
+    damaged,
+    file_names,
+    find_entry,
+    has_vocabulary,
+    is_adapter,
+    is_gguf,
+    text_files,
+    weight_files,
+)
+from nextok.checkpoints.hub import locate_base
 from nextok.checkpoints.safetensors_file import read_safetensors, verify_safetensors
 from nextok.checkpoints.tensors import StoredTensors, Tensor, Unsupported
 from nextok.errors import NextokError, notices
@@ -31,13 +43,18 @@ _MAX_DISTANCES = 1 << 22
 
 @dataclass(frozen=True)
 class Checkpoint:
-    folder: Path  # or a GGUF file
+    folder: Path  # or a GGUF file; with an adapter, its base's
     family: str
     spec: Spec
     tensors: dict[str, Tensor]  # exactly the names and shapes of `tensor_shapes(spec)`
     generation: dict[str, Any]  # "eos_token_id" is always there, and always a list
     plain_pairs: bool = False
     gguf_metadata: dict[str, Any] | None = None
+    adapter: Path | None = None  # the folder of one that has been merged into the tensors
+
+    @property
+    def tokenizer_folder(self) -> Path:
+        return self.adapter if self.adapter and has_vocabulary(self.adapter) else self.folder
 
     @property
     def is_quantised(self) -> bool:
@@ -51,7 +68,7 @@ class Checkpoint:
             return load_gguf_tokenizer(self.folder, self.gguf_metadata)
         from nextok.text.tokenizers.loading import load_tokenizer
 
-        return load_tokenizer(self.folder)
+        return load_tokenizer(self.tokenizer_folder)
 
 
 def open_checkpoint(folder: Path) -> Checkpoint:
@@ -61,6 +78,10 @@ def open_checkpoint(folder: Path) -> Checkpoint:
     """
     if is_gguf(folder):
         return _open_gguf(folder)
+    return _open_adapter(folder) if is_adapter(folder) else _open_plain(folder)
+
+
+def _open_plain(folder: Path) -> Checkpoint:
     family, config = read_config(folder)
     if config.get("auto_map"):
         notices.warning(
@@ -77,6 +98,37 @@ def open_checkpoint(folder: Path) -> Checkpoint:
     return Checkpoint(folder, family.name, model, tensors, generation, config.flag(PLAIN_PAIRS))
 
 
+def _open_adapter(folder: Path) -> Checkpoint:
+    from nextok.checkpoints.adapters import AdapterConfig, apply_adapter
+
+    AdapterConfig.read(folder)  # refuses what it must before the base is downloaded
+    own = read_adapter(folder)
+    base = _open_plain(locate_base(folder))
+    if not isinstance(base.spec, Transformer):
+        raise NextokError(f"The base of {folder} is no Transformer; correct {ADAPTER_CONFIG}.")
+    family, config = read_config(base.folder)
+    stored = apply_adapter(folder, own, family, base.spec, read_weights(base.folder))
+    binder = _Binder(folder, family, stored)
+    if (size := binder.vocab_size(base.spec)) != base.spec.vocab_size:  # it was given more tokens
+        config = config.with_values({"vocab_size": size})
+    model, tensors = binder.bind(config)
+    _check_sizes(config.path, model)
+    if (folder / "generation_config.json").exists():
+        config = replace(config, path=folder / ADAPTER_CONFIG)
+    generation = read_generation(config)
+    plain_pairs = bool(generation.pop(PLAIN_PAIRS, base.plain_pairs))
+    return Checkpoint(
+        base.folder, family.name, model, tensors, generation, plain_pairs, adapter=folder
+    )
+
+
+def read_adapter(folder: Path) -> StoredTensors:
+    entry = folder / adapter_entry(folder, file_names(folder))
+    if entry.suffix == ".safetensors":
+        verify_safetensors(entry, text_files(folder))
+    return _read_entry(entry)
+
+
 def _open_gguf(path: Path) -> Checkpoint:
     from nextok.checkpoints.gguf import file, settings, weights
 
@@ -90,7 +142,10 @@ def _open_gguf(path: Path) -> Checkpoint:
 
 def read_weights(folder: Path) -> StoredTensors:
     """The tensors of one file or of all its shards, under their stored names."""
-    entry = find_entry(folder)
+    return _read_entry(find_entry(folder))
+
+
+def _read_entry(entry: Path) -> StoredTensors:
     if "safetensors" in entry.name:
         read = read_safetensors
     else:
@@ -141,6 +196,10 @@ class _Binder:
                 "together."
             )
         return model, tensors
+
+    def vocab_size(self, model: Transformer) -> int:
+        table = self.stored[self.spellings[self.family.plain(self._original(model, "tokens").name)]]
+        return table.shape[0] if isinstance(table, Tensor) and table.shape else model.vocab_size
 
     def _original(self, model: Spec, name: str) -> Source:
         """Tied tensors may be stored under any one of their names."""

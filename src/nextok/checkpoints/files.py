@@ -16,6 +16,8 @@ _ENTRIES = (  # the file that holds the weights or lists their shards, best firs
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+ADAPTER_CONFIG = "adapter_config.json"
+ADAPTER_ENTRIES = "adapter_model.safetensors", "adapter_model.bin"
 # A model runs without these, but differently, so it matters whether its repository has them.
 SETTINGS_FILES = ("generation_config.json", "tokenizer_config.json", "chat_template.jinja")
 VOCABULARIES = (  # any one of these makes a tokenizer
@@ -87,9 +89,26 @@ def _remedy(path: Path) -> str:
 
 def text_files(folder: Path) -> list[Path]:
     """Those of a model's files that are not weights: its settings, tokenizer and templates."""
-    paths = [folder / name for name in ("config.json", *SMALL_FILES, "chat_template.json")]
+    paths = [
+        folder / name
+        for name in ("config.json", ADAPTER_CONFIG, *SMALL_FILES, "chat_template.json")
+    ]
     paths += sorted(folder.glob("additional_chat_templates/*.jinja"))
     return [path for path in paths if path.is_file()]
+
+
+def is_adapter(folder: Path) -> bool:
+    return (folder / ADAPTER_CONFIG).is_file()
+
+
+def has_vocabulary(folder: Path) -> bool:
+    return any(map(file_names(folder).issuperset, VOCABULARIES))
+
+
+def adapter_entry(adapter: object, files: Container[str]) -> str:
+    if entry := next((each for each in ADAPTER_ENTRIES if each in files), None):
+        return entry
+    raise NextokError(f"{adapter} has {ADAPTER_CONFIG} but no {ADAPTER_ENTRIES[0]}; add that file.")
 
 
 def find_entry(folder: Path) -> Path:

@@ -9,13 +9,17 @@ from pathlib import Path
 
 from nextok.checkpoints.checksums import file_checksum
 from nextok.checkpoints.files import (
+    ADAPTER_CONFIG,
+    ADAPTER_ENTRIES,
     SETTINGS_FILES,
     SMALL_FILES,
-    VOCABULARIES,
+    adapter_entry,
     choose_entry,
     file_names,
     find_entry,
     gguf_parts,
+    has_vocabulary,
+    is_adapter,
     is_gguf,
     read_json,
     text_files,
@@ -87,6 +91,25 @@ def locate(name: str | os.PathLike[str], revision: str | None = None) -> Path:
     return (
         _gguf_from_hub(name, quantisation, revision) if quantisation else _from_hub(name, revision)
     )
+
+
+def locate_base(adapter: Path) -> Path:
+    """The checkpoint that an adapter names, unless its own folder holds one."""
+    with suppress(NextokError):
+        if (adapter / "config.json").is_file() and find_entry(adapter):
+            return adapter
+    settings = read_json(adapter / ADAPTER_CONFIG)
+    name = settings.get("base_model_name_or_path") or ""
+    try:
+        base = locate(name, None if is_folder(str(name)) else settings.get("revision"))
+        if not base.is_dir() or (is_adapter(base) and not (base / "config.json").is_file()):
+            raise NextokError(f"{name} is not a checkpoint in transformers' format.")
+    except NextokError as error:
+        raise error.prefixed(
+            f"The base model cannot be loaded, which {adapter / ADAPTER_CONFIG} names as "
+            "base_model_name_or_path. "
+        ) from None
+    return base
 
 
 def _gguf_from_hub(name: str, quantisation: str, revision: str) -> Path:
@@ -161,6 +184,12 @@ def _download(name: str, revision: str, cache: Path) -> Path:
         has_weights = any(file.endswith((".safetensors", ".bin")) for file in files)
         if not has_weights and any(map(_GGUF_FILE.fullmatch, files)):
             raise NextokError(f"{name} holds GGUF files; choose one, as in {name}:Q4_K_M.")
+        if ADAPTER_CONFIG in files and not files & {"model.safetensors", "pytorch_model.bin"}:
+            snapshot = fetch(ADAPTER_CONFIG, revision).parent
+            for file in *filter(files.__contains__, SMALL_FILES), adapter_entry(name, files):
+                fetch(file, snapshot.name)  # the weights last, to show that all has arrived
+            _note_absent(snapshot, {*SETTINGS_FILES, "modules.json"} - files)
+            return snapshot
         if "config.json" not in files:
             raise NextokError(
                 f"{name} has no config.json; choose a checkpoint in transformers' format."
@@ -288,10 +317,10 @@ def _usable_snapshot(repository: Path, revision: str) -> Path | None:
     with suppress(OSError, ValueError, NextokError):
         snapshot = _snapshot(repository, revision)
         files = file_names(snapshot)
+        if is_adapter(snapshot) and files.intersection(ADAPTER_ENTRIES):
+            return snapshot
         weights = weight_files(find_entry(snapshot))
-        if files >= {"config.json", *(path.name for path in weights)} and any(
-            files.issuperset(vocabulary) for vocabulary in VOCABULARIES
-        ):
+        if files >= {"config.json", *(path.name for path in weights)} and has_vocabulary(snapshot):
             return snapshot
     return None
 
@@ -338,6 +367,10 @@ def model_files(name: str, revision: str | None = None) -> list[Path]:
     with suppress(NextokError):  # an n-gram model, or a fault that loading explains
         entry = find_entry(path)
         files |= {entry, *weight_files(entry)}
+    if is_adapter(path):
+        files |= {path / entry for entry in ADAPTER_ENTRIES}
+        if not is_adapter(base := locate_base(path)):
+            return sorted(filter(Path.is_file, files)) + model_files(str(base))
     return sorted(filter(Path.is_file, files))
 
 

@@ -1,7 +1,7 @@
 """A tensor that stays in its file until it is read, a block at a time, or one in memory."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal, Self, TypeVar
@@ -33,11 +33,18 @@ class Memory:
     data: NDArray[np.uint8]
 
 
+@dataclass(frozen=True, eq=False)
+class Computed:
+    """Stands in for a file, for weights that are made at each read, and so take no memory."""
+
+    compute: Callable[[], NDArray[np.float32]]
+
+
 @dataclass(frozen=True)
 class Tensor:
     """Each read opens the file anew, so threads and forked processes may share a tensor."""
 
-    source: Path | Memory
+    source: Path | Memory | Computed
     offset: int  # in bytes
     dtype: str  # a DType, but in a subclass
     shape: Shape
@@ -50,7 +57,9 @@ class Tensor:
         return cls.contiguous(Memory(values.reshape(-1).view(np.uint8)), 0, "float32", values.shape)
 
     @classmethod
-    def contiguous(cls, source: Path | Memory, offset: int, dtype: DType, shape: Shape) -> Self:
+    def contiguous(
+        cls, source: Path | Memory | Computed, offset: int, dtype: DType, shape: Shape
+    ) -> Self:
         strides = tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
         return cls(source, offset, dtype, shape, strides)
 
@@ -70,6 +79,8 @@ class Tensor:
         return np.ndarray(self.shape, block.dtype, block, strides=strides)
 
     def _read(self, block: NDArray[T]) -> NDArray[T]:
+        if isinstance(self.source, Computed):
+            return self.realised()._read(block)  # noqa: SLF001
         if isinstance(self.source, Memory):
             block.view(np.uint8)[:] = self.source.data[self.offset : self.offset + block.nbytes]
         else:
@@ -79,13 +90,19 @@ class Tensor:
                     raise truncated(self.source)
         return block
 
+    def realised(self) -> Self:
+        """The same tensor, with any computing done."""
+        if not isinstance(self.source, Computed):
+            return self
+        return replace(self, source=Tensor.of(self.source.compute()).source)
+
     def blocks(self) -> Iterator[Block]:
         """A matrix's rows as stored, in consecutive blocks."""
         rows = max(1, BLOCK_BYTES // 4 // math.prod(self.shape[1:]))
-        starts = range(0, self.shape[0], rows)
+        starts, ready = range(0, self.shape[0], rows), self.realised()
         if self.strides[0] == max(self.strides):
-            return (self.rows(start, rows).stored() for start in starts)
-        whole = self.stored()  # by columns, so that every block draws on the whole matrix
+            return (ready.rows(start, rows).stored() for start in starts)
+        whole = ready.stored()  # by columns, so that every block draws on the whole matrix
         return (whole[start : start + rows] for start in starts)
 
     def equals(self, other: "Tensor") -> bool:

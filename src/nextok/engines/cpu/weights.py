@@ -9,7 +9,7 @@ from typing import Literal
 
 import numpy as np
 
-from nextok.checkpoints.tensors import Memory, Tensor
+from nextok.checkpoints.tensors import Computed, Memory, Tensor
 from nextok.engines import _native as native
 from nextok.engines.protocol import Floats
 from nextok.errors import NextokError
@@ -110,6 +110,7 @@ class Weights:
                 loader.cancel()
 
     def _stored(self, tensor: Tensor, bias: str) -> native.Stored:
+        assert not isinstance(tensor.source, Computed)
         source = tensor.source.data if isinstance(tensor.source, Memory) else tensor.source
         values = self.tensors[bias].values() if bias in self.tensors else np.empty(0, np.float32)
         layout = native.Format[tensor.dtype], tensor.shape, tensor.strides
@@ -133,6 +134,8 @@ class Weights:
         if not packed and any(each.is_quantised for each in tensors):
             # No kernel has this format. A loader of its own frees each widened copy at once.
             tensors, loader = [Tensor.of(each.values()) for each in tensors], native.Loader()
+        elif any(isinstance(each.source, Computed) for each in tensors):  # and so each merged one
+            tensors, loader = [each.realised() for each in tensors], native.Loader()
         stored = [*map(self._stored, tensors, (bias for _, bias in parts))]
         quantised = None if precision == "full" else native.Format[precision]
         factors = [] if balance is None else balance.tolist()
