@@ -15,6 +15,7 @@ from benchmarks import (
     footprint,
     generation,
     growth,
+    lora,
     ngram,
     paragraphs,
     quality,
@@ -91,6 +92,7 @@ GROUPS = {
         training.luxun_bert,
         training.tatoeba,
     ],
+    "lora": [lora.lora_speed, lora.lora_large, lora.lora_multi30k],
     "quality": [
         quality.logprobs,
         surprisal.surprisal_errors,

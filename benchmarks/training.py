@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
 from tempfile import TemporaryDirectory
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import nextok
 from benchmarks.inputs import CACHE, Run
@@ -207,7 +207,7 @@ def pair_files(folder: str, valid: str, source: str, target: str) -> dict[str, s
 
 
 def translations(
-    run: Run, model: nextok.Model, sources: list[str], references: list[str], tokenize: str
+    run: Run, model: nextok.Model, sources: list[Any], references: list[str], tokenize: str
 ) -> Iterator[tuple[str, float, float]]:
     from sacrebleu.metrics import BLEU, CHRF
 

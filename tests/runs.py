@@ -28,7 +28,8 @@ def contents(folder="model"):
 
 def downgrade(folder="model"):
     """Rewrites the run's record in format version 1."""
-    stored = {key: value for key, value in record(folder).items() if key not in ("base", "crc32")}
+    later = "base", "crc32", "first_loss"
+    stored = {key: value for key, value in record(folder).items() if key not in later}
     (Path(folder) / "training/run.json").write_text(json.dumps(stored | {"format_version": 1}))
 
 

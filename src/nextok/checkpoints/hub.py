@@ -59,6 +59,14 @@ def commit_of(path: Path) -> str:
     return next(each.name for each in (path, *path.parents) if each.parent.name == "snapshots")
 
 
+def hub_name(folder: Path) -> tuple[str, str] | None:
+    """The repository and the commit, if it is a snapshot in the Hub's cache."""
+    repository = folder.parent.parent
+    if folder.parent.name != "snapshots" or repository.parent != _cache_folder():
+        return None
+    return repository.name.removeprefix("models--").replace("--", "/"), folder.name
+
+
 def locate(name: str | os.PathLike[str], revision: str | None = None) -> Path:
     """The local folder or GGUF file of a name. A path wins over a Hub name that is spelt alike."""
     if not isinstance(name, str | os.PathLike) or not os.fspath(name):

@@ -25,6 +25,7 @@ _BY_TYPE: dict[object, dict[str, Any]] = {
 _GROUPS = {
     "length": "length of a neural run",
     "shape": "shape (default: sized to the data and the length)",
+    "adapter": "LoRA",
     "rates": "rates (default: sized to the data and the length)",
 }
 
@@ -107,6 +108,7 @@ def _neural(corpus: list[str], out: str, arch: str | None, given: dict[str, Any]
         "seconds": state.seconds,
         "best_step": state.best_step,
         "valid_loss": state.best_loss,
+        "first_valid_loss": state.first_loss,
     }
     facts |= {key: last[key] for key in ("bleu", "chrf", "pairs", "bleu_tokenizer") if key in last}
     lines = (
@@ -115,7 +117,10 @@ def _neural(corpus: list[str], out: str, arch: str | None, given: dict[str, Any]
     )
     if (loss := state.best_loss) is not None:
         lines += f"Held-out loss {loss:.3f} (perplexity {math.exp(min(loss, 100)):,.2f})"
-        lines += f" at step {state.best_step:,}, which is kept.\n"
+        lines += f" at step {state.best_step:,}, which is kept"
+        lines += (
+            ".\n" if state.first_loss is None else f"; before training, {state.first_loss:.3f}.\n"
+        )
     if "bleu" in last:
         pairs, named = counted(last["pairs"], "held-out pair"), last.get("bleu_tokenizer")
         lines += f"BLEU {last['bleu']} and chrF {last['chrf']} on {pairs}"

@@ -15,6 +15,8 @@ from nextok.training.settings import checked_job, gather_settings
 if TYPE_CHECKING:
     from nextok.training.trainer import Result
 
+_MOST_MERGED = 500_000_000  # parameters: in float32, more take more memory than the training did
+
 
 def train(
     corpus: StrPath | Sequence[StrPath],
@@ -43,7 +45,11 @@ def train(
             return load(folder, device="cuda")
         except NextokError as error:  # training needs no Triton, for one
             notices.warning("The trained model is loaded on the CPU. %s", error)
-    return load(folder, threads=settings.get("threads"))
+    precision = None
+    if result.state.plan.lora_rank and result.parameters > _MOST_MERGED:
+        notices.warning("The trained model is loaded as int8, to save memory.")
+        precision = "int8"
+    return load(folder, precision=precision, threads=settings.get("threads"))
 
 
 def train_neural(

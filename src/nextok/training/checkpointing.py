@@ -20,6 +20,7 @@ from matplotlib.figure import Figure
 from torch import Tensor
 
 from nextok.checkpoints import safetensors_file
+from nextok.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from nextok.checkpoints.hub import fingerprint, is_folder, locate
 from nextok.checkpoints.tensors import Unsupported
 from nextok.errors import NextokError, Option, notices
@@ -32,6 +33,7 @@ from nextok.training.saving import METRICS, RUN_RECORD, RUN_STATE
 from nextok.training.settings import CHECKS, Job
 
 FORMAT_VERSION = 2
+_OPTIONAL = "minutes", "steps", "lora_rank", "lora_alpha"
 
 # JSON records, a stray carriage return or byte order mark, or an encoding to detect.
 _NOT_PLAIN = re.compile(r'\A[\s\[\ufeff]*\{\s*"|\r(?!\n)|.\ufeff|[\0\ufffd]', re.DOTALL)
@@ -52,6 +54,7 @@ class TrainerState:
     finished: bool = False
     best_step: int | None = None
     best_loss: float | None = None
+    first_loss: float | None = None  # held out, of the model that is fine-tuned
     files: list[str] = field(default_factory=list)  # the folder's own files, unlike a user's
     metrics: list[dict[str, Any]] = field(default_factory=list)  # stored in a file of their own
     format_version: int = FORMAT_VERSION  # that it was read in
@@ -83,7 +86,7 @@ class TrainerState:
             state = cls(**stored | {"plan": Plan(**stored["plan"])})
             datetime.fromisoformat(state.started)
             for name, value in vars(state.plan).items():
-                if name in CHECKS and (value is not None or name not in ("minutes", "steps")):
+                if name in CHECKS and (value is not None or name not in _OPTIONAL):
                     CHECKS[name](f"In {path}, {name}", value)
         if (folder / METRICS).exists():
             with _reading(folder / METRICS) as path:
@@ -155,7 +158,8 @@ def plot_losses(state: TrainerState, path: Path) -> None:
     figure.subplots_adjust(0.1, 0.13, 0.97, 0.95)
     axes = figure.subplots()
     for key, label, style in ("loss", "training", "-"), ("valid_loss", "held out", "o-"):
-        if points := [(line["step"], line[key]) for line in state.metrics if key in line]:
+        points = [(0, state.first_loss)] * (key == "valid_loss" and state.first_loss is not None)
+        if points := points + [(line["step"], line[key]) for line in state.metrics if key in line]:
             axes.plot(*zip(*points, strict=True), style, label=label, markersize=4)
     if state.best_step is not None and state.best_loss is not None:
         label = f"kept: {state.best_loss:.3f}"
@@ -200,6 +204,19 @@ def resume_state(job: Job, folder: Path) -> TrainerState:
             raise NextokError(f"The run in {job.out}", *was, *remedy)
     state.plan = replace(plan, **changes)
     return state
+
+
+def resumed_base(job: Job, state: TrainerState, folder: Path) -> Checkpoint:
+    """The best model so far, or for an adapter the frozen one beneath it."""
+    checkpoint = open_checkpoint(folder)
+    if not checkpoint.adapter:
+        return checkpoint
+    if fingerprint(str(checkpoint.folder)) != state.base:
+        raise NextokError(
+            f"{checkpoint.folder} has changed since the adapter in {job.out} was begun on it; put "
+            "its files back, or start a new run."
+        )
+    return replace(open_checkpoint(checkpoint.folder), adapter=folder)  # for the run's tokenizer
 
 
 def _started_from(name: str, state: TrainerState, folder: Path) -> bool:

@@ -1,6 +1,7 @@
 """Where a run works: the processes that `torchrun` started, or this one alone, and each one's CPU
 threads or GPU, with its CUDA graphs."""
 
+import math
 import os
 import pickle
 import re
@@ -18,9 +19,14 @@ from torch.nn.attention import sdpa_kernel
 
 from nextok.engines.pytorch import gpu
 from nextok.errors import NextokError, Option
-from nextok.spec import Spec
+from nextok.spec import Recurrent, Spec
 from nextok.threads import default_threads
-from nextok.training.memory import activation_bytes, count_parameters, require_memory
+from nextok.training.memory import (
+    activation_bytes,
+    available_bytes,
+    count_parameters,
+    require_memory,
+)
 from nextok.training.plan import Hardware, Plan
 
 T = TypeVar("T")
@@ -32,6 +38,7 @@ _USE_LESS = (
     Option("accumulate"),
 )
 _BYTES_A_PARAMETER = 24  # itself, its gradient, two moments, and the best and the saved copies
+_LORA_ACTIVATION_BYTES = 1 << 30  # beyond it they are recomputed, to leave a laptop usable
 _MEASURING_SECONDS = 0.1
 _MOST_GRAPHS = 64  # work of any further shape runs eagerly
 
@@ -153,7 +160,10 @@ def measure_hardware(world: World, timed: bool) -> Hardware:
     return Hardware(world.size * matmuls * 2 * size**3 / seconds, world.size, memory)
 
 
-def require_fit(spec: Spec, plan: Plan, world: World, longest_record: int) -> None:
+def require_fit(
+    spec: Spec, plan: Plan, world: World, longest_record: int, frozen_bytes: int = 0
+) -> float:
+    """The share of sublayers that must be recomputed, if a frozen model is to fit."""
     micro_batches = world.size * plan.accumulate
     if plan.batch_size < micro_batches:
         raise NextokError(
@@ -163,12 +173,26 @@ def require_fit(spec: Spec, plan: Plan, world: World, longest_record: int) -> No
             Option("batch_size"),
             ".",
         )
-    parameters = count_parameters(spec)
-    needed: float = _BYTES_A_PARAMETER * parameters
-    if not world.on_gpu:
-        length = min(longest_record or plan.context_length, plan.context_length)
-        needed += plan.batch_size / micro_batches * length * activation_bytes(spec)
-    require_memory(world.local_size * needed, f"Training {parameters:,} parameters", *_USE_LESS)
+    parameters, length = (
+        count_parameters(spec),
+        min(longest_record or math.inf, plan.context_length),
+    )
+    activations = plan.batch_size / micro_batches * length * activation_bytes(spec)
+    remedy: tuple[str | Option, ...] = _USE_LESS
+    fixed, recomputed = float(_BYTES_A_PARAMETER * parameters), 0.0
+    if frozen_bytes:
+        fixed = frozen_bytes + 8 * spec.vocab_size * spec.width  # the head, widened, and logits
+        if world.on_gpu:
+            room = (torch.cuda.mem_get_info(world.device)[0] - fixed) / 4
+        else:
+            room = min(_LORA_ACTIVATION_BYTES, (available_bytes() / world.local_size - fixed) / 2)
+        recomputed = min(max(1 - room / activations, 0), 1)
+        activations *= max(1 - recomputed, 0.1)
+    elif plan.fine_tuning and not isinstance(spec, Recurrent):
+        remedy = "train an adapter with ", Option("lora_rank", 8), ", or ", *remedy
+    needed = fixed + activations * (not world.on_gpu)
+    require_memory(world.local_size * needed, f"Training {parameters:,} parameters", *remedy)
+    return recomputed
 
 
 class GraphRunner:

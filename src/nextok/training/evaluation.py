@@ -6,15 +6,13 @@ Both come from the native engine, as the model's user will run it.
 from collections import Counter
 from collections.abc import Callable
 from contextlib import closing, suppress
-from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 
 from nextok.errors import NextokError
-from nextok.loading import load_runtime
 from nextok.model import Model
+from nextok.runtime import Runtime
 from nextok.text.words import is_chinese, is_word_character
 from nextok.training.dataset import Dataset, Records
 
@@ -23,9 +21,8 @@ _MOST_PAIRS = 1000
 _STRAY_SHARE = 0.1  # of the letters: names and quotations in another script
 
 
-def sample(folder: Path, dataset: Dataset) -> str | None:
+def sample(runtime: Runtime, dataset: Dataset) -> str | None:
     """Always from the same held-out input and seed, so that samples show the progress."""
-    runtime = load_runtime(folder, threads=torch.get_num_threads())
     model, tokenizer = Model(runtime), runtime.tokenizer
     with suppress(NextokError):  # the context may be too short for it
         if isinstance(dataset.valid, Records):
@@ -48,10 +45,9 @@ def sample(folder: Path, dataset: Dataset) -> str | None:
 
 
 def translation_scores(
-    folder: Path, dataset: Dataset, should_stop: Callable[[], bool]
+    runtime: Runtime, dataset: Dataset, should_stop: Callable[[], bool]
 ) -> dict[str, Any]:
     """Of greedy answers to the held-out pairs, or to those done before it `should_stop`."""
-    runtime = load_runtime(folder, threads=torch.get_num_threads())
     pairs = dataset.valid
     assert isinstance(pairs, Records)
     order = np.random.default_rng(0).permutation(len(pairs))[:_MOST_PAIRS]

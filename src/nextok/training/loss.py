@@ -95,13 +95,15 @@ class LinearCrossEntropy(torch.autograd.Function):
         smoothing: float,
         training: bool,
     ) -> tuple[Tensor, Tensor]:
-        plain, spread = weight.new_zeros(()), weight.new_zeros(())
+        exact = torch.promote_types(weight.dtype, torch.float32)  # a frozen weight may be narrow
+        plain, spread = (weight.new_zeros((), dtype=exact) for _ in range(2))
         gradients = [
-            torch.zeros_like(each) if training and each is not None else None
-            for each in (x, weight, bias)
+            torch.zeros_like(each) if training and each is not None and is_needed else None
+            for each, is_needed in zip((x, weight, bias), context.needs_input_grad, strict=False)
         ]
         grad_x, grad_weight, grad_bias = gradients
-        x, weight = for_matmul(x), for_matmul(weight)
+        x = for_matmul(x)
+        weight = weight.to(x.dtype)
         scored, targets = (targets != IGNORE_INDEX).to(x.dtype)[:, None], targets.clamp(min=0)
         rows = max(256, (_CPU_LOGITS if x.is_cpu else _GPU_LOGITS) // len(weight))
         for start in range(0, len(x), rows):
@@ -111,7 +113,7 @@ class LinearCrossEntropy(torch.autograd.Function):
             plain -= (logprobs.gather(1, wanted) * counts).sum()
             if smoothing:
                 spread -= (logprobs.mean(-1, keepdim=True) * counts).sum()
-            if grad_x is None or grad_weight is None:
+            if grad_x is None:
                 continue
             grad_logits = logprobs.exp_()
             if smoothing:
@@ -119,7 +121,8 @@ class LinearCrossEntropy(torch.autograd.Function):
             grad_logits.scatter_add_(1, wanted, grad_logits.new_full(wanted.shape, smoothing - 1))
             grad_logits = for_matmul(grad_logits)
             torch.mul(grad_logits @ weight, counts, out=grad_x[block])
-            grad_weight += grad_logits.T @ (x[block] * counts)
+            if grad_weight is not None:
+                grad_weight += grad_logits.T @ (x[block] * counts)
             if grad_bias is not None:
                 grad_bias += (counts.T @ grad_logits)[0]
         context.gradients = gradients

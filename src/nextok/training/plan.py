@@ -21,6 +21,7 @@ _TRANSFORMERS = [
 ]  # fmt: skip
 _RECURRENT = [(1, 64), (1, 128), (1, 192), (1, 256), (1, 384), (2, 384), (2, 512), (2, 1024)]
 _CLASSIC_LAYERS = 6
+_LORA_RATE = 10  # times that of a full fine-tuning
 _MASK_RATE = 0.25
 _LEAST_TOKENS_A_PARAMETER = 5  # tokens predicted in the run, and parameters of hidden matrices
 _MOST_PARAMETERS_A_TOKEN = 4  # of the corpus
@@ -48,6 +49,8 @@ class Plan:
     shortlist: int
     seed: int
     survey_tokens: int  # of the held-out data that each evaluation scores
+    lora_rank: int | None = None
+    lora_alpha: float | None = None
 
 
 class DataSize(NamedTuple):
@@ -111,6 +114,8 @@ class Planner:
             "survey_tokens": max(2048 if self.base else 8192, round(budget.tokens / 100)),
             **self._rates(spec, budget, optimizer),
         }
+        if settings.lora_rank:
+            chosen |= {"lora_rank": settings.lora_rank, "lora_alpha": 2 * settings.lora_rank}
         given = settings.given()
         return Plan(**{name: given.get(name, value) for name, value in chosen.items()}), spec
 
@@ -174,6 +179,7 @@ class Planner:
         length = self._context_length(spec)
         row = data.tokens / data.records if data.records else min(length, data.tokens)
         in_time = 60 * (self._minutes or 0) * _tokens_per_second(spec, self._shortlist, hardware)
+        in_time *= 1.5 if settings.lora_rank else 1  # a frozen weight needs no gradient
 
         # A small corpus has soon taught all that it can.
         epochs, fewest = (5, 30) if self.base else (120 if self.arch == "bert" else 40, 300)
@@ -201,6 +207,10 @@ class Planner:
         more dropout and weight decay must keep the model from learning it by heart."""
         if self.base:
             rate = round((0.5 if optimizer == "muon" else 0.1) / spec.width, 7)
+            if rank := self.settings.lora_rank:  # an update is then as large at any alpha
+                rate = round(
+                    _LORA_RATE * 2 * rank / (self.settings.lora_alpha or 2 * rank) * rate, 7
+                )
             off = dict.fromkeys(("weight_decay", "dropout", "label_smoothing"), 0.0)
             return {"learning_rate": rate, "warmup": 0.05, "mask_rate": 0.15, **off}
         normed_first = self.arch in ("gpt", "seq2seq") and self.settings.preset != "classic"
@@ -250,9 +260,9 @@ def _tokens_per_second(spec: Spec, shortlist: int, hardware: Hardware) -> float:
     return hardware.flops * efficiency / (6 * (_hidden_parameters(spec) + logits * spec.width))
 
 
-def saving_seconds(spec: Spec) -> float:
+def saving_seconds(parameters: int) -> float:
     """A guess: the picture and the sample, then three or four copies of the weights to a disk."""
-    return 0.3 + 14 * count_parameters(spec) / 1e9
+    return 0.3 + 14 * parameters / 1e9
 
 
 def _activation_room(spec: Spec, hardware: Hardware) -> float:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from nextok.checkpoints.files import ADAPTER_CONFIG
 from nextok.errors import NextokError, Option
 from nextok.files import saving
 from nextok.ngram.model import FILES as NGRAM_FILES
@@ -27,7 +28,11 @@ class Destination:
             self.path = Path(os.path.expanduser(out)).resolve()  # noqa: PTH111 (Path's may raise)
             self.resumed = resume and (self.path / RUN_RECORD).exists()
             self._ours = self.resumed  # whether what is there is an earlier save of this run
-            if resume and not self.resumed and (self.path / "config.json").exists():
+            if (
+                resume
+                and not self.resumed
+                and any((self.path / each).exists() for each in ("config.json", ADAPTER_CONFIG))
+            ):
                 raise NextokError(
                     f"{out} holds a model without {RUN_RECORD}, so there is no run to resume; go "
                     "on from the model with ",

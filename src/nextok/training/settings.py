@@ -61,6 +61,13 @@ class Settings:
     context_length: int | None = _setting("shape", _SIZE, "tokens in a training sequence")
     tied: bool | None = _setting("shape", flag, "use the embeddings as the head's weight")
 
+    lora_rank: int | None = _setting(
+        "adapter", integer(1, 1024), "freeze the model, and train a LoRA adapter of this rank"
+    )
+    lora_alpha: float | None = _setting(
+        "adapter", _POSITIVE, "the adapter counts alpha / rank times (default: twice the rank)"
+    )
+
     batch_size: int | None = _setting("rates", _SIZE, "sequences a step, over all processes")
     accumulate: int | None = _setting("rates", _SIZE, "split each batch so many ways, for memory")
     optimizer: str | None = _setting("rates", one_of(("muon", "adamw")), "muon or adamw")
@@ -198,12 +205,26 @@ class Job:
 
     def open_base(self) -> Checkpoint | None:
         if self.from_model is None:
+            if self.settings.lora_rank:  # it was to resume, and there is no run
+                raise NextokError(
+                    Option("lora_rank"), " needs ", Option("from_model"), "; give it."
+                )
             return None
         if ngram_path(self.from_model):
             raise NextokError("An n-gram model cannot be fine-tuned; train one on all the text.")
         if names_gguf(self.from_model):
             raise NextokError("A GGUF file cannot be fine-tuned; name the model it was made from.")
-        return open_checkpoint(locate(self.from_model, None))
+        base = open_checkpoint(locate(self.from_model, None))
+        if self.settings.lora_rank and isinstance(base.spec, Recurrent):
+            raise _needless("lora_rank", "An adapter is for a Transformer")
+        if self.settings.lora_rank and base.adapter:
+            raise NextokError(
+                f"{self.from_model} is an adapter, and another cannot go on top; merge it with "
+                "`nextok export` first, or go on with its run with ",
+                Option("resume", True),
+                ".",
+            )
+        return base
 
     def architecture(self, base: Checkpoint | None) -> str:
         """The one to train, once the settings are known to suit it."""
@@ -243,6 +264,9 @@ def checked_job(corpus: object, out: str, arch: str | None, given: Mapping[str, 
             raise NextokError(Option(one), " cannot go with ", Option(other), "; choose one.")
     if fixed := job.from_model and job.choices().keys() - {"arch", "from", "context_length"}:
         raise _needless(min(fixed), "A fine-tuned model keeps its shape and tokenizer")
+    for name, needed in ("lora_alpha", "lora_rank"), ("lora_rank", "from_model"):
+        if given.get(name) and not (given.get(needed) or job.resume):
+            raise NextokError(Option(name), " needs ", Option(needed), "; give both, or neither.")
     if job.inputs.count("-") > 1:
         raise NextokError("Standard input can be read only once; put the other text in a file.")
     if arch == "ngram":

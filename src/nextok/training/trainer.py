@@ -17,17 +17,21 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from nextok.checkpoints.adapters import write_adapter
 from nextok.checkpoints.checkpoint import Checkpoint, open_checkpoint
+from nextok.checkpoints.config import PLAIN_PAIRS
 from nextok.checkpoints.hub import fingerprint
 from nextok.checkpoints.writer import write_checkpoint, write_like
 from nextok.engines.protocol import Floats
 from nextok.engines.pytorch import gpu
 from nextok.engines.pytorch.network import build, load_weights, parameters
 from nextok.errors import NextokError, Option
+from nextok.loading import load_runtime
+from nextok.runtime import Runtime
 from nextok.spec import Spec
 from nextok.text.chat import frozen_time
-from nextok.training import checkpointing, evaluation
-from nextok.training.architectures import initialize, tensor_scales
+from nextok.training import checkpointing, evaluation, lora
+from nextok.training.architectures import Scale, initialize, tensor_scales
 from nextok.training.batches import IGNORE_INDEX, Batch, make_batches
 from nextok.training.checkpointing import TrainerState
 from nextok.training.dataset import Dataset, Text, prepare
@@ -68,7 +72,9 @@ def run(job: Job, called_at: float) -> Result:
         stack.enter_context(display.showing())
         destination = world.on_main(job.destination)
         state = checkpointing.resume_state(job, destination.path) if destination.resumed else None
-        base = open_checkpoint(destination.path) if state else job.open_base()
+        base = (
+            checkpointing.resumed_base(job, state, destination.path) if state else job.open_base()
+        )
         arch = job.architecture(base)
 
         now = datetime.now().isoformat(timespec="seconds")
@@ -81,7 +87,7 @@ def run(job: Job, called_at: float) -> Result:
                 job.corpus,
                 job.valid,
                 KINDS[arch],
-                tokenizer=base.folder if base else job.tokenizer,
+                tokenizer=base.tokenizer_folder if base else job.tokenizer,
                 vocab_size=None if base else job.vocab_size,
                 resuming=destination.resumed,
                 announce=display.stage,
@@ -102,7 +108,9 @@ def run(job: Job, called_at: float) -> Result:
             hardware = world.on_main(partial(measure_hardware, world, not job.settings.steps))
             planner = Planner(arch, job.settings, size, hardware, base.spec if base else None)
             plan, spec = planner.choose()
-            origin = fingerprint(str(base.folder)) if base and world.is_main else None
+            origin = (
+                fingerprint(str(base.adapter or base.folder)) if base and world.is_main else None
+            )
             choices = job.choices() | {"arch": arch}
             state = TrainerState(plan, choices, dataset.fingerprint, started, origin)
 
@@ -113,12 +121,17 @@ def run(job: Job, called_at: float) -> Result:
         else:
             verb = "Resuming" if state.step else "Fine-tuning" if plan.fine_tuning else "Training"
             length = f"up to {plan.minutes:g} min" if plan.minutes else f"{plan.steps:,} steps"
+            length += f", with an adapter of rank {plan.lora_rank}" * bool(plan.lora_rank)
             display.say(
                 f"{verb} {arch} ({parameter_count:,} parameters, width {spec.width}, vocabulary "
                 f"{spec.vocab_size:,}) on {size.tokens:,} tokens for {length}."
             )
-            require_fit(spec, plan, world, size.longest)
-            Trainer(spec, state, dataset, base, destination, world, display, called_at).train()
+            frozen = base.tensors.values() if base and plan.lora_rank else ()
+            frozen_bytes = sum(math.prod(each.shape) * each.itemsize for each in frozen)
+            recomputed = require_fit(spec, plan, world, size.longest, frozen_bytes)
+            Trainer(
+                spec, state, dataset, base, destination, world, display, called_at, recomputed
+            ).train()
         return Result(world.is_main, arch, parameter_count, state)
 
 
@@ -153,11 +166,13 @@ class Trainer:
         spec: Spec,
         state: TrainerState,
         dataset: Dataset,
-        base: Checkpoint | None,  # the model to fine-tune, or a resumed run's best
+        base: Checkpoint
+        | None,  # the model to fine-tune, or a resumed run's best; an adapter's base
         destination: Destination,
         world: World,
         display: Display,
         called_at: float,
+        recomputed: float = 0,  # the share of sublayers
     ) -> None:
         self.spec, self.state, self.plan, self.dataset = spec, state, state.plan, dataset
         self.base, self.destination, self.world, self.display = base, destination, world, display
@@ -166,22 +181,29 @@ class Trainer:
         self.held_out = make_batches(dataset, spec, plan, base, held_out=True)
 
         # Sampled softmax has a new size at each step, and processes exchange gradients from Python.
-        self.capture = world.on_gpu and world.size == 1 and not plan.shortlist
+        self.capture = world.on_gpu and world.size == 1 and not (plan.shortlist or recomputed)
         self.runner = GraphRunner(world.device, self.capture)
         torch.default_generator.manual_seed(plan.seed)
-        network = build(spec, plan.dropout)
-        if base:
-            load_weights(network, base.tensors)
+        network, dtype = build(spec, plan.dropout), world.dtype
+        if base and plan.lora_rank:
+            self.parameters = lora.attach(network, base, plan, recomputed)
+            if state.best_step:
+                lora.load(self.parameters, destination.path)
+            dtype = dtype if world.on_gpu else lora.matmul_dtype(base)
+            scales = dict.fromkeys(self.parameters, Scale(0, 0, 1, is_matrix=True))
         else:
-            initialize(network, spec)
-        self.model = ModelWithLoss(network, plan.label_smoothing, world.dtype, self.capture)
+            if base:
+                load_weights(network, base.tensors)
+            else:
+                initialize(network, spec)
+            self.parameters, scales = parameters(network), tensor_scales(spec)
+        self.model = ModelWithLoss(network, plan.label_smoothing, dtype, self.capture)
         self.model.to(world.device)
         self.ddp = DistributedDataParallel(self.model) if world.size > 1 else None
-        self.parameters = parameters(network)
         if self.capture:
             for parameter in self.parameters.values():
                 parameter.grad = torch.zeros_like(parameter)
-        self.optimizer = Optimizer(self.parameters, tensor_scales(spec), plan, world.dtype)
+        self.optimizer = Optimizer(self.parameters, scales, plan, world.dtype)
         # What changes from step to step lies in tensors, where a CUDA graph finds its new value.
         self._lr, self._loss_scale, self._loss = (
             torch.zeros((), device=world.device) for _ in range(3)
@@ -192,6 +214,9 @@ class Trainer:
         self.best = self.weights() if world.is_main and state.best_step else None
         if self.best and state.best_loss is None:  # the held-out ids are not what they were
             state.best_loss, _ = self._held_out_loss()
+        if base and world.is_main and not state.step:
+            state.first_loss = self._require_finite(self._held_out_loss()[0])
+            display.say(f"Before training: held out {state.first_loss:.3f}.")
         if state.step:
             checkpointing.restore_tensors(destination.path, self._state_tensors(self._carried))
 
@@ -200,7 +225,8 @@ class Trainer:
         self._losses: list[float] = []  # since the last that was logged
         self._first_tokens, self._saved_step, self._saved_at = state.tokens, state.step, monotonic()
         # A run on a GPU may last only as long as a few saves, so even its first must be affordable.
-        self._saving_seconds = saving_seconds(spec) if world.on_gpu else 0
+        trained = sum(each.numel() for each in self.parameters.values())
+        self._saving_seconds = saving_seconds(trained) if world.on_gpu else 0
 
     def train(self) -> None:
         """Each step is launched before the last one's loss is read, so that a GPU never waits."""
@@ -231,7 +257,12 @@ class Trainer:
                     world.on_main(self.evaluate)
                 working_seconds = monotonic() - started
                 if saving:
-                    self.save(with_sample=not status.stopping)
+                    self.save()
+                    # Sampling loads a second copy of the model, for which an adapter has no room.
+                    if not (status.stopping or self.plan.lora_rank):
+                        world.on_main(self._log_sample)
+                    self._saved_at = monotonic()
+                    self._saving_seconds = self._saved_at - started - working_seconds
                 if evaluating:  # the run will end with a step, an evaluation and a save
                     clock.reserved = 2 * (working_seconds + self._saving_seconds) + bleu_seconds
 
@@ -377,9 +408,9 @@ class Trainer:
             for name, parameter in self.parameters.items()
         }
 
-    def save(self, with_sample: bool) -> None:
+    def save(self) -> None:
         """Every process must call this."""
-        started, carried = monotonic(), None
+        carried = None
         if self._carried is not None:
             carried = torch.zeros_like(self._carried)
             for rows in self._own_rows(len(carried)):
@@ -388,8 +419,11 @@ class Trainer:
 
         def write(folder: Path) -> None:
             weights, plain_pairs = self.best or self.weights(), self.dataset.plain_pairs
-            if self.base:  # opened anew, since each save replaces a resumed run's folder
-                base = open_checkpoint(self.base.folder)
+            if self.base and self.plan.lora_alpha:
+                generation = self.dataset.generation | ({PLAIN_PAIRS: True} if plain_pairs else {})
+                write_adapter(folder, self.base, self.plan.lora_alpha, weights, generation)
+            elif self.base:  # opened anew, since each save replaces a resumed run's folder
+                base = open_checkpoint(self.base.adapter or self.base.folder)
                 write_like(folder, base, weights, plain_pairs, self.dataset.generation)
             else:
                 for path in self.dataset.tokenizer_folder.iterdir():
@@ -398,28 +432,33 @@ class Trainer:
             checkpointing.write_state(folder, self.state, self._state_tensors(carried))
 
         self.world.on_main(partial(self.destination.save, write))
-        if with_sample:
-            self.world.on_main(self._log_sample)
-        self._saved_step, self._saved_at = self.state.step, monotonic()
-        self._saving_seconds = self._saved_at - started
+        self._saved_step = self.state.step
 
     def _state_tensors(self, carried: Tensor | None) -> dict[str, Tensor]:
         """All that the next step depends on, under the names that are stored."""
         recurrent = {} if carried is None else {"carried": carried}
         return {**self.parameters, **self.optimizer.state, **recurrent}
 
+    def _saved_model(self) -> Runtime:
+        """As its user will run it. Merged weights in float32 would take twice the frozen ones."""
+        precision = "int8" if self.plan.lora_rank else None
+        return load_runtime(self.destination.path, precision, torch.get_num_threads())
+
     def _log_sample(self) -> None:
-        if sample := evaluation.sample(self.destination.path, self.dataset):
+        if sample := evaluation.sample(self._saved_model(), self.dataset):
             self.state.log(sample=sample)
             self.display.say(f"Sample: {sample!r}")
 
     def _write_final_metrics(self, bleu_seconds: float) -> None:
         """Into a folder in which the model is already safe."""
+        if self.plan.lora_rank and not self.interrupts.pending:
+            del self.model, self.ddp
+            self._log_sample()
         if self.dataset.references and not self.interrupts.pending:
             self.display.stage("Translating the held-out pairs")
             deadline = monotonic() + (bleu_seconds or math.inf)
             scores = evaluation.translation_scores(
-                self.destination.path,
+                self._saved_model(),
                 self.dataset,
                 should_stop=lambda: self.interrupts.pending or monotonic() > deadline,
             )

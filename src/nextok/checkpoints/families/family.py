@@ -86,6 +86,7 @@ class Family:
     aliases: Mapping[str, str] = field(default_factory=dict)  # other spellings of config keys
     head_settings: Callable[[Head], dict[str, Any]] = tying
     multimodal: str | None = None  # the model_type that has such a model as its text_config
+    opens_as_text: bool = False  # AutoModelForCausalLM too leaves out such a one's other parts
 
     def source(self, spec: Spec, name: str) -> Source:
         """Where the tensor that `tensor_shapes(spec)` calls `name` is stored."""

@@ -57,6 +57,7 @@ FAMILY = replace(
     llama.FAMILY,
     name="qwen3_5_text",
     multimodal="qwen3_5",
+    opens_as_text=True,
     read_spec=read_spec,
     varying_names=_gate_names,
     defaults={

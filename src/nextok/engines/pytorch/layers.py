@@ -36,6 +36,11 @@ class Context(NamedTuple):
     memory_mask: Tensor | None
 
 
+class Linear(nn.Linear):
+    def reset_parameters(self) -> None:
+        """Its values come later, and until then it takes no memory."""
+
+
 def make_norm(norm: spec.Norm | None, width: int) -> nn.Module:
     if not norm:
         return nn.Identity()
@@ -82,9 +87,9 @@ class FeedForward(Sublayer):
         self, sublayer: spec.Sublayer, body: spec.FeedForward, width: int, dropout: float
     ) -> None:
         super().__init__(sublayer, width, dropout)
-        self.gate = nn.Linear(width, body.width, body.bias) if body.gated else None
-        self.up = nn.Linear(width, body.width, body.bias)
-        self.down = nn.Linear(body.width, width, body.bias)
+        self.gate = Linear(width, body.width, body.bias) if body.gated else None
+        self.up = Linear(width, body.width, body.bias)
+        self.down = Linear(body.width, width, body.bias)
         self.activation = ACTIVATIONS[body.activation]
 
     def body(self, x: Tensor, context: Context) -> Tensor:
@@ -101,10 +106,10 @@ class _MultiHead(Sublayer):
     ) -> None:
         super().__init__(sublayer, width, dropout)
         self.spec = body
-        self.query = nn.Linear(width, body.heads * body.head_width, body.qkv_bias)
-        self.key = nn.Linear(width, body.kv_heads * body.head_width, body.qkv_bias)
-        self.value = nn.Linear(width, body.kv_heads * body.head_width, body.qkv_bias)
-        self.output = nn.Linear(body.heads * body.head_width, width, body.output_bias)
+        self.query = Linear(width, body.heads * body.head_width, body.qkv_bias)
+        self.key = Linear(width, body.kv_heads * body.head_width, body.qkv_bias)
+        self.value = Linear(width, body.kv_heads * body.head_width, body.qkv_bias)
+        self.output = Linear(body.heads * body.head_width, width, body.output_bias)
         self.query_norm, self.key_norm = (make_norm(body.qk_norm, n) for n in body.norm_widths)
 
     def attend(
@@ -141,7 +146,7 @@ class Attention(_MultiHead):
         self, sublayer: spec.Sublayer, body: spec.Attention, width: int, dropout: float
     ) -> None:
         super().__init__(sublayer, body, width, dropout)
-        self.gate = nn.Linear(width, self.query.out_features, body.qkv_bias) if body.gated else None
+        self.gate = Linear(width, self.query.out_features, body.qkv_bias) if body.gated else None
 
     def body(self, x: Tensor, context: Context) -> Tensor:
         mask = context.masks[self.spec]
@@ -171,9 +176,9 @@ class Convolution(Sublayer):
         self, sublayer: spec.Sublayer, body: spec.Convolution, width: int, dropout: float
     ) -> None:
         super().__init__(sublayer, width, dropout)
-        self.input = nn.Linear(width, 3 * width, body.bias)
+        self.input = Linear(width, 3 * width, body.bias)
         self.filter = Filter(width, body.taps, body.bias)
-        self.output = nn.Linear(width, width, body.bias)
+        self.output = Linear(width, width, body.bias)
 
     def body(self, x: Tensor, context: Context) -> Tensor:
         before, after, values = self.input(x).chunk(3, -1)
@@ -186,15 +191,15 @@ class LinearAttention(Sublayer):
     ) -> None:
         super().__init__(sublayer, width, dropout)
         self.spec, values = body, body.heads * body.value_width
-        self.qkv = nn.Linear(width, body.channels, bias=False)
+        self.qkv = Linear(width, body.channels, bias=False)
         self.filter = Filter(body.channels, body.taps, bias=False)
-        self.gate = nn.Linear(width, values, bias=False)
-        self.strength = nn.Linear(width, body.heads, bias=False)
-        self.decay = nn.Linear(width, body.heads, bias=False)
+        self.gate = Linear(width, values, bias=False)
+        self.strength = Linear(width, body.heads, bias=False)
+        self.decay = Linear(width, body.heads, bias=False)
         self.decay_bias = nn.Parameter(torch.empty(body.heads))
         self.decay_log = nn.Parameter(torch.empty(body.heads))
         self.head_norm = make_norm(body.norm, body.value_width)
-        self.output = nn.Linear(values, width, bias=False)
+        self.output = Linear(values, width, bias=False)
 
     def body(self, x: Tensor, context: Context) -> Tensor:
         body, keys = self.spec, 2 * self.spec.key_heads * self.spec.key_width
@@ -291,7 +296,8 @@ class _RMSNorm(torch.autograd.Function):
     def backward(context: Any, *outer: Tensor) -> tuple[Tensor, Tensor, None]:
         x, weight, factor = context.saved_tensors
         gradient, mean = outer[0].contiguous(), torch.zeros_like(factor)
+        wanted = [True, context.needs_input_grad[1], False]
         of_x, of_weight, _ = torch.ops.aten.native_layer_norm_backward(
-            gradient, x, weight.shape, mean, factor, weight, None, [True, True, False]
+            gradient, x, weight.shape, mean, factor, weight, None, wanted
         )
         return of_x.add_((gradient @ weight)[..., None] * factor / len(weight)), of_weight, None

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from nextok import spec
 from nextok.checkpoints import tensors
@@ -16,6 +17,7 @@ from nextok.engines.pytorch.layers import (
     ACTIVATIONS,
     Context,
     Dropout,
+    Linear,
     for_matmul,
     make_norm,
     make_rotation,
@@ -30,8 +32,8 @@ class Transformer(nn.Module):
         self.widen: nn.Module = nn.Identity()
         self.narrow: nn.Module = nn.Identity()
         if model.token_width:
-            self.widen = nn.Linear(model.token_width, model.width, bias=False)
-            self.narrow = nn.Linear(model.width, model.token_width, bias=False)
+            self.widen = Linear(model.token_width, model.width, bias=False)
+            self.narrow = Linear(model.width, model.token_width, bias=False)
         self.encoder = Stack(model, "encoder", dropout) if model.encoder else None
         self.decoder = Stack(model, "decoder", dropout) if model.decoder else None
         self.head = Head(model, model.head) if model.head else None
@@ -44,13 +46,13 @@ class Transformer(nn.Module):
         `visible` is false at the padding of the encoder's input: the source, or else `ids`. A
         decoder's own padding comes last, where no real token can see it.
         """
-        x = self.widen(functional.embedding(ids, self.tokens))
+        x = self.widen(self._look_up(ids))
         # batch x heads x queries x keys
         mask = None if visible is None else visible.float().log()[:, None, None, :]
         if source is None:
             return self.get_submodule("decoder" if self.decoder else "encoder")(x, mask)
         assert self.encoder and self.decoder
-        memory = for_matmul(self.encoder(functional.embedding(source, self.tokens), mask))
+        memory = for_matmul(self.encoder(self._look_up(source), mask))
         return self.decoder(x, memory=memory, memory_mask=mask)
 
     def head_operands(self, hidden: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
@@ -60,11 +62,16 @@ class Transformer(nn.Module):
         weight = self.tokens if head.weight is None else head.weight
         return head(self.narrow(hidden)), weight, head.bias
 
+    def _look_up(self, ids: Tensor) -> Tensor:
+        vectors = functional.embedding(ids, self.tokens)
+        return vectors.float() if vectors.itemsize == 2 else vectors  # as a frozen table may be
+
 
 class Stack(nn.Module):
     """An encoder or a decoder."""
 
     sinusoids: Tensor
+    recomputed = 0.0  # the share of sublayers that keep only their input for the backward pass
 
     def __init__(self, model: spec.Transformer, name: str, dropout: float) -> None:
         super().__init__()
@@ -134,8 +141,12 @@ class Stack(nn.Module):
                 earlier = context.masks[body]
                 context.masks[body] = seen if earlier is None else earlier + seen
         read = x
-        for sublayer, module in zip(self.spec.sublayers, self.sublayers, strict=True):
-            x, read = module(x, read if sublayer.parallel else x, context), x
+        for index, module in enumerate(self.sublayers):
+            inputs = x, read if self.spec.sublayers[index].parallel else x, context
+            if self.training and index < self.recomputed * len(self.sublayers):
+                x, read = checkpoint(module, *inputs, use_reentrant=False), x
+            else:
+                x, read = module(*inputs), x
         return self.final_norm(x)
 
     def _embed(self, x: Tensor) -> Tensor:
@@ -167,7 +178,7 @@ class Head(nn.Module):
         super().__init__()
         self.spec, width = head, model.width
         if head.transform:
-            self.transform = nn.Linear(width, width)
+            self.transform = Linear(width, width)
             self.norm = make_norm(head.transform.norm, width)
         shape = model.vocab_size, model.token_width or width
         self.weight = None if head.tied else nn.Parameter(torch.empty(shape))
