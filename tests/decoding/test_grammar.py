@@ -5,6 +5,7 @@ import json
 import math
 import re
 from datetime import date
+from typing import Literal
 
 import jsonschema
 import numpy as np
@@ -118,6 +119,13 @@ def test_impossible_beams_drop_out_and_each_choice_comes_once():
     assert sorted(each.text for each in result.hypotheses) == ["aab", "c"]
 
 
+def test_a_choice_that_ends_is_not_crowded_out_by_unfinished_ones():
+    model = toy(["a", "b", "c"], lambda tokens: np.array([-9.0, 0, 0, 0]))
+    options = {"num_beams": 2, "num_return_sequences": 2, "length_penalty": 0}
+    result = model.generate([END], choices=["a", "abbb", "accc"], **options)
+    assert result.text == "a"
+
+
 @pytest.mark.parametrize("search", SEARCHES, ids=str)
 @pytest.mark.parametrize("name", ["llama", "gpt2", "t5", "bart", "qwen3_5", "m2m_100"])
 def test_every_model_and_search_obeys(name, search, tiny_model):
@@ -180,6 +188,31 @@ def test_a_pydantic_class(babbling):
     options = {"do_sample": True, "seed": 0, "num_return_sequences": 50}
     for each in babbling.generate([END], json_schema=Visit, **options).hypotheses:
         Visit.model_validate_json(each.text)
+
+
+def answers_under(schema, model):
+    options = {"do_sample": True, "seed": 0, "num_return_sequences": 20, "max_new_tokens": 60}
+    return {each.text for each in model.generate([END], json_schema=schema, **options).hypotheses}
+
+
+def test_a_tagged_union_gets_no_undeclared_properties(babbling, unhurried):
+    cat, dog = (pydantic.create_model(name, kind=Literal[name]) for name in ("cat", "dog"))
+    home = pydantic.create_model("Home", pet=(cat | dog, pydantic.Field(discriminator="kind")))
+    assert answers_under(home, babbling) == {
+        '{"pet": {"kind": "cat"}}',
+        '{"pet": {"kind": "dog"}}',
+    }
+
+
+def test_properties_without_a_type_mean_an_object(babbling):
+    schema = {"properties": {"a": {"const": 1}}, "required": ["a"], "x-order": 1, "nullable": False}
+    assert answers_under(schema, babbling) == {'{"a": 1}'}
+
+
+@pytest.mark.parametrize(("kind", "most"), [("integer", 2**63 - 1), ("number", 3.4e38)])
+def test_the_bounds_of_a_machines_numbers(kind, most, babbling):
+    schema = {"type": kind, "minimum": -most - 1, "maximum": most}
+    assert all(is_valid(text, schema) for text in answers_under(schema, babbling))
 
 
 def test_a_cut_answer_says_so_and_is_not_repaired(babbling):
@@ -279,6 +312,11 @@ def chain(length):
         ({"$ref": "https://schemas.example/a.json"}, "json_schema cannot be enforced"),
         ({"type": "integer", "minimum": 3, "maximum": 2}, "json_schema cannot be enforced"),
         ({"type": "strin"}, "#/type"),
+        ({"items": {"max_length": 3}}, "#/items/max_length (did you mean maxLength?)"),
+        ({"name": "person", "schema": {"type": "object"}}, "#/name"),
+        ({"title": "string", "year": "integer"}, "#/year"),
+        ({"items": {"enum": [[2**53 + 1]]}}, "#/items/enum"),
+        ({"type": "integer", "minimum": 2**53 + 1}, "#/minimum"),
         (nested(120), "100 levels"),
         ({"enum": ["a" * 200_000]}, "limit is 200,000"),
         ({"properties": {str(n): {} for n in range(2001)}}, "limit is 2,000"),
@@ -305,6 +343,7 @@ def test_a_long_chain_of_references_does_not_end_the_process(babbling, unhurried
     "options",
     [
         {"regex": "(a"},
+        {"regex": "a\\"},
         {"regex": "(a)\\1"},
         {"regex": "a/\nother: /b"},
         {"grammar": "start: missing"},

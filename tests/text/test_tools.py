@@ -95,6 +95,40 @@ def test_a_keyword_that_cannot_be_enforced_matters_only_if_the_call_must_be_vali
             saying("Hi", form).generate(ASK, tools=[CLOCK, tool], tool_choice="required")
 
 
+def tool_with(properties, **more):
+    parameters = {"properties": properties, **more}
+    return {"type": "function", "function": {"name": "f", "parameters": parameters}}
+
+
+@pytest.mark.parametrize("form", ["hermes", "xml"])
+def test_an_optional_call_passes_over_a_pattern_or_an_integer_out_of_reach(form):
+    arguments = {"a": [2**53 + 1], "b": ["ada"]}
+    model = saying(call_format(FORMS[form][0]).write([("f", arguments)]), form)
+    items = {"a": {"enum": [2**53 + 1]}, "b": {"type": "string", "pattern": r"^(?!\.)\w+$"}}
+    tool = tool_with({name: {"items": each} for name, each in items.items()} | {"c": False})
+    assert functions(model.generate(ASK, tools=[tool])) == [{"name": "f", "arguments": arguments}]
+
+
+@pytest.mark.parametrize("form", ["xml", "lfm2"])
+def test_an_argument_may_refer_to_any_part_of_its_tool(form):
+    arguments = {"size": 1, "same": 2, "parts": [{"size": 3}]}
+    model = saying(call_format(FORMS[form][0]).write([("f", arguments)]), form)
+    parts = {"type": "array", "items": {"$ref": "#"}}
+    tool = tool_with(
+        {"size": {"$ref": "#/$defs/n"}, "same": {"$ref": "#/properties/size"}, "parts": parts},
+        **{"$defs": {"n": {"type": "integer"}}},
+    )
+    result = model.generate(ASK, tools=[tool], tool_choice="f")
+    assert functions(result) == [{"name": "f", "arguments": arguments}]
+
+
+def test_arguments_that_each_repeat_large_definitions_are_refused():
+    defined = {"$defs": {"n": {"type": "integer", "description": "a" * 100_000}}}
+    tool = tool_with({f"a{n}": {"$ref": "#/$defs/n"} for n in range(2000)}, **defined)
+    with pytest.raises(NextokError, match=r"#/properties/a19\d\d .* too complex"):
+        saying("Hi", "xml").generate(ASK, tools=[tool])
+
+
 def conversation(arguments):
     call = {"id": "c1", "type": "function", "function": {"name": "weather", "arguments": arguments}}
     answer = {"role": "assistant", "content": None, "tool_calls": [call]}

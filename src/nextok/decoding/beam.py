@@ -33,6 +33,8 @@ class BeamSearch(Search):
         # With this many candidates a beam, enough go on even if each beam has every end token.
         self._per_beam = max(2, 1 + len(request.token_config.eos))
         self._count = self._per_beam * self._options.num_beams
+        # Beginnings of odd spellings would crowd out a choice that has ended, so every end counts.
+        self._keeps_ends = bool(self._options.choices) and not self._random
 
     def sampling_params(self) -> list[SamplingParams | None]:
         if self._random or self._count > MAX_BEST:
@@ -46,13 +48,17 @@ class BeamSearch(Search):
         width, parents = self._options.num_beams, self.live
         predictions = [check_finite(row) for (row,) in rows]
         live: list[Sequence] = []
-        children = []
+        children: list[Sequence | None] = []
         candidates = self._candidates(predictions)
         if self._observer:  # it also sees those that the search has no need to reach
             candidates = list(candidates)
         for rank, (_, beam, token, total) in enumerate(candidates):
-            if rank >= width and (len(live) == width or self._at_limit(parents[0])):
-                break
+            counts = rank < width or (self._keeps_ends and token in self.request.token_config.eos)
+            if not counts and (len(live) == width or self._at_limit(parents[0])):
+                if not self._keeps_ends:
+                    break
+                children.append(None)
+                continue
             sequence = parents[beam].fork()
             sequence.append(token, predictions[beam].logprob(token), total)
             children.append(sequence)
@@ -60,7 +66,7 @@ class BeamSearch(Search):
                 live.append(sequence)
                 continue
             sequence.close()
-            if rank < width:
+            if counts:
                 self.finished.append(sequence)
         self.finished = self.ranked()
         if self._options.choices:  # each once, however many ways there are to spell it
@@ -102,7 +108,7 @@ class BeamSearch(Search):
             self._from_device(beam, row) if isinstance(row, SamplerOutput) else on_host(beam, row)
             for beam, row in enumerate(rows)
         ]
-        chosen = islice(heapq.merge(*by_beam), self._count)
+        chosen = islice(heapq.merge(*by_beam), None if self._keeps_ends else self._count)
         return sorted(chosen, key=lambda each: -each.total) if self._random else chosen
 
     def _from_device(self, beam: int, output: SamplerOutput) -> Iterator[_Candidate]:

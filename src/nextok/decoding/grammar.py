@@ -9,11 +9,12 @@ from llguidance import LLMatcher, regex_to_lark
 from nextok.decoding.compiler import Part, compile_grammar
 from nextok.decoding.matcher import Matcher, Vocabulary
 from nextok.decoding.params import DecodingParams
-from nextok.decoding.schemas import Unenforceable, prepared
+from nextok.decoding.schemas import Unenforceable, parameters_apart, prepared
 from nextok.text.replies import AFTER_THINKING, END_THINK, THINK, ReplyFormat
 from nextok.text.tools import ANNOTATIONS, END_PARAMETER, CallFormat, Schema, bare_string
 
 _CACHED = 64  # grammars
+_MAX_CHARACTERS = 2_000_000  # of all parts, where each argument repeats its tool's definitions
 _ANY_TEXT = "/(?s:.*)/"
 # What XML and keyword arguments, which are written one by one, can obey at a schema's top.
 _FLAT = ANNOTATIONS | {"type", "properties", "required", "additionalProperties"}
@@ -47,6 +48,7 @@ class _Builder:
         self._options, self._reply = options, reply
         self._rules: list[str] = []
         self.parts: list[Part] = []
+        self._size = 0
 
     def lark(self) -> str:
         options, thinking, form = self._options, self._reply.thinking, self._reply.calls
@@ -104,20 +106,18 @@ class _Builder:
     def _one_by_one(self, form: CallFormat, part: Part, schema: Schema, lenient: bool) -> str:
         """The declared arguments in order, of which any may be absent that is not required."""
         properties, required = schema.get("properties", {}), schema.get("required", [])
-        undeclared = ["required"] * (not properties.keys() >= {*required})
+        undeclared = ["required"] * any(properties.get(name, False) is False for name in required)
         if not lenient and (beyond := [*sorted(schema.keys() - _FLAT), *undeclared]):
             raise part.refusal(f"#/{beyond[0]}", "this model writes declared arguments only")
-        shared = {key: schema[key] for key in ("$defs", "definitions") if key in schema}
         comma = _literal(", " * (form.arguments == "keywords"))
         first = later = '""'  # the arguments from here on, without and with one before them
-        for name, own in reversed(properties.items()):
-            content = (own if isinstance(own, dict) else {"allOf": [own]}) | shared
+        for name, content in reversed([*parameters_apart(schema)]):
             value = part._replace(root=f"#/properties/{name}", content=content)
             if form.arguments == "keywords":
                 argument = f"{_literal(name + '=')} {self._json(value, lenient)}"
             else:
                 opening = _literal(f"<parameter={name}>\n")
-                argument = f"{opening} {self._xml_value(value, own, schema, lenient)}"
+                argument = f"{opening} {self._xml_value(value, properties[name], schema, lenient)}"
             is_optional = name not in required
             first = self._rule(f"{argument} {later}" + f" | {first}" * is_optional)
             later = self._rule(f"{comma} {argument} {later}" + f" | {later}" * is_optional)
@@ -140,6 +140,9 @@ class _Builder:
             raise part.refusal(*error.args) from None
 
     def _part(self, part: Part) -> str:
+        self._size += len(str(part.content))
+        if self._size > _MAX_CHARACTERS:
+            raise part.refusal("#", "it is too complex to compile")
         self.parts.append(part)
         return f"@part_{len(self.parts) - 1}"
 

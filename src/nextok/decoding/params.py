@@ -169,6 +169,12 @@ def _source(name: str, value: object) -> object:
     return _plain_json(name, value)
 
 
+def _regex(name: str, value: object) -> object:
+    if isinstance(value, str) and (len(value) - len(value.rstrip("\\"))) % 2:  # it would be dropped
+        refuse(name, value, "a pattern that does not end in a lone backslash")
+    return _source(name, value)
+
+
 def _choices(name: str, value: object) -> tuple[str, ...]:
     if isinstance(value, str) or not (choices := _strings(name, value)):
         refuse(name, value, 'a list of one or more texts, such as ["yes", "no"]')
@@ -324,7 +330,7 @@ class DecodingParams:
     json_schema: JsonObject | None = _option(
         "Structure", None, _schema, "write JSON that is valid under this schema; {} is any JSON"
     )
-    regex: str | None = _option("Structure", None, _source, "write a text that matches this whole")
+    regex: str | None = _option("Structure", None, _regex, "write a text that matches this whole")
     choices: tuple[str, ...] = _option("Structure", (), _choices, "write one of these texts")
     grammar: str | None = _option(
         "Structure", None, _source, "write a text of this grammar, in Lark or GBNF"

@@ -1,10 +1,12 @@
 """JSON schemas, made ready for llguidance, and the path of whatever in one it refuses."""
 
 import json
+import re
 from collections.abc import Callable, Iterator
+from difflib import get_close_matches
 from typing import Any
 
-from nextok.text.tools import Schema
+from nextok.text.tools import ANNOTATIONS, Schema
 
 MAX_SUBSCHEMAS = 2000  # optional properties take quadratic time to compile
 
@@ -19,6 +21,11 @@ _NESTED = (
     "oneOf",
 )
 _SHAPING = {"properties", "required", "minProperties", "items", "prefixItems", "const", "enum"}
+_BOUNDS = {"maximum": 1, "exclusiveMaximum": 1, "minimum": -1, "exclusiveMinimum": -1}
+_KEYWORDS = {*_BY_NAME, *_NESTED, *_SHAPING, *_BOUNDS, "type", "$ref", "format", "pattern"}
+_KEYWORDS |= {"multipleOf", "minLength", "maxLength", "minItems", "maxItems", "maxProperties"}
+_CHECKED_NAMES = 100  # of unknown keywords, since comparing spellings is slow
+_NOT_REGULAR = re.compile(r"\(\?<?[=!]|\\[1-9bBkZ]")  # look-around and back-references
 # With no choice of white space, most of what lies between two values is forced, and so drafted.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 # llguidance allows February 29 in any year, the year 0 and leap seconds. Parsers of dates do not.
@@ -38,19 +45,24 @@ def prepared(schema: Schema, lenient: bool = False) -> Schema:
     nodes = list(subschemas(schema))
     if len(nodes) > MAX_SUBSCHEMAS:
         raise Unenforceable("#", f"it has {len(nodes):,} parts; the limit is {MAX_SUBSCHEMAS:,}")
-    merges = any(map(_merges, (node for _, node in nodes)))
+    if not lenient:
+        _refuse_misspelt(nodes)
+    merges = any(_merges(node) and not _is_tagged(node, schema) for _, node in nodes)
     for path, node in nodes:
         required = node["required"] if isinstance(node.get("required"), list) else []
         least = node.get("minProperties", 0)
         if isinstance(least, int | float) and least > len(required) + 1 and not lenient:
             raise Unenforceable(f"{path}/minProperties", "a grammar cannot keep keys distinct")
-        # Left open, an object invites a model to go on inventing properties.
+        _fit_numbers(node, path, lenient)
+        if lenient and _NOT_REGULAR.search(str(node.get("pattern"))):
+            del node["pattern"]
         declared = node.get("properties")
-        is_whole = isinstance(declared, dict) and all(str(name) in declared for name in required)
-        if is_whole and not (
-            merges or least or node.keys() & {"patternProperties", "const", "enum"}
-        ):
-            node.setdefault("additionalProperties", False)
+        if isinstance(declared, dict) and not (merges or node.keys() & {"const", "enum"}):
+            node.setdefault("type", "object")  # or else any string would be valid
+            # Left open, an object invites a model to go on inventing properties.
+            is_whole = all(str(name) in declared for name in required)
+            if is_whole and not (least or "patternProperties" in node):
+                node.setdefault("additionalProperties", False)
         if pattern := _CALENDAR.get(str(node.get("format"))):
             node.setdefault("pattern", pattern)
         if not isinstance(node.get("items"), list):  # llguidance would then skip prefixItems
@@ -59,6 +71,22 @@ def prepared(schema: Schema, lenient: bool = False) -> Schema:
             if node.get(keyword) == neutral:
                 del node[keyword]
     return schema | {"x-guidance": _LAYOUT | {"lenient": lenient}}
+
+
+def parameters_apart(root: Schema) -> Iterator[tuple[str, Schema]]:
+    """Each property's name, and its schema with whatever of the root's it may refer to."""
+    root = json.loads(json.dumps(root))
+    shared = {key: root[key] for key in ("$defs", "definitions") if isinstance(root.get(key), dict)}
+    body = {key: root[key] for key in root if key not in shared}
+    for _, node in list(subschemas(root)):
+        if re.match(r"#(?!/\$defs/|/definitions/)(/|$)", str(node.get("$ref"))):
+            node["$ref"] = "#/$defs/_root" + node["$ref"][1:]
+            shared.setdefault("$defs", {})["_root"] = body
+    for name, own in root.get("properties", {}).items():
+        if own is not False:
+            refers = any("$ref" in node for _, node in subschemas(own))
+            content = own if isinstance(own, dict) else {"allOf": [own]}
+            yield name, content | shared if refers else content
 
 
 def is_intricate(schema: Schema) -> bool:
@@ -117,3 +145,50 @@ def _merges(node: Schema) -> bool:
     return bool(
         node.keys() & {"allOf", "oneOf"} or len(joined) > 1 or (joined and node.keys() & _SHAPING)
     )
+
+
+def _is_tagged(node: Schema, root: Schema) -> bool:
+    """Whether it is a `oneOf` whose branches are objects that one property tells apart."""
+    match node, root.get("$defs", {}):
+        case {"oneOf": list(branches), "discriminator": {"propertyName": str(name)}}, dict(named):
+            tags = set()
+        case _:
+            return False
+    for branch in branches:
+        if isinstance(branch, dict) and "$ref" in branch:
+            branch = named.get(str(branch["$ref"]).removeprefix("#/$defs/"))
+        match branch:
+            case {"type": "object", "properties": dict(own), "required": list(required)}:
+                match own.get(name):
+                    case {"const": str() | int() as tag} if name in required:
+                        tags.add(tag)
+    return len(tags) == len(branches) and not node.keys() & {*_SHAPING, "anyOf", "allOf"}
+
+
+def _refuse_misspelt(nodes: list[tuple[str, Schema]]) -> None:
+    """Validators pass over a keyword that they do not know, and its writer would never learn."""
+    unknown = {
+        key: path
+        for path, node in nodes
+        for key in node
+        if key not in _KEYWORDS and key not in ANNOTATIONS and not key.startswith(("$", "x-"))
+    }
+    for key, path in [*unknown.items()][:_CHECKED_NAMES]:
+        if near := get_close_matches(key[:30], _KEYWORDS, n=1, cutoff=0.84):
+            raise Unenforceable(f"{path}/{key}", f"did you mean {near[0]}?")
+    _, root = nodes[-1]
+    if not root.keys() & _KEYWORDS and (stray := [key for key in root if key in unknown]):
+        raise Unenforceable(f"#/{stray[0]}", "the schema has no enforced keyword, such as type")
+
+
+def _fit_numbers(node: Schema, path: str, lenient: bool) -> None:
+    """llguidance rounds each number to a float, and fails on the bounds of a 64-bit integer."""
+    for keyword in [key for key in node if key in (*_BOUNDS, "const", "enum")]:
+        value, sign = node[keyword], _BOUNDS.get(keyword, 0)
+        is_exact = json.loads(json.dumps(value), parse_int=float) == value
+        if isinstance(value, int | float) and sign * value >= (2**63 if is_exact else 1):
+            node[keyword] = sign * 2**53
+        elif not is_exact and lenient:
+            del node[keyword]
+        elif not is_exact:
+            raise Unenforceable(f"{path}/{keyword}", "an integer beyond 2^53 would be rounded")
