@@ -38,6 +38,7 @@ from nextok.text.languages import refuse_languages
 from nextok.text.prompts import PromptEncoder, SentenceEncoder, is_ids, is_many
 from nextok.text.replies import ReplyFormat
 from nextok.text.tokenizers.base import Tokenizer
+from nextok.text.tools import call_format
 
 if TYPE_CHECKING:
     from nextok.checkpoints.modules import Modules
@@ -248,8 +249,10 @@ class Runtime:
         """
         self.require("generate")
         given = checked(options)
-        if (params := self.options(given)).constraint:
-            self.grammars.matcher(params, ReplyFormat(), PRIVATE.owner)
+        if (params := self.options(given)).constraint or params.callable_tools:
+            calls = call_format(self.tokenizer.chat_template or "")
+            reply = ReplyFormat(calls=calls if params.callable_tools else None)
+            self.grammars.matcher(params, reply, PRIVATE.owner)
 
         def requests() -> Iterator[Request | NextokError]:
             for index, prompt in enumerate(prompts, first_index):

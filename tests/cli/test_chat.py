@@ -35,6 +35,9 @@ def test_a_conversation_forgets_its_oldest_turns_to_fit(cli, tiny_model):
 
 
 TEMPLATE = 'Is {Review}, with {{ stars }} stars, praise? Say {"praise": {"sure": true}}'
+BAD_TOOLS = json.dumps(
+    [CLOCK | {"function": {"name": "f", "parameters": {"properties": {"a": {"type": "str"}}}}}]
+)
 CHOICES = "--choices", "the fox", "--choices", "a dog"
 
 
@@ -74,6 +77,22 @@ def test_lines_are_messages_or_fill_a_template(cli, tiny_model):
         assert [row["token_ids"] for row in rows] == [first.token_ids, None, last.token_ids]
 
 
+def test_a_columns_name_may_have_an_apostrophe(cli, tiny_model):
+    Path("in.csv").write_text("review,Ada's view\ngood,bad\n")
+    template = "{review} {Ada's view} {'a': 1}"
+    (row,) = cli("chat", "-i", "in.csv", "--json", "--template", template, *BRIEF).objects
+    expected = tiny_model("llama").generate([user("good bad {'a': 1}")], max_new_tokens=4)
+    assert row["logprobs"] == expected.logprobs
+
+
+def test_likely_slips_with_a_template_are_pointed_out(cli):
+    Path("in.txt").write_text("fox\ndog\n")
+    run = cli("chat", "-i", "in.txt", "--template", "Say:\\n{}", "--choices", "yes,no")
+    assert run.out == "yes,no\nyes,no\n"
+    assert "--template is literal" in run.err and "repeat --choices" in run.err
+    assert "put {} in --template" in cli("chat", "-i", "in.txt", "--template", "{text}").refusal
+
+
 def test_a_table_resumes_only_under_the_same_template(cli):
     rows = [f"review {number},{number}\n" for number in range(4)]
     words = "chat", "-i", "in.csv", "-o", "out.csv", "--temperature", 1, "--seed", 3, *CHOICES
@@ -98,6 +117,8 @@ def test_a_table_resumes_only_under_the_same_template(cli):
         (["--json-schema", "{oops"], "--json-schema is not valid JSON"),
         (["--json-schema", "schema.json"], "schema.json"),
         (["--column", "review", "--regex", "("], "--regex cannot be enforced"),
+        (["--template", "{review}", "--choices", "yes", "no"], "repeat the flag"),
+        (["--column", "review", "--on-error", "skip", "--tools", BAD_TOOLS], "#/properties/a/type"),
     ],
 )
 def test_what_is_wrong_with_a_table_run(words, message, cli):

@@ -14,7 +14,7 @@ from nextok.cli.messages import complain, counted, is_terminal, remark
 from nextok.cli.parser import Parser, text
 from nextok.errors import NextokError, notices
 from nextok.files.reading import read_lines
-from nextok.files.records import Source, Text
+from nextok.files.records import Source, Text, named_format
 from nextok.files.writing import Report, output_format
 from nextok.text.prompts import History, Message
 
@@ -22,8 +22,10 @@ if TYPE_CHECKING:  # `load_runtime` imports it while the weights are loading
     from nextok.runtime import Runtime
 
 _PROMPT = "> "
-# {name}, or {{name}} as in Jinja. Braces that hold a quote are JSON, and stay.
-_FIELD = re.compile(r"""\{\{([^{}"'\n]*)\}\}|\{([^{}"'\n]*)\}""")
+# {name}, or {{name}} as in Jinja. Braces that hold a quote are JSON, and stay, but a name may
+# have an apostrophe.
+_NAME = r"""((?:[^{}"'\n]|(?<=\w)')*)"""
+_FIELD = re.compile(rf"\{{\{{{_NAME}\}}\}}|\{{{_NAME}\}}")
 
 
 def add_arguments(parser: Parser) -> None:
@@ -64,12 +66,17 @@ def run(arguments: Namespace) -> None:
 
 def _answer_records(arguments: Namespace, options: Mapping[str, Any]) -> None:
     if arguments.message is not None:
-        raise NextokError("A MESSAGE cannot go with a file's records; give it as --template.")
+        raise NextokError(
+            f"A MESSAGE ({arguments.message!r:.40}) cannot go with a file's records; give it as "
+            "--template, or if it is a flag's second value, repeat the flag."
+        )
     if not (arguments.input or flags.input_is_piped()):
         raise NextokError(
             "--template, --column, --resume and --on-error are for files; name one with --input."
         )
     template = "{}" if arguments.template is None else arguments.template
+    if "\\n" in template:
+        notices.warning("--template is literal; for a line end, most shells take $'a\\nb'.")
 
     def column_of(field: re.Match[str]) -> str | None:
         return (field[1] or field[2] or "").strip() or arguments.column
@@ -91,9 +98,15 @@ def _answer_records(arguments: Namespace, options: Mapping[str, Any]) -> None:
 
     paths, as_cells = arguments.input or ["-"], arguments.template is not None
     option = "template" if as_cells else "column"
-    with Source(
-        *paths, encoding=arguments.encoding, columns=columns, as_cells=as_cells, option=option
-    ) as source:
+    try:
+        source = Source(
+            *paths, encoding=arguments.encoding, columns=columns, as_cells=as_cells, option=option
+        )
+    except NextokError as error:
+        if as_cells and {"column", option} & {*error.options} and not any(map(named_format, paths)):
+            raise NextokError(*error.args, " For whole lines, put {} in --template.") from None
+        raise
+    with source:
         _require_chat(runtime := flags.load_model(arguments))
         each_record(arguments, options, source, messages, runtime)
 

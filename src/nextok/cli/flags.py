@@ -211,4 +211,6 @@ def decoding_options(arguments: Namespace) -> dict[str, Any]:
         options[name] = value
     if "\\n" in options.get("stop", ()):
         notices.warning("--stop is literal; for a line end, most shells take --stop $'\\n'.")
+    if len(choices := options.get("choices", ())) == 1 and {*",|"} & {*choices[0]}:
+        notices.warning("Every answer will be the one choice given; repeat --choices for each.")
     return checked(options)
