@@ -5,6 +5,7 @@ import re
 import threading
 
 import pytest
+from chatting import CLOCK
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from openai.types import completion_create_params, embedding_create_params
@@ -131,6 +132,12 @@ def test_ignore_eos_reaches_the_limit(path, served):
         (COMPLETIONS, {"stream": 1}, "stream", "valid boolean"),
         (COMPLETIONS, {"prompt": [True]}, "prompt", "array of token ids"),
         (COMPLETIONS, {"ignore_eos": True, "regex": "a"}, "ignore_eos", "with regex"),
+        (
+            CHAT,
+            {"ignore_eos": True, "tools": [CLOCK], "tool_choice": "required"},
+            "ignore_eos",
+            "with tool_choice",
+        ),
         (COMPLETIONS, {"top_k": -2}, "top_k", "at least 0"),
         (COMPLETIONS, {"regex": "(", "stream": True}, "regex", "cannot be enforced"),
         (COMPLETIONS, {"max_completion_tokens": 2}, "max_completion_tokens", "no field"),

@@ -6,7 +6,7 @@ from itertools import groupby
 import pydantic
 import pytest
 from chatting import ARGUMENTS, CALLS, CLOCK, WEATHER, saying
-from server.harness import HELLO, NAME
+from server.harness import GOOD, HELLO, NAME, RESPONSES
 
 TOOLS = [{"type": "function", **tool["function"]} for tool in (WEATHER, CLOCK)]
 EVERYTHING = f"Hmm.\n</think>\n\nOne moment.\n{CALLS}"
@@ -111,6 +111,11 @@ def test_an_answer_without_text(reply, thinking, kind, status, serve):
     *_, last = create(model=NAME, input="Hi", max_output_tokens=3, stream=True)
     assert last.type == f"response.{status}" and last.response.output_text == ""
     assert [(item.type, item.status) for item in last.response.output] == [(kind, status)]
+
+
+def test_half_a_character_in_the_metadata_is_escaped(served):
+    response = served("gpt2").post(RESPONSES, metadata={"a": "\ud800"}, **GOOD[RESPONSES])
+    assert response.json()["metadata"] == {"a": "\\ud800"}
 
 
 def test_a_failure_ends_the_stream_with_its_event(serve):

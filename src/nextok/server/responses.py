@@ -25,7 +25,7 @@ from nextok.server.chat import (
     check_size,
     schema_of,
 )
-from nextok.server.errors import ApiError
+from nextok.server.errors import ApiError, escaped
 from nextok.server.logprobs import ChatLogprob, chat_logprobs
 from nextok.server.protocol import (
     FIELDS,
@@ -284,7 +284,7 @@ class ResponsesHandler(Handler[ResponseRequest]):
             error=None,
             incomplete_details=None,
             instructions=body.instructions,
-            metadata=body.metadata or {},
+            metadata={escaped(key): escaped(text) for key, text in (body.metadata or {}).items()},
             tools=[{"type": "function", **tool["function"]} for tool in options.tools],
             tool_choice=(
                 {"type": "function", "name": options.named_tool}

@@ -94,7 +94,9 @@ class Handler(ABC, Generic[Body]):
                 raise ApiError(400, message, "best_of")
             samples = runtime.options(given | {"num_return_sequences": 1}).do_sample
             given["num_return_sequences"] = (best_of or count) if samples or beams > 1 else 1
-            if (constraint := runtime.options(given).constraint) and self.body.ignore_eos:
+            options = runtime.options(given)
+            constraint = "tool_choice" if options.requires_call else options.constraint
+            if constraint and self.body.ignore_eos:
                 field = self.body.sent[constraint]
                 message = f"ignore_eos cannot go with {field}, whose answer must end; drop one."
                 raise ApiError(400, message, "ignore_eos")
