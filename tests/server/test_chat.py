@@ -1,12 +1,14 @@
 """Structured output, tools and thinking in chat completions, through the official client."""
 
 import json
+import threading
+from contextlib import ExitStack
 
 import openai
 import pydantic
 import pytest
 from chatting import ARGUMENTS, CALLS, CLOCK, WEATHER, saying
-from server.harness import CHAT, HELLO, NAME, refusal
+from server.harness import CHAT, HELLO, NAME, eventually, raw_request, refusal
 
 from nextok.decoding import compiler
 
@@ -116,3 +118,20 @@ def test_a_grammar_that_fails_on_the_way_is_the_clients_fault(serve, monkeypatch
     with pytest.raises(openai.APIError, match="too complex"):
         list(server.chat(stream=True, extra={"grammar": grammar}))
     assert server.chat().choices[0].message.content == "ab1"
+
+
+def test_grammars_that_are_slow_to_compile_hold_up_no_plain_request(serve, monkeypatch):
+    compiling, may_end = [], threading.Event()
+
+    def held(task):
+        compiling.append(task)
+        assert may_end.wait(60)
+
+    monkeypatch.setattr(compiler, "_try_in_child", held)
+    server = serve(saying("Hi"))
+    with ExitStack() as stack:
+        stack.callback(may_end.set)
+        for count in range(8):
+            stack.enter_context(server.connect(raw_request(CHAT, messages=HELLO, regex=f"{count}")))
+        eventually(lambda: len(compiling) == 4)
+        assert server.chat(timeout=30).choices[0].message.content == "Hi"

@@ -1,5 +1,6 @@
 """The routes, and their OpenAPI schema."""
 
+import re
 import time
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import aclosing, asynccontextmanager
@@ -31,6 +32,7 @@ _HANDLERS = CompletionHandler, ChatHandler, ResponsesHandler
 _EMBEDDING_MODELS = EmbeddingRequest, EmbeddingList
 _MAX_PREFIXES = 64
 _WORKERS = 4  # that validate and tokenize requests, and write large responses
+_HAS_GRAMMAR = re.compile(rb'"(?:(?:json_)?schema|regex|grammar|parameters)"\s*:')
 _SCHEMAS = "#/components/schemas/{model}"
 
 
@@ -41,14 +43,16 @@ def create_app(runtime: Runtime, config: ServerConfig) -> ASGIApp:
     name = escaped(config.model_name)
     card = ModelCard(id=name, object="model", created=int(time.time()), owned_by="nextok")
     async_runtime, workers = AsyncRuntime(runtime.scheduler), Workers(_WORKERS)
-    embedders = Workers(_WORKERS)  # apart, because one may take minutes
+    # Apart, because embedding may take minutes, and a grammar most of a second.
+    embedders, compilers = Workers(_WORKERS), Workers(_WORKERS)
     metrics, playground = Metrics(runtime), Playground(runtime, name)
 
     async def respond(kind: type[Handler[Any]], request: Request) -> Response:
         """A worker makes the handler, which validates and tokenizes. Then its tasks are run."""
         # FastAPI would parse a declared body on the event loop, so the routes take it raw.
         content, address = await request.body(), client_address(request)
-        handler = await workers.run(kind, runtime, name, content, address)
+        pool = compilers if _HAS_GRAMMAR.search(content) else workers
+        handler = await pool.run(kind, runtime, name, content, address)
         if handler.body.stream:
             return _EventStream(stream(handler, request.scope))
         async with aclosing(generate(handler)) as batches:
@@ -81,7 +85,7 @@ def create_app(runtime: Runtime, config: ServerConfig) -> ASGIApp:
 
     @asynccontextmanager
     async def lifespan(_: FastAPI) -> AsyncIterator[None]:
-        with async_runtime, workers, embedders, playground.workers:
+        with async_runtime, workers, embedders, compilers, playground.workers:
             yield
 
     app = FastAPI(
