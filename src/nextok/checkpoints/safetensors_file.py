@@ -1,16 +1,34 @@
 """The safetensors format: an 8-byte length, a JSON header of that length, then the data."""
 
 import json
-from collections.abc import Iterable, Mapping
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from nextok.checkpoints.checksums import checksum, file_checksum, text_checksum, verify, verify_text
+from nextok.checkpoints.checksums import (
+    _BLOCK_BYTES,
+    checksum,
+    file_checksum,
+    text_checksum,
+    verify,
+    verify_text,
+)
 from nextok.checkpoints.files import damaged, open_file, truncated
-from nextok.checkpoints.tensors import DType, StoredTensors, Tensor, Unsupported, as_sizes
+from nextok.checkpoints.tensors import (
+    BLOCK_BYTES,
+    DType,
+    StoredTensors,
+    Tensor,
+    Unsupported,
+    as_sizes,
+)
+
+Floats = NDArray[np.float32]
+Progress = Callable[[float], None]  # is given the share that has been written
 
 _DTYPES: dict[str, DType] = {"F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _MAX_HEADER_BYTES = 100_000_000  # the format's own limit
@@ -31,26 +49,55 @@ def read_safetensors(path: Path) -> StoredTensors:
 
 
 def write_safetensors(
-    path: Path, tensors: Mapping[str, NDArray[np.float32]], beside: Iterable[Path] = ()
+    path: Path,
+    tensors: Mapping[str, Floats | Tensor],
+    beside: Iterable[Path] = (),
+    progress: Progress = lambda share: None,
 ) -> None:
     """With checksums of the data, and of the text files `beside` it in its folder.
 
     They are in the header, so that weights which another program saves there bring no stale ones.
     The library would write them in a new order each time, and a run is repeatable bit for bit.
     """
-    arrays = {name: np.asarray(tensors[name], "<f4", order="C") for name in sorted(tensors)}
-    metadata = {"format": "pt", _CHECKSUM: checksum(arrays.values())}
+    metadata = {"format": "pt", _CHECKSUM: ""}
     metadata |= {_key(path, text): text_checksum(text) for text in beside}
     header: dict[str, Any] = {"__metadata__": metadata}
-    end = 0
-    for name, array in arrays.items():
-        start, end = end, end + array.nbytes
-        header[name] = {"dtype": "F32", "shape": array.shape, "data_offsets": [start, end]}
-    encoded = json.dumps(header, separators=(",", ":")).encode()
-    encoded += b" " * (-len(encoded) % 8)  # aligns the data
-    with path.open("wb") as file:
+    names, end = sorted(tensors), 0
+    for name in names:
+        shape = tensors[name].shape
+        start, end = end, end + 4 * math.prod(shape)
+        header[name] = {"dtype": "F32", "shape": shape, "data_offsets": [start, end]}
+
+    def write_header(digits: str) -> None:
+        metadata[_CHECKSUM] = digits
+        encoded = json.dumps(header, separators=(",", ":")).encode()
+        encoded += b" " * (-len(encoded) % 8)  # aligns the data
+        file.seek(0)
         file.write(len(encoded).to_bytes(8, "little") + encoded)
-        file.writelines(array.data for array in arrays.values())
+
+    def write_data() -> Iterator[Floats]:
+        done = 0
+        for name in names:
+            for block in float_blocks(tensors[name]):
+                array = np.asarray(block, "<f4", order="C")
+                done += file.write(array.data)
+                progress(done / max(end, 1))
+                yield array
+
+    with path.open("wb") as file:
+        write_header("0" * 8 * math.ceil(end / _BLOCK_BYTES))  # as long as the checksum will be
+        write_header(checksum(write_data()))
+
+
+def float_blocks(tensor: Floats | Tensor) -> Iterator[Floats]:
+    """Its consecutive rows. One that is on disk is never in memory whole, unless by columns."""
+    if not isinstance(tensor, Tensor):
+        yield tensor
+    elif len(tensor.shape) != 2 or tensor.strides[0] < tensor.strides[1] or not tensor.span:
+        yield tensor.values()
+    else:
+        ready, rows = tensor.realised(), max(1, BLOCK_BYTES // 4 // tensor.shape[1])
+        yield from (ready.rows(first, rows).values() for first in range(0, ready.shape[0], rows))
 
 
 def verify_safetensors(path: Path, beside: Iterable[Path] = ()) -> None:

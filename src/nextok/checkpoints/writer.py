@@ -8,22 +8,21 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-from numpy.typing import NDArray
-
-from nextok.checkpoints.checkpoint import Checkpoint, read_weights
+from nextok.checkpoints.adapters import apply_adapter
+from nextok.checkpoints.checkpoint import Checkpoint, open_checkpoint, read_adapter, read_weights
 from nextok.checkpoints.config import PLAIN_PAIRS, Config
 from nextok.checkpoints.families import FAMILIES, bert, own, qwen3, t5
-from nextok.checkpoints.families.family import TEXT_MODEL, Family
-from nextok.checkpoints.files import read_json, text_files
-from nextok.checkpoints.safetensors_file import write_safetensors
-from nextok.checkpoints.tensors import Tensor
+from nextok.checkpoints.families.family import TEXT_MODEL, Family, Source
+from nextok.checkpoints.files import ADAPTER_CONFIG, read_json, text_files
+from nextok.checkpoints.safetensors_file import Floats, Progress, write_safetensors
+from nextok.checkpoints.tensors import Computed, Tensor
 from nextok.errors import NextokError
 from nextok.spec import Spec, Transformer, tensor_shapes
 
-Arrays = Mapping[str, NDArray[np.float32]]
+Weights = Mapping[str, Floats | Tensor]
 
 _TOKEN_IDS = ("bos_token_id", "eos_token_id", "pad_token_id", "decoder_start_token_id")
+_SETTINGS = "config.json", "generation_config.json"  # the other text files are the tokenizer's
 # They name files that are left behind, or describe an earlier training.
 _STALE_SETTINGS = ("auto_map", "transformers_weights", PLAIN_PAIRS)
 
@@ -31,7 +30,7 @@ _STALE_SETTINGS = ("auto_map", "transformers_weights", PLAIN_PAIRS)
 def write_checkpoint(
     folder: Path,
     spec: Spec,
-    tensors: Arrays,
+    tensors: Weights,
     generation: Mapping[str, Any],
     plain_pairs: bool = False,
 ) -> None:
@@ -54,39 +53,59 @@ def write_checkpoint(
 def write_like(
     folder: Path,
     original: Checkpoint,
-    tensors: Arrays,
+    tensors: Weights,
     plain_pairs: bool = False,
     generation: Mapping[str, Any] = {},
+    progress: Progress = lambda share: None,
 ) -> None:
     """The original with new values, in float32, and with its settings and its tokenizer.
 
-    `generation` holds any keys of generation_config.json that change.
+    `generation` holds any keys of generation_config.json that change. If the original has an
+    adapter, the result is a plain model all the same.
     """
-    family, spec = FAMILIES[original.family], original.spec
-    config = read_json(original.folder / "config.json")
-    config = {key: value for key, value in config.items() if key not in _STALE_SETTINGS}
-    config |= {key: "float32" for key in ("dtype", "torch_dtype") if key in config}
-    if family is own.FAMILY:
-        config |= own.write_config(spec)
-    elif isinstance(spec, Transformer) and spec.head:  # the stored values may have untied it
-        config |= family.head_settings(spec.head)
-
-    stored, before = _stored(family, spec, tensors), read_weights(original.folder)
+    family, adapter = FAMILIES[original.family], original.adapter
+    stored, before = _stored(family, original.spec, tensors), read_weights(original.folder)
     if not any(name.startswith(family.prefix) for name in before):
         stored = {name.removeprefix(family.prefix): values for name, values in stored.items()}
     if nested := {family.plain(name): name for name in before if TEXT_MODEL in name}:
         stored = {nested.get(family.plain(name), name): values for name, values in stored.items()}
-    for name, tensor in before.items():
-        if family.matches(name, family.kept) and isinstance(tensor, Tensor):
-            stored[name] = tensor.values()
-    for path in text_files(original.folder):
-        copy = folder / path.relative_to(original.folder)
-        copy.parent.mkdir(exist_ok=True)
-        with suppress(shutil.SameFileError):
-            shutil.copyfile(path, copy)
-    if generation:
+    kept = [name for name in before if family.matches(name, family.kept)]
+    if kept and adapter:  # which may have changed them too
+        base = open_checkpoint(original.folder).spec
+        assert isinstance(base, Transformer)
+        before = apply_adapter(adapter, read_adapter(adapter), family, base, before)
+    stored |= {name: tensor for name in kept if isinstance(tensor := before[name], Tensor)}
+
+    for source in original.folder, original.tokenizer_folder:
+        for path in text_files(source):
+            owner = original.folder if path.name in _SETTINGS else original.tokenizer_folder
+            if source == owner and path.name != ADAPTER_CONFIG:
+                copy = folder / path.relative_to(source)
+                copy.parent.mkdir(exist_ok=True)
+                with suppress(shutil.SameFileError):
+                    shutil.copyfile(path, copy)
+    if generation or (adapter and (adapter / "generation_config.json").exists()):
         _write_json(folder / "generation_config.json", {**original.generation, **generation})
-    _write_model(folder, config, stored, plain_pairs)
+    _write_model(folder, _config_like(family, original), stored, plain_pairs, progress)
+
+
+def _config_like(family: Family, original: Checkpoint) -> dict[str, Any]:
+    """The stored values may have untied the head, and an adapter may have added tokens."""
+    config, spec = read_json(original.folder / "config.json"), original.spec
+    config = {key: value for key, value in config.items() if key not in _STALE_SETTINGS}
+    text = config["text_config"] if config["model_type"] == family.multimodal else config
+    changes: dict[str, Any] = dict.fromkeys(["dtype", "torch_dtype"], "float32")
+    if family is own.FAMILY:
+        config |= own.write_config(spec)
+    elif isinstance(spec, Transformer):
+        if original.adapter:
+            text["vocab_size"] = changes["decoder_vocab_size"] = spec.vocab_size
+        if spec.head:
+            config |= family.head_settings(spec.head)
+            changes |= family.head_settings(spec.head) | {"tie_embedding": spec.head.tied}
+    for part in config, text:
+        part |= {key: value for key, value in changes.items() if key in part}
+    return config
 
 
 def _describe(spec: Spec) -> tuple[Family, dict[str, Any]]:
@@ -103,17 +122,31 @@ def _describe(spec: Spec) -> tuple[Family, dict[str, Any]]:
     raise ValueError("no family's config can express this spec")
 
 
-def _stored(family: Family, spec: Spec, tensors: Arrays) -> dict[str, NDArray[np.float32]]:
+def joined(sources: Mapping[str, Source], tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The tensors under their sources' names and in their layouts. Each is made as it is read."""
+
+    def join(source: Source, parts: list[Tensor]) -> Tensor:
+        if source == Source(source.name):
+            return parts[0]
+        whole = Computed(lambda: source.join([part.values() for part in parts]))
+        return Tensor.contiguous(whole, 0, "float32", source.stored_shape(parts[0].shape))
+
+    shares = defaultdict(list)
+    for name in sorted(sources, key=lambda name: sources[name].part):
+        shares[sources[name].name].append(tensors[name])
+    return {each.name: join(each, shares[each.name]) for each in sources.values() if not each.part}
+
+
+def _stored(family: Family, spec: Spec, tensors: Weights) -> dict[str, Tensor]:
     """The tensors under the family's names and in its layouts."""
     shapes = {name: values.shape for name, values in tensors.items()}
     if misfits := shapes.items() ^ dict(tensor_shapes(spec)).items():
         raise ValueError(f"the tensor {min(misfits)[0]} does not fit the spec")
     sources = {name: family.source(spec, name) for name in tensors}
-    shares = defaultdict(list)
-    for name in sorted(tensors, key=lambda name: sources[name].part):
-        shares[sources[name].name].append(tensors[name])
-    firsts = [source for source in sources.values() if source.part == 0]
-    stored = {source.name: source.join(shares[source.name]) for source in firsts}
+    stored = joined(
+        sources,
+        {name: t if isinstance(t, Tensor) else Tensor.of(t) for name, t in tensors.items()},
+    )
     # In transformers, one setting ties the head and every other copy.
     if isinstance(spec, Transformer) and spec.head and not (spec.head.tied or family.always_shares):
         for name, users in family.copies.items():
@@ -121,9 +154,15 @@ def _stored(family: Family, spec: Spec, tensors: Arrays) -> dict[str, NDArray[np
     return stored
 
 
-def _write_model(folder: Path, config: dict[str, Any], stored: Arrays, plain_pairs: bool) -> None:
+def _write_model(
+    folder: Path,
+    config: dict[str, Any],
+    stored: Weights,
+    plain_pairs: bool,
+    progress: Progress = lambda share: None,
+) -> None:
     _write_json(folder / "config.json", config | ({PLAIN_PAIRS: True} if plain_pairs else {}))
-    write_safetensors(folder / "model.safetensors", stored, text_files(folder))
+    write_safetensors(folder / "model.safetensors", stored, text_files(folder), progress)
 
 
 def _write_json(path: Path, content: Mapping[str, Any]) -> None:
