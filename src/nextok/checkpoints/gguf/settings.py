@@ -12,13 +12,13 @@ from nextok.checkpoints.families.family import Family
 from nextok.checkpoints.families.llama import FULL, SLIDING
 from nextok.checkpoints.tensors import StoredTensors, Tensor
 from nextok.errors import NextokError
-from nextok.text.tokenizers.gguf import ENDS_OF_TURN
+from nextok.text.tokenizers.gguf import ENDS_OF_TURN, is_endless
 
 T = TypeVar("T")
 Values = dict[str, Any]
 
 _SAME_NAME = "gpt2", "granite", "lfm2", "llama", "olmo2", "phi3", "qwen2", "qwen3", "smollm3"
-_FAMILIES = {name: name for name in _SAME_NAME} | {
+ARCHITECTURES = {name: name for name in _SAME_NAME} | {
     "gemma3": "gemma3_text",
     "gptneox": "gpt_neox",
     "qwen35": "qwen3_5_text",
@@ -26,11 +26,11 @@ _FAMILIES = {name: name for name in _SAME_NAME} | {
 # They say nothing about a text model's logits.
 _HARMLESS = {"vocab_size", "pooling_type", "tensor_data_layout", "deepstack_mapping"}
 _HARMLESS |= {"rope.dimension_sections", "full_attention_interval", "rope.scaling.finetuned"}
-_SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
-_SAMPLING |= {"penalty_repeat": "repetition_penalty"}
+SAMPLING = {"temp": "temperature", "top_k": "top_k", "top_p": "top_p", "min_p": "min_p"}
+SAMPLING |= {"penalty_repeat": "repetition_penalty"}
 _YARN = {"truncate": "truncate", "beta_fast": "beta_fast", "beta_slow": "beta_slow"}
 _YARN |= {"attn_factor": "attention_factor"}
-_END_KEYS = "eos_token_id", "eot_token_id", "eom_token_id"
+END_KEYS = "eos_token_id", "eot_token_id", "eom_token_id"
 
 
 class _Settings:
@@ -74,8 +74,11 @@ def read_spec(
     path: Path, metadata: Mapping[str, Any], stored: StoredTensors
 ) -> tuple[Family, spec.Transformer]:
     """It takes the tensors that are settings out of `stored`."""
-    architecture = Config(path, metadata).one_of("general.architecture", *sorted(_FAMILIES))
-    family, settings = FAMILIES[_FAMILIES[architecture]], _Settings(path, architecture, metadata)
+    architecture = Config(path, metadata).one_of("general.architecture", *sorted(ARCHITECTURES))
+    family, settings = (
+        FAMILIES[ARCHITECTURES[architecture]],
+        _Settings(path, architecture, metadata),
+    )
     settings.require("attention.causal", True)
     tokens = stored.get("token_embd.weight")
     if not isinstance(tokens, Tensor):
@@ -106,11 +109,11 @@ def read_spec(
 def read_generation(path: Path, metadata: Mapping[str, Any]) -> Values:
     """As generation_config.json has it."""
     tokens = Config(path, metadata)
-    named = [f"tokenizer.ggml.{key}" for key in _END_KEYS if f"tokenizer.ggml.{key}" in metadata]
-    ends = [tokens.size(key, least=0) for key in named]
+    named = [f"tokenizer.ggml.{key}" for key in END_KEYS if f"tokenizer.ggml.{key}" in metadata]
+    ends = [] if is_endless(metadata) else [tokens.size(key, least=0) for key in named]
     if isinstance(listed := metadata.get("tokenizer.ggml.tokens"), list):
         ends += [index for index, token in enumerate(listed) if token in ENDS_OF_TURN]
-    sampling = {name: metadata.get(f"general.sampling.{key}") for key, name in _SAMPLING.items()}
+    sampling = {name: metadata.get(f"general.sampling.{key}") for key, name in SAMPLING.items()}
     given = {name: value for name, value in sampling.items() if value is not None}
     return given | {"eos_token_id": list(dict.fromkeys(ends))}
 

@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 
 from nextok import spec
-from nextok.checkpoints.families.family import Source, look_up, nested
+from nextok.checkpoints.families.family import Names, Source, look_up, nested
 from nextok.checkpoints.tensors import StoredTensors, Tensor, Unsupported
 from nextok.errors import NextokError
 
@@ -49,14 +49,18 @@ _OTHER_NAMES = {
     "qwen3_5_text": {"decoder.{}.feed_forward.norm": "blk.{}.post_attention_norm"},
 }
 # In these, the numbers that rotate together are neighbours, rather than half a head apart.
-_PERMUTED = "llama", "granite", "smollm3"
+PERMUTED = "llama", "granite", "smollm3"
+
+
+def tensor_names(family: str) -> Names:
+    return _NAMES | _OTHER_NAMES.get(family, {})
 
 
 def bind(
     path: Path, family: str, model: spec.Transformer, stored: StoredTensors
 ) -> dict[str, Tensor]:
     """Every stored tensor is accounted for."""
-    names, tensors = _NAMES | _OTHER_NAMES.get(family, {}), {}
+    names, tensors = tensor_names(family), {}
     for sublayer in model.stacks["decoder"].sublayers:
         _unfuse(stored, f"blk.{sublayer.layer}.", sublayer.body)
     attention = model.stacks["decoder"].first(spec.Attention)
@@ -67,7 +71,7 @@ def bind(
         elif name.endswith(".decay_log"):
             with np.errstate(all="ignore"):
                 tensor = Tensor.of(np.log(-tensor.values()))
-        elif attention and family in _PERMUTED and name.split(".")[-2:-1] in (["query"], ["key"]):
+        elif attention and family in PERMUTED and name.split(".")[-2:-1] in (["query"], ["key"]):
             pairs = np.arange(shape[0]).reshape(-1, attention.head_width // 2, 2)
             tensor = tensor.select(pairs.transpose(0, 2, 1).ravel().tolist())
         tensors[name] = tensor
