@@ -26,6 +26,7 @@ COMMANDS = {
     "embed": "turn a text, or each text of a file, into a vector",
     "explain": "show why the model chose each token",
     "train": "train or fine-tune a model on your files",
+    "export": "write a model as a GGUF file, or merge an adapter into its base",
     "serve": "serve a model through OpenAI's API, with a playground",
     "info": "describe this installation, or a model",
 }
