@@ -20,6 +20,10 @@ namespace nb = nanobind;
 using namespace nb::literals;
 using namespace nextok;
 
+namespace nextok {
+void bind_training(nb::module_);  // in training/bindings.cpp
+}
+
 namespace {
 
 template <class T, size_t Dimensions>
@@ -301,4 +305,5 @@ NB_MODULE(_native, m) {
   bind_layers(m);
   bind_transformer(m);
   bind_recurrent(m);
+  bind_training(m.def_submodule("training"));
 }

@@ -7,6 +7,8 @@
 #include <cstddef>
 #include <cstdint>
 
+#include "training/kernels.h"
+
 namespace nextok {
 
 // From q4_0 on, they are GGUF's. A matrix holds q5_0 as q8_0.
@@ -201,6 +203,8 @@ struct Kernels {
   double (*sum_above)(const float* x, int count, float threshold);
   // The first index from `start` whose value exceeds `threshold`, or `count`.
   int (*find_above)(const float* x, int start, int count, float threshold);
+
+  TrainingKernels training;
 };
 
 }  // namespace nextok

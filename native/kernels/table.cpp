@@ -31,6 +31,7 @@ Kernels extended() {
 #include "kernels/norm.h"
 #include "kernels/packing.h"
 #include "kernels/selection.h"
+#include "training/attention.h"
 
 namespace nextok::NEXTOK_ISA {
 
@@ -56,6 +57,8 @@ extern const Kernels table = {
     .softmax_weights = softmax_weights,
     .sum_above = sum_above,
     .find_above = find_above,
+    .training = {rms_norm, rms_norm_gradient, swiglu, swiglu_gradient, residual, cross_entropy,
+                 trained_attention},
 };
 
 }  // namespace nextok::NEXTOK_ISA

@@ -32,6 +32,8 @@ def cuda(request, monkeypatch):
         pytest.skip("Triton compiles for the real GPU, and so cannot simulate one")
     monkeypatch.setattr(trainer.Trainer, "_write_final_metrics", write_state)
     monkeypatch.setattr("nextok.training.checkpointing.plot_losses", lambda *_: None)
+    if request.param == "simulated":  # its tensors lie on the CPU, but a GPU has no such kernels
+        monkeypatch.setattr("nextok.engines.pytorch.fused.supports", lambda x: False)
     with nullcontext() if request.param == "real" else simulated_gpu.simulated():
         yield SimpleNamespace(is_real=request.param == "real")
 

@@ -1,35 +1,24 @@
-"""LoRA adapters in PEFT's format: read, merged into the tensors of their base, and written."""
+"""LoRA adapters in PEFT's format: checked, and merged into the tensors of their base."""
 
-import json
 import re
-import shutil
 from collections import defaultdict
-from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from nextok.checkpoints.config import Config
-from nextok.checkpoints.families import FAMILIES
-from nextok.checkpoints.families.family import OTHER_MODALITIES, TEXT_MODEL, Family
+from nextok.checkpoints.families.family import Family
 from nextok.checkpoints.files import (
     ADAPTER_CONFIG,
-    ADAPTER_ENTRIES,
     read_json,
-    text_files,
 )
-from nextok.checkpoints.hub import hub_name
-from nextok.checkpoints.safetensors_file import write_safetensors
 from nextok.checkpoints.tensors import Computed, StoredTensors, Tensor, Unsupported
 from nextok.errors import NextokError
 from nextok.spec import Transformer, tensor_shapes
-
-if TYPE_CHECKING:
-    from nextok.checkpoints.checkpoint import Checkpoint
 
 Floats = NDArray[np.float32]
 
@@ -186,68 +175,3 @@ def _merged(
     if magnitudes:  # DoRA learns each row's length apart from its direction
         matrix *= (magnitudes.values() / np.linalg.norm(matrix, axis=1))[:, None]
     return stored
-
-
-class Adapted(NamedTuple):
-    module: str  # as transformers names it
-    outputs: int  # of that module
-    rows: NDArray[np.intp]  # those of them that are this matrix's
-
-
-def adapted_matrices(base: "Checkpoint") -> dict[str, Adapted]:
-    """Every matrix of a sublayer, by the spec's name."""
-    family, found = FAMILIES[base.family], {}
-    within = TEXT_MODEL * (_is_multimodal(base) and not family.opens_as_text)
-    for name, shape in tensor_shapes(base.spec):
-        if len(shape) == 2 and re.fullmatch(r"\w+\.\d+\..+\.weight", name):
-            source = replace(family.source(base.spec, name), transposed=False)
-            outputs, _ = source.stored_shape(shape)
-            rows = source.extract(Tensor.of(np.arange(outputs, dtype=np.float32))).values()
-            module = source.name.removesuffix(".weight").replace("model.", f"model.{within}", 1)
-            found[name] = Adapted(module, outputs, rows.astype(np.intp))
-    return found
-
-
-def _is_multimodal(base: "Checkpoint") -> bool:
-    return bool(read_json(base.folder / "config.json")["model_type"] != base.family)
-
-
-def write_adapter(
-    folder: Path,
-    base: "Checkpoint",
-    alpha: float,
-    tensors: Mapping[str, Floats],
-    generation: Mapping[str, Any],
-) -> None:
-    """With the base's tokenizer, and with the keys of generation_config.json that change."""
-    for path in text_files(base.tokenizer_folder):
-        if path.name not in ("config.json", ADAPTER_CONFIG):
-            copy = folder / path.relative_to(base.tokenizer_folder)
-            copy.parent.mkdir(exist_ok=True)
-            shutil.copyfile(path, copy)
-    if generation:
-        write_json(folder / "generation_config.json", {**base.generation, **generation})
-    spec, (name, revision) = base.spec, hub_name(base.folder) or (str(base.folder), None)
-    assert isinstance(spec, Transformer)
-    modules = {name.rpartition(".lora_")[0] for name in tensors}
-    within = any(TEXT_MODEL in module for module in modules)
-    first = FAMILIES[base.family].source(spec, next(iter(adapted_matrices(base))))
-    config = {
-        "peft_type": "LORA",
-        "task_type": spec.decoder and ("SEQ_2_SEQ_LM" if spec.encoder else "CAUSAL_LM"),
-        "base_model_name_or_path": name,
-        "revision": revision,
-        "r": next(len(values) for name, values in tensors.items() if ".lora_A." in name),
-        "lora_alpha": alpha,
-        "target_modules": sorted({re.split(r"\.\d+\.", module)[-1] for module in modules}),
-        "exclude_modules": f".*{OTHER_MODALITIES}" if within else None,
-        "fan_in_fan_out": first.transposed,
-        "inference_mode": True,
-    }
-    write_json(folder / ADAPTER_CONFIG, config)
-    stored = {PREFIX + name: values for name, values in tensors.items()}
-    write_safetensors(folder / ADAPTER_ENTRIES[0], stored, text_files(folder))
-
-
-def write_json(path: Path, content: Mapping[str, Any]) -> None:
-    path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

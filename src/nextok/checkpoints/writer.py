@@ -46,7 +46,7 @@ def write_checkpoint(
     config = {"model_type": family.name, **settings, **token_ids, "dtype": "float32"}
     stored = _stored(family, spec, tensors)
     if not isinstance(spec, Transformer) or spec.decoder:
-        _write_json(folder / "generation_config.json", generation)
+        write_json(folder / "generation_config.json", generation)
     _write_model(folder, config, stored, plain_pairs)
 
 
@@ -85,7 +85,7 @@ def write_like(
                 with suppress(shutil.SameFileError):
                     shutil.copyfile(path, copy)
     if generation or (adapter and (adapter / "generation_config.json").exists()):
-        _write_json(folder / "generation_config.json", {**original.generation, **generation})
+        write_json(folder / "generation_config.json", {**original.generation, **generation})
     _write_model(folder, _config_like(family, original), stored, plain_pairs, progress)
 
 
@@ -161,9 +161,9 @@ def _write_model(
     plain_pairs: bool,
     progress: Progress = lambda share: None,
 ) -> None:
-    _write_json(folder / "config.json", config | ({PLAIN_PAIRS: True} if plain_pairs else {}))
+    write_json(folder / "config.json", config | ({PLAIN_PAIRS: True} if plain_pairs else {}))
     write_safetensors(folder / "model.safetensors", stored, text_files(folder), progress)
 
 
-def _write_json(path: Path, content: Mapping[str, Any]) -> None:
+def write_json(path: Path, content: Mapping[str, Any]) -> None:
     path.write_text(json.dumps(content, indent=2) + "\n", encoding="utf-8")

@@ -1,6 +1,7 @@
 from collections.abc import Sequence as Items
 from enum import Enum
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -256,3 +257,5 @@ class Recurrent:
         results: NDArray[np.float64],
         /,
     ) -> None: ...
+
+training: Any  # native/training/bindings.cpp; engines/pytorch/fused.py is its one user

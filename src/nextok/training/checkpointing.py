@@ -33,7 +33,7 @@ from nextok.training.saving import METRICS, RUN_RECORD, RUN_STATE
 from nextok.training.settings import CHECKS, Job
 
 FORMAT_VERSION = 2
-_OPTIONAL = "minutes", "steps", "lora_rank", "lora_alpha"
+_OPTIONAL = "minutes", "steps", "lora_rank", "lora_alpha", "precision"
 
 # JSON records, a stray carriage return or byte order mark, or an encoding to detect.
 _NOT_PLAIN = re.compile(r'\A[\s\[\ufeff]*\{\s*"|\r(?!\n)|.\ufeff|[\0\ufffd]', re.DOTALL)

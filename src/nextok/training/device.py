@@ -26,6 +26,7 @@ from nextok.training.memory import (
     available_bytes,
     count_parameters,
     require_memory,
+    reusing_memory,
 )
 from nextok.training.plan import Hardware, Plan
 
@@ -56,6 +57,14 @@ class World:
     @property
     def is_main(self) -> bool:
         return self.rank == 0
+
+    def matmul_dtype(self, precision: str | None) -> torch.dtype:
+        """Without instructions for it, a CPU is far slower in bfloat16 than in float32."""
+        if precision == "bf16" and self.device.type == "cpu":
+            capabilities: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
+            if capabilities.get("avx512_bf16") or capabilities.get("amx_bf16"):
+                return torch.bfloat16
+        return torch.float32 if precision == "full" else self.dtype
 
     def gpu_lock(self) -> AbstractContextManager[object]:
         """Other threads may be using the GPU, to generate or to train."""
@@ -129,6 +138,7 @@ def _using_torch(world: World, threads: int | None) -> Iterator[None]:
             torch.random.fork_rng([] if world.device.index is None else [world.device]),
             torch.inference_mode(False),
             torch.enable_grad(),
+            reusing_memory(),
             sdpa_kernel(gpu.ATTENTION_BACKENDS) if world.on_gpu else nullcontext(),
         ):
             yield
@@ -145,13 +155,13 @@ def _using_torch(world: World, threads: int | None) -> Iterator[None]:
                 torch.cuda.empty_cache()
 
 
-def measure_hardware(world: World, timed: bool) -> Hardware:
+def measure_hardware(world: World, timed: bool, precision: str | None = None) -> Hardware:
     """Speed matters only to a run that is timed."""
     memory = torch.cuda.mem_get_info(world.device)[0] if world.on_gpu else 0
     if not timed:
         return Hardware(0, world.size, memory)
     size = 512 if world.device.type == "cpu" else 4096
-    matrix = torch.ones(size, size, dtype=world.dtype, device=world.device)
+    matrix = torch.ones(size, size, dtype=world.matmul_dtype(precision), device=world.device)
     (matrix @ matrix)[0, 0].item()  # the first starts the threads
     started, matmuls = perf_counter(), 0
     while (seconds := perf_counter() - started) < _MEASURING_SECONDS:

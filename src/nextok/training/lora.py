@@ -8,7 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from nextok.checkpoints import tensors
-from nextok.checkpoints.adapters import PREFIX, adapted_matrices
+from nextok.checkpoints.adapter_writer import adapted_matrices
+from nextok.checkpoints.adapters import PREFIX
 from nextok.checkpoints.checkpoint import Checkpoint, read_adapter
 from nextok.engines.pytorch.layers import for_matmul
 from nextok.engines.pytorch.network import Network, Stack, parameters
@@ -51,14 +52,6 @@ def load(adapter: dict[str, nn.Parameter], folder: Path) -> None:
         tensor = stored[PREFIX + name]
         assert isinstance(tensor, tensors.Tensor)
         parameter.copy_(torch.from_numpy(tensor.values()))
-
-
-def matmul_dtype(base: Checkpoint) -> torch.dtype:
-    """On a CPU: bfloat16 if the weights are stored so, and the processor multiplies in it."""
-    capabilities: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
-    is_native = capabilities.get("avx512_bf16") or capabilities.get("amx_bf16")
-    is_stored = all(base.tensors[name].dtype == "bfloat16" for name in adapted_matrices(base))
-    return torch.bfloat16 if is_native and is_stored else torch.float32
 
 
 def _as_stored(tensor: tensors.Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from nextok.engines.pytorch import fused
 from nextok.engines.pytorch.layers import for_matmul
 from nextok.engines.pytorch.network import Network, Recurrent
 from nextok.training.batches import IGNORE_INDEX, Batch
@@ -95,36 +96,26 @@ class LinearCrossEntropy(torch.autograd.Function):
         smoothing: float,
         training: bool,
     ) -> tuple[Tensor, Tensor]:
-        exact = torch.promote_types(weight.dtype, torch.float32)  # a frozen weight may be narrow
-        plain, spread = (weight.new_zeros((), dtype=exact) for _ in range(2))
         gradients = [
             torch.zeros_like(each) if training and each is not None and is_needed else None
             for each, is_needed in zip((x, weight, bias), context.needs_input_grad, strict=False)
         ]
         grad_x, grad_weight, grad_bias = gradients
-        x = for_matmul(x)
-        weight = weight.to(x.dtype)
-        scored, targets = (targets != IGNORE_INDEX).to(x.dtype)[:, None], targets.clamp(min=0)
+        sums, x = x.new_zeros(2, dtype=torch.promote_types(x.dtype, torch.float32)), for_matmul(x)
+        weight = weight.to(x.dtype)  # a frozen one may be narrower
+        cross_entropy_ = fused.cross_entropy_ if fused.supports(x) else _cross_entropy_
         rows = max(256, (_CPU_LOGITS if x.is_cpu else _GPU_LOGITS) // len(weight))
         for start in range(0, len(x), rows):
             block = slice(start, start + rows)
-            wanted, counts = targets[block, None], scored[block]
-            logprobs = nn.functional.linear(x[block], weight, bias).float().log_softmax(-1)
-            plain -= (logprobs.gather(1, wanted) * counts).sum()
-            if smoothing:
-                spread -= (logprobs.mean(-1, keepdim=True) * counts).sum()
-            if grad_x is None:
-                continue
-            grad_logits = logprobs.exp_()
-            if smoothing:
-                grad_logits -= smoothing / len(weight)
-            grad_logits.scatter_add_(1, wanted, grad_logits.new_full(wanted.shape, smoothing - 1))
-            grad_logits = for_matmul(grad_logits)
-            torch.mul(grad_logits @ weight, counts, out=grad_x[block])
+            logits = nn.functional.linear(x[block], weight, bias)
+            sums += cross_entropy_(logits, targets[block], smoothing)
+            if grad_x is not None:
+                grad_x[block] = logits @ weight
             if grad_weight is not None:
-                grad_weight += grad_logits.T @ (x[block] * counts)
+                grad_weight += logits.T @ x[block]
             if grad_bias is not None:
-                grad_bias += (counts.T @ grad_logits)[0]
+                grad_bias += logits.sum(0)
+        plain, spread = (each.clone() for each in sums)
         context.gradients = gradients
         context.mark_non_differentiable(plain)
         return torch.lerp(plain, spread, smoothing), plain
@@ -133,3 +124,17 @@ class LinearCrossEntropy(torch.autograd.Function):
     def backward(context: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
         scaled = [each if each is None else each.mul_(outer[0]) for each in context.gradients]
         return *scaled, None, None, None
+
+
+def _cross_entropy_(logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
+    """The summed loss, and its mean over all targets. The logits become their blend's gradient."""
+    counts, wanted = (targets != IGNORE_INDEX)[:, None], targets.clamp(min=0)[:, None]
+    logprobs = logits.log_softmax(-1, dtype=torch.promote_types(logits.dtype, torch.float32))
+    plain = -logprobs.gather(1, wanted)
+    spread = -logprobs.mean(-1, keepdim=True) if smoothing else plain
+    gradient = logprobs.exp_()
+    if smoothing:
+        gradient -= smoothing / logits.shape[1]
+    gradient.scatter_add_(1, wanted, gradient.new_full(wanted.shape, smoothing - 1))
+    torch.mul(gradient, counts, out=logits)
+    return (torch.cat([plain, spread], 1) * counts).sum(0)

@@ -1,10 +1,12 @@
 """How much memory a model takes to train, and how much there is left."""
 
+import ctypes
 import math
 import os
+import platform
 import re
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from nextok.errors import NextokError, Option
@@ -24,6 +26,22 @@ def activation_bytes(spec: Spec) -> int:
         stack.layers * (14 * spec.width + 4 * stack.bodies(FeedForward)[0].width)
         for stack in spec.stacks.values()
     )
+
+
+@contextmanager
+def reusing_memory() -> Iterator[None]:
+    """glibc gives a step's tensors back to the system, and the next step faults them in again."""
+    if platform.libc_ver()[0] != "glibc":
+        yield
+        return
+    libc, trim_threshold, mmap_threshold = ctypes.CDLL(None), -1, -3
+    libc.mallopt(mmap_threshold, 32 << 20)
+    libc.mallopt(trim_threshold, 2**31 - 1)
+    try:
+        yield
+    finally:  # to where glibc would have raised the two by itself
+        libc.mallopt(trim_threshold, 64 << 20)
+        libc.malloc_trim(0)
 
 
 def require_memory(needed: float, purpose: str, *remedy: str | Option) -> None:

@@ -51,6 +51,7 @@ class Plan:
     survey_tokens: int  # of the held-out data that each evaluation scores
     lora_rank: int | None = None
     lora_alpha: float | None = None
+    precision: str | None = None  # None is bfloat16 on a GPU, and float32 on a CPU
 
 
 class DataSize(NamedTuple):
@@ -92,6 +93,7 @@ class Planner:
     data: DataSize
     hardware: Hardware
     base: Spec | None = None  # to fine-tune
+    wants_bf16: bool = False
 
     def choose(self) -> tuple[Plan, Spec]:
         spec = self.base or self._largest_useful_model()
@@ -116,6 +118,7 @@ class Planner:
         }
         if settings.lora_rank:
             chosen |= {"lora_rank": settings.lora_rank, "lora_alpha": 2 * settings.lora_rank}
+        chosen["precision"] = "bf16" if self.wants_bf16 and not self.hardware.gpu else None
         given = settings.given()
         return Plan(**{name: given.get(name, value) for name, value in chosen.items()}), spec
 

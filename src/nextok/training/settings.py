@@ -87,6 +87,9 @@ class Settings:
         integer(0, 1 << 20),
         "sampled softmax always has the commonest N tokens; 0 is exact",
     )
+    precision: str | None = _setting(
+        "rates", one_of(("bf16", "full")), "of matmuls: bf16, where the processor has it, or full"
+    )
     seed: int | None = _setting("rates", integer(0, 2**63 - 1), "of everything random (default: 0)")
 
     def given(self) -> dict[str, Any]:

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
-from nextok.checkpoints.adapters import write_adapter
+from nextok.checkpoints.adapter_writer import write_adapter
 from nextok.checkpoints.checkpoint import Checkpoint, open_checkpoint
 from nextok.checkpoints.config import PLAIN_PAIRS
 from nextok.checkpoints.hub import fingerprint
@@ -105,8 +105,16 @@ def run(job: Job, called_at: float) -> Result:
             spec = base.spec
             state = world.on_main(partial(checkpointing.match_data, job, state, dataset))
         else:
-            hardware = world.on_main(partial(measure_hardware, world, not job.settings.steps))
-            planner = Planner(arch, job.settings, size, hardware, base.spec if base else None)
+            # By default a run of so many steps gives the same on any CPU, but for rounding. An
+            # adapter's frozen weights are multiplied as they are stored.
+            is_narrow = base and any(each.dtype == "bfloat16" for each in base.tensors.values())
+            timed = not job.settings.steps
+            wants_bf16 = bool(is_narrow) if job.settings.lora_rank else timed
+            precision = job.settings.precision or ("bf16" if wants_bf16 else None)
+            hardware = world.on_main(partial(measure_hardware, world, timed, precision))
+            planner = Planner(
+                arch, job.settings, size, hardware, base.spec if base else None, wants_bf16
+            )
             plan, spec = planner.choose()
             origin = (
                 fingerprint(str(base.adapter or base.folder)) if base and world.is_main else None
@@ -184,12 +192,11 @@ class Trainer:
         self.capture = world.on_gpu and world.size == 1 and not (plan.shortlist or recomputed)
         self.runner = GraphRunner(world.device, self.capture)
         torch.default_generator.manual_seed(plan.seed)
-        network, dtype = build(spec, plan.dropout), world.dtype
+        network, dtype = build(spec, plan.dropout), world.matmul_dtype(plan.precision)
         if base and plan.lora_rank:
             self.parameters = lora.attach(network, base, plan, recomputed)
             if state.best_step:
                 lora.load(self.parameters, destination.path)
-            dtype = dtype if world.on_gpu else lora.matmul_dtype(base)
             scales = dict.fromkeys(self.parameters, Scale(0, 0, 1, is_matrix=True))
         else:
             if base:
@@ -203,7 +210,7 @@ class Trainer:
         if self.capture:
             for parameter in self.parameters.values():
                 parameter.grad = torch.zeros_like(parameter)
-        self.optimizer = Optimizer(self.parameters, scales, plan, world.dtype)
+        self.optimizer = Optimizer(self.parameters, scales, plan, dtype)
         # What changes from step to step lies in tensors, where a CUDA graph finds its new value.
         self._lr, self._loss_scale, self._loss = (
             torch.zeros((), device=world.device) for _ in range(3)

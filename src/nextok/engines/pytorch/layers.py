@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,6 +10,7 @@ from torch.nn import functional
 
 from nextok import spec
 from nextok.engines.protocol import unsupported
+from nextok.engines.pytorch import fused
 
 ACTIVATIONS: dict[spec.Activation, Callable[[Tensor], Tensor]] = {
     "relu": functional.relu,
@@ -19,8 +20,14 @@ ACTIVATIONS: dict[spec.Activation, Callable[[Tensor], Tensor]] = {
     "silu": functional.silu,
 }
 
-Rotation = tuple[Tensor, Tensor]  # cosines and sines, positions x 1 x the width that turns
 _DELTA_CHUNK = 64
+
+
+class Rotation(NamedTuple):
+    cosines: Tensor  # positions x pairs
+    sines: Tensor
+    of_own: Tensor  # what a number, and its partner, are multiplied by: positions x 1 x 2 pairs
+    of_partner: Tensor
 
 
 class Context(NamedTuple):
@@ -73,13 +80,15 @@ class Sublayer(nn.Module):
         for (name, norm), module in zip(sublayer.norms, self.norms, strict=True):
             if norm:
                 self.add_module(name.removeprefix(f"{sublayer.name}."), module)
+        if isinstance(self.norms[0], RMSNorm):
+            self.norms[0].feeds_matmuls = True
         self.residual_scale, self.dropout = sublayer.residual_scale, Dropout(dropout)
 
     def forward(self, x: Tensor, read: Tensor, context: Context) -> Tensor:
         """The body reads `read`, which is x but in a parallel layer."""
         pre_norm, output_norm, post_norm = self.norms
         update = output_norm(self.body(for_matmul(pre_norm(read)), context))
-        return post_norm(x.add(self.dropout(update), alpha=self.residual_scale))
+        return post_norm(self.dropout.added(x, update, self.residual_scale))
 
 
 class FeedForward(Sublayer):
@@ -95,7 +104,10 @@ class FeedForward(Sublayer):
     def body(self, x: Tensor, context: Context) -> Tensor:
         if self.gate is None:
             return self.down(self.activation(self.up(x)))
-        return self.down(self.activation(self.gate(x)) * self.up(x))
+        gate, up = self.gate(x), self.up(x)
+        if self.activation is functional.silu and fused.supports(gate):
+            return self.down(fused.SwiGLU.apply(gate, up))
+        return self.down(self.activation(gate) * up)
 
 
 class _MultiHead(Sublayer):
@@ -120,13 +132,26 @@ class _MultiHead(Sublayer):
         causal: bool = False,
         rotation: Rotation | None = None,
     ) -> Tensor:
-        by_head = -1, self.spec.head_width  # gives batch x positions x heads x head width
-        of_query, of_key = self.spec.norm_widths
-        query = self.query_norm(self.query(x).unflatten(-1, (-1, of_query)))
-        key = self.key_norm(self.key(attended).unflatten(-1, (-1, of_key)))
-        if self.spec.qk_norm_whole:
-            query, key = (each.flatten(2).unflatten(-1, by_head) for each in (query, key))
-        value = self.value(attended).unflatten(-1, by_head)
+        body, norm = self.spec, self.spec.qk_norm
+        query, key, value = self.query(x), self.key(attended), self.value(attended)
+        is_fused = fused.supports(query)
+        fuses_norm = is_fused and norm and norm.kind == "rms" and not body.qk_norm_whole
+        if norm and not fuses_norm:
+            query = self.query_norm(query.unflatten(-1, (-1, body.norm_widths[0]))).flatten(2)
+            key = self.key_norm(key.unflatten(-1, (-1, body.norm_widths[1]))).flatten(2)
+        by_head = -1, body.head_width  # gives batch x positions x heads x head width
+        query, key, value = (each.unflatten(-1, by_head) for each in (query, key, value))
+        if is_fused:
+            norms = (
+                torch.stack([*self.query_norm.parameters(), *self.key_norm.parameters()])
+                if fuses_norm
+                else None
+            )
+            angles = rotation[:2] if rotation else (None, None)
+            settings = body.scale, norm.epsilon if norm else 0, causal
+            return fused.Attention.apply(
+                query, key, value, mask, norms, *angles, *settings
+            ).flatten(2)
         if rotation:
             query, key = rotate(query, rotation), rotate(key, rotation)
         heads = functional.scaled_dot_product_attention(
@@ -240,64 +265,50 @@ def _delta_rule(query: Tensor, key: Tensor, *others: Tensor) -> Tensor:
 
 
 def make_rotation(positions: Tensor, frequencies: Tensor, amplitude: float) -> Rotation:
-    angles = positions[:, None, None] * frequencies
-    cosines, sines = for_matmul(angles.cos() * amplitude), for_matmul(angles.sin() * amplitude)
-    return cosines.repeat(1, 1, 2), torch.cat([-sines, sines], -1)
+    angles = positions[:, None] * frequencies
+    cosines, sines = angles.cos() * amplitude, angles.sin() * amplitude
+    spread = cosines.repeat(1, 2), torch.cat([-sines, sines], -1)
+    return Rotation(cosines, sines, *(for_matmul(each)[:, None] for each in spread))
 
 
 def rotate(x: Tensor, rotation: Rotation) -> Tensor:
     """Turn the pairs of numbers that lie half a head apart, so that scores depend on distance."""
-    cosines, sines = rotation
-    if (width := cosines.shape[-1]) < x.shape[-1]:
+    if (width := rotation.of_own.shape[-1]) < x.shape[-1]:
         return torch.cat([rotate(x[..., :width], rotation), x[..., width:]], -1)
-    return torch.addcmul(x * cosines, x.roll(x.shape[-1] // 2, -1), sines)
+    return torch.addcmul(x * rotation.of_own, x.roll(x.shape[-1] // 2, -1), rotation.of_partner)
+
+
+def matmul_dtype(x: Tensor) -> torch.dtype:
+    device = x.device.type
+    return torch.get_autocast_dtype(device) if torch.is_autocast_enabled(device) else x.dtype
 
 
 def for_matmul(x: Tensor) -> Tensor:
     """Under autocast, each matmul would otherwise make its own narrow copy, and keep it."""
-    device = x.device.type
-    return x.to(torch.get_autocast_dtype(device)) if torch.is_autocast_enabled(device) else x
+    return x.to(matmul_dtype(x))
 
 
-# PyTorch's own dropout and RMS norm take longer on a CPU than a small model's matmuls do.
 class Dropout(nn.Dropout):
-    """On the CPU, one 64-bit random number decides four units, rather than one."""
-
     def forward(self, x: Tensor) -> Tensor:
-        if not (self.training and self.p and x.is_cpu):
-            return super().forward(x)
-        bits = torch.empty(x.numel() // 4 + 1, dtype=torch.int64).random_(-(2**63), None)
-        draws = bits.view(torch.int16)[: x.numel()].view(x.shape).to(x.dtype)
-        return x * draws.ge_((self.p - 0.5) * 2**16).div_(1 - self.p)
+        if self.training and self.p and fused.supports(x):
+            return fused.Residual.apply(None, x, 1, self.p)
+        return super().forward(x)
+
+    def added(self, x: Tensor, update: Tensor, scale: float) -> Tensor:
+        if fused.supports(x):
+            return fused.Residual.apply(x, update, scale, self.p * self.training)
+        return x.add(self(update), alpha=scale)
 
 
 class RMSNorm(nn.RMSNorm):
     """x / sqrt(mean(x^2) + epsilon) * weight"""
 
+    feeds_matmuls = False  # so that it may as well give their type
+
     def forward(self, x: Tensor) -> Tensor:
-        if x.is_cpu and x.dtype == self.weight.dtype:
-            return _RMSNorm.apply(x, self.weight, self.eps)
+        if fused.supports(x):
+            dtype = matmul_dtype(x) if self.feeds_matmuls else x.dtype
+            return fused.RMSNorm.apply(x, self.weight, self.eps, dtype)
         # The kernel sums in float32 anyway. Autocast would double what it reads and writes.
         with torch.autocast(x.device.type, enabled=False):
             return torch.rms_norm(x, self.normalized_shape, self.weight.to(x.dtype), self.eps)
-
-
-class _RMSNorm(torch.autograd.Function):
-    """Borrows the layer norm's fused gradient, and takes back its term for the centring."""
-
-    @staticmethod
-    def forward(context: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-        length = torch.linalg.vector_norm(x, dim=-1, keepdim=True)
-        factor = length.square_().div_(len(weight)).add_(epsilon).rsqrt_()
-        context.save_for_backward(x, weight, factor)
-        return (x * factor).mul_(weight)
-
-    @staticmethod
-    def backward(context: Any, *outer: Tensor) -> tuple[Tensor, Tensor, None]:
-        x, weight, factor = context.saved_tensors
-        gradient, mean = outer[0].contiguous(), torch.zeros_like(factor)
-        wanted = [True, context.needs_input_grad[1], False]
-        of_x, of_weight, _ = torch.ops.aten.native_layer_norm_backward(
-            gradient, x, weight.shape, mean, factor, weight, None, wanted
-        )
-        return of_x.add_((gradient @ weight)[..., None] * factor / len(weight)), of_weight, None
