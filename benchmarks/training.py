@@ -1,6 +1,7 @@
 """Training: against nanoGPT by the clock, and against published quality from saved recipes."""
 
 import json
+import math
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -15,7 +16,10 @@ from benchmarks.pairing import THREADS, Worker
 from benchmarks.report import Row, figure, ratio_row, verdict
 
 RECIPES = Path(__file__).with_name("recipes")
-_SHORT_SHARE = 1 / 5  # of nanoGPT's time, given to nextok to reach its loss
+_FIRST_SHARE, _GROWTH = (
+    1 / 40,
+    1.15,
+)  # of nanoGPT's time: nextok gets more until it reaches its loss
 _BEAMS = 5
 _SAMPLES = "我明天想和朋友去看电影。", "你知道车站在哪里吗？", "因为下雨，比赛被推迟到了下个星期。"
 _MASK_EVERY = 7  # characters, which is about BERT's 15%
@@ -39,20 +43,23 @@ def shakespeare(run: Run) -> Iterator[Row]:
         pairs = []
         for seed in range(run.pairs):
             theirs = peer.train(steps, seed)
-            seconds = train_for(theirs[0] * _SHORT_SHARE, seed)
-            pairs.append((*theirs, seconds, ours.loss_in_windows()))
+            allowed, loss = theirs[0] * _FIRST_SHARE, math.inf
+            while loss > theirs[1] and allowed < theirs[0]:
+                seconds, loss = train_for(allowed, seed), ours.loss_in_windows()
+                allowed *= _GROWTH
+            pairs.append((*theirs, seconds, loss))
         their_seconds, their_loss, seconds, loss = map(median, zip(*pairs, strict=True))
         whole_seconds, whole_loss = train_for(0.97 * their_seconds, 0), ours.loss_by_score()
     peer_figures = f"nanoGPT: {their_loss:.3f} in {figure(their_seconds)} s"
     # A turn that does not reach the peer's loss counts as never getting there.
     ratios = [their / our * (our_loss <= goal) for their, goal, our, our_loss in pairs]
     work = "Tiny Shakespeare, time to nanoGPT's loss"
-    yield ratio_row(work, f"{loss:.3f} in {figure(seconds)} s", peer_figures, ratios, 4)
+    yield ratio_row(work, f"{loss:.3f} in {figure(seconds)} s", peer_figures, ratios, 20)
     yield Row(
         "Tiny Shakespeare, loss by `score` in nanoGPT's time",
         f"{whole_loss:.3f} in {figure(whole_seconds)} s",
         peer_figures,
-        target=verdict("1.62 at most", whole_loss <= 1.62 and whole_seconds <= their_seconds),
+        target=verdict("1.50 at most", whole_loss <= 1.5 and whole_seconds <= their_seconds),
     )
 
 

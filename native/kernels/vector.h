@@ -28,6 +28,7 @@ NEXTOK_INLINE Floats splat(float x) { NEXTOK_EACH(simd::splat(x)); }
 NEXTOK_INLINE Floats load(const float* p) { NEXTOK_EACH(simd::load(p + k * kLanes)); }
 NEXTOK_INLINE Floats load(const Half* p) { NEXTOK_EACH(simd::load(p + k * kLanes)); }
 NEXTOK_INLINE Floats load(const BFloat* p) { NEXTOK_EACH(simd::load(p, k * kLanes)); }
+NEXTOK_INLINE Floats load(const Narrow* p) { NEXTOK_EACH(simd::load(p + k * kLanes)); }
 NEXTOK_INLINE Floats load(const int8_t* p) { NEXTOK_EACH(simd::load(p + k * kLanes)); }
 NEXTOK_INLINE Floats operator+(Floats a, Floats b) { NEXTOK_EACH(simd::add(a.part[k], b.part[k])); }
 NEXTOK_INLINE Floats operator-(Floats a, Floats b) { NEXTOK_EACH(simd::sub(a.part[k], b.part[k])); }

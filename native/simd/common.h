@@ -30,6 +30,7 @@ namespace nextok {
 
 enum class Half : uint16_t {};
 enum class BFloat : uint16_t {};
+enum class Narrow : uint16_t {};  // bfloat16 in plain order, where BFloat is in a panel's
 
 // The most rows in a tile of a matmul, and the most rows times panels.
 struct TileLimits {

@@ -35,6 +35,12 @@ inline Float load(const int8_t* p) {
   std::memcpy(&four, p, sizeof four);
   return vcvtq_f32_s32(vmovl_s16(vget_low_s16(vmovl_s8(vreinterpret_s8_s32(vdup_n_s32(four))))));
 }
+inline Float load(const Narrow* p) {
+  return vreinterpretq_f32_u32(vshll_n_u16(vld1_u16(reinterpret_cast<const uint16_t*>(p)), 16));
+}
+inline void store(Narrow* p, Float a) {
+  vst1_u16(reinterpret_cast<uint16_t*>(p), vrshrn_n_u32(vreinterpretq_u32_f32(a), 16));
+}
 inline void store(float* p, Float a) { vst1q_f32(p, a); }
 inline void store(Half* p, Float a) {
   vst1_u8(reinterpret_cast<uint8_t*>(p), vreinterpret_u8_f16(vcvt_f16_f32(a)));

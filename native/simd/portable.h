@@ -33,6 +33,10 @@ inline Float load(const BFloat* panel, int first) {
   return bits_as<float>(static_cast<uint32_t>(panel[first % 8 * 2 + first / 8]) << 16);
 }
 inline Float load(const int8_t* p) { return *p; }
+inline Float load(const Narrow* p) { return bits_as<float>(static_cast<uint32_t>(*p) << 16); }
+inline void store(Narrow* p, Float a) {
+  *p = static_cast<Narrow>((bits_as<uint32_t>(a) + 0x8000) >> 16);
+}
 inline void store(float* p, Float a) { *p = a; }
 // For NaN and values within the range of float16. Rounds to nearest, ties to even.
 inline void store(Half* p, Float a) {

@@ -209,27 +209,25 @@ void attention(int threads, Tensor query, Tensor key, Tensor value, Optional mas
                         floats_of(cosines, {std::max(queries, keys), pairs}),
                         floats_of(sines, {std::max(queries, keys), pairs}),
                         pairs};
-  for_each(threads, batch * heads, head_scratch(keys, width),
-           [&](int task, float* scratch) {
-             int own = task % heads, shared = own / (heads / kv_heads);
-             auto move = [&](Strided& rows, const auto& tensor, int head, size_t axis = 2) {
-               if (!rows.data) return;
-               int64_t offset = task / heads * tensor->stride(0) + head * tensor->stride(axis);
-               rows.data = static_cast<char*>(rows.data) + offset * (rows.narrow ? 2 : 4);
-             };
-             TrainedHead head = all;
-             move(head.query, &query, own), move(head.key, &key, shared),
-                 move(head.value, &value, shared);
-             move(head.output, &output, own), move(head.of_output, &output, own);
-             move(head.of_query, of_query, own), move(head.of_key, of_key, own),
-                 move(head.of_value, of_value, own);
-             move(head.mask, mask, own, 1), move(head.of_mask, of_mask, own, 1);
-             if (sums) {
-               head.query_norm.of_weight = sums + size_t(task) * 2 * width;
-               head.key_norm.of_weight = head.query_norm.of_weight + width;
-             }
-             kernels().training.attention(head, scratch);
-           });
+  for_each(threads, batch * heads, head_scratch(keys, width), [&](int task, float* scratch) {
+    int own = task % heads, shared = own / (heads / kv_heads);
+    auto move = [&](Strided& rows, const auto& tensor, int head, size_t axis = 2) {
+      if (!rows.data) return;
+      int64_t offset = task / heads * tensor->stride(0) + head * tensor->stride(axis);
+      rows.data = static_cast<char*>(rows.data) + offset * (rows.narrow ? 2 : 4);
+    };
+    TrainedHead head = all;
+    move(head.query, &query, own), move(head.key, &key, shared), move(head.value, &value, shared);
+    move(head.output, &output, own), move(head.of_output, &output, own);
+    move(head.of_query, of_query, own), move(head.of_key, of_key, own),
+        move(head.of_value, of_value, own);
+    move(head.mask, mask, own, 1), move(head.of_mask, of_mask, own, 1);
+    if (sums) {
+      head.query_norm.of_weight = sums + size_t(task) * 2 * width;
+      head.key_norm.of_weight = head.query_norm.of_weight + width;
+    }
+    kernels().training.attention(head, scratch);
+  });
 }
 
 }  // namespace

@@ -19,33 +19,22 @@ struct Row {
 
   // The vector from column i, completed with `fill`.
   NEXTOK_INLINE Floats at(int i, float fill = 0) const {
-    if (!narrow) return load_some(static_cast<const float*>(data) + i, width - i, fill);
-    const auto* halves = static_cast<const uint16_t*>(data) + i;
-    uint32_t bits[kPanel];
-    float lanes[kPanel];
-    if (width - i >= kPanel) [[likely]] {
-      for (int k = 0; k < kPanel; k++) bits[k] = uint32_t{halves[k]} << 16;
-      std::memcpy(lanes, bits, sizeof lanes);
-      return load(lanes);
-    }
-    for (int k = 0; k < width - i; k++) bits[k] = uint32_t{halves[k]} << 16;
-    std::memcpy(lanes, bits, (width - i) * sizeof(float));
-    return load_some(lanes, width - i, fill);
+    if (!narrow) return load_some(static_cast<float*>(data) + i, width - i, fill);
+    if (width - i >= kPanel) [[likely]]
+      return load(static_cast<Narrow*>(data) + i);
+    Narrow some[kPanel];
+    store(some, splat(fill));
+    std::memcpy(some, static_cast<Narrow*>(data) + i, (width - i) * sizeof(Narrow));
+    return load(some);
   }
 
   NEXTOK_INLINE void set(int i, Floats values) const {
     if (!narrow) return store_some(static_cast<float*>(data) + i, width - i, values);
-    auto* halves = static_cast<uint16_t*>(data) + i;
-    uint32_t bits[kPanel];
-    float lanes[kPanel];
-    store(lanes, values);
-    std::memcpy(bits, lanes, sizeof bits);
-    if (width - i >= kPanel) [[likely]] {
-      for (int k = 0; k < kPanel; k++) halves[k] = static_cast<uint16_t>((bits[k] + 0x8000) >> 16);
-    } else {
-      for (int k = 0; k < width - i; k++)
-        halves[k] = static_cast<uint16_t>((bits[k] + 0x8000) >> 16);
-    }
+    if (width - i >= kPanel) [[likely]]
+      return store(static_cast<Narrow*>(data) + i, values);
+    Narrow some[kPanel];
+    store(some, values);
+    std::memcpy(static_cast<Narrow*>(data) + i, some, (width - i) * sizeof(Narrow));
   }
 };
 
@@ -113,28 +102,37 @@ inline void swiglu_gradient(Strided gates, Strided ups, Strided of_ys, Strided o
   }
 }
 
-// For 16 units from `index` on: `kept`, or 0 for those whose hash is below the threshold.
-NEXTOK_INLINE Floats survivors(uint32_t index, uint64_t seed, uint32_t threshold, float kept) {
-  float lanes[kPanel];
-  for (uint32_t k = 0; k < kPanel; k++) {
-    uint32_t hash = (index + k + static_cast<uint32_t>(seed)) * 0x9e3779b1u;
-    hash = (hash ^ hash >> 15 ^ static_cast<uint32_t>(seed >> 32)) * 0x85ebca6bu;
-    hash = (hash ^ hash >> 13) * 0xc2b2ae35u;
-    lanes[k] = hash < threshold ? 0 : kept;
-  }
-  return load(lanes);
+// SplitMix64, which can start anywhere in its stream.
+inline uint64_t random_bits(uint64_t seed, uint64_t index) {
+  uint64_t bits = seed + index * 0x9e3779b97f4a7c15;
+  bits = (bits ^ bits >> 30) * 0xbf58476d1ce4e5b9;
+  bits = (bits ^ bits >> 27) * 0x94d049bb133111eb;
+  return bits ^ bits >> 31;
 }
 
+// A random byte decides each unit. Each row rounds the threshold at random, so the rate is exact.
 inline void residual(const Residual& sum, int width, int first, int last) {
-  auto threshold = static_cast<uint32_t>(sum.dropout * 0x1p32);
-  float kept = sum.scale / (1 - sum.dropout);
+  constexpr int kUnits = 16 * kPanel;
+  const Floats kept = splat(sum.scale / (1 - sum.dropout));
+  const bool drops = sum.dropout > 0, adds = sum.x.data;
   for (int row = first; row < last; row++) {
-    Row update(sum.update, row, width), y(sum.y, row, width);
-    Row x(sum.x.data ? sum.x : sum.y, row, width);
-    uint32_t start = static_cast<uint32_t>(row) * width;
+    Row update(sum.update, row, width), x(adds ? sum.x : sum.y, row, width), y(sum.y, row, width);
+    uint64_t index = static_cast<uint64_t>(row) << 32;
+    int8_t draws[kUnits];
+    float chance = (random_bits(sum.seed, index++) >> 40) * 0x1p-24f;
+    Floats lowest = splat(static_cast<int>(256 * sum.dropout + chance) - 129.0f);
     for (int i = 0; i < width; i += kPanel) {
-      Floats factors = threshold ? survivors(start + i, sum.seed, threshold, kept) : splat(kept);
-      y.set(i, fma(update.at(i), factors, sum.x.data ? x.at(i) : splat(0)));
+      Floats factors = kept;
+      if (drops) {
+        int fresh = i % kUnits ? 0 : groups_of(kPanel, smaller(width - i, kUnits)) * kPanel / 8;
+        for (int word = 0; word < fresh; word++) {
+          uint64_t bits = random_bits(sum.seed, index++);
+          std::memcpy(draws + 8 * word, &bits, sizeof bits);
+        }
+        Floats bytes = load(draws + i % kUnits);
+        factors = kept * max(splat(0), min(splat(1), bytes - lowest));
+      }
+      y.set(i, fma(update.at(i), factors, adds ? x.at(i) : splat(0)));
     }
   }
 }

@@ -19,6 +19,13 @@ Result by_halves(const Vector& a, Function function) {
   return __builtin_bit_cast(Result, results);
 }
 
+inline __m256i low_halves(const __m512i& a) {
+  short halves[16];
+  for (int i = 0; i < 16; i++)
+    __builtin_memcpy(halves + i, reinterpret_cast<const char*>(&a) + 4 * i, 2);
+  return __builtin_bit_cast(__m256i, halves);
+}
+
 inline __m128i low_bytes(const __m512i& a) {
   char bytes[16];
   for (int i = 0; i < 16; i++) bytes[i] = reinterpret_cast<const char*>(&a)[4 * i];
@@ -39,6 +46,9 @@ inline __m512 shuffled(const __m512& a, int order, int size) {
 
 #define _mm256_dpbusd_avx_epi32 _mm256_dpbusd_epi32
 #define _mm512_cvtepi32_epi8 emulated::low_bytes
+#define _mm512_cvtepi32_epi16 emulated::low_halves
+#define _mm512_cvtepu16_epi32(a) \
+  emulated::by_halves<__m512i>(a, [](__m128i x) { return _mm256_cvtepu16_epi32(x); })
 #define _mm512_cvtepi32_ps(a) \
   emulated::by_halves<__m512>(a, [](__m256i x) { return _mm256_cvtepi32_ps(x); })
 #define _mm512_cvtph_ps(a) \

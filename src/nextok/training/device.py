@@ -167,7 +167,8 @@ def measure_hardware(world: World, timed: bool, precision: str | None = None) ->
     while (seconds := perf_counter() - started) < _MEASURING_SECONDS:
         (matrix @ matrix)[0, 0].item()
         matmuls += 1
-    return Hardware(world.size * matmuls * 2 * size**3 / seconds, world.size, memory)
+    flops = world.size * matmuls * 2 * size**3 / seconds
+    return Hardware(flops, world.size, memory, matrix.dtype == torch.bfloat16)
 
 
 def require_fit(

@@ -67,6 +67,7 @@ class Hardware(NamedTuple):
     flops: float  # a second, in large matmuls, over all processes
     processes: int = 1
     gpu_bytes: int = 0  # free on each process's GPU
+    bf16: bool = False  # of those matmuls
 
     @property
     def gpu(self) -> bool:
@@ -259,7 +260,9 @@ def _tokens_per_second(spec: Spec, shortlist: int, hardware: Hardware) -> float:
     if 0 < shortlist < logits:
         logits = shortlist * (1 + math.log(logits / shortlist))
     # All that is not a matmul costs about as much as so much more width would.
-    efficiency = spec.width / (spec.width + (2048 if hardware.gpu else 160))
+    efficiency = spec.width / (
+        spec.width + (2048 if hardware.gpu else 320 if hardware.bf16 else 160)
+    )
     return hardware.flops * efficiency / (6 * (_hidden_parameters(spec) + logits * spec.width))
 
 
