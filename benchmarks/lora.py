@@ -19,7 +19,7 @@ from benchmarks.training import translations
 
 RANK = 8
 _WARM_UP = 2  # steps
-_TEMPLATE = "Translate to English: {}"
+_SYSTEM = {"role": "system", "content": "Translate to English."}
 
 
 class _Measured(NamedTuple):
@@ -70,7 +70,7 @@ def lora_multi30k(run: Run) -> Iterator[Row]:
 
     def chats(part: str) -> list[list[dict[str, str]]]:
         sources = run.lines(f"multi30k/raw/{part}.de")
-        return [[{"role": "user", "content": _TEMPLATE.format(each)}] for each in sources]
+        return [[_SYSTEM, {"role": "user", "content": each}] for each in sources]
 
     out = CACHE / ("trained-quick" if run.quick else "trained") / "multi30k-lora"
     with TemporaryDirectory() as scratch:

@@ -31,17 +31,23 @@ def activation_bytes(spec: Spec) -> int:
 @contextmanager
 def reusing_memory() -> Iterator[None]:
     """glibc gives a step's tensors back to the system, and the next step faults them in again."""
-    if platform.libc_ver()[0] != "glibc":
-        yield
-        return
-    libc, trim_threshold, mmap_threshold = ctypes.CDLL(None), -1, -3
-    libc.mallopt(mmap_threshold, 32 << 20)
-    libc.mallopt(trim_threshold, 2**31 - 1)
+    trim_threshold, mmap_threshold = -1, -3
+    _in_glibc("mallopt", mmap_threshold, 32 << 20)
+    _in_glibc("mallopt", trim_threshold, 2**31 - 1)
     try:
         yield
     finally:  # to where glibc would have raised the two by itself
-        libc.mallopt(trim_threshold, 64 << 20)
-        libc.malloc_trim(0)
+        _in_glibc("mallopt", trim_threshold, 64 << 20)
+        release_memory()
+
+
+def release_memory() -> None:
+    _in_glibc("malloc_trim", 0)
+
+
+def _in_glibc(function: str, *arguments: int) -> None:
+    if platform.libc_ver()[0] == "glibc":
+        getattr(ctypes.CDLL(None), function)(*arguments)
 
 
 def require_memory(needed: float, purpose: str, *remedy: str | Option) -> None:

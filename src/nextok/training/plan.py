@@ -21,7 +21,7 @@ _TRANSFORMERS = [
 ]  # fmt: skip
 _RECURRENT = [(1, 64), (1, 128), (1, 192), (1, 256), (1, 384), (2, 384), (2, 512), (2, 1024)]
 _CLASSIC_LAYERS = 6
-_LORA_RATE = 10  # times that of a full fine-tuning
+_LORA_RATE = 15  # times that of a full fine-tuning
 _MASK_RATE = 0.25
 _LEAST_TOKENS_A_PARAMETER = 5  # tokens predicted in the run, and parameters of hidden matrices
 _MOST_PARAMETERS_A_TOKEN = 4  # of the corpus

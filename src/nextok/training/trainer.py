@@ -44,7 +44,7 @@ from nextok.training.device import (
     to_device,
 )
 from nextok.training.loss import ModelWithLoss, SampledSoftmax
-from nextok.training.memory import count_parameters
+from nextok.training.memory import count_parameters, release_memory
 from nextok.training.optimizer import Optimizer, schedule
 from nextok.training.plan import DataSize, Planner, saving_seconds
 from nextok.training.progress import Clock, Display, Interrupts, format_time
@@ -460,6 +460,7 @@ class Trainer:
         """Into a folder in which the model is already safe."""
         if self.plan.lora_rank and not self.interrupts.pending:
             del self.model, self.ddp
+            release_memory()
             self._log_sample()
         if self.dataset.references and not self.interrupts.pending:
             self.display.stage("Translating the held-out pairs")
