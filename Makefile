@@ -59,7 +59,8 @@ test-sanitizers: $(VENV)/extras
 		PYTHONPATH="build/sanitized:$$($(BIN)/python -c 'import site; print(*site.getsitepackages())')" \
 		$(BIN)/python -S -m pytest -q --capture=sys -m "not hub and not process" $(SANITIZED_TESTS)
 SANITIZED_TESTS ?= tests/engines tests/recurrent tests/decoding/test_scheduler.py tests/scoring \
-	tests/ngram/test_folders.py tests/ngram/test_arpa.py tests/ngram/test_sentences.py
+	tests/ngram/test_folders.py tests/ngram/test_arpa.py tests/ngram/test_sentences.py \
+	tests/training/test_fused.py
 
 # Compiles llama.cpp, converts a model of each family with it, and reads its chat templates.
 test-gguf: $(VENV)/extras $(VENV)/group-bench

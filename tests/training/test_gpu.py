@@ -302,3 +302,13 @@ def test_a_smaller_gpu_splits_the_batch_more():
         )
 
     assert passes(8) > passes(24) > passes(80)
+
+
+@pytest.mark.parametrize("layout", ["gpt_neox", "llama-bfloat16"])
+def test_an_adapter_follows_the_cpus(layout, train, cuda, tiny_folder):
+    given = {"from_model": tiny_folder(layout), "lora_rank": 4, "context_length": 32}
+    for device in "cpu", "cuda":
+        train(None, out=device, device=device, precision="full", **given)
+    on_cpu, on_gpu = map(runs.record, ("cpu", "cuda"))
+    assert on_gpu["best_loss"] == pytest.approx(on_cpu["best_loss"], rel=1e-3)
+    assert on_gpu["best_loss"] < on_gpu["first_loss"]

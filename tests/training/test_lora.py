@@ -1,6 +1,7 @@
 """Training adapters, against PEFT."""
 
 import json
+import pickle
 import shutil
 
 import numpy as np
@@ -169,3 +170,11 @@ def test_what_cannot_have_an_adapter(tune, train):
     tune(out="adapter")
     with pytest.raises(NextokError, match="merge it with `nextok export`"):
         tune("adapter")
+
+
+def test_full_fine_tuning_goes_on_from_an_adapter(tune):
+    adapted = tune(out="adapter", steps=10, learning_rate=0.01)
+    tuned = tune("adapter", lora_rank=None, steps=1, learning_rate=1e-9)
+    assert "adapter_config.json" not in runs.contents()
+    assert_allclose(logprobs(tuned), logprobs(adapted), atol=1e-3)
+    assert_allclose(logprobs(pickle.loads(pickle.dumps(adapted))), logprobs(adapted))

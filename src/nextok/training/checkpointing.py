@@ -172,10 +172,11 @@ def plot_losses(state: TrainerState, path: Path) -> None:
 
 
 def resume_state(job: Job, folder: Path) -> TrainerState:
-    """The length, the rate and the split of a batch may change. All else must be as it was."""
+    """The length, the rate, the precision and the split of a batch may change, and nothing else."""
     state = TrainerState.read(folder)
     plan, given = state.plan, job.settings.given()
-    changes = {name: given.pop(name) for name in given.keys() & {"accumulate", "learning_rate"}}
+    free = {"accumulate", "learning_rate", "precision"}
+    changes = {name: given.pop(name) for name in given.keys() & free}
     minutes, steps = given.pop("minutes", None), given.pop("steps", None)
     if steps:
         changes |= {"minutes": None, "steps": steps}
