@@ -26,6 +26,11 @@ inline __m256i low_halves(const __m512i& a) {
   return __builtin_bit_cast(__m256i, halves);
 }
 
+inline __m512i widened_bytes(__m128i a) {
+  __m256i halves[] = {_mm256_cvtepi8_epi32(a), _mm256_cvtepi8_epi32(_mm_srli_si128(a, 8))};
+  return __builtin_bit_cast(__m512i, halves);
+}
+
 inline __m128i low_bytes(const __m512i& a) {
   char bytes[16];
   for (int i = 0; i < 16; i++) bytes[i] = reinterpret_cast<const char*>(&a)[4 * i];
@@ -46,6 +51,7 @@ inline __m512 shuffled(const __m512& a, int order, int size) {
 
 #define _mm256_dpbusd_avx_epi32 _mm256_dpbusd_epi32
 #define _mm512_cvtepi32_epi8 emulated::low_bytes
+#define _mm512_cvtepi8_epi32 emulated::widened_bytes
 #define _mm512_cvtepi32_epi16 emulated::low_halves
 #define _mm512_cvtepu16_epi32(a) \
   emulated::by_halves<__m512i>(a, [](__m128i x) { return _mm256_cvtepu16_epi32(x); })
