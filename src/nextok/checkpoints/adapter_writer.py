@@ -1,7 +1,6 @@
 """Saves a LoRA adapter as PEFT does, under the names that transformers gives its base's modules."""
 
 import re
-import shutil
 from collections.abc import Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -10,15 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from nextok.checkpoints.adapters import PREFIX, Floats
+from nextok.checkpoints.adapters import PREFIX
 from nextok.checkpoints.checkpoint import Checkpoint
 from nextok.checkpoints.families import FAMILIES
 from nextok.checkpoints.families.family import OTHER_MODALITIES, TEXT_MODEL
 from nextok.checkpoints.files import ADAPTER_CONFIG, ADAPTER_ENTRIES, read_json, text_files
 from nextok.checkpoints.hub import hub_name
-from nextok.checkpoints.safetensors_file import write_safetensors
+from nextok.checkpoints.safetensors_file import Floats, write_safetensors
 from nextok.checkpoints.tensors import Tensor
-from nextok.checkpoints.writer import write_json
+from nextok.checkpoints.writer import copy_text_files, write_json
 from nextok.spec import Transformer, tensor_shapes
 
 
@@ -54,11 +53,7 @@ def write_adapter(
     generation: Mapping[str, Any],
 ) -> None:
     """With the base's tokenizer, and with the keys of generation_config.json that change."""
-    for path in text_files(base.tokenizer_folder):
-        if path.name not in ("config.json", ADAPTER_CONFIG):
-            copy = folder / path.relative_to(base.tokenizer_folder)
-            copy.parent.mkdir(exist_ok=True)
-            shutil.copyfile(path, copy)
+    copy_text_files(base.tokenizer_folder, folder, lambda name: name != "config.json")
     if generation:
         write_json(folder / "generation_config.json", {**base.generation, **generation})
     spec, (name, revision) = base.spec, hub_name(base.folder) or (str(base.folder), None)

@@ -8,7 +8,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
 from nextok.checkpoints.config import Config
 from nextok.checkpoints.families.family import Family
@@ -16,11 +15,10 @@ from nextok.checkpoints.files import (
     ADAPTER_CONFIG,
     read_json,
 )
+from nextok.checkpoints.safetensors_file import Floats
 from nextok.checkpoints.tensors import Computed, StoredTensors, Tensor, Unsupported
 from nextok.errors import NextokError
 from nextok.spec import Transformer, tensor_shapes
-
-Floats = NDArray[np.float32]
 
 PREFIX = "base_model.model."
 _PART = re.compile(r"(.+)\.(lora_(?:[AB]\.weight|embedding_[AB]|B\.bias|magnitude_vector))")

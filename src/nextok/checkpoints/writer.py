@@ -3,7 +3,7 @@
 import json
 import shutil
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -76,17 +76,21 @@ def write_like(
         before = apply_adapter(adapter, read_adapter(adapter), family, base, before)
     stored |= {name: tensor for name in kept if isinstance(tensor := before[name], Tensor)}
 
-    for source in original.folder, original.tokenizer_folder:
-        for path in text_files(source):
-            owner = original.folder if path.name in _SETTINGS else original.tokenizer_folder
-            if source == owner and path.name != ADAPTER_CONFIG:
-                copy = folder / path.relative_to(source)
-                copy.parent.mkdir(exist_ok=True)
-                with suppress(shutil.SameFileError):
-                    shutil.copyfile(path, copy)
+    copy_text_files(original.folder, folder, lambda name: name in _SETTINGS)
+    copy_text_files(original.tokenizer_folder, folder, lambda name: name not in _SETTINGS)
     if generation or (adapter and (adapter / "generation_config.json").exists()):
         write_json(folder / "generation_config.json", {**original.generation, **generation})
     _write_model(folder, _config_like(family, original), stored, plain_pairs, progress)
+
+
+def copy_text_files(source: Path, folder: Path, is_wanted: Callable[[str], bool]) -> None:
+    """Never an adapter's config, which would make an adapter of whatever is in the folder."""
+    for path in text_files(source):
+        if is_wanted(path.name) and path.name != ADAPTER_CONFIG:
+            copy = folder / path.relative_to(source)
+            copy.parent.mkdir(exist_ok=True)
+            with suppress(shutil.SameFileError):
+                shutil.copyfile(path, copy)
 
 
 def _config_like(family: Family, original: Checkpoint) -> dict[str, Any]:

@@ -108,7 +108,7 @@ def _answer_records(arguments: Namespace, options: Mapping[str, Any]) -> None:
         raise
     with source:
         _require_chat(runtime := flags.load_model(arguments))
-        each_record(arguments, options, source, messages, runtime)
+        each_record(arguments, runtime, options, source, messages)
 
 
 def _opening(system: str | None) -> list[Message]:

@@ -49,9 +49,8 @@ def run(arguments: Namespace) -> None:
         paths = arguments.input or ["-"]
         columns = [] if arguments.column is None else [arguments.column]
         with Source(*paths, encoding=arguments.encoding, columns=columns) as source:
-            each_record(
-                arguments, options, source, lambda texts: prefixed(arguments.prefix, *texts)
-            )
+            runtime, prefix = flags.load_model(arguments), arguments.prefix
+            each_record(arguments, runtime, options, source, lambda texts: prefixed(prefix, *texts))
     elif wants_records:
         raise NextokError("--column, --resume and --on-error are for files; name one with --input.")
     else:
@@ -75,13 +74,12 @@ def _one_prompt(arguments: Namespace, options: Mapping[str, Any]) -> None:
 
 def each_record(
     arguments: Namespace,
+    runtime: "Runtime",
     options: Mapping[str, Any],
     source: Source,
     prompt_of: Callable[[list[Text]], object],
-    runtime: "Runtime | None" = None,
 ) -> None:
     """`prompt_of` makes a prompt, or an error, of a record's texts."""
-    runtime = runtime or flags.load_model(arguments)
     runtime.require("generate")
     format = output_format(arguments.output, source, arguments.json)
     thinks = knows_thinking(runtime.tokenizer.chat_template or "")

@@ -94,7 +94,7 @@ class Planner:
     data: DataSize
     hardware: Hardware
     base: Spec | None = None  # to fine-tune
-    wants_bf16: bool = False
+    cpu_precision: str | None = None
 
     def choose(self) -> tuple[Plan, Spec]:
         spec = self.base or self._largest_useful_model()
@@ -113,13 +113,13 @@ class Planner:
             "optimizer": optimizer,
             "clip": 1.0,
             "shortlist": self._shortlist,
+            "precision": None if self.hardware.gpu else self.cpu_precision,
             "seed": 0,
             "survey_tokens": max(2048 if self.base else 8192, round(budget.tokens / 100)),
             **self._rates(spec, budget, optimizer),
         }
         if settings.lora_rank:
             chosen |= {"lora_rank": settings.lora_rank, "lora_alpha": 2 * settings.lora_rank}
-        chosen["precision"] = "bf16" if self.wants_bf16 and not self.hardware.gpu else None
         given = settings.given()
         return Plan(**{name: given.get(name, value) for name, value in chosen.items()}), spec
 

@@ -46,7 +46,7 @@ from nextok.training.device import (
 from nextok.training.loss import ModelWithLoss, SampledSoftmax
 from nextok.training.memory import count_parameters, release_memory
 from nextok.training.optimizer import Optimizer, schedule
-from nextok.training.plan import DataSize, Planner, saving_seconds
+from nextok.training.plan import DataSize, Plan, Planner, saving_seconds
 from nextok.training.progress import Clock, Display, Interrupts, format_time
 from nextok.training.saving import Destination
 from nextok.training.settings import KINDS, Job
@@ -105,20 +105,10 @@ def run(job: Job, called_at: float) -> Result:
             spec = base.spec
             state = world.on_main(partial(checkpointing.match_data, job, state, dataset))
         else:
-            # By default a run of so many steps gives the same on any CPU, but for rounding. An
-            # adapter's frozen weights are multiplied as they are stored.
-            is_narrow = base and any(each.dtype == "bfloat16" for each in base.tensors.values())
-            timed = not job.settings.steps
-            wants_bf16 = bool(is_narrow) if job.settings.lora_rank else timed
-            precision = job.settings.precision or ("bf16" if wants_bf16 else None)
-            hardware = world.on_main(partial(measure_hardware, world, timed, precision))
-            planner = Planner(
-                arch, job.settings, size, hardware, base.spec if base else None, wants_bf16
-            )
-            plan, spec = planner.choose()
-            origin = (
-                fingerprint(str(base.adapter or base.folder)) if base and world.is_main else None
-            )
+            plan, spec = _choose_plan(job, arch, size, base, world)
+            origin = None
+            if base and world.is_main:
+                origin = fingerprint(str(base.adapter or base.folder))
             choices = job.choices() | {"arch": arch}
             state = TrainerState(plan, choices, dataset.fingerprint, started, origin)
 
@@ -141,6 +131,19 @@ def run(job: Job, called_at: float) -> Result:
                 spec, state, dataset, base, destination, world, display, called_at, recomputed
             ).train()
         return Result(world.is_main, arch, parameter_count, state)
+
+
+def _choose_plan(
+    job: Job, arch: str, size: DataSize, base: Checkpoint | None, world: World
+) -> tuple[Plan, Spec]:
+    """By default a run of so many steps gives the same on any CPU, but for rounding. An adapter's
+    frozen weights are multiplied as they are stored."""
+    settings, timed = job.settings, not job.settings.steps
+    is_narrow = base and any(each.dtype == "bfloat16" for each in base.tensors.values())
+    wants_bf16 = is_narrow if settings.lora_rank else timed
+    precision = settings.precision or ("bf16" if wants_bf16 else None)
+    hardware = world.on_main(partial(measure_hardware, world, timed, precision))
+    return Planner(arch, settings, size, hardware, base.spec if base else None, precision).choose()
 
 
 def _data_size(dataset: Dataset) -> DataSize:
@@ -174,8 +177,7 @@ class Trainer:
         spec: Spec,
         state: TrainerState,
         dataset: Dataset,
-        base: Checkpoint
-        | None,  # the model to fine-tune, or a resumed run's best; an adapter's base
+        base: Checkpoint | None,  # to fine-tune or adapt, or a resumed run's best
         destination: Destination,
         world: World,
         display: Display,
@@ -264,12 +266,8 @@ class Trainer:
                     world.on_main(self.evaluate)
                 working_seconds = monotonic() - started
                 if saving:
-                    self.save()
                     # Sampling loads a second copy of the model, for which an adapter has no room.
-                    if not (status.stopping or self.plan.lora_rank):
-                        world.on_main(self._log_sample)
-                    self._saved_at = monotonic()
-                    self._saving_seconds = self._saved_at - started - working_seconds
+                    self.save(with_sample=not (status.stopping or self.plan.lora_rank))
                 if evaluating:  # the run will end with a step, an evaluation and a save
                     clock.reserved = 2 * (working_seconds + self._saving_seconds) + bleu_seconds
 
@@ -415,9 +413,9 @@ class Trainer:
             for name, parameter in self.parameters.items()
         }
 
-    def save(self) -> None:
+    def save(self, with_sample: bool) -> None:
         """Every process must call this."""
-        carried = None
+        started, carried = monotonic(), None
         if self._carried is not None:
             carried = torch.zeros_like(self._carried)
             for rows in self._own_rows(len(carried)):
@@ -439,7 +437,10 @@ class Trainer:
             checkpointing.write_state(folder, self.state, self._state_tensors(carried))
 
         self.world.on_main(partial(self.destination.save, write))
-        self._saved_step = self.state.step
+        if with_sample:
+            self.world.on_main(lambda: self._log_sample(self._saved_model()))
+        self._saved_step, self._saved_at = self.state.step, monotonic()
+        self._saving_seconds = self._saved_at - started
 
     def _state_tensors(self, carried: Tensor | None) -> dict[str, Tensor]:
         """All that the next step depends on, under the names that are stored."""
@@ -451,22 +452,23 @@ class Trainer:
         precision = "int8" if self.plan.lora_rank else None
         return load_runtime(self.destination.path, precision, torch.get_num_threads())
 
-    def _log_sample(self) -> None:
-        if sample := evaluation.sample(self._saved_model(), self.dataset):
+    def _log_sample(self, model: Runtime) -> None:
+        if sample := evaluation.sample(model, self.dataset):
             self.state.log(sample=sample)
             self.display.say(f"Sample: {sample!r}")
 
     def _write_final_metrics(self, bleu_seconds: float) -> None:
         """Into a folder in which the model is already safe."""
+        model = None
         if self.plan.lora_rank and not self.interrupts.pending:
             del self.model, self.ddp
             release_memory()
-            self._log_sample()
+            self._log_sample(model := self._saved_model())
         if self.dataset.references and not self.interrupts.pending:
             self.display.stage("Translating the held-out pairs")
             deadline = monotonic() + (bleu_seconds or math.inf)
             scores = evaluation.translation_scores(
-                self._saved_model(),
+                model or self._saved_model(),
                 self.dataset,
                 should_stop=lambda: self.interrupts.pending or monotonic() > deadline,
             )
