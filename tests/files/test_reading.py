@@ -243,3 +243,10 @@ def test_a_short_echo_is_in_the_systems_code_page(system, encoding, line, monkey
     monkeypatch.setattr("locale.getencoding", lambda: system)
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(f"{line}\r\n".encode(encoding))))
     assert list(read_lines("-")) == [line]
+
+
+def test_an_echo_in_another_code_page_is_refused(monkeypatch):
+    monkeypatch.setattr("locale.getencoding", lambda: "cp936")
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO("café\r\n".encode("cp1252"))))
+    with pytest.raises(NextokError, match=r"line 1 is not valid GB18030.*with encoding"):
+        list(read_lines("-"))

@@ -203,16 +203,10 @@ class TextFile(AbstractContextManager["TextFile"]):
             bad = len(sample.decode(errors="replace")) - len(text)
             good = len(text) - len(text.encode("ascii", "ignore"))
             if bad > good or bad == good > 2:
-                self._detect(sample, self._candidates(sample), True)
+                is_echo = self.total_bytes is None and len(sample) < _TOO_SHORT_TO_GUESS
+                system = _SYSTEM_PAGES.get(locale.getencoding()) if is_echo else None
+                self._detect(sample, [system] if system else _NARROW, True)
         yield from codecs.iterdecode(chain([data], chunks), self.encoding or "utf-8", _ESCAPE)
-
-    def _candidates(self, sample: bytes) -> list[str]:
-        is_echoed = self.total_bytes is None and len(sample) < _TOO_SHORT_TO_GUESS
-        if is_echoed and (system := _SYSTEM_PAGES.get(locale.getencoding())):
-            with suppress(UnicodeError):
-                sample.decode(system)
-                return [system]
-        return _NARROW
 
     def _detect(self, data: bytes, encodings: list[str], is_text: bool) -> None:
         from charset_normalizer import from_bytes
