@@ -18,7 +18,7 @@ from nextok.checkpoints.hub import hub_name
 from nextok.checkpoints.safetensors_file import Floats, saved_checksum, write_safetensors
 from nextok.checkpoints.tensors import Tensor
 from nextok.checkpoints.writer import copy_text_files, write_json
-from nextok.spec import Transformer, tensor_shapes
+from nextok.spec import Spec, Transformer, tensor_shapes
 from nextok.text.tokenizers.config import TokenizerConfig
 
 
@@ -28,17 +28,21 @@ class Adapted(NamedTuple):
     rows: NDArray[np.intp]  # those of them that are this matrix's
 
 
-def adapted_matrices(base: Checkpoint) -> dict[str, Adapted]:
+def adapted_shapes(spec: Spec) -> dict[str, tuple[int, ...]]:
     """Every matrix of a sublayer, by the spec's name."""
+    matrices = ((name, shape) for name, shape in tensor_shapes(spec) if len(shape) == 2)
+    return {name: shape for name, shape in matrices if re.fullmatch(r"\w+\.\d+\..+\.weight", name)}
+
+
+def adapted_matrices(base: Checkpoint) -> dict[str, Adapted]:
     family, found = FAMILIES[base.family], {}
     within = TEXT_MODEL * (_is_multimodal(base) and not family.opens_as_text)
-    for name, shape in tensor_shapes(base.spec):
-        if len(shape) == 2 and re.fullmatch(r"\w+\.\d+\..+\.weight", name):
-            source = replace(family.source(base.spec, name), transposed=False)
-            outputs, _ = source.stored_shape(shape)
-            rows = source.extract(Tensor.of(np.arange(outputs, dtype=np.float32))).values()
-            module = source.name.removesuffix(".weight").replace("model.", f"model.{within}", 1)
-            found[name] = Adapted(module, outputs, rows.astype(np.intp))
+    for name, shape in adapted_shapes(base.spec).items():
+        source = replace(family.source(base.spec, name), transposed=False)
+        outputs, _ = source.stored_shape(shape)
+        rows = source.extract(Tensor.of(np.arange(outputs, dtype=np.float32))).values()
+        module = source.name.removesuffix(".weight").replace("model.", f"model.{within}", 1)
+        found[name] = Adapted(module, outputs, rows.astype(np.intp))
     return found
 
 
@@ -63,7 +67,7 @@ def write_adapter(
     assert isinstance(spec, Transformer)
     modules = {name.rpartition(".lora_")[0] for name in tensors}
     within = any(TEXT_MODEL in module for module in modules)
-    first = FAMILIES[base.family].source(spec, next(iter(adapted_matrices(base))))
+    first = FAMILIES[base.family].source(spec, next(iter(adapted_shapes(spec))))
     config = {
         "peft_type": "LORA",
         "task_type": spec.decoder and ("SEQ_2_SEQ_LM" if spec.encoder else "CAUSAL_LM"),

@@ -17,9 +17,10 @@ import torch
 from torch import Tensor, distributed
 from torch.nn.attention import sdpa_kernel
 
+from nextok.checkpoints.adapter_writer import adapted_shapes
 from nextok.engines.pytorch import gpu
 from nextok.errors import NextokError, Option
-from nextok.spec import Recurrent, Spec, tensor_shapes
+from nextok.spec import Recurrent, Spec
 from nextok.threads import default_threads
 from nextok.training.memory import (
     activation_bytes,
@@ -193,8 +194,7 @@ def require_fit(
     fixed, recomputed = float(_BYTES_A_PARAMETER * parameters), 0.0
     if frozen_bytes:
         fixed = frozen_bytes + 8 * spec.vocab_size * spec.width  # the head, widened, and logits
-        matrices = (shape for name, shape in tensor_shapes(spec) if re.search(r"\.\d+\.", name))
-        adapted = sum(sum(shape) for shape in matrices if len(shape) == 2)
+        adapted = sum(map(sum, adapted_shapes(spec).values()))
         fixed += _BYTES_A_PARAMETER * (plan.lora_rank or 0) * adapted
         if world.on_gpu:
             room = (torch.cuda.mem_get_info(world.device)[0] - fixed) / 4
