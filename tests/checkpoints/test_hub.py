@@ -16,6 +16,7 @@ from huggingface_hub import constants
 
 import nextok
 from nextok.checkpoints.hub import locate, locate_base
+from nextok.cli.main import main
 from nextok.errors import NextokError
 
 NEEDED = {
@@ -303,6 +304,20 @@ def test_an_adapter_is_downloaded_once_without_its_training_files(hub, tmp_path)
     assert {path.name: path.read_bytes() for path in folder.iterdir()} == needed
     hub.requests.clear()
     assert (locate(NAME), locate_base(folder), hub.requests) == (folder, base, [])
+
+
+def test_a_cached_adapter_is_merged_offline(hub, monkeypatch, capsys):
+    base = shutil.copytree(FIXTURE.with_name("neural-v1-classic"), Path("base").absolute())
+    Path("pairs.tsv").write_text("source\ttarget\n" + "a b\tb a\nb\ta\n" * 100)
+    tuned = nextok.train("pairs.tsv", from_model=str(base), lora_rank=2, steps=1, out="adapter")
+    hub.files = {path.name: path.read_bytes() for path in Path("adapter").glob("adapter_*")}
+    hub.files["modules.json"] = b"[]"  # which is downloaded only when it is needed
+    locate(NAME)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert main(["export", NAME, "merged"]) == 0
+    assert "sentence-transformers are left out" in capsys.readouterr().err
+    ours, merged = (each.score("b", context="a") for each in (tuned, nextok.load("merged")))
+    assert merged.logprob == pytest.approx(ours.logprob, abs=1e-4)
 
 
 def test_a_gguf_file_on_a_mirror_is_found_by_a_usual_name_or_a_whole_one(hub):
