@@ -1,6 +1,5 @@
 // The private module nextok.engines._native. Its types are described in _native.pyi.
 #include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
 #include <nanobind/stl/filesystem.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
@@ -9,6 +8,7 @@
 
 #include <climits>
 
+#include "arrays.h"
 #include "common.h"
 #include "dispatch.h"
 #include "gil.h"
@@ -27,10 +27,8 @@ void bind_training(nb::module_);  // in training/bindings.cpp
 
 namespace {
 
-template <class T, size_t Dimensions>
-using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
-using Floats = Array<const float, 1>;
-using Bytes = Array<const uint8_t, 1>;
+using Floats = Array<const float>;
+using Bytes = Array<const uint8_t>;
 using Tokens = std::vector<std::vector<int>>;
 using Ints = std::vector<int>;
 
@@ -44,13 +42,13 @@ std::span<T> all_of(const Array<T, 1>& array) {
 }
 
 // Room for a result for each wanted row.
-Rows<float> rows_of(const Array<float, 2>& array, const auto& batch, int width) {
+Rows<float> rows_of(const Writable<float, 2>& array, const auto& batch, int width) {
   require(array.shape(0) == batch.wanted.size() && array.shape(1) == size_t(width),
           "the array for the result has the wrong shape");
   return {array.data(), array.shape(1)};
 }
 
-std::span<Scoring::Row> scoring_rows(const Array<double, 2>& array) {
+std::span<Scoring::Row> scoring_rows(const Writable<double, 2>& array) {
   require(array.shape(1) * sizeof(double) == sizeof(Scoring::Row),
           "the array for the result has the wrong shape");
   return {reinterpret_cast<Scoring::Row*>(array.data()), array.shape(0)};
@@ -188,7 +186,7 @@ void bind_transformer(nb::module_& m) {
       .def(
           "embed",
           [](Transformer& self, Sequences sequences, Tokens tokens, Ints wanted,
-             const Array<float, 2>& vectors) {
+             const Writable<float, 2>& vectors) {
             Batch batch{std::move(sequences), std::move(tokens), std::move(wanted)};
             self.embed(batch, rows_of(vectors, batch, self.width()));
           },
@@ -204,7 +202,7 @@ void bind_transformer(nb::module_& m) {
       .def(
           "logit_lens",
           [](Transformer& self, const Array<const float, 2>& vectors,
-             const Array<float, 2>& logits) {
+             const Writable<float, 2>& logits) {
             size_t count = vectors.shape(0), width = self.width();
             size_t padded = round_up(self.vocab_size(), kPanel);
             require(count < INT_MAX && vectors.shape(1) == width && logits.shape(0) == count &&
@@ -217,7 +215,7 @@ void bind_transformer(nb::module_& m) {
       .def(
           "predict",
           [](Transformer& self, Sequences sequences, Tokens tokens, Ints wanted,
-             const Array<float, 2>& logits) {
+             const Writable<float, 2>& logits) {
             Batch batch{std::move(sequences), std::move(tokens), std::move(wanted)};
             return self.predict(batch, rows_of(logits, batch, round_up(self.vocab_size(), kPanel)));
           },
@@ -225,7 +223,7 @@ void bind_transformer(nb::module_& m) {
       .def(
           "score",
           [](Transformer& self, Sequences sequences, Tokens tokens, Ints wanted, Ints targets,
-             const Floats& boundary, bool entropy, const Array<double, 2>& results) {
+             const Floats& boundary, bool entropy, const Writable<double, 2>& results) {
             Batch batch{std::move(sequences), std::move(tokens), std::move(wanted)};
             self.score(batch, {targets, all_of(boundary), entropy, scoring_rows(results)});
           },
@@ -236,14 +234,14 @@ void bind_transformer(nb::module_& m) {
 }
 
 void bind_recurrent(nb::module_& m) {
-  using States = const Array<float, 1>&;
+  using States = const Writable<float>&;
   nb::class_<Cell>(m, "Cell").def(nb::init<Matrix, Matrix>());
   nb::class_<Recurrent>(m, "Recurrent")
       .def(nb::init<Matrix, std::vector<Cell>, Matrix, bool, int>())
       .def(
           "embed",
           [](Recurrent& self, States states, Tokens tokens, Ints wanted,
-             const Array<float, 2>& vectors) {
+             const Writable<float, 2>& vectors) {
             RecurrentBatch batch{all_of(states), std::move(tokens), std::move(wanted)};
             self.embed(batch, rows_of(vectors, batch, self.width()));
           },
@@ -251,7 +249,7 @@ void bind_recurrent(nb::module_& m) {
       .def(
           "predict",
           [](Recurrent& self, States states, Tokens tokens, Ints wanted,
-             const Array<float, 2>& logits) {
+             const Writable<float, 2>& logits) {
             RecurrentBatch batch{all_of(states), std::move(tokens), std::move(wanted)};
             return self.predict(batch, rows_of(logits, batch, round_up(self.vocab_size(), kPanel)));
           },
@@ -259,7 +257,7 @@ void bind_recurrent(nb::module_& m) {
       .def(
           "score",
           [](Recurrent& self, States states, Tokens tokens, Ints wanted, Ints targets,
-             const Floats& boundary, bool entropy, const Array<double, 2>& results) {
+             const Floats& boundary, bool entropy, const Writable<double, 2>& results) {
             RecurrentBatch batch{all_of(states), std::move(tokens), std::move(wanted)};
             self.score(batch, {targets, all_of(boundary), entropy, scoring_rows(results)});
           },
@@ -280,7 +278,7 @@ NB_MODULE(_native, m) {
     return indices;
   });
   m.def("softmax_weights",
-        [](const Floats& scores, float peak, float scale, const Array<float, 1>& weights) {
+        [](const Floats& scores, float peak, float scale, const Writable<float>& weights) {
           require(scores.size() < INT_MAX / 2 && weights.size() == scores.size(),
                   "an array has the wrong shape");
           kernels().softmax_weights(scores.data(), static_cast<int>(scores.size()), peak, scale,
@@ -288,15 +286,15 @@ NB_MODULE(_native, m) {
         });
   m.def(
       "penalise",
-      [](const Array<float, 1>& scores, const Array<const int64_t, 1>& ids, float penalty,
-         const Array<const double, 1>& added, double largest) {
+      [](const Writable<float>& scores, const Array<const int64_t>& ids, float penalty,
+         const Array<const double>& added, double largest) {
         penalise(all_of(scores), all_of(ids), penalty, all_of(added), largest);
       },
       "scores"_a.noconvert(), "ids"_a, "penalty"_a, "added"_a, "largest"_a);
   m.def("draw",
         [](const Floats& weights, double uniform) { return draw(all_of(weights), uniform); });
-  m.def("nucleus", [](const Floats& weights, double share, const Array<int64_t, 1>& indices,
-                      const Array<float, 1>& kept) {
+  m.def("nucleus", [](const Floats& weights, double share, const Writable<int64_t>& indices,
+                      const Writable<float>& kept) {
     size_t size = weights.size();
     require(size < INT_MAX / 2 && indices.size() == size && kept.size() == size,
             "an array has the wrong shape");

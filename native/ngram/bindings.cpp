@@ -1,12 +1,12 @@
 // The private module nextok._ngram. Its types are described in _ngram.pyi.
 #include <nanobind/nanobind.h>
-#include <nanobind/ndarray.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/vector.h>
 
+#include "arrays.h"
 #include "common.h"
 #include "gil.h"
 #include "ngram/arpa.h"
@@ -18,8 +18,6 @@ using namespace nextok::ngram;
 
 namespace {
 
-template <class T, size_t Dimensions = 1>
-using Array = nb::ndarray<T, nb::ndim<Dimensions>, nb::c_contig, nb::device::cpu>;
 using Ids = Array<const Id>;
 using Floats = Array<const float>;
 
@@ -103,8 +101,9 @@ void bind_trie(nb::module_& m) {
              }
              return to_numpy(std::move(indices));
            })
-      .def("predict", [](const OwningTrie& self, const std::vector<Id>& history,
-                         const Array<float>& logprobs) { self.predict(history, view(logprobs)); })
+      .def("predict",
+           [](const OwningTrie& self, const std::vector<Id>& history,
+              const Writable<float>& logprobs) { self.predict(history, view(logprobs)); })
       .def("score",
            [](const OwningTrie& self, const std::vector<Id>& tokens) { return self.score(tokens); })
       .def(

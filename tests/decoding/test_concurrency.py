@@ -115,7 +115,8 @@ def test_ctrl_c_frees_the_cache_and_spares_other_requests(tiny_folder):
 
 
 @pytest.mark.skipif(not hasattr(signal, "setitimer"), reason="this system has no timer signal")
-def test_ctrl_c_at_any_moment_leaves_the_model_usable(tiny_folder):
+@pytest.mark.parametrize("options", [{}, {"top_p": 0.9, "repetition_penalty": 1.2}], ids=str)
+def test_ctrl_c_at_any_moment_leaves_the_model_usable(tiny_folder, options):
     model = nextok.load(tiny_folder("gpt2"), threads=1)
     expected = model.generate("a", **LONG)
     previous = signal.signal(signal.SIGALRM, signal.default_int_handler)
@@ -124,7 +125,7 @@ def test_ctrl_c_at_any_moment_leaves_the_model_usable(tiny_folder):
             with pytest.raises(KeyboardInterrupt):
                 signal.setitimer(signal.ITIMER_REAL, 0.001 + index * 7e-6)
                 for _ in range(10_000):
-                    list(model.stream("a", **LONG))
+                    list(model.stream("a", **LONG, **options))
     finally:
         signal.signal(signal.SIGALRM, previous)
     results = []
