@@ -13,6 +13,7 @@ from toy import END, ordinary_ids, scripted, toy
 
 import nextok
 from nextok.runtime import Runtime
+from nextok.server.serving import ApiError, check_model
 
 KINDS = ["gpt2", "llama", "t5", "ngram", "lstm"]
 SEARCHES = [
@@ -307,6 +308,13 @@ def test_the_clients_stream_helper_and_a_returned_message(served):
     assert [c.message.content for c in joined.choices] == [c.message.content for c in whole.choices]
     again = server.chat([*HELLO, whole.choices[0].message.model_dump(), *HELLO], max_tokens=1)
     assert again.usage.prompt_tokens_details.cached_tokens == 13  # the first message, whole
+
+
+@pytest.mark.parametrize("asked", ["runs/five", "runs/five/", "./runs/five", "five"])
+def test_a_folder_is_the_same_model_however_a_shell_spells_it(asked):
+    check_model(asked, "runs/five/")
+    with pytest.raises(ApiError):
+        check_model(asked, "runs/six/")
 
 
 def test_models(served, folder):

@@ -218,7 +218,7 @@ def client_scope(address: str, key: str | None = None) -> Scope:
 
 def check_model(asked: str | None, name: str) -> None:
     """The name is only ever compared: nothing is loaded for a request."""
-    if asked and asked not in (name, PurePath(name).name):
+    if asked and PurePath(asked) not in (PurePath(name), PurePath(PurePath(name).name)):
         message = f"This server has no model {asked!r:.100}; ask for {name}."
         raise ApiError(404, message, "model", "model_not_found")
 
