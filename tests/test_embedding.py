@@ -104,7 +104,7 @@ def test_options_and_errors(folder, caplog):
         atol=1e-6,
     )
     assert "Truncated the text from 56 tokens to 30" in caplog.text
-    assert model.embed([], pooling="auto").shape[0] == 0
+    assert model.embed([], pooling="auto").shape == (0, loose.shape[1])
     for options, message in [
         ({"pooling": "auto", "truncate": False}, "Text 3: The text has 56 tokens"),
         ({"pooling": "max"}, "pooling must be 'auto'"),

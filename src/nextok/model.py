@@ -144,7 +144,9 @@ class Model:
             vectors = list(
                 raising(embedder.each(text if many else [text]), "Text" if many else None)
             )
-            return np.array((vectors or np.empty((0, 0))) if many else vectors[0], np.float32)
+            if not vectors:  # the width depends on the pooling and on the steps after it
+                return np.array([*raising(embedder.each([[0]]))], np.float32)[:0]
+            return np.array(vectors if many else vectors[0], np.float32)
         runtime.require("embed")
         if normalize is not None or (is_many(text) and not is_ids(text)):
             raise NextokError(
