@@ -16,7 +16,7 @@ Check = Callable[[str, object], T]  # takes the argument's name, for the message
 def refuse(name: str, value: object, wanted: str) -> NoReturn:
     """`name` is an option's keyword, or else a phrase such as "The prompt"."""
     subject = Option(name) if name.isidentifier() and name.islower() else name
-    raise NextokError(subject, f" must be {wanted}, not {value!a:.60}.")
+    raise NextokError(subject, f" must be {wanted}, not {value!r:.60}.")
 
 
 def suggestion(word: str, known: Iterable[str]) -> str | None:

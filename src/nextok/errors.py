@@ -38,6 +38,9 @@ class NextokError(Exception):
     def __str__(self) -> str:
         return self.spelled(str)
 
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({str(self)!r})"
+
     def spelled(self, spell: Callable[[Option], str]) -> str:
         return "".join(spell(part) if isinstance(part, Option) else part for part in self.args)
 

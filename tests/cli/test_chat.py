@@ -110,7 +110,7 @@ def test_a_table_resumes_only_under_the_same_template(cli):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        (["--template", "Is {reveiw} praise?"], "--template to one of 'review'"),
+        (["--template", "Is {reveiw} praise?"], "--template, name one of 'review'"),
         (["--template", "Is it praise?"], "no place for a record's text"),
         (["--template", "{} {stars}"], "name that column too"),
         (["Is {review} praise?"], "give it as --template"),

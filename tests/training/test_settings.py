@@ -27,6 +27,8 @@ def make_plan(*facts):
         ({"widht": 3}, "did you mean width"),
         ({"order": 3}, 'pass arch="ngram"'),
         ({"out": "a.arpa"}, 'pass arch="ngram"'),
+        ({"out": "a.gguf"}, "afterwards with `nextok export`"),
+        ({"arch": "循环"}, "not '循环'"),
         ({"minutes": 0}, "minutes must be a positive number"),
         ({"minutes": float("nan")}, "minutes must be"),
         ({"minutes": 1, "steps": 1}, "minutes cannot go with steps"),

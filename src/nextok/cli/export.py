@@ -74,7 +74,8 @@ def run(arguments: Namespace) -> None:
     with destination.scratch(0):  # which clears away what a killed export has left
         destination.save(write)
     files = [destination.path, *destination.path.rglob("*")]
-    remark(f"Wrote {out} ({sum(path.stat().st_size for path in files) / 1e6:,.1f} MB).")
+    size = sum(path.stat().st_size for path in files)
+    remark(f"Wrote {'' if as_gguf else 'the folder '}{out} ({size / 1e6:,.1f} MB).")
 
 
 def _check_folder(arguments: Namespace) -> None:

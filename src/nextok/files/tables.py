@@ -58,6 +58,10 @@ def listing(names: list[str]) -> str:
 
 def unknown_column(problem: str, names: list[str], *options: str) -> NextokError:
     """An error whose remedy is to choose among the `names`."""
+    if options == ("template",):
+        return NextokError(
+            f"{problem}; in ", Option("template"), f", name one of {listing(names)}."
+        )
     named = [part for option in options for part in (" and ", Option(option))][1:]
     return NextokError(f"{problem}; set ", *named, f" to one of {listing(names)}.")
 

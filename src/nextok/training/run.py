@@ -92,7 +92,8 @@ def run(job: Job, called_at: float) -> Result:
             display.say(f"The run in {job.out} has finished; ", *longer, " goes on.")
         else:
             verb = "Resuming" if state.step else "Fine-tuning" if plan.fine_tuning else "Training"
-            length = f"up to {plan.minutes:g} min" if plan.minutes else f"{plan.steps:,} steps"
+            steps = "1 step" if plan.steps == 1 else f"{plan.steps or 0:,} steps"
+            length = f"up to {plan.minutes:g} min" if plan.minutes else steps
             length += f", with an adapter of rank {plan.lora_rank}" * bool(plan.lora_rank)
             display.say(
                 f"{verb} {arch} ({parameter_count:,} parameters, width {spec.width}, vocabulary "

@@ -279,6 +279,11 @@ def checked_job(corpus: object, out: str, arch: str | None, given: Mapping[str, 
         raise _needless(min(fixed), "A fine-tuned model keeps its shape and tokenizer")
     if job.inputs.count("-") > 1:
         raise NextokError("Standard input can be read only once; put the other text in a file.")
+    if job.out.lower().endswith(".gguf") and not job.resume:
+        raise NextokError(
+            f"Training saves a folder, not a GGUF file such as {out}; name a folder, and convert "
+            "it afterwards with `nextok export`."
+        )
     if arch == "ngram":
         return job
     if job.is_arpa:
