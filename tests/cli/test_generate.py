@@ -185,6 +185,57 @@ def test_the_model_is_never_overwritten(cli, tiny_folder, words):
         assert Path(name).read_bytes() == before
 
 
+@pytest.mark.parametrize(
+    "words",
+    [
+        *(f"{command} mine -o" for command in ("generate", "chat", "score", "embed")),
+        "explain mine --html",
+        "generate a --json-schema mine -o",
+        "generate -i in.txt --json-schema=mine -o",
+    ],
+)
+def test_no_file_that_a_command_names_is_overwritten(cli, words):
+    write("in.txt", ["a"]), write("mine", ['{"const": 1}'])
+    assert "also given as an input" in cli(*words.split(), "./mine").refusal
+    assert Path("mine").read_text() == '{"const": 1}\n'
+
+
+@pytest.mark.parametrize("command", ["generate", "chat", "score", "embed"])
+def test_a_text_that_names_a_file_gets_a_notice(cli, command):
+    assert "--input reads the file" not in cli(command, "in.txt").err
+    assert "--input reads the file" in cli(command, write("in.txt", ["a"])).err
+
+
+@pytest.mark.parametrize(
+    "words", ["generate -i - -o a.csv", "score --lines -o a.json", "chat -o a", "embed -o a.npy"]
+)
+def test_an_empty_input_does_not_wipe_earlier_results(cli, words):
+    output = Path(write(words.split()[-1], ["precious"]))
+    assert "input is empty" in cli(*words.split()).refusal
+    assert output.read_text() == "precious\n"
+    output.unlink()
+    assert cli(*words.split()).status == 0
+
+
+@pytest.mark.parametrize(
+    ("words", "count"),
+    [
+        ("generate a --max-new-tokens 2", None),
+        ("score a --tokens", None),
+        ("generate -i a.txt --max-new-tokens 2", 1),
+        ("chat --max-new-tokens 2", 2),
+        ("score -i a.txt -i b.txt --tokens", 2),
+        ("embed -i a.txt -i b.txt", 2),
+    ],
+)
+def test_an_output_named_json_is_one_json_value(cli, words, count):
+    write("a.txt", ["the cat"]), write("b.txt", ["北京"])
+    printed = cli(*words.split(), "--json", stdin="a\nb\n").objects
+    assert cli(*words.split(), "-o", "out.json", stdin="a\nb\n").status == 0
+    assert len(printed) == (count or 1)
+    assert json.loads(Path("out.json").read_bytes()) == (printed if count else printed[0])
+
+
 def test_several_inputs_are_read_in_turn(cli):
     both = cli("generate", "-i", write("in.txt", PROMPTS), *SAMPLED).out
     first, second = write("a.txt", PROMPTS[:2]), write("b.txt", PROMPTS[2:])

@@ -99,6 +99,17 @@ def test_any_result_survives_every_format(tmp_path_factory, text):
     assert json.loads((folder / "out.jsonl").read_bytes()) == {"input": "a", "text": text}
 
 
+@pytest.mark.parametrize("mode", ["one", "words", "filter"])
+@pytest.mark.parametrize("name", [*INPUTS, "empty.txt"])
+def test_a_json_file_is_an_array_of_the_lines_of_json(save, tmp_path, name, mode):
+    path, array, lines = save(name, INPUTS.get(name, "")), tmp_path / "a.json", tmp_path / "a.jsonl"
+    run(path, array, mode), run(path, lines, mode)
+    items = [*map(json.loads, lines.read_bytes().splitlines())]
+    assert json.loads(array.read_bytes()) == items
+    with Source(array, columns=["text"] * (mode != "filter")) as source:
+        assert [record.fields for record in source.records] == items
+
+
 def test_colliding_names_lose_nothing(save, tmp_path):
     path = save("in.csv", "text,input_text,output_text\na,b,c\n")
     run(path, tmp_path / "out.csv")
@@ -190,7 +201,7 @@ def test_several_inputs_share_one_table(save, tmp_path):
 
 
 @pytest.mark.parametrize("mode", ["one", "words", "filter"])
-@pytest.mark.parametrize("suffix", ["txt", "csv", "jsonl", "csv.gz"])
+@pytest.mark.parametrize("suffix", ["txt", "csv", "jsonl", "json", "csv.gz", "json.gz"])
 @pytest.mark.parametrize("name", INPUTS)
 def test_resuming_after_any_record_gives_the_same_file(save, tmp_path, name, suffix, mode):
     path, output = save(name, INPUTS[name]), tmp_path / f"out.{suffix}"
@@ -292,7 +303,10 @@ def test_old_content_lasts_until_a_record_is_written_and_flushed(save):
     with Source(path) as source, Writer(output, source, ["x"]) as writer:
         writer.write(next(source.records), {"x": "new"})
         assert output.read_bytes() == b"new\n"
-    run(save("empty.txt", ""), output)
+    with pytest.raises(NextokError, match="input is empty"):
+        run(save("empty.txt", ""), output)
+    assert output.read_bytes() == b"new\n"
+    run(path, output, "filter")  # which keeps nothing
     assert output.read_bytes() == b""
 
 
@@ -305,6 +319,7 @@ def test_unusable_outputs_are_refused(save, tmp_path):
         (tmp_path / "absent" / "out.txt", "Cannot write"),
         (tmp_path, "Cannot write"),
         (tmp_path / "out.xlsx", r"Cannot write \.xlsx"),
+        (tmp_path / "out.npy", r"Cannot write \.npy"),
     ]:
         with pytest.raises(NextokError, match=message):
             run(path, output)

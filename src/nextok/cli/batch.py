@@ -10,6 +10,7 @@ from typing import Generic, TypeVar
 from nextok import __version__
 from nextok.checkpoints.hub import fingerprint
 from nextok.cli.messages import counted, flag_of, progress, remark, speed
+from nextok.cli.parser import FILES_READ
 from nextok.errors import NextokError, notices
 from nextok.files.records import Record, Source, Text
 from nextok.files.writing import Writer
@@ -24,7 +25,7 @@ Work = Callable[[int, Iterator[Record]], Outcomes[T]]
 NO_WORK = NextokError()
 
 # What may differ when a run is resumed. The model and the input are compared by their contents.
-_INPUT_AND_MODEL = "input", "text", "prompt", "encoding", "model", "revision"
+_INPUT_AND_MODEL = "input", "text", "prompt", "encoding", "model", "revision", FILES_READ
 _FREE_FLAGS = *_INPUT_AND_MODEL, "output", "resume", "on_error", "threads", "speculate", "draft"
 
 

@@ -43,7 +43,7 @@ def add_arguments(parser: Parser) -> None:
 def run(arguments: Namespace) -> None:
     options = flags.decoding_options(arguments)
     output_format(arguments.output, None)  # refuses a bad extension before the model is loaded
-    flags.check_output(arguments.output, arguments)
+    flags.check_files(arguments, arguments.message)
     for_files = arguments.template, arguments.column, arguments.resume or None, arguments.on_error
     if arguments.input or any(each is not None for each in for_files):
         _answer_records(arguments, options)
@@ -52,7 +52,7 @@ def run(arguments: Namespace) -> None:
     if message == "":
         raise NextokError("The message is empty; write one, or leave it out for a conversation.")
     inputs = ["-"] if arguments.message in (None, "-") else []
-    with Report(arguments.json, arguments.output, inputs) as report:
+    with Report(arguments.json, arguments.output, inputs, several=message is None) as report:
         conversation = Conversation(flags.load_model(arguments), options, arguments.system, report)
         if message is not None:
             conversation.answer(message)

@@ -14,7 +14,7 @@ from nextok.cli.parser import Parser, text
 from nextok.embedding import POOLINGS, Embedder
 from nextok.engines.protocol import Floats
 from nextok.errors import NextokError
-from nextok.files.output import is_one_of, json_text
+from nextok.files.output import is_one_of, json_text, no_results
 from nextok.files.records import Record, Source
 from nextok.files.saving import InUse, keep_beside, move, staging
 from nextok.files.writing import Report, output_format
@@ -34,14 +34,15 @@ def add_arguments(parser: Parser) -> None:
         flags.add_decoding_flag(parser, name)
     flags.add_json_flag(parser)
     flags.add_model_flags(parser, default=DEFAULT_MODEL)
-    flags.add_file_flags(parser, outputs=".npy, .jsonl, .txt, .csv or .tsv")
+    flags.add_file_flags(parser, outputs=".npy, .jsonl, .json, .txt, .csv or .tsv")
 
 
 def run(arguments: Namespace) -> None:
     arguments.model = DEFAULT_MODEL if arguments.model is None else arguments.model
     as_array = (arguments.output or "").lower().endswith(".npy")
-    output_format(arguments.output, None)  # refuses a bad extension before the model is loaded
-    flags.check_output(arguments.output, arguments)
+    if not as_array:
+        output_format(arguments.output, None)  # refuses a bad extension before the model is loaded
+    flags.check_files(arguments, arguments.text)
     if (arguments.text is None) == (not arguments.input) and not (
         arguments.text is None and flags.input_is_piped()
     ):
@@ -130,6 +131,8 @@ def _save_array(path: Path, vectors: Iterable[Floats | None]) -> None:
                 file.write(np.full((rows - written, width), np.nan, "<f4").tobytes())
                 file.seek(0)
                 header(rows, width)
+            if not rows and path.is_file() and path.stat().st_size:
+                raise no_results(path)
             try:
                 move(new, path)
             except InUse:

@@ -89,7 +89,7 @@ def run(arguments: Namespace) -> None:
     options, prompt = flags.decoding_options(arguments), flags.given_text(arguments.prompt)
     if arguments.html == "-" and arguments.json:
         raise NextokError("--html - and --json would share standard output; name a file.")
-    flags.check_output(arguments.html, arguments)
+    flags.check_output(arguments.html, arguments, arguments.prompt)
     inputs = ["-"] if arguments.prompt == "-" else []
     # The file is opened first, so that a bad path costs no wait.
     with nullcontext() if arguments.html is None else Output(arguments.html, inputs) as page:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from nextok.checkpoints.hub import model_files, ngram_path
 from nextok.cli.messages import flag_of, is_terminal
-from nextok.cli.parser import Flags, Parser, text
+from nextok.cli.parser import FILES_READ, Flags, Parser, text
 from nextok.decoding.params import DECLARATIONS, LogitsProcessor, checked
 from nextok.errors import NextokError, notices
 from nextok.files.output import is_one_of
@@ -67,7 +67,7 @@ def add_file_flags(
     parser: Parser,
     *,
     several_columns: bool = False,
-    outputs: str = ".txt, .jsonl, .csv or .tsv, or those with .gz",
+    outputs: str = ".txt, .jsonl, .json, .csv or .tsv, or those with .gz",
 ) -> None:
     add = parser.add_argument_group("files").add_argument
     summary = "text, JSON, a table or Parquet; - is standard input (repeatable)"
@@ -91,10 +91,19 @@ def load_model(arguments: Namespace, name: str | None = None) -> "Runtime":
     return load_runtime(arguments.model if name is None else name, **settings)
 
 
-def check_output(path: str | None, arguments: Namespace) -> None:
-    """Refuses an output that would overwrite a file of a model in use."""
+def check_files(arguments: Namespace, typed: str | None) -> None:
+    """Before the model is loaded. A `typed` text that names a file may be meant for --input."""
+    check_output(arguments.output, arguments, typed)
+    if typed not in (None, "-") and os.path.isfile(typed):  # noqa: PTH113 (Path's may raise)
+        notices.warning("Taking the name %r itself as the text; --input reads the file.", typed)
+
+
+def check_output(path: str | None, arguments: Namespace, typed: str | None) -> None:
+    """Refuses an output that would overwrite a file of a model, or one that is named besides."""
     if path is None or path == "-" or not os.path.exists(path):  # noqa: PTH110 (Path's may raise)
         return
+    if is_one_of(path, filter(None, [typed, *getattr(arguments, FILES_READ, ())])):
+        raise NextokError(f"The output ({path}) is also given as an input; choose another name.")
     names = arguments.model if isinstance(arguments.model, list) else [arguments.model]
     models = [(name or DEFAULT_MODEL, arguments.revision) for name in names]
     if draft := getattr(arguments, "draft", None):

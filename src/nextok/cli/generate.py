@@ -42,7 +42,7 @@ def run(arguments: Namespace) -> None:
     output_format(arguments.output, None)  # refuses a bad extension before the model is loaded
     if arguments.input is not None and arguments.prompt is not None:
         raise NextokError("Give a PROMPT or --input, not both; --prefix goes before each prompt.")
-    flags.check_output(arguments.output, arguments)
+    flags.check_files(arguments, arguments.prompt)
     piped = arguments.prompt in (None, "-") and flags.input_is_piped()
     wants_records = arguments.column is not None or arguments.resume or arguments.on_error
     if arguments.input or (wants_records and piped):

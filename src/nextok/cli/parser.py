@@ -8,6 +8,7 @@ import sys
 from collections import deque
 from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 from nextok.checks import suggestion
@@ -16,6 +17,7 @@ from nextok.errors import NextokError, notices
 # Which values argparse takes for flags (-1e-3) or drops (--stop=--) depends on Python's version.
 # So each is passed to it behind a character that no argument can hold.
 _VALUE = "\0"
+FILES_READ = "files_read"  # among the arguments: the words that flags may have read as files
 
 
 class Flags:
@@ -67,8 +69,9 @@ class Parser(Flags):
         required = [action for action in self._actions if action.required]
         for action in required:
             action.required = False  # or argparse would exit, in words of its own
+        words = list(self._marked(words))
         try:
-            arguments, extras = parser.parse_known_args(list(self._marked(words)))
+            arguments, extras = parser.parse_known_args(words)
         except SystemExit:
             return None
         except argparse.ArgumentError as error:
@@ -83,6 +86,11 @@ class Parser(Flags):
             )
         if missing := [action for action in required if getattr(arguments, action.dest) is None]:
             raise NextokError(f"{_name(missing[0])} is missing; {see_help}")
+        reading = [flag for flag, action in self.flags.items() if "|FILE" in str(action.metavar)]
+        if read := [
+            value.removeprefix(_VALUE) for flag, value in pairwise(words) if flag in reading
+        ]:
+            setattr(arguments, FILES_READ, read)
         if sys.platform == "win32":
             for action in self._actions:
                 given = getattr(arguments, action.dest, None)

@@ -3,7 +3,6 @@
 import gc
 import io
 import math
-import os
 from argparse import BooleanOptionalAction, Namespace
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -73,7 +72,7 @@ def add_arguments(parser: Parser) -> None:
 def run(arguments: Namespace) -> None:
     _check(arguments)
     inputs = _Inputs(arguments)
-    flags.check_output(arguments.output, arguments)
+    flags.check_files(arguments, arguments.text)
     if len(arguments.model or ()) > 1:
         _compare_models(arguments, inputs)
         return
@@ -133,8 +132,6 @@ class _Inputs:
         if self.typed is not None:
             self.files, self.paths, self._encoding = [], ["TEXT"], "utf-8"
             self._streams["TEXT"] = io.BytesIO(self.typed.encode())
-            if os.path.isfile(self.typed):  # noqa: PTH113 (Path's raises for a long text)
-                notices.warning("Scoring the name %r itself; --input scores the file.", self.typed)
         asked = _given(arguments, "lines", "column", "context_column", "group", "max_perplexity")
         self.by_record = bool(asked) or any(map(named_format, self.paths))
         if not self.by_record and (arguments.resume or arguments.on_error == "skip"):
@@ -228,8 +225,10 @@ def _score_texts(arguments: Namespace, inputs: _Inputs) -> None:
     with ExitStack() as exits:
         files = [exits.enter_context(inputs.open_file(path)) for path in inputs.paths]
         scorer = _scorer(arguments, flags.load_model(arguments))
-        report = exits.enter_context(Report(arguments.json, arguments.output, inputs.files))
-        view = score_output.TextView(report, arguments, in_place=inputs.typed is None)
+        report = Report(arguments.json, arguments.output, inputs.files, several=len(files) > 1)
+        view = score_output.TextView(
+            exits.enter_context(report), arguments, in_place=inputs.typed is None
+        )
         for file in files:
             with closing(inputs.parts(scorer, file, bar=not view.shows_progress)) as parts:
                 total = view.show(parts, {"file": file.name} if len(files) > 1 else {})
@@ -318,7 +317,7 @@ def _compare_models(arguments: Namespace, inputs: _Inputs) -> None:
         scores_ends = {kind in ("n-gram", "encoder-decoder") for kind in kinds}
         if inputs.by_record and arguments.eos is None and len(scores_ends) > 1:
             arguments.eos = False  # so that all pay for the same text
-        with Report(arguments.json, arguments.output, inputs.files) as report:
+        with Report(arguments.json, arguments.output, inputs.files, several=True) as report:
             totals = [
                 (name, joined(_all_scores(arguments, inputs, name), detail=False))
                 for name in arguments.model

@@ -76,6 +76,11 @@ def is_one_of(output: StrPath | None, paths: Iterable[StrPath]) -> bool:
     return False
 
 
+def no_results(output: StrPath) -> NextokError:
+    """For a file that holds something. The empty input may come from a command that has failed."""
+    return NextokError(f"The input is empty, so {output} is left as it is; check the input.")
+
+
 class Position(NamedTuple):
     offset: int = 0  # in the file
     length: int = 0  # of the text in bytes, which differs in a .gz file
@@ -108,7 +113,12 @@ class Output:
     def __exit__(self, failure: object, *details: object) -> None:
         # After a failure, that is the one to report.
         with suppress(OSError) if failure else self._writing(), self._exits:
-            self._end_gzip() if failure else self._finish()
+            if failure:
+                self._end_gzip()
+                return
+            if self.is_file and not (self.started or self.position.offset) and self._stream.tell():
+                raise no_results(self.name)
+            self._finish()
 
     def emit(self, text: str) -> None:
         """Write and flush."""

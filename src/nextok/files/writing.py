@@ -30,19 +30,46 @@ _UNRECORDED = (
 def output_format(path: StrPath | None, source: Source | None, as_json: bool = False) -> Format:
     """The format that the output's extension names, else that of --json, else the input's."""
     suffix = format_suffix(path or "-")
-    if suffix in (*WORKBOOKS, ".parquet", ".zip", ".bz2", ".xz", ".zst"):
+    if suffix in (*WORKBOOKS, ".parquet", ".npy", ".zip", ".bz2", ".xz", ".zst"):
         raise NextokError(f"Cannot write {suffix} files; use .txt, .jsonl, .csv or .tsv.")
     if suffix in FORMATS or as_json:
         return FORMATS.get(suffix, "jsonl")
     return "lines" if suffix == ".txt" or source is None else source.files[0].format
 
 
-class Report(Output):
-    """The output for one prompt or text. Its format is "lines" if a person is to read it."""
+class _Results(Output):
+    """In a .json file that is to hold `several`, the lines of JSON become the items of an array."""
 
-    def __init__(self, as_json: bool, path: str | None = None, inputs: Sequence[str] = ()) -> None:
-        self.format = output_format(path, None, as_json)
+    def __init__(self, path: StrPath | None, inputs: Iterable[StrPath], several: bool) -> None:
+        self._is_array = several and format_suffix(path or "-") == ".json"
+        self._separator = ",\n"  # before the next text, unless that goes on with an item
         super().__init__(path, inputs)
+
+    def emit(self, text: str) -> None:
+        if self._is_array and text:
+            lead = self._separator if self.position.length else "[\n"
+            self._separator = ",\n" * text.endswith("\n")
+            text = lead + text.removesuffix("\n").replace("\n", ",\n")
+        super().emit(text)
+
+    def _finish(self) -> None:
+        if self._is_array:
+            super().emit("\n]\n" if self.position.length else "[]\n")
+        super()._finish()
+
+
+class Report(_Results):
+    """The output for prompts or texts. Its format is "lines" if a person is to read it."""
+
+    def __init__(
+        self,
+        as_json: bool,
+        path: str | None = None,
+        inputs: Sequence[str] = (),
+        several: bool = False,
+    ) -> None:
+        self.format = output_format(path, None, as_json)
+        super().__init__(path, inputs, several)
 
     def rows(self, results: Iterable[Mapping[str, Any]]) -> None:
         """A JSON object for each result, or a row of a table."""
@@ -66,7 +93,7 @@ class Report(Output):
         self.emit(table_row(values, "\t" if self.format == "tsv" else ","))
 
 
-class Writer(Output):
+class Writer(_Results):
     """The output for the records of `source`; None or `-` is standard output.
 
     `fields` names the results. With none, the writer is a filter, and copies the records it is
@@ -92,7 +119,7 @@ class Writer(Output):
         self._header = self._lay_out(source)
         self._start: Mark | None = None  # of a resumed run
         self._is_frozen = False  # its maker is unknown, so nothing may be added to it
-        super().__init__(path, [part.file.path for part in source.files])
+        super().__init__(path, [part.file.path for part in source.files], several=True)
         file = source.files[0].file
         is_plain_copy = self._copies and not file.has_mark and file.encoding in (None, "utf-8")
         if self.path and self._delimiter and not is_plain_copy:
@@ -187,7 +214,7 @@ class Writer(Output):
                 self._refuse(f"{start}; use the first run's model, options and input")
             self._start, self.covered, self.position = start, start.records, start.position
         elif self._holds_results(source):
-            self._is_frozen = True
+            self._is_frozen = self.started = True
             notices.warning("%s has no unfinished run, and is left as it is.", self.name)
         else:
             self._refuse(_UNRECORDED)
@@ -196,6 +223,9 @@ class Writer(Output):
         """Whether the file has rows for every record or, as a filter's, only rows of records."""
         with TextFile(self.name, "utf-8") as file:
             rows: Iterator[str] = chain.from_iterable(map(_lines, file.checked()))
+            if self._is_array:
+                items = (row for row in rows if row not in ("[\n", "]\n", "[]\n"))
+                rows = (row.replace(",\n", "\n") for row in items)
             if any(next(rows, "") != line for line in _lines(self._header.lstrip(BOM))):
                 return False
             if not self._fields:  # whether more records pass is known once they are scored
