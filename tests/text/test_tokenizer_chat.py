@@ -61,5 +61,5 @@ def test_an_answer_that_a_template_leaves_open_gets_the_end_token(tmp_path):
 def test_chat_errors(ours):
     with pytest.raises(NextokError, match="plain prompt"):
         ours("gpt2 files").encode_chat([{"role": "user", "content": "hello"}])
-    with pytest.raises(NextokError, match="lone surrogate"):
+    with pytest.raises(NextokError, match=r"lone surrogate, U\+DC80, after '\[user\] ';"):
         ours("qwen").encode_chat([{"role": "user", "content": "\udc80"}])

@@ -200,9 +200,10 @@ class _SegmentEncoder:
         self._reserved = {i: t.content for i, t in added.items() if t.special and i != unknown}
 
     def encode(self, segments: Iterable[Segment]) -> list[int]:
-        prompt = "".join(self._aliases[text] if special else text for text, special in segments)
+        # Each is checked by itself, or an error would quote an alias.
+        parts = (self._aliases[t] if special else checked_text(t) for t, special in segments)
         ids = []
-        for token_id in _encode(self._aliased, checked_text(prompt)).ids:
+        for token_id in _encode(self._aliased, "".join(parts)).ids:
             if token_id in self._true_ids:
                 ids.append(self._true_ids[token_id])
             elif token_id in self._reserved:
