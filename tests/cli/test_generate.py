@@ -207,11 +207,16 @@ def test_a_text_that_names_a_file_gets_a_notice(cli, command):
 
 
 @pytest.mark.parametrize(
-    "words", ["generate -i - -o a.csv", "score --lines -o a.json", "chat -o a", "embed -o a.npy"]
+    "words",
+    [
+        *("generate -i - -o a.csv", "chat -o a", "chat -o a.json", "embed -o a.npy"),
+        *("score --lines -o a.json", "score --tokens -o a.csv", "score -m {} -o a.jsonl"),
+    ],
 )
-def test_an_empty_input_does_not_wipe_earlier_results(cli, words):
+def test_an_empty_input_does_not_wipe_earlier_results(cli, tiny_folder, words):
+    words = words.format(tiny_folder("gpt2"))
     output = Path(write(words.split()[-1], ["precious"]))
-    assert "input is empty" in cli(*words.split()).refusal
+    assert "input empty" in cli(*words.split()).refusal
     assert output.read_text() == "precious\n"
     output.unlink()
     assert cli(*words.split()).status == 0

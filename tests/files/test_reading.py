@@ -203,7 +203,11 @@ def test_unreadable_inputs_name_their_cause(save, tmp_path):
     ]:
         with pytest.raises(NextokError, match=cause):
             read_text(save(data))
-    for path, cause in [(tmp_path, "is a folder"), (tmp_path / "absent", "does not exist")]:
+    for path, cause in [
+        (tmp_path, "is a folder"),
+        (tmp_path / "absent", "does not exist"),
+        ("a text in place of a path\n" * 999, "^.{60} is too long for a path"),
+    ]:
         with pytest.raises(NextokError, match=cause):
             read_text(path)
     for name in ["klingon", "base64", "idna", ""]:

@@ -276,7 +276,7 @@ def test_lines_count_titles_and_quoted_newlines(read, caplog):
         ("a.jsonl", '{"id": 1, "body": "a"}', {}, "set column to one of 'id', 'body'"),
         ("a.jsonl", '{"text": "a"}', {"columns": ["x"]}, "no column 'x'"),
         ("a.json", '[\n{"text": "a"},\n{"text": oops}]', {}, "line 3 is not valid JSON"),
-        ("a.json", '[\n{"text": "a"},\n', {}, "is not valid JSON"),
+        ("a.json", '[\n{"text": "a"},\n', {}, "ends before its array does"),
         ("a.csv", "cat\ndog\n", {}, "header or a record; set column to one of 'cat'.*'column_1'"),
         ("a.csv", "Yes\nIt is so.\n", {}, "either its header or a record"),
         ("a.xlsx", "text\na\n", {}, "Cannot read .* as a workbook"),

@@ -110,6 +110,20 @@ def test_a_json_file_is_an_array_of_the_lines_of_json(save, tmp_path, name, mode
         assert [record.fields for record in source.records] == items
 
 
+@pytest.mark.parametrize("name", ["out.json", "out.json.gz"])
+def test_an_array_is_closed_after_ctrl_c(save, tmp_path, name):
+    run(save("in.txt", "a\nb\nc\n"), tmp_path / name, stop=2)
+    assert [each["input"] for each in json.loads(content(tmp_path / name))] == ["a", "b"]
+
+
+def test_an_output_that_is_standard_output_is_appended_to(save, monkeypatch):
+    log = save("log.txt", "earlier\n")
+    with log.open("a") as stdout:
+        monkeypatch.setattr("sys.stdout", stdout)
+        run(save("in.txt", "a b\n"), log, "filter")
+    assert log.read_text() == "earlier\na b\n"
+
+
 def test_colliding_names_lose_nothing(save, tmp_path):
     path = save("in.csv", "text,input_text,output_text\na,b,c\n")
     run(path, tmp_path / "out.csv")
@@ -303,7 +317,7 @@ def test_old_content_lasts_until_a_record_is_written_and_flushed(save):
     with Source(path) as source, Writer(output, source, ["x"]) as writer:
         writer.write(next(source.records), {"x": "new"})
         assert output.read_bytes() == b"new\n"
-    with pytest.raises(NextokError, match="input is empty"):
+    with pytest.raises(NextokError, match="input empty"):
         run(save("empty.txt", ""), output)
     assert output.read_bytes() == b"new\n"
     run(path, output, "filter")  # which keeps nothing

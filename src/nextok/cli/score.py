@@ -229,6 +229,8 @@ def _score_texts(arguments: Namespace, inputs: _Inputs) -> None:
         view = score_output.TextView(
             exits.enter_context(report), arguments, in_place=inputs.typed is None
         )
+        if not any(file.head() for file in files):
+            report.spare()
         for file in files:
             with closing(inputs.parts(scorer, file, bar=not view.shows_progress)) as parts:
                 total = view.show(parts, {"file": file.name} if len(files) > 1 else {})
@@ -322,6 +324,8 @@ def _compare_models(arguments: Namespace, inputs: _Inputs) -> None:
                 (name, joined(_all_scores(arguments, inputs, name), detail=False))
                 for name in arguments.model
             ]
+            if not any(total.count for _, total in totals):
+                report.spare()
             score_output.show_ranking(totals, report)
     if "masked" in kinds:
         notices.warning(score_output.PSEUDO)

@@ -78,7 +78,7 @@ def is_one_of(output: StrPath | None, paths: Iterable[StrPath]) -> bool:
 
 def no_results(output: StrPath) -> NextokError:
     """For a file that holds something. The empty input may come from a command that has failed."""
-    return NextokError(f"The input is empty, so {output} is left as it is; check the input.")
+    return NextokError(f"There is no result, so {output} is left as it is; is the input empty?")
 
 
 class Position(NamedTuple):
@@ -112,13 +112,13 @@ class Output:
 
     def __exit__(self, failure: object, *details: object) -> None:
         # After a failure, that is the one to report.
-        with suppress(OSError) if failure else self._writing(), self._exits:
-            if failure:
-                self._end_gzip()
-                return
-            if self.is_file and not (self.started or self.position.offset) and self._stream.tell():
-                raise no_results(self.name)
-            self._finish()
+        with suppress(OSError, NextokError) if failure else self._writing(), self._exits:
+            self._abandon() if failure else self._finish()
+
+    def spare(self) -> None:
+        """For a run without results: refuses to replace what the file holds."""
+        if self.is_file and not (self.started or self.position.offset) and self._stream.tell():
+            raise no_results(self.name)
 
     def emit(self, text: str) -> None:
         """Write and flush."""
@@ -136,7 +136,11 @@ class Output:
         self.position = Position(offset + len(written), length + len(data), zlib.crc32(data, crc))
 
     def _finish(self) -> None:
+        self.spare()
         self.emit("")
+        self._end_gzip()
+
+    def _abandon(self) -> None:
         self._end_gzip()
 
     def _end_gzip(self) -> None:
@@ -148,7 +152,7 @@ class Output:
             self._stream.flush()
 
     def _open(self) -> IO[bytes]:
-        if self.path is None:
+        if self.path is None or is_one_of(None, [self.path]):  # as in `-o /dev/stdout >> log`
             if sys.stdout is None:
                 raise NextokError("Standard output is closed; name a file with --output.")
             sys.stdout.flush()

@@ -323,8 +323,11 @@ def _document_lines(file: TextFile) -> Iterator[tuple[int, str]]:
             yield line, json.dumps(value, ensure_ascii=False)
             line += text.count("\n", start, end)
         except (ValueError, RecursionError) as error:
-            if ended and start == len(text) and not in_array:
-                return
+            if ended and start == len(text):
+                if not in_array:
+                    return
+                fault = f"{file.name} ends before its array does"
+                raise NextokError(f"{fault}; finish writing it, or add the last ].") from None
             place = getattr(error, "pos", start)
             if ended or (place < len(text) - 16 and "Unterminated" not in str(error)):
                 line += text.count("\n", start, place)

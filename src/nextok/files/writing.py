@@ -31,7 +31,7 @@ def output_format(path: StrPath | None, source: Source | None, as_json: bool = F
     """The format that the output's extension names, else that of --json, else the input's."""
     suffix = format_suffix(path or "-")
     if suffix in (*WORKBOOKS, ".parquet", ".npy", ".zip", ".bz2", ".xz", ".zst"):
-        raise NextokError(f"Cannot write {suffix} files; use .txt, .jsonl, .csv or .tsv.")
+        raise NextokError(f"Cannot write {suffix} files; use .txt, .jsonl, .json, .csv or .tsv.")
     if suffix in FORMATS or as_json:
         return FORMATS.get(suffix, "jsonl")
     return "lines" if suffix == ".txt" or source is None else source.files[0].format
@@ -53,9 +53,16 @@ class _Results(Output):
         super().emit(text)
 
     def _finish(self) -> None:
+        self.spare()
         if self._is_array:
             super().emit("\n]\n" if self.position.length else "[]\n")
         super()._finish()
+
+    def _abandon(self) -> None:
+        if self._is_array and self.started and self.position.length and self._separator:
+            self.started = False  # so that a write which was cut short is removed first
+            super().emit("\n]\n")
+        super()._abandon()
 
 
 class Report(_Results):
@@ -159,8 +166,9 @@ class Writer(_Results):
                 self._journal.add(Mark(last.index + 1, last.checksum, self.position))
 
     def _finish(self) -> None:
-        self._commit("", None)
         if not self._is_frozen:
+            self.spare()
+            self._commit("", None)
             super()._finish()
             if self._journal:
                 self._journal.remove()
@@ -214,7 +222,7 @@ class Writer(_Results):
                 self._refuse(f"{start}; use the first run's model, options and input")
             self._start, self.covered, self.position = start, start.records, start.position
         elif self._holds_results(source):
-            self._is_frozen = self.started = True
+            self._is_frozen = True
             notices.warning("%s has no unfinished run, and is left as it is.", self.name)
         else:
             self._refuse(_UNRECORDED)

@@ -279,7 +279,7 @@ def checked_job(corpus: object, out: str, arch: str | None, given: Mapping[str, 
         raise _needless(min(fixed), "A fine-tuned model keeps its shape and tokenizer")
     if job.inputs.count("-") > 1:
         raise NextokError("Standard input can be read only once; put the other text in a file.")
-    if job.out.lower().endswith(".gguf") and not job.resume:
+    if Path(job.out).suffix.lower() == ".gguf" and not (job.resume and Path(job.out).is_dir()):
         raise NextokError(
             f"Training saves a folder, not a GGUF file such as {out}; name a folder, and convert "
             "it afterwards with `nextok export`."
