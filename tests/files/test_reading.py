@@ -206,7 +206,7 @@ def test_unreadable_inputs_name_their_cause(save, tmp_path):
     for path, cause in [
         (tmp_path, "is a folder"),
         (tmp_path / "absent", "does not exist"),
-        ("a text in place of a path\n" * 999, "^.{60} is too long for a path"),
+        ("a text in place of a path\n" * 999, "^.{60} is a text, not a path"),
     ]:
         with pytest.raises(NextokError, match=cause):
             read_text(path)

@@ -1,7 +1,6 @@
 """The one reader: a file or standard input, in any usual encoding, as lines of text."""
 
 import codecs
-import errno
 import gzip
 import io
 import locale
@@ -176,10 +175,10 @@ class TextFile(AbstractContextManager["TextFile"]):
             raise self._unreadable(error) from None
 
     def _unreadable(self, error: Exception) -> NextokError:
+        if "\n" in self.path or len(self.path) > 1000:
+            return NextokError(f"{self.path!r:.60} is a text, not a path; save it in a file.")
         if isinstance(error, FileNotFoundError):
             return NextokError(f"{self.name} does not exist; check the path.")
-        if getattr(error, "errno", None) == errno.ENAMETOOLONG:
-            return NextokError(f"{self.name!r:.60} is too long for a path; put a text in a file.")
         if os.path.isdir(self.path):  # noqa: PTH112 (Path.is_dir raises where this answers no)
             return NextokError(f"{self.name} is a folder; name a file in it.")
         cause = getattr(error, "strerror", None) or error
