@@ -160,6 +160,22 @@ def test_lstm(positions, rows, width, dtype):
     assert (memories[0] - memories[1]).abs().max() < (1e-5 if dtype == torch.float32 else 0.05)
 
 
+@given(st.integers(1, 6), SIZES, SIZES, DTYPES)
+def test_rnn(positions, rows, width, dtype):
+    first = torch.randn(1, rows, width).to(dtype).float() / 2
+
+    def reference(of_input, weight):
+        weights = torch.eye(width, dtype=torch.float64), weight
+        return torch.rnn_tanh(of_input, first.double(), weights, False, 1, 0, True, False, False)[0]
+
+    check(
+        lambda of_input, weight: fused.RNN.apply(of_input, weight, *first),
+        reference,
+        torch.randn(positions, rows, width, dtype=dtype),
+        torch.randn(width, width) / (2 * width**0.5),
+    )
+
+
 def test_no_result_depends_on_the_threads():
     x, weight = torch.randn(300, 40, requires_grad=True), torch.randn(40, requires_grad=True)
     gradients = []

@@ -225,7 +225,8 @@ class Planner:
         epochs = budget.epochs / (6 if self.arch == "bert" else 1)  # each has other masks
         parameters = _hidden_parameters(spec) + spec.vocab_size * spec.width
         repetition = epochs * parameters / self.data.tokens
-        dropout = math.log2(max(repetition / 2, 1)) * (0.035 if self.arch == "seq2seq" else 0.065)
+        per_doubling = 0.035 if self.arch in ("seq2seq", "rnn") else 0.065
+        dropout = math.log2(max(repetition / 2, 1)) * per_doubling
         memory = max(budget.steps / budget.epochs, budget.steps / 10, 200)  # of a weight, in steps
         return {
             "learning_rate": round(rate, 6),

@@ -179,6 +179,30 @@ class LSTM(torch.autograd.Function):
         return of_sums, _rows(of_sums).T @ _rows(outputs[:-1]), None, None
 
 
+class RNN(torch.autograd.Function):
+    """As `LSTM`, for a cell that is a tanh."""
+
+    @staticmethod
+    def forward(context: Any, of_input: Tensor, weight: Tensor, output: Tensor) -> Tensor:
+        weight = weight.to(of_input.dtype)
+        outputs = torch.cat([output[None].to(of_input.dtype), of_input])
+        for last, new in pairwise(outputs):
+            new.addmm_(last, weight.T).tanh_()
+        context.save_for_backward(weight, outputs)
+        return outputs[1:]
+
+    @staticmethod
+    def backward(context: Any, *outer: Tensor) -> tuple[Tensor | None, ...]:
+        weight, outputs = context.saved_tensors
+        of_sums = outer[0].clone(memory_format=torch.contiguous_format)
+        slopes = (1 - outputs[1:]) * (1 + outputs[1:])  # a square would round near 1
+        for at in reversed(range(len(of_sums))):
+            of_step = of_sums[at].mul_(slopes[at])
+            if at:
+                of_sums[at - 1].addmm_(of_step, weight)
+        return of_sums, _rows(of_sums).T @ _rows(outputs[:-1]), None
+
+
 def cross_entropy_(logits: Tensor, targets: Tensor, smoothing: float) -> Tensor:
     """The summed loss, and its mean over all targets. The logits become their blend's gradient."""
     losses = torch.empty(len(logits), 2)

@@ -205,6 +205,9 @@ class Cell(nn.Module):
         if self.is_lstm and fused.supports(x):
             x, memory = fused.LSTM.apply(self.input(x), weight, *vectors)
             return x, torch.stack([x[-1].to(memory.dtype), memory])
+        if fused.supports(x):
+            x = fused.RNN.apply(self.input(x), weight, *vectors)
+            return x, x[-1:].to(vectors.dtype)
         # cuDNN wants its weights in one block, with a second bias.
         parts = self.input.weight, weight, bias, torch.zeros_like(bias)
         block = torch.cat([each.flatten() for each in parts]).split([p.numel() for p in parts])
