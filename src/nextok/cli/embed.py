@@ -14,10 +14,10 @@ from nextok.cli.parser import Parser, text
 from nextok.embedding import POOLINGS, Embedder
 from nextok.engines.protocol import Floats
 from nextok.errors import NextokError
-from nextok.files.output import is_one_of, json_text, no_results
+from nextok.files.output import is_one_of, json_text
 from nextok.files.records import Record, Source
 from nextok.files.saving import InUse, keep_beside, move, staging
-from nextok.files.writing import Report, output_format
+from nextok.files.writing import Report, no_results, output_format
 from nextok.runtime import raising
 
 DEFAULT_MODEL = "sentence-transformers/paraphrase-multilingual-MiniLM-L12-v2"

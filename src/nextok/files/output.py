@@ -76,11 +76,6 @@ def is_one_of(output: StrPath | None, paths: Iterable[StrPath]) -> bool:
     return False
 
 
-def no_results(output: StrPath) -> NextokError:
-    """For a file that holds something. The empty input may come from a command that has failed."""
-    return NextokError(f"There is no result, so {output} is left as it is; is the input empty?")
-
-
 class Position(NamedTuple):
     offset: int = 0  # in the file
     length: int = 0  # of the text in bytes, which differs in a .gz file
@@ -115,11 +110,6 @@ class Output:
         with suppress(OSError, NextokError) if failure else self._writing(), self._exits:
             self._abandon() if failure else self._finish()
 
-    def spare(self) -> None:
-        """For a run without results: refuses to replace what the file holds."""
-        if self.is_file and not (self.started or self.position.offset) and self._stream.tell():
-            raise no_results(self.name)
-
     def emit(self, text: str) -> None:
         """Write and flush."""
         offset, length, crc = self.position
@@ -136,7 +126,6 @@ class Output:
         self.position = Position(offset + len(written), length + len(data), zlib.crc32(data, crc))
 
     def _finish(self) -> None:
-        self.spare()
         self.emit("")
         self._end_gzip()
 

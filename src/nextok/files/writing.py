@@ -37,6 +37,11 @@ def output_format(path: StrPath | None, source: Source | None, as_json: bool = F
     return "lines" if suffix == ".txt" or source is None else source.files[0].format
 
 
+def no_results(output: StrPath) -> NextokError:
+    """For a file that holds something. The empty input may come from a command that has failed."""
+    return NextokError(f"There is no result, so {output} is left as it is; is the input empty?")
+
+
 class _Results(Output):
     """In a .json file that is to hold `several`, the lines of JSON become the items of an array."""
 
@@ -51,6 +56,11 @@ class _Results(Output):
             self._separator = ",\n" * text.endswith("\n")
             text = lead + text.removesuffix("\n").replace("\n", ",\n")
         super().emit(text)
+
+    def spare(self) -> None:
+        """For a run without results: refuses to replace what the file holds."""
+        if self.is_file and not (self.started or self.position.offset) and self._stream.tell():
+            raise no_results(self.name)
 
     def _finish(self) -> None:
         self.spare()
@@ -167,7 +177,7 @@ class Writer(_Results):
 
     def _finish(self) -> None:
         if not self._is_frozen:
-            self.spare()
+            self.spare()  # before the header replaces anything
             self._commit("", None)
             super()._finish()
             if self._journal:
